@@ -1,0 +1,1 @@
+"""How to compute: the Device interface, and the reference, cpu and opencl devices."""

@@ -1,0 +1,61 @@
+"""A stop signal that any thread can raise, and that native code can poll."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Interrupted(BaseException):
+    """Unwinds work whose result nobody wants any more."""
+
+
+class Cancellation:
+    """Says that some work should stop, and with which exception."""
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self.flag = ctypes.c_int64(0)
+        self.timeout = timeout
+        self._started = time.monotonic()
+        self._reason: Callable[[], BaseException] | None = None
+        self._lock = threading.Lock()
+        self._listeners: list[Callable[[], object]] = []
+
+    def cancel(self, reason: Callable[[], BaseException] = Interrupted) -> None:
+        """From now on `check` raises `reason()`. The first reason stands."""
+        with self._lock:
+            if self._reason is not None:
+                return
+            self._reason = reason
+            self.flag.value = 1
+            for listener in self._listeners:
+                listener()
+
+    def timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"the request took more than {self.timeout} s")
+
+    def remaining(self) -> float | None:
+        """Seconds until the timeout, if there is one."""
+        if self.timeout is None:
+            return None
+        return min(max(self._started + self.timeout - time.monotonic(), 0), threading.TIMEOUT_MAX)
+
+    def check(self) -> None:
+        if self.remaining() == 0:
+            self.cancel(self.timeout_error)
+        if self._reason is not None:
+            raise self._reason()
+
+    @contextmanager
+    def listening(self, listener: Callable[[], object]) -> Iterator[None]:
+        """Calls `listener` on cancellation within the block, or at once if that has happened."""
+        with self._lock:
+            self._listeners.append(listener)
+            if self._reason is not None:
+                listener()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners.remove(listener)

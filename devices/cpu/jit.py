@@ -1,0 +1,111 @@
+"""Compiles LLVM IR for the host, by way of the disk cache, and loads it."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from flowengine import ops
+from flowengine.devices.cpu.cache import ObjectCache
+from flowengine.devices.kernels.language import Target
+
+# Everything that generated code may call, including what LLVM turns some instructions into. An
+# unresolved symbol would kill the process, so each is looked up before any code is loaded.
+_FROM_C = ("memcpy", "memmove", "memset", "sched_yield", "logf", "powf", "floorf", "ceilf")
+_FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    triple: str
+    cpu: str
+    features: str
+
+    @staticmethod
+    def of_host() -> "InstructionSet":
+        features = llvm.get_host_cpu_features().flatten()
+        return InstructionSet(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def target(self) -> Target:
+        features = self.features.split(",")
+        return Target.for_cpu(16 if "+avx512f" in features else 8 if "+avx" in features else 4)
+
+    def machine(self) -> llvm.TargetMachine:
+        _initialise()
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.cpu, self.features, opt=2, jit=True)
+
+
+class Jit:
+    """Owns loaded code, which stays valid as long as this object lives."""
+
+    def __init__(self, instructions: InstructionSet, cache_dir: Path) -> None:
+        self.instructions = instructions
+        self._cache = ObjectCache(cache_dir / "cpu")
+        self._machine = instructions.machine()
+        # The engine frees the machine that it is given, so it gets one of its own.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), instructions.machine())
+        self._addresses: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def load(self, description: str, print_function: Callable[[str], str]) -> int:
+        """The address of a function. `description` must say all that decides its code."""
+        identity = f"{_version()} {self.instructions} {description}"
+        name = "f" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+        with self._lock:
+            if name not in self._addresses:
+                code = self._cache.get(name)
+                if code is None:
+                    code = compile_object(print_function(name), self._machine)
+                    self._cache.put(name, code)
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                self._engine.finalize_object()
+                self._addresses[name] = self._engine.get_function_address(name)
+            return self._addresses[name]
+
+
+def compile_object(source: str, machine: llvm.TargetMachine) -> bytes:
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # Kernels are vectorised and unrolled as written, so they need only tidying.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    for library, names in ((ctypes.CDLL(None), _FROM_C), (ctypes.pythonapi, _FROM_PYTHON)):
+        for name in names:
+            llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+
+
+@functools.cache
+def _version() -> str:
+    """Changes whenever LLVM or the source of any emitter does."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
+    here = Path(__file__).parent
+    for folder in (here, here.parent / "kernels", Path(ops.__file__).parent):
+        for path in sorted(folder.glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,241 @@
+"""Prints the kernel language as LLVM IR."""
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from flowengine.devices.kernels.kernel import Signature
+from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.memory import ALIGNMENT
+from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
+
+# The instruction for floats, and for integers.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add"),
+    "sub": ("fsub", "sub"),
+    "mul": ("fmul", "mul"),
+    "div": ("fdiv", "sdiv"),
+    "neg": ("fneg", ""),
+    "quotient": ("", "udiv"),
+    "remainder": ("", "urem"),
+    "shift_left": ("", "shl"),
+    "and": ("", "and"),
+    "or": ("", "or"),
+    "less": ("fcmp olt", "icmp slt"),
+    "less_equal": ("fcmp ole", "icmp sle"),
+    "equal": ("fcmp oeq", "icmp eq"),
+}
+_INTRINSICS = {"fma": "fmuladd", "abs": "fabs"} | {
+    name: name for name in ("sqrt", "floor", "ceil", "log", "pow")
+}
+
+
+def _type(dtype: DType, lanes: int = 1) -> str:
+    scalar = "float" if dtype == FLOAT32 else "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def _suffix(value: Var) -> str:
+    """How an intrinsic's name spells the value's type."""
+    scalar = "f32" if value.dtype == FLOAT32 else _type(value.dtype)
+    return scalar if value.lanes == 1 else f"v{value.lanes}{scalar}"
+
+
+def typed(value: Var | Pointer) -> str:
+    kind = "ptr" if isinstance(value, Pointer) else _type(value.dtype, value.lanes)
+    return f"{kind} {value.text}"
+
+
+class LlvmPrinter(Builder):
+    """Prints one function. All its parameters, and its result, are 64-bit integers."""
+
+    def __init__(self, target: Target, name: str, parameter_count: int) -> None:
+        super().__init__(target)
+        self.parameters = [Var(self, f"%p{number}", INT64) for number in range(parameter_count)]
+        self._name = name
+        self._numbers = itertools.count()
+        self._declarations: dict[str, None] = {}
+        self._stack: list[str] = []
+        self._lines: list[str] = []
+        self._loop_exits: list[str] = []
+
+    def finish(self, result: Var | None = None) -> str:
+        parameters = ", ".join(map(typed, self.parameters))
+        width = 32 * self.lanes
+        # Without these, LLVM splits 512-bit vectors in two on most Intel cores.
+        attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        header = f"define i64 @{self._name}({parameters}) {attributes} {{"
+        ending = "ret i64 0" if result is None else f"ret {typed(result)}"
+        return "\n".join([*self._declarations, header, *self._stack, *self._lines, ending, "}"])
+
+    def emit(self, instruction: str, dtype: DType = INT64, lanes: int = 1) -> Var:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Var(self, name, dtype, lanes)
+
+    def statement(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def external(self, result: str, name: str, *arguments: str) -> str:
+        """Declares a function, and returns the instruction that calls it with typed arguments."""
+        types = ", ".join(argument.rsplit(" ", 1)[0] for argument in arguments)
+        self._declarations[f"declare {result} @{name}({types})"] = None
+        return f"call {result} @{name}({', '.join(arguments)})"
+
+    def pointer(self, address: Var, dtype: DType = INT64) -> Pointer:
+        return Pointer(self, self.emit(f"inttoptr {typed(address)} to ptr").text, dtype)
+
+    @contextmanager
+    def when(self, condition: Var) -> Iterator[None]:
+        then, after = self._label(), self._label()
+        self.statement(f"br {typed(condition)}, label %{then}, label %{after}\n{then}:")
+        yield
+        self._jump(after, after)
+
+    @contextmanager
+    def forever(self) -> Iterator[None]:
+        top, after = self._label(), self._label()
+        self._jump(top, top)
+        self._loop_exits.append(after)
+        yield
+        self._jump(top, self._loop_exits.pop())
+
+    def leave(self) -> None:
+        self._jump(self._loop_exits[-1], self._label())
+
+    def array(self, dtype: DType, length: int) -> Pointer:
+        return Pointer(self, self._allocate(f"[{length * dtype.itemsize} x i8]"), dtype, True)
+
+    def prefetch(self, pointer: Pointer) -> None:
+        read, second_level, data = "i32 0", "i32 2", "i32 1"
+        self.statement(
+            self.external("void", "llvm.prefetch.p0", typed(pointer), read, second_level, data)
+        )
+
+    def convert(self, value: Var, dtype: DType) -> Var:
+        if FLOAT32 in (value.dtype, dtype):
+            instruction = "sitofp" if dtype == FLOAT32 else "fptosi"
+        else:
+            instruction = "sext" if dtype.itemsize > value.dtype.itemsize else "trunc"
+        result = self._cast(instruction, value, dtype)
+        # A float that is out of range gives poison, which must not reach an index check.
+        return self.emit(f"freeze {typed(result)}", dtype, value.lanes)
+
+    def reinterpret(self, value: Var, dtype: DType) -> Var:
+        return self._cast("bitcast", value, dtype)
+
+    def print_literal(self, value: Any, dtype: DType) -> Var:
+        text = f"0x{struct.pack('>d', value).hex()}" if dtype == FLOAT32 else str(int(value))
+        return Var(self, text, dtype)
+
+    def print_splat(self, scalar: Var, lanes: int) -> Var:
+        kind = _type(scalar.dtype, lanes)
+        first = self.emit(
+            f"insertelement {kind} poison, {typed(scalar)}, i32 0", scalar.dtype, lanes
+        )
+        return self._shuffle(first, [0] * lanes)
+
+    def print_half(self, vector: Var, which: int) -> Var:
+        half = vector.lanes // 2
+        if half == 1:
+            return self.emit(f"extractelement {typed(vector)}, i32 {which}", vector.dtype)
+        return self._shuffle(vector, range(which * half, (which + 1) * half))
+
+    def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
+        first = operands[0]
+        if name == "not":
+            return first.equals(False)
+        if name == "neg" and dtype != FLOAT32:
+            return 0 - first
+        if name in _INTRINSICS:
+            function = f"llvm.{_INTRINSICS[name]}.{_suffix(first)}"
+            text = self.external(_type(dtype, first.lanes), function, *map(typed, operands))
+        else:
+            listed = ", ".join([typed(first), *(operand.text for operand in operands[1:])])
+            text = f"{_INSTRUCTIONS[name][first.dtype != FLOAT32]} {listed}"
+        return self.emit(text, dtype, first.lanes)
+
+    def print_select(self, condition: Var, chosen: Var, otherwise: Var) -> Var:
+        text = f"select {typed(condition)}, {typed(chosen)}, {typed(otherwise)}"
+        return self.emit(text, chosen.dtype, chosen.lanes)
+
+    def print_variable(self, dtype: DType, lanes: int) -> Var:
+        return Var(self, self._allocate(_type(dtype, lanes)), dtype, lanes)
+
+    def print_get(self, variable: Var) -> Var:
+        kind = _type(variable.dtype, variable.lanes)
+        return self.emit(f"load {kind}, ptr {variable.text}", variable.dtype, variable.lanes)
+
+    def print_set(self, variable: Var, value: Var) -> None:
+        self.statement(f"store {typed(value)}, ptr {variable.text}")
+
+    def print_offset(self, pointer: Pointer, elements: Var) -> Pointer:
+        moved = self.emit(
+            f"getelementptr {_type(pointer.stored)}, {typed(pointer)}, {typed(elements)}"
+        )
+        return Pointer(self, moved.text, pointer.dtype, pointer.private)
+
+    def print_load(self, pointer: Pointer, lanes: int) -> Var:
+        dtype = pointer.stored
+        text = f"load {_type(dtype, lanes)}, {typed(pointer)}, align {dtype.itemsize}"
+        return self.emit(text, dtype, lanes)
+
+    def print_store(self, pointer: Pointer, value: Var) -> None:
+        self.statement(f"store {typed(value)}, {typed(pointer)}, align {value.dtype.itemsize}")
+
+    def print_partial_load(self, pointer: Pointer, count: Var, fill: Var) -> Var:
+        arguments = typed(pointer), typed(self._mask(count, fill.lanes)), typed(fill)
+        kind, function = _type(fill.dtype, fill.lanes), f"llvm.masked.load.{_suffix(fill)}.p0"
+        return self.emit(self.external(kind, function, *arguments), fill.dtype, fill.lanes)
+
+    def print_partial_store(self, pointer: Pointer, value: Var, count: Var) -> None:
+        arguments = typed(value), typed(pointer), typed(self._mask(count, value.lanes))
+        self.statement(self.external("void", f"llvm.masked.store.{_suffix(value)}.p0", *arguments))
+
+    def _mask(self, count: Var, lanes: int) -> Var:
+        return Var(self, _constants(range(lanes)), INT32, lanes) < self.convert(count, INT32)
+
+    def _shuffle(self, vector: Var, picks: Sequence[int]) -> Var:
+        unused = f"{_type(vector.dtype, vector.lanes)} poison"
+        mask = f"{_type(INT32, len(picks))} {_constants(picks)}"
+        return self.emit(
+            f"shufflevector {typed(vector)}, {unused}, {mask}", vector.dtype, len(picks)
+        )
+
+    def _cast(self, instruction: str, value: Var, dtype: DType) -> Var:
+        text = f"{instruction} {typed(value)} to {_type(dtype, value.lanes)}"
+        return self.emit(text, dtype, value.lanes)
+
+    def _allocate(self, kind: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._stack.append(f"{name} = alloca {kind}, align {2 * ALIGNMENT}")
+        return name
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def _jump(self, to: str, next_block: str) -> None:
+        self.statement(f"br label %{to}\n{next_block}:")
+
+
+def _constants(numbers: Sequence[int]) -> str:
+    return f"<{', '.join(f'i32 {number}' for number in numbers)}>"
+
+
+def print_kernel(signature: Signature, target: Target, name: str) -> str:
+    """A function of (words, bases, first item, end).
+
+    `words` holds an index into `bases` and a byte offset for each pointer, then the arguments.
+    So the words are fixed for a shape, and only the few bases differ between requests.
+    """
+    k = LlvmPrinter(target, name, 4)
+    words, bases = map(k.pointer, k.parameters[:2])
+    pointers = [
+        k.pointer(bases.load(words.load(2 * number)) + words.load(2 * number + 1), dtype)
+        for number, dtype in enumerate(signature.dtypes)
+    ]
+    arguments = [words.load(2 * len(pointers) + n) for n in range(signature.argument_count)]
+    signature.emit(k, pointers, arguments, (k.parameters[2], k.parameters[3]))
+    return k.finish()

@@ -1,0 +1,64 @@
+"""Opens devices by name. A device's library is imported only when the device is wanted."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import platformdirs
+
+from flowengine.devices.device import Device
+from flowengine.devices.errors import DeviceError
+from flowengine.devices.reference import ReferenceDevice
+
+
+def canonical_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"cpu|reference|opencl(:(0|[1-9]\d*))?", name):
+        raise DeviceError(
+            f"unknown device {name!r}: use 'cpu', 'opencl', 'opencl:N' or 'reference'"
+        )
+    return name.removesuffix(":0")
+
+
+def default_threads() -> int:
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    return len(cores) or os.cpu_count() or 1
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("FLOWENGINE_CACHE_DIR") or platformdirs.user_cache_dir("flowengine"))
+
+
+def default_names() -> list[str]:
+    """cpu, then each OpenCL GPU. An OpenCL device that is really the CPU has to be named."""
+    from flowengine.devices.opencl.platforms import is_gpu, list_devices
+
+    names = ["cpu"]
+    with suppress(DeviceError):  # no driver
+        names += [name for name, device in list_devices().items() if is_gpu(device)]
+    return names
+
+
+def open_devices(names: Sequence[str], threads: int, cache_dir: Path) -> list[Device]:
+    """The named devices in order, with reference last unless it is named."""
+    devices = []
+    with ExitStack() as on_failure:
+        for name in dict.fromkeys([*map(canonical_name, names), "reference"]):
+            devices.append(_open(name, threads, cache_dir))
+            on_failure.callback(devices[-1].close)
+        on_failure.pop_all()
+    return devices
+
+
+def _open(name: str, threads: int, cache_dir: Path) -> Device:
+    if name == "reference":
+        return ReferenceDevice(threads)
+    if name == "cpu":
+        from flowengine.devices.cpu.device import CpuDevice
+
+        return CpuDevice(threads, cache_dir)
+
+    from flowengine.devices.opencl.device import OpenClDevice
+
+    return OpenClDevice(name)

@@ -1,0 +1,119 @@
+"""The scalar functions of `ops.scalar`, in the kernel language.
+
+exp, tanh and erf are spelt out, because a math library would be called once for every lane. Each
+is within a few units in the last place of float32.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from flowengine.devices.kernels.language import Builder, Var
+from flowengine.ops.types import BOOL, FLOAT32, INT32, Array, DType
+
+# Odd rational functions x * P(x²) / Q(x²), fitted for least relative error up to the limit past
+# which float32 rounds the function to 1. Coefficients run from the constant term up.
+_ERF_LIMIT = 3.9
+_ERF_P = (1.12837915, 0.189667863, 0.0526682229, 0.00373839156, 0.000285063385, 2.06646734e-06)
+_ERF_Q = (1.0, 0.501421548, 0.11381939, 0.0149143677, 0.00115738752, 3.82700217e-05)
+_TANH_LIMIT = 9.0
+_TANH_P = (0.999999979, 0.13381025, 0.00349558739, 2.06090715e-05, 1.33546486e-08)
+_TANH_Q = (1.0, 0.467143406, 0.0258769793, 0.000328563367, 7.77655259e-07)
+
+_EXP_TAYLOR = tuple(1 / math.factorial(n) for n in range(8))
+_EXP_LOWEST = (
+    -86.5
+)  # below it the result is 0, not a subnormal, which would be slow to compute with
+_EXP_HIGHEST = 89.0  # already overflows
+_LN2_HIGH = 355 / 512  # so few bits that its product with the exponent is exact
+_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the low bits
+
+
+def _polynomial(x: Var, coefficients: Sequence[float]) -> Var:
+    total = x.k.var(coefficients[-1], FLOAT32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.k.fma(total, x, coefficient)
+    return total
+
+
+def _saturating(x: Var, limit: float, p: Sequence[float], q: Sequence[float]) -> Var:
+    k, square = x.k, x * x
+    ratio = x * _polynomial(square, p) / _polynomial(square, q)
+    bounded = k.maximum(k.minimum(ratio, 1), -1)
+    return k.select(x > limit, 1, k.select(x < -limit, -1, bounded))
+
+
+def erf(x: Var) -> Var:
+    return _saturating(x, _ERF_LIMIT, _ERF_P, _ERF_Q)
+
+
+def exp(x: Var) -> Var:
+    """2ⁿ · exp(r), where x = n · ln 2 + r and r is small."""
+    k = x.k
+    clamped = k.minimum(k.maximum(x, _EXP_LOWEST), _EXP_HIGHEST)
+    shifted = k.fma(clamped, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = k.fma(n, _LN2_HIGH - math.log(2), k.fma(n, -_LN2_HIGH, clamped))
+    # 2¹²⁸ is not a float32, so the power is built as 2ⁿ⁻¹ and doubled.
+    half_power = k.reinterpret((k.reinterpret(shifted, INT32) + 126) << 23, FLOAT32)
+    return k.select(x < _EXP_LOWEST, 0, _polynomial(r, _EXP_TAYLOR) * 2 * half_power)
+
+
+def maximum(a: Var, b: Var) -> Var:
+    """Keeps a NaN from either side. The compiler drops the second test where `b` is a literal."""
+    return a.k.select(b.equals(b), a.k.maximum(a, b), b)
+
+
+def minimum(a: Var, b: Var) -> Var:
+    return a.k.select(b.equals(b), a.k.minimum(a, b), b)
+
+
+def _divide(a: Var, b: Var) -> Var:
+    if a.dtype == FLOAT32:
+        return a / b
+    # The hardware traps on 0, and on -1 under the lowest integer. Multiplying suits both.
+    traps = b.equals(0) | b.equals(-1)
+    return a.k.select(traps, a * b, a / a.k.select(traps, 1, b))
+
+
+def _absolute(x: Var) -> Var:
+    return x.k.apply("abs", x) if x.dtype == FLOAT32 else x.k.select(x < 0, -x, x)
+
+
+def _cast(x: Var, dtype: DType) -> Var:
+    if x.dtype == dtype:
+        return x
+    if x.dtype == BOOL:
+        return x.k.select(x, x.k.var(1, dtype), 0)
+    return ~x.equals(0) if dtype == BOOL else x.k.convert(x, dtype)
+
+
+# Any function that is not here is a primitive, which each printer spells.
+_COMPOSED: dict[str, Callable[..., Var]] = {
+    "div": _divide,
+    "min": minimum,
+    "max": maximum,
+    "abs": _absolute,
+    "exp": exp,
+    "erf": erf,
+    "tanh": lambda x: _saturating(x, _TANH_LIMIT, _TANH_P, _TANH_Q),
+    "sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "gelu": lambda x: x * 0.5 * (1 + erf(x * math.sqrt(0.5))),
+    "where": lambda condition, a, b: condition.k.select(condition, a, b),
+}
+
+
+class FormulaEmitter:
+    """The interpreter with which `Formula.run` emits code."""
+
+    def __init__(self, k: Builder) -> None:
+        self._k = k
+
+    def literal(self, value: Array) -> Var:
+        return self._k.var(value.item(), value.dtype)
+
+    def call(self, function: str, operands: Sequence[Var], dtype: DType) -> Var:
+        if function == "cast":
+            return _cast(operands[0], dtype)
+        if function in _COMPOSED:
+            return _COMPOSED[function](*operands)
+        return self._k.apply(function, *operands)

@@ -1,0 +1,71 @@
+"""Kernels, their calls, and the signatures by which compiled code is shared."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.ops.graph import Value
+from flowengine.ops.sizes import Dim, Size, map_sizes
+from flowengine.ops.types import DType
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """Work that is cut into independent items.
+
+    A field that is an int is compiled in. One that is a `Size` becomes an argument.
+    """
+
+    @abstractmethod
+    def items(self, target: Target) -> Dim: ...
+
+    @abstractmethod
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        """The code for one item."""
+
+
+class Place(NamedTuple):
+    """A pointer into a tensor."""
+
+    value: Value
+    offset: Dim = 0  # in elements
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that decides a kernel's code. Calls that differ only in named sizes share one."""
+
+    kernel: Kernel  # with placeholders for its sizes
+    dtypes: tuple[DType, ...]
+    argument_count: int
+
+    def emit(
+        self,
+        k: Builder,
+        pointers: Sequence[Pointer],
+        arguments: Sequence[Var],
+        items: tuple[Var, Var],
+    ) -> None:
+        """The loop over a range of items."""
+        k.arguments = {_placeholder(number): value for number, value in enumerate(arguments)}
+        for item in k.range(*items):
+            self.kernel.emit(k, item, pointers)
+
+
+class Call:
+    def __init__(self, kernel: Kernel, *operands: Value | Place) -> None:
+        self.kernel = kernel
+        self.places = [Place(x) if isinstance(x, Value) else x for x in operands]
+        self.arguments: list[Size] = []
+        dtypes = tuple(place.value.dtype for place in self.places)
+        self.signature = Signature(map_sizes(kernel, self._abstract), dtypes, len(self.arguments))
+
+    def _abstract(self, size: Size) -> Size:
+        self.arguments.append(size)
+        return _placeholder(len(self.arguments) - 1)
+
+
+def _placeholder(number: int) -> Size:
+    return Size.named(f"argument{number}")

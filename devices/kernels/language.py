@@ -1,0 +1,302 @@
+"""The kernel language: typed scalars and vectors, pointers, loops and conditions.
+
+A kernel is Python that runs once, at compile time, and prints code as it goes. So `range` unrolls
+and `k.range` emits a loop; `if` chooses what to emit and `k.when` emits a branch. An index is a
+Python int where it is known, and a `Var` where it arrives at run time.
+"""
+
+from __future__ import annotations
+
+import platform
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowengine.ops.sizes import Dim
+from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
+
+DTYPES = (FLOAT32, INT32, INT64, BOOL)
+BYTE: DType = np.dtype("uint8")  # how a bool is stored
+
+Index: TypeAlias = "int | Var"
+Operand: TypeAlias = "float | Var"
+# How many lanes of a vector are real. None means all, and needs no mask.
+Count: TypeAlias = "Index | None"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What kernels need to know about the hardware."""
+
+    lanes: int  # floats in a vector
+    registers: int  # vectors that a tile may keep live
+    span: int  # elements of a row in one work item: many for a core, few for a GPU thread
+    cache_bytes: int  # what one core can keep close while it streams through something else
+
+    @staticmethod
+    def for_cpu(lanes: int) -> Target:
+        """x86 has 16 vector registers, or 32 with AVX-512. Arm has 32."""
+        few = platform.machine() in ("x86_64", "AMD64") and lanes < 16
+        return Target(lanes, 16 if few else 32, span=2048, cache_bytes=256 * 1024)
+
+
+def _binary(primitive: str, swapped: bool = False) -> Callable[[Var, Operand], Var]:
+    def method(self: Var, other: Operand) -> Var:
+        return self.k.apply(primitive, *((other, self) if swapped else (self, other)))
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    """An immutable scalar or vector. `//` and `%` are for indices, which are not negative."""
+
+    k: Builder
+    text: str
+    dtype: DType
+    lanes: int = 1
+
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __floordiv__, __rfloordiv__ = _binary("quotient"), _binary("quotient", swapped=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", swapped=True)
+    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
+    __and__, __or__ = _binary("and"), _binary("or")
+    __lshift__ = _binary("shift_left")
+    equals = _binary("equal")
+
+    def __neg__(self) -> Var:
+        return self.k.apply("neg", self)
+
+    def __invert__(self) -> Var:
+        return self.k.apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value cannot steer Python: use k.when or k.select")
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    k: Builder
+    text: str
+    dtype: DType
+    private: bool = False  # to the work item
+
+    @property
+    def stored(self) -> DType:
+        return BYTE if self.dtype == BOOL else self.dtype
+
+    def __add__(self, elements: Index) -> Pointer:
+        return self.k.print_offset(self, self.k.var(elements))
+
+    def load(self, at: Index = 0, lanes: int = 1, count: Count = None, fill: Operand = 0) -> Var:
+        """Lanes past `count` are not read, and hold `fill`."""
+        k = self.k
+        if count is None:
+            loaded = k.print_load(self + at, lanes)
+        else:
+            loaded = k.print_partial_load(self + at, k.var(count), k.var(fill, self.stored, lanes))
+        return ~loaded.equals(0) if self.dtype == BOOL else loaded
+
+    def load_strided(self, at: Index, stride: Index, lanes: int, count: Count) -> Var:
+        """Lane `i` is the element at `at + i * stride`."""
+        k = self.k
+        if lanes == 1 or stride == 0:
+            return k.var(self.load(at), self.dtype, lanes)
+        if stride == 1:
+            return self.load(at, lanes, count)
+        result = k.cell(0, self.dtype, lanes)
+        contiguous = k.var(stride).equals(1)
+        with k.when(contiguous):
+            result.set(self.load(at, lanes, count))
+        with k.when(~contiguous):
+            staging = k.array(self.dtype, lanes)
+            staging.store(0, result.get())
+            for lane in k.range(lanes if count is None else count):
+                staging.store(lane, self.load(at + lane * stride))
+            result.set(staging.load(0, lanes))
+        return result.get()
+
+    def store(self, at: Index, value: Var, count: Count = None) -> None:
+        k = self.k
+        if self.dtype == BOOL:
+            value = k.select(value, k.var(1, BYTE, value.lanes), 0)
+        if count is None:
+            k.print_store(self + at, value)
+        else:
+            k.print_partial_store(self + at, value, k.var(count))
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """A mutable variable."""
+
+    place: Var
+
+    def get(self) -> Var:
+        return self.place.k.print_get(self.place)
+
+    def set(self, value: Operand) -> None:
+        place = self.place
+        place.k.print_set(place, place.k.var(value, place.dtype, place.lanes))
+
+
+class Builder(ABC):
+    """What kernels call. A printer implements the `print_` methods and the control flow."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lanes = target.lanes
+        self.arguments: Mapping[Dim, Var] = {}
+
+    def size(self, dim: Dim) -> Index:
+        """One of the kernel's own fields."""
+        return dim if isinstance(dim, int) else self.arguments[dim]
+
+    def var(self, value: Operand, dtype: DType = INT64, lanes: int = 1) -> Var:
+        """A number as a `Var` of `dtype`, and a scalar in every lane."""
+        if not isinstance(value, Var):
+            value = self.print_literal(dtype.type(value), dtype)
+        return value if value.lanes == lanes else self.print_splat(value, lanes)
+
+    def apply(self, primitive: str, *operands: Operand) -> Var:
+        values = self._alike(operands, 1)
+        compares = primitive in ("less", "less_equal", "equal")
+        return self.print_primitive(primitive, values, BOOL if compares else values[0].dtype)
+
+    def select(self, condition: Var, chosen: Operand, otherwise: Operand) -> Var:
+        return self.print_select(condition, *self._alike([chosen, otherwise], condition.lanes))
+
+    def minimum(self, a: Operand, b: Operand) -> Var:
+        """A NaN in `a` is kept."""
+        a, b = self._alike([a, b], 1)
+        return self.select(b < a, b, a)
+
+    def maximum(self, a: Operand, b: Operand) -> Var:
+        a, b = self._alike([a, b], 1)
+        return self.select(a < b, b, a)
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Var:
+        return self.apply("fma", a, b, c)
+
+    def fold(self, vector: Var, combine: Callable[[Var, Var], Var]) -> Var:
+        """Combines a vector's lanes into a scalar."""
+        while vector.lanes > 1:
+            vector = combine(self.print_half(vector, 0), self.print_half(vector, 1))
+        return vector
+
+    def cell(self, value: Operand, dtype: DType = INT64, lanes: int = 1) -> Cell:
+        cell = Cell(self.print_variable(dtype, lanes))
+        cell.set(value)
+        return cell
+
+    def range(self, start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Var]:
+        """Emits a loop around the body of the `for` statement that iterates over it."""
+        start, stop = (0, start) if stop is None else (start, stop)
+        counter = self.cell(start)
+        with self.forever():
+            index = counter.get()
+            with self.when(index >= stop):
+                self.leave()
+            yield index
+            counter.set(index + step)
+
+    def nested(self, bounds: Sequence[tuple[Index, Index]]) -> Iterator[tuple[Var, ...]]:
+        """One loop inside another for each (start, stop)."""
+        if not bounds:
+            yield ()
+            return
+        for index in self.range(*bounds[0]):
+            for rest in self.nested(bounds[1:]):
+                yield (index, *rest)
+
+    def vectors(
+        self, extent: Index, span: Var | None = None, lanes: int = 0
+    ) -> Iterator[tuple[Var, Count]]:
+        """Covers a row, or span number `span` of it: a loop over whole vectors, then the tail."""
+        lanes = lanes or self.lanes
+        start = self.var(0) if span is None else span * self.target.span
+        stop = self.var(extent) if span is None else self.minimum(start + self.target.span, extent)
+        whole = stop // lanes * lanes
+        for column in self.range(start, whole, lanes):
+            yield column, None
+        if lanes > 1 and extent % lanes != 0:
+            with self.when(whole < stop):
+                yield whole, extent % lanes
+
+    def _alike(self, operands: Sequence[Operand], lanes: int) -> list[Var]:
+        values = [operand for operand in operands if isinstance(operand, Var)]
+        dtype = values[0].dtype if values else INT64
+        assert all(value.dtype == dtype for value in values), "operands of different dtypes"
+        lanes = max([lanes] + [value.lanes for value in values])
+        return [self.var(operand, dtype, lanes) for operand in operands]
+
+    def prefetch(self, pointer: Pointer) -> None:  # noqa: B027
+        """A hint that the cache line will be read soon. The address need not be valid."""
+
+    @abstractmethod
+    def array(self, dtype: DType, length: int) -> Pointer:
+        """Uninitialised memory of the work item's own."""
+
+    @abstractmethod
+    def when(self, condition: Var) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def forever(self) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def leave(self) -> None:
+        """Leaves the innermost loop."""
+
+    @abstractmethod
+    def convert(self, value: Var, dtype: DType) -> Var:
+        """Between number types. Floats round towards zero."""
+
+    @abstractmethod
+    def reinterpret(self, value: Var, dtype: DType) -> Var: ...
+
+    @abstractmethod
+    def print_literal(self, value: Any, dtype: DType) -> Var: ...
+
+    @abstractmethod
+    def print_splat(self, scalar: Var, lanes: int) -> Var: ...
+
+    @abstractmethod
+    def print_half(self, vector: Var, which: int) -> Var: ...
+
+    @abstractmethod
+    def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var: ...
+
+    @abstractmethod
+    def print_select(self, condition: Var, chosen: Var, otherwise: Var) -> Var: ...
+
+    @abstractmethod
+    def print_variable(self, dtype: DType, lanes: int) -> Var: ...
+
+    @abstractmethod
+    def print_get(self, variable: Var) -> Var: ...
+
+    @abstractmethod
+    def print_set(self, variable: Var, value: Var) -> None: ...
+
+    @abstractmethod
+    def print_offset(self, pointer: Pointer, elements: Var) -> Pointer: ...
+
+    @abstractmethod
+    def print_load(self, pointer: Pointer, lanes: int) -> Var: ...
+
+    @abstractmethod
+    def print_store(self, pointer: Pointer, value: Var) -> None: ...
+
+    @abstractmethod
+    def print_partial_load(self, pointer: Pointer, count: Var, fill: Var) -> Var: ...
+
+    @abstractmethod
+    def print_partial_store(self, pointer: Pointer, value: Var, count: Var) -> None: ...

@@ -1,0 +1,127 @@
+"""Which workloads have kernels, and the calls that each one becomes."""
+
+import numpy as np
+
+from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
+from flowengine.devices.kernels.kernel import Call, Place
+from flowengine.devices.kernels.language import DTYPES, Target
+from flowengine.devices.kernels.lowering_dense import DenseLowering, epilogue_writer
+from flowengine.devices.kernels.movement import Map, Numbers, Surround, Take
+from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax
+from flowengine.devices.kernels.windows import Pooling
+from flowengine.ops.dense import Conv, MatMul
+from flowengine.ops.elementwise import Elementwise, EpilogueOp
+from flowengine.ops.formula import Formula, Literal
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
+from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
+from flowengine.ops.shapes import Shape
+from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.types import FLOAT32, INT64, TensorType
+
+# Stands for the request's status words in a call. The program gives each such call its own two.
+STATUS = Value("status", TensorType(INT64, (2,)))
+
+
+def refusal(workload: Workload) -> str | None:
+    """Why the workload has no kernel, or None if it has one."""
+    op = workload.op
+    if workload.is_view:
+        return None
+    dtypes = [value.dtype for value in workload.inputs + workload.outputs]
+    if isinstance(op, Elementwise):
+        dtypes += op.formula.dtypes
+    elif isinstance(op, EpilogueOp) and op.epilogue:
+        dtypes += op.epilogue.dtypes
+    needs_floats = isinstance(op, EpilogueOp | Pool) or op.name == "reduce_mean"
+    missing = [dtype for dtype in dtypes if dtype not in DTYPES]
+    if missing or (needs_floats and dtypes[0] != FLOAT32):
+        return f"no {op.name} kernel for {(missing or dtypes)[0]}"
+    return None
+
+
+class Lowering:
+    """Lowers the workloads of one model."""
+
+    def __init__(self, target: Target) -> None:
+        self._dense = DenseLowering(target)
+
+    def calls(self, workload: Workload) -> list[Call]:
+        inputs, [y] = workload.inputs, workload.outputs
+        if workload.is_view or y.type.size == 0:
+            return []
+        match workload.op:
+            case Conv() as op:
+                return self._dense.conv(op, inputs, y)
+            case MatMul() as op:
+                return self._dense.matmul(op, inputs, y)
+            case Concat(axis):
+                return _concat(axis, inputs, y)
+            case _:
+                return [_single_call(workload)]
+
+
+def _single_call(workload: Workload) -> Call:
+    inputs, [y] = workload.inputs, workload.outputs
+    if isinstance(workload.op, Shape):
+        return Call(Numbers(workload.op.dims), y)
+    x, strides = inputs[0], strides_of(inputs[0].dims)
+    match workload.op:
+        case Elementwise(formula):
+            reads = [broadcast_strides(value.dims, y.dims) for value in inputs]
+            return Call(Map.over(formula, y.dims, strides_of(y.dims), *reads), y, *inputs)
+        case Broadcast():
+            return _copy(Place(x), broadcast_strides(x.dims, y.dims), y)
+        case Transpose(order):
+            return _copy(Place(x), tuple(strides[axis] for axis in order), y)
+        case Slice(starts, steps):
+            first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
+            return _copy(
+                Place(x, first), tuple(a * b for a, b in zip(steps, strides, strict=True)), y
+            )
+        case Pad(padding, fill):
+            return Call(Surround.over(x.dims, padding, Literal.of(np.array(fill, x.dtype))), y, x)
+        case Gather(axis):
+            outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
+            return Call(Take(outer, x.dims[axis], inputs[1].type.size, width), y, *inputs, STATUS)
+        case Pool() as op:
+            return Call(Pooling(op, x.dims, y.dims), y, x)
+        case Reduce() as op:
+            return Call(_reducing(op, x.dims), y, x)
+        case Softmax():
+            return Call(RowSoftmax(product(x.dims[:-1]), x.dims[-1]), y, x)
+        case LayerNorm(epilogue, epsilon):
+            return Call(
+                RowNorm(epsilon, epilogue_writer(epilogue, y, inputs[1:])), x, y, *inputs[1:]
+            )
+    raise AssertionError(f"no lowering for {workload}")
+
+
+def _copy(source: Place, strides: Dims, y: Value) -> Call:
+    return Call(Map.over(Formula((y.dtype,)), y.dims, strides_of(y.dims), strides), y, source)
+
+
+def _concat(axis: int, inputs: tuple[Value, ...], y: Value) -> list[Call]:
+    calls, strides = [], strides_of(y.dims)
+    position: Dim = 0
+    for x in inputs:
+        kernel = Map.over(Formula((y.dtype,)), x.dims, strides, strides_of(x.dims))
+        calls.append(Call(kernel, Place(y, position * strides[axis]), x))
+        position += x.dims[axis]
+    return calls
+
+
+def _reducing(op: Reduce, dims: Dims) -> Reducing:
+    # The contiguous row is the longest run of trailing axes that are all kept, or all reduced.
+    axes = [axis for axis, dim in enumerate(dims) if dim != 1]
+    keeps_width = not axes or axes[-1] not in op.axes
+    width: Dim = 1
+    while axes and (axes[-1] not in op.axes) == keeps_width:
+        width *= dims[axes.pop()]
+
+    def grid(chosen: list[int]) -> Grid:
+        strides = strides_of(dims)
+        return Grid.merged(tuple(dims[a] for a in chosen), tuple(strides[a] for a in chosen))
+
+    kept, reduced = [a for a in axes if a not in op.axes], [a for a in axes if a in op.axes]
+    return Reducing(op.kind, grid(kept), grid(reduced), width, keeps_width)

@@ -1,0 +1,144 @@
+"""Kernels that touch each element once: strided maps, padding and gathering."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flowengine.devices.kernels.indexing import Grid, split_spans, unravel
+from flowengine.devices.kernels.kernel import Kernel
+from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.writer import Writer
+from flowengine.ops.formula import Formula, Literal
+from flowengine.ops.sizes import Dim, Dims, ceil_div, product
+from flowengine.ops.types import BOOL, INT64
+from flowengine.ops.window import Padding
+
+# Finding a row this short costs more than walking it, so a longer axis is walked instead.
+_SHORT_ROW = 4
+
+
+@dataclass(frozen=True)
+class Map(Kernel):
+    """A formula over strided tensors. With no steps it transposes, slices, broadcasts or joins."""
+
+    writer: Writer
+
+    @staticmethod
+    def over(formula: Formula, dims: Dims, *strides: Dims) -> "Map":
+        """`strides` are the output's, then each operand's."""
+        grid = Grid.merged(dims, *strides)
+        axes = [grid.extents, *grid.strides]
+        if (
+            len(grid.extents) > 1
+            and _is_short(grid.extents[-1])
+            and not _is_short(grid.extents[-2])
+        ):
+            axes = [(*each[:-2], each[-1], each[-2]) for each in axes]
+        return Map(Writer.over(formula, *axes))
+
+    def items(self, target: Target) -> Dim:
+        return self.writer.rows.size * ceil_div(self.writer.width, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        steps, width = self.writer.steps, k.size(self.writer.width)
+        # Collecting strided elements into a vector pays only if something is computed from it.
+        only_moves = not self.writer.formula.steps and steps[1] not in (0, 1)
+        lanes = 1 if steps[0] != 1 or only_moves else k.lanes
+        number, span = split_spans(item, width)
+        row = self.writer.row(k, pointers, number)
+        for column, count in k.vectors(width, span, lanes):
+            row.write(column, count, lanes=lanes)
+
+
+def _is_short(extent: Dim) -> bool:
+    return isinstance(extent, int) and extent <= _SHORT_ROW
+
+
+@dataclass(frozen=True)
+class Surround(Kernel):
+    """Copies a tensor into the middle of a larger one, which is otherwise `fill`."""
+
+    inner: Dims
+    outer: Dims
+    before: Dims
+    fill: Literal
+
+    @staticmethod
+    def over(dims: Dims, padding: Padding, fill: Literal) -> "Surround":
+        """Trailing axes without padding join the axis before them, to make long rows."""
+        last = max((axis for axis, pads in enumerate(padding) if pads != (0, 0)), default=0)
+        dims, padding, unit = dims or (1,), padding or ((0, 0),), product(dims[last + 1 :])
+        inner = (*dims[:last], dims[last] * unit)
+        pads = (*padding[:last], (padding[last][0] * unit, padding[last][1] * unit))
+        outer = tuple(dim + a + b for dim, (a, b) in zip(inner, pads, strict=True))
+        return Surround((1, *inner), (1, *outer), (0, *(a for a, _ in pads)), fill)
+
+    def items(self, target: Target) -> Dim:
+        return product(self.outer[:-1]) * ceil_div(self.outer[-1], target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, x = pointers
+        *extents, width = map(k.size, self.outer)
+        row, span = split_spans(item, width)
+        inside, source = k.var(True, BOOL), k.var(0)
+        for axis, index in enumerate(unravel(row, extents[1:])):
+            index, extent = index - k.size(self.before[axis]), k.size(self.inner[axis])
+            inside = inside & (index >= 0) & (index < extent)
+            source = source * extent + index
+
+        target, left = output + row * width, k.size(self.before[-1])
+        fill = k.var(self.fill.value.item(), output.dtype, k.lanes)
+        for column, count in k.vectors(width, span):
+            target.store(column, fill, count)
+        with k.when(inside):
+            start = k.maximum(span * k.target.span, left)
+            stop = k.minimum((span + 1) * k.target.span, left + k.size(self.inner[-1]))
+            x += source * k.size(self.inner[-1]) - left
+            for column, count in k.vectors(k.maximum(stop - start, 0)):
+                target.store(start + column, x.load(start + column, k.lanes, count), count)
+
+
+@dataclass(frozen=True)
+class Take(Kernel):
+    """From (outer, extent, width) to (outer, picks, width), by a checked index for each pick.
+
+    A bad index is not followed. It is reported in two status words: a 1, and the index.
+    """
+
+    outer: Dim
+    extent: Dim
+    picks: Dim
+    width: Dim
+
+    def items(self, target: Target) -> Dim:
+        return self.outer * self.picks * ceil_div(self.width, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, x, indices, status = pointers
+        extent, width = k.size(self.extent), k.size(self.width)
+        row, span = split_spans(item, width)
+        outer, pick = unravel(row, [k.size(self.picks)])
+        given = indices.load(pick)
+        given = given if given.dtype == INT64 else k.convert(given, INT64)
+        index = k.select(given < 0, given + extent, given)
+        valid = (index >= 0) & (index < extent)
+        with k.when(valid):
+            source = x + (outer * extent + index) * width
+            for column, count in k.vectors(width, span):
+                output.store(row * width + column, source.load(column, k.lanes, count), count)
+        with k.when(~valid):
+            status.store(0, k.var(1))
+            status.store(1, given)
+
+
+@dataclass(frozen=True)
+class Numbers(Kernel):
+    """Writes sizes out as data."""
+
+    dims: Dims
+
+    def items(self, target: Target) -> Dim:
+        return 1
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        for position, dim in enumerate(self.dims):
+            pointers[0].store(position, k.var(k.size(dim)))

@@ -1,0 +1,132 @@
+"""Kernels that slide a window over each channel on its own, with vectors across the channels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flowengine.devices.kernels import functions
+from flowengine.devices.kernels.indexing import split_spans, unravel
+from flowengine.devices.kernels.kernel import Kernel
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
+from flowengine.devices.kernels.writer import Writer
+from flowengine.ops.reductions import Pool
+from flowengine.ops.sizes import Dim, Dims, ceil_div, product
+from flowengine.ops.types import FLOAT32
+from flowengine.ops.window import Window
+
+MAX_DEPTHWISE_WIDTH = 15  # a row of the window is unrolled
+_STRIP_LENGTHS = (8, 7, 6, 5, 4)  # longer strips reuse more loads; 4 just hides the latency
+
+
+def _taps_within(window: Window, axis: int, start: Var, extent: Index) -> tuple[Var, Var]:
+    """The range of taps that fall in [0, extent), when tap 0 falls on `start`."""
+    k, dilation = start.k, window.dilations[axis]
+    first = (k.maximum(-start, 0) + (dilation - 1)) // dilation
+    last = (k.maximum(extent - start, 0) + (dilation - 1)) // dilation
+    return first, k.minimum(last, window.kernel[axis])
+
+
+def _start(window: Window, axis: int, output: Var) -> Var:
+    return output * window.strides[axis] - output.k.size(window.padding[axis][0])
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    """Two-dimensional depthwise convolution. An item is a strip of pixels in one output row.
+
+    The pointers are x, weights as (height, width, channels), then the writer's.
+    """
+
+    window: Window
+    source: Dims
+    result: Dims
+    writer: Writer
+
+    @property
+    def strip(self) -> int:
+        width = self.result[2]
+        if not isinstance(width, int):
+            return _STRIP_LENGTHS[0]
+        return min(width, min(_STRIP_LENGTHS, key=lambda n: math.ceil(width / n) * (n + 1)))
+
+    def items(self, target: Target) -> Dim:
+        batch, height, width, channels = self.result
+        return batch * height * ceil_div(width, self.strip) * ceil_div(channels, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        x, weights, *outputs = pointers
+        window, strip, taps = self.window, self.strip, self.window.kernel[1]
+        _, height, width, channels = map(k.size, self.source)
+        _, out_height, out_width, _ = map(k.size, self.result)
+        place, span = split_spans(item, channels)
+        image, y, number = unravel(place, [out_height, (out_width + (strip - 1)) // strip])
+        top, left = _start(window, 0, y), _start(window, 1, number * strip)
+        first, last = _taps_within(window, 0, top, k.select(k.var(width) > 0, height, 0))
+
+        # Each input column is loaded once a row, for all the (pixel, tap) pairs that fall on it.
+        users: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(strip):
+            for tap in range(taps):
+                offset = pixel * window.strides[1] + tap * window.dilations[1]
+                users.setdefault(offset, []).append((pixel, tap))
+
+        for channel, count in k.vectors(channels, span):
+            sums = [k.cell(0, FLOAT32, k.lanes) for _ in range(strip)]
+            for tap_y in k.range(first, last):
+                row = x + ((image * height + top + tap_y * window.dilations[0]) * width * channels)
+                row_weights = [
+                    weights.load((tap_y * taps + tap) * channels + channel, k.lanes, count)
+                    for tap in range(taps)
+                ]
+                for offset, pairs in sorted(users.items()):
+                    column, cells = left + offset, k.cell(0, FLOAT32, k.lanes)
+                    with k.when((column >= 0) & (column < width)):
+                        cells.set(row.load(column * channels + channel, k.lanes, count))
+                    for pixel, tap in pairs:
+                        sums[pixel].set(k.fma(cells.get(), row_weights[tap], sums[pixel].get()))
+            for pixel, total in enumerate(sums):
+                out_x = number * strip + pixel
+                with k.when(out_x < out_width):
+                    out_row = (image * out_height + y) * out_width + out_x
+                    self.writer.row(k, outputs, out_row).write(channel, count, total.get())
+
+
+@dataclass(frozen=True)
+class Pooling(Kernel):
+    """An item is an output pixel."""
+
+    op: Pool
+    source: Dims
+    result: Dims
+
+    def items(self, target: Target) -> Dim:
+        return product(self.result[:-1]) * ceil_div(self.result[-1], target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, x = pointers
+        window, is_max = self.op.window, self.op.kind == "max"
+        _, *extents, channels = map(k.size, self.source)
+        pixel, span = split_spans(item, channels)
+        image, *position = unravel(pixel, [k.size(dim) for dim in self.result[1:-1]])
+        starts = [_start(window, axis, index) for axis, index in enumerate(position)]
+        bounds = [_taps_within(window, axis, starts[axis], n) for axis, n in enumerate(extents)]
+
+        for channel, count in k.vectors(channels, span):
+            total = k.cell(-math.inf if is_max else 0, FLOAT32, k.lanes)
+            for taps in k.nested(bounds):
+                cell = image
+                for axis, tap in enumerate(taps):
+                    cell = cell * extents[axis] + starts[axis] + tap * window.dilations[axis]
+                value = x.load(cell * channels + channel, k.lanes, count)
+                total.set(functions.maximum(total.get(), value) if is_max else total.get() + value)
+            result = total.get() if is_max else total.get() / self._divisor(k, starts, extents)
+            output.store(pixel * channels + channel, result, count)
+
+    def _divisor(self, k: Builder, starts: Sequence[Var], extents: Sequence[Index]) -> Var:
+        cells = k.var(1)
+        for axis, counted in enumerate(self.op.counted):
+            before, after = map(k.size, counted)
+            extent = before + extents[axis] + after
+            first, last = _taps_within(self.op.window, axis, starts[axis] + before, extent)
+            cells = cells * k.maximum(last - first, 0)
+        return k.convert(cells, FLOAT32)

@@ -1,0 +1,47 @@
+"""The last step of most kernels: apply a formula to a vector of results, and store it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flowengine.devices.kernels.functions import FormulaEmitter
+from flowengine.devices.kernels.indexing import Grid
+from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Var
+from flowengine.ops.formula import Formula
+from flowengine.ops.sizes import Dim, Dims
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Sees the output as rows. Its tensors are the output, then the formula's stored operands."""
+
+    formula: Formula
+    rows: Grid
+    width: Dim
+    steps: Dims  # each tensor's stride along a row
+
+    @staticmethod
+    def over(formula: Formula, dims: Dims, *strides: Dims) -> "Writer":
+        """The last of `dims` runs along a row."""
+        rows = Grid.merged(dims[:-1], *(tensor[:-1] for tensor in strides))
+        return Writer(formula, rows, dims[-1], tuple(tensor[-1] for tensor in strides))
+
+    def row(self, k: Builder, pointers: Sequence[Pointer], number: Var) -> "Row":
+        offsets = self.rows.offsets(k, number)
+        return Row(k, self, [p + offset for p, offset in zip(pointers, offsets, strict=True)])
+
+
+@dataclass(frozen=True)
+class Row:
+    k: Builder
+    writer: Writer
+    pointers: Sequence[Pointer]
+
+    def write(self, column: Index, count: Count, *results: Var, lanes: int = 0) -> None:
+        """`results` are the formula's first inputs. The output's step must be 1, or `lanes` 1."""
+        k, lanes = self.k, lanes or self.k.lanes
+        (output, output_step), *operands = zip(
+            self.pointers, map(k.size, self.writer.steps), strict=True
+        )
+        loaded = [p.load_strided(column * step, step, lanes, count) for p, step in operands]
+        value = self.writer.formula.run(FormulaEmitter(k), [*results, *loaded])
+        output.store(column * output_step, k.var(value, lanes=lanes), count)

@@ -1,0 +1,1 @@
+"""The opencl device: kernels printed as OpenCL C 1.2, and run through pyopencl."""

@@ -1,0 +1,194 @@
+"""Prints the kernel language as OpenCL C.
+
+A bool is an int, as C's comparisons give it: 1 for true in a scalar, and -1 in a vector's lane.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from flowengine.devices.kernels.kernel import Signature
+from flowengine.devices.kernels.language import BYTE, Builder, Pointer, Target, Var
+from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
+
+_TYPES = {FLOAT32: "float", INT32: "int", INT64: "long", BYTE: "uchar", BOOL: "int"}
+_MASKS = {1: "char", 4: "int", 8: "long"}  # select() wants a mask as wide as its operands
+_SPELLINGS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "quotient": "(ulong){} / (ulong){}",
+    "remainder": "(ulong){} % (ulong){}",
+    "shift_left": "{} << {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "not": "!{}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "fma": "{} * {} + {}",  # contracted where that is fast, unlike fma(), which may be emulated
+    "abs": "fabs({})",
+    "sqrt": "sqrt({})",
+    "floor": "floor({})",
+    "ceil": "ceil({})",
+    "log": "log({})",
+    "pow": "pow({}, {})",
+}
+
+
+def _type(dtype: DType, lanes: int = 1) -> str:
+    return _TYPES[dtype] + (str(lanes) if lanes > 1 else "")
+
+
+class OpenClPrinter(Builder):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.lines: list[str] = []
+        self._numbers = itertools.count()
+        self._depth = 1
+
+    def let(self, expression: str, dtype: DType = INT64, lanes: int = 1) -> Var:
+        name = self._name()
+        self._line(f"{_type(dtype, lanes)} {name} = {expression};")
+        return Var(self, name, dtype, lanes)
+
+    def let_pointer(self, expression: str, dtype: DType, private: bool = False) -> Pointer:
+        pointer = Pointer(self, self._name(), dtype, private)
+        kind = f"{'private' if private else 'global'} {_type(pointer.stored)} *"
+        self._line(f"{kind}{pointer.text} = ({kind})({expression});")
+        return pointer
+
+    def when(self, condition: Var) -> AbstractContextManager[None]:
+        return self._block(f"if ({condition.text})")
+
+    def forever(self) -> AbstractContextManager[None]:
+        return self._block("for (;;)")
+
+    def leave(self) -> None:
+        self._line("break;")
+
+    def array(self, dtype: DType, length: int) -> Pointer:
+        pointer = Pointer(self, self._name(), dtype, private=True)
+        self._line(
+            f"{_type(pointer.stored)} {pointer.text}[{length}] __attribute__((aligned(64)));"
+        )
+        return pointer
+
+    def convert(self, value: Var, dtype: DType) -> Var:
+        return self.let(f"convert_{_type(dtype, value.lanes)}({value.text})", dtype, value.lanes)
+
+    def reinterpret(self, value: Var, dtype: DType) -> Var:
+        return self.let(f"as_{_type(dtype, value.lanes)}({value.text})", dtype, value.lanes)
+
+    def print_literal(self, value: Any, dtype: DType) -> Var:
+        if dtype != FLOAT32:
+            text = "LONG_MIN" if int(value) == -(2**63) else f"{int(value)}L"
+        elif math.isfinite(value):
+            text = f"{float(value).hex()}f"
+        else:
+            text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+        return Var(self, f"(({_type(dtype)}){text})", dtype)
+
+    def print_splat(self, scalar: Var, lanes: int) -> Var:
+        sign = "-" if scalar.dtype == BOOL else ""
+        return self.let(f"({_type(scalar.dtype, lanes)})({sign}{scalar.text})", scalar.dtype, lanes)
+
+    def print_half(self, vector: Var, which: int) -> Var:
+        return self.let(f"{vector.text}.{('lo', 'hi')[which]}", vector.dtype, vector.lanes // 2)
+
+    def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
+        lanes = operands[0].lanes
+        expression = _SPELLINGS[name].format(*(operand.text for operand in operands))
+        if dtype == BOOL and lanes > 1 and operands[0].dtype in (INT64, BYTE):
+            expression = f"convert_int{lanes}({expression})"
+        return self.let(expression, dtype, lanes)
+
+    def print_select(self, condition: Var, chosen: Var, otherwise: Var) -> Var:
+        mask = condition.text
+        if condition.lanes > 1 and chosen.dtype in (INT64, BYTE):
+            mask = f"convert_{_MASKS[chosen.dtype.itemsize]}{condition.lanes}({mask})"
+        return self.let(f"{mask} ? {chosen.text} : {otherwise.text}", chosen.dtype, chosen.lanes)
+
+    def print_variable(self, dtype: DType, lanes: int) -> Var:
+        variable = Var(self, self._name(), dtype, lanes)
+        self._line(f"{_type(dtype, lanes)} {variable.text};")
+        return variable
+
+    def print_get(self, variable: Var) -> Var:
+        return self.let(variable.text, variable.dtype, variable.lanes)
+
+    def print_set(self, variable: Var, value: Var) -> None:
+        self._line(f"{variable.text} = {value.text};")
+
+    def print_offset(self, pointer: Pointer, elements: Var) -> Pointer:
+        return self.let_pointer(f"{pointer.text} + {elements.text}", pointer.dtype, pointer.private)
+
+    def print_load(self, pointer: Pointer, lanes: int) -> Var:
+        text = f"*{pointer.text}" if lanes == 1 else f"vload{lanes}(0, {pointer.text})"
+        return self.let(text, pointer.stored, lanes)
+
+    def print_store(self, pointer: Pointer, value: Var) -> None:
+        if value.lanes == 1:
+            self._line(f"*{pointer.text} = {value.text};")
+        else:
+            self._line(f"vstore{value.lanes}({value.text}, 0, {pointer.text});")
+
+    def print_partial_load(self, pointer: Pointer, count: Var, fill: Var) -> Var:
+        staging = self.array(fill.dtype, fill.lanes)
+        self.print_store(staging, fill)
+        self._copy(staging, pointer, count)
+        return self.print_load(staging, fill.lanes)
+
+    def print_partial_store(self, pointer: Pointer, value: Var, count: Var) -> None:
+        staging = self.array(value.dtype, value.lanes)
+        self.print_store(staging, value)
+        self._copy(pointer, staging, count)
+
+    def _copy(self, target: Pointer, source: Pointer, count: Var) -> None:
+        self._line(f"for (int i = 0; i < {count.text}; i++) {target.text}[i] = {source.text}[i];")
+
+    @contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self._line(header + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._line("}")
+
+    def _name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def _line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+
+def print_kernel(signature: Signature, target: Target, name: str) -> str:
+    """A kernel of one buffer for each pointer, and a block of words.
+
+    The words are: the number of items, how many each work-item takes, each pointer's byte offset,
+    and then the arguments.
+    """
+    k = OpenClPrinter(target)
+    count = len(signature.dtypes)
+    items, share, *words = (
+        k.let(f"words.at[{n}]") for n in range(2 + count + signature.argument_count)
+    )
+    pointers = [
+        k.let_pointer(f"buffer{number} + {words[number].text}", dtype)
+        for number, dtype in enumerate(signature.dtypes)
+    ]
+    first = k.let("get_global_id(0)") * share
+    signature.emit(k, pointers, words[count:], (first, k.minimum(first + share, items)))
+    buffers = "".join(f"global char *buffer{number}, " for number in range(count))
+    return "\n".join(
+        [
+            f"typedef struct {{ long at[{2 + len(words)}]; }} {name}_words;",
+            f"kernel void {name}({buffers}{name}_words words) {{",
+            *k.lines,
+            "}",
+        ]
+    )

@@ -1,0 +1,108 @@
+"""Async streams, under trio or asyncio: a task reads the items, and starts a task for each."""
+
+import math
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+
+from flowengine.schedulers.concurrent import ungrouped
+from flowengine.schedulers.errors import ClosedError
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Entry(Generic[T]):
+    item: T
+    done: anyio.Event = field(default_factory=anyio.Event)
+    result: Any = None
+    error: Exception | None = None
+
+
+@asynccontextmanager
+async def open_stream(
+    function: Callable[[T], Awaitable[Any]],
+    items: Iterable[T] | AsyncIterable[T],
+    max_in_flight: int,
+    ordered: bool,
+    return_exceptions: bool,
+) -> AsyncIterator[AsyncIterator[tuple[T, Any]]]:
+    """Leaving the block cancels the work that is in flight, and waits for it to stop."""
+    flow = _Flow(function, max_in_flight, ordered, return_exceptions)
+    with ungrouped(), flow.sender, flow.receiver:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(flow.feed, items)
+            yield flow
+            tasks.cancel_scope.cancel()
+
+
+class _Flow(Generic[T]):
+    def __init__(
+        self,
+        function: Callable[[T], Awaitable[Any]],
+        max_in_flight: int,
+        ordered: bool,
+        return_exceptions: bool,
+    ) -> None:
+        self._function, self._ordered = function, ordered
+        self._return_exceptions = return_exceptions
+        self._room = anyio.Semaphore(max_in_flight)
+        self.sender, self.receiver = anyio.create_memory_object_stream[_Entry[T]](math.inf)
+        self._next: _Entry[T] | None = None  # kept, so that a cancelled wait loses nothing
+        self._lent = False  # whether the consumer holds an item's room
+        self._ending: Exception | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[T, Any]:
+        if self._lent:
+            self._lent = False
+            self._room.release()
+        try:
+            self._next = self._next or await self.receiver.receive()
+        except anyio.ClosedResourceError:
+            raise ClosedError("a stream can be read only inside its `async with` block") from None
+        except anyio.EndOfStream:
+            pass
+        if self._next is None:
+            raise self._ending or StopAsyncIteration
+        await self._next.done.wait()
+        entry, self._next, self._lent = self._next, None, True
+        if entry.error is not None and not self._return_exceptions:
+            raise entry.error
+        return entry.item, entry.result if entry.error is None else entry.error
+
+    async def feed(self, items: Iterable[T] | AsyncIterable[T]) -> None:
+        async with anyio.create_task_group() as workers:
+
+            async def start(item: T) -> None:
+                entry = _Entry(item)
+                workers.start_soon(self._work, entry)
+                if self._ordered:
+                    self.sender.send_nowait(entry)
+                await self._room.acquire()
+
+            try:
+                await self._room.acquire()
+                if isinstance(items, AsyncIterable):
+                    async for item in items:
+                        await start(item)
+                else:
+                    for item in items:
+                        await start(item)
+            except Exception as error:
+                self._ending = error
+        self.sender.close()
+
+    async def _work(self, entry: _Entry[T]) -> None:
+        try:
+            entry.result = await self._function(entry.item)
+        except Exception as error:
+            entry.error = error
+        entry.done.set()
+        if not self._ordered:
+            self.sender.send_nowait(entry)

@@ -1,0 +1,116 @@
+"""The blocking interface."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from flowengine.importers import Source
+from flowengine.loading import LoadOptions
+from flowengine.ops.types import Array
+from flowengine.runtime import LoadedModel, Runtime
+from flowengine.schedulers.serial import run_serially
+from flowengine.schedulers.trace import Trace
+from flowengine.streams import Stream, within_stream
+
+T = TypeVar("T")
+
+
+class Model(LoadedModel):
+    """A loaded model. Any number of threads may run it at once."""
+
+    def run(
+        self, inputs: Any, *, priority: float = 0, timeout: float | None = None
+    ) -> dict[str, Array]:
+        """Runs one request, and returns arrays that belong to the caller.
+
+        `inputs` is a dict of arrays, or a bare array if the model has one input. Higher `priority`
+        goes first. `timeout` is in seconds, includes queueing, and raises TimeoutError.
+        """
+        request = self._request(inputs, priority, timeout)
+        with self._runtime.working(request.cancellation), within_stream(request.cancellation):
+            if len(request.planner.schedule.devices) > 1:
+                return self._runtime.bridge.run(request)
+            return run_serially(request)
+
+    def stream(
+        self,
+        items: Iterable[T],
+        *,
+        max_in_flight: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        priority: float = 0,
+        timeout: float | None = None,
+    ) -> Stream[T]:
+        """`Engine.stream`, with `run` as the function. It yields (inputs, outputs)."""
+        run = partial(self.run, priority=priority, timeout=timeout)
+        return Stream(run, items, self._runtime.window(max_in_flight), ordered, return_exceptions)
+
+
+class Engine:
+    """Owns devices and threads, and loads models onto them. Safe to share between threads.
+
+    `devices` are names in order of preference; the default is cpu and each OpenCL GPU. `threads`
+    bounds the threads that compute on cpu, and `max_requests` the requests that run at once.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[str] | None = None,
+        *,
+        threads: int | None = None,
+        max_requests: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._runtime = Runtime(devices, threads, max_requests, cache_dir)
+
+    def load(
+        self,
+        source: Source,
+        *,
+        placement: str = "auto",
+        pins: Mapping[str, str] | None = None,
+        fallback: bool = True,
+        outputs: Sequence[str] | None = None,
+        optimize: bool = True,
+    ) -> Model:
+        """Reads, optimises and compiles a model, once for all its input shapes.
+
+        `pins` maps globs on node names to devices. `fallback=False` refuses a model that would need
+        the reference device. `outputs` may name intermediate tensors.
+        """
+        options = LoadOptions(placement, pins, fallback, outputs, optimize)
+        return Model(self._runtime, self._runtime.load(source, options))
+
+    def stream(
+        self,
+        fn: Callable[[T], Any],
+        items: Iterable[T],
+        *,
+        max_in_flight: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+    ) -> Stream[T]:
+        """Calls `fn` on several items at once, in threads, and yields (item, result).
+
+        At most `max_in_flight` items have been read but not consumed. A failure is raised in its
+        turn, or with `return_exceptions` yielded as the result. Leaving the stream cancels the runs
+        that `fn` has in flight.
+        """
+        return Stream(fn, items, self._runtime.window(max_in_flight), ordered, return_exceptions)
+
+    def trace(self) -> AbstractContextManager[Trace]:
+        """Records what the devices do during a `with` block."""
+        return self._runtime.tracer.trace()
+
+    def close(self) -> None:
+        """Makes running requests raise ClosedError, and waits until the devices have stopped."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,5 @@
+"""The ONNX importer. Importing the operator modules registers their converters."""
+
+from flowengine.importers.onnx import arithmetic, neural, tensors
+
+__all__ = ["arithmetic", "neural", "tensors"]

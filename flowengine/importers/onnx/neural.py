@@ -1,0 +1,227 @@
+"""Converters for ONNX's convolution, pooling and normalisation operators.
+
+ONNX is channels-first and the core is channels-last, so each spatial op stands between two
+transposes. The layout pass cancels them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from flowengine.importers.onnx.node import Node, axis_in, converts
+from flowengine.ops.dense import Conv
+from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.graph import Value
+from flowengine.ops.movement import inverse
+from flowengine.ops.op import Op
+from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
+from flowengine.ops.sizes import ceil_div, evaluate, maximum, minimum, product
+from flowengine.ops.types import require
+from flowengine.ops.window import Padding, Window
+
+
+def _axis_last(rank: int, axis: int) -> tuple[int, ...]:
+    return (*range(axis), *range(axis + 1, rank), axis)
+
+
+def _along_axis(node: Node, op: Op, axis: int, x: Value, *others: Value) -> Value:
+    """Applies `op` with `axis` moved to the end."""
+    order = _axis_last(x.type.rank, axis)
+    y = node.add(op, node.transpose(x, order, "to_last"), *others)
+    return node.transpose(y, inverse(order), "from_last")
+
+
+def _over_trailing_axes(node: Node, op: Op, first: int, x: Value) -> Value:
+    """Applies `op` with the axes from `first` on merged into one."""
+    rows = node.reshape(x, (*x.dims[:first], product(x.dims[first:])), "flatten")
+    return node.reshape(node.add(op, rows), x.dims, "unflatten")
+
+
+def _window(
+    x: Value,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    auto_pad: str,
+) -> Window:
+    rank = len(kernel)
+    require(
+        rank > 0 and x.type.rank == rank + 2, f"a kernel of {list(kernel)} does not fit {x.type}"
+    )
+    require(len(pads) in (0, 2 * rank), f"pads must have {2 * rank} entries, got {len(pads)}")
+    require(auto_pad == "NOTSET" or not any(pads), "pads and auto_pad exclude each other")
+    pads = pads or [0] * 2 * rank
+    padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
+    ones = [1] * rank
+    window = Window(tuple(kernel), tuple(strides or ones), tuple(dilations or ones), padding)
+    if auto_pad in ("NOTSET", "VALID", ""):
+        return window
+    require(auto_pad in ("SAME_UPPER", "SAME_LOWER"), f"unknown auto_pad {auto_pad!r}")
+    same = []
+    for dim, reach, stride in zip(x.dims[2:], window.reach, window.strides, strict=True):
+        total = maximum((ceil_div(dim, stride) - 1) * stride + reach - dim, 0)
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        same.append((before, total - before))
+    return replace(window, padding=tuple(same))
+
+
+def _rounded_up(window: Window, x: Value) -> Window:
+    """Pads the ends so that a partial last window counts, unless it would start past the input."""
+    padding = []
+    for dim, (before, after), reach, stride in zip(
+        x.dims[2:], window.padding, window.reach, window.strides, strict=True
+    ):
+        last = minimum(ceil_div(dim + before + after - reach, stride), (dim + before - 1) // stride)
+        padding.append((before, maximum(last * stride + reach - dim - before, after)))
+    return replace(window, padding=tuple(padding))
+
+
+def _pool_window(window: Window, x: Value, ceil_mode: int) -> Window:
+    for pads, reach in zip(window.padding, window.reach, strict=True):
+        fits = all(pad < reach for pad in pads if isinstance(pad, int))
+        require(fits, "pads must be smaller than the window")
+    return _rounded_up(window, x) if ceil_mode else window
+
+
+def _no_padding(window: Window) -> Padding:
+    return ((0, 0),) * len(window.kernel)
+
+
+@converts("Conv")
+def conv(
+    node: Node,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    if not weights.type.is_static:
+        raise UnsupportedError("weights whose shape varies are not supported")
+    require(weights.type.rank == x.type.rank, f"weights {weights.type} do not fit {x.type}")
+    window = _window(
+        x, kernel_shape or weights.type.shape_at({})[2:], strides, dilations, pads, auto_pad
+    )
+    bias = bias or node.constant(np.zeros(evaluate(weights.dims[0], {})), weights.dtype)
+    weights = node.transpose(weights, _axis_last(weights.type.rank, 1), "weights")
+    return _along_axis(node, Conv(None, window, group), 1, x, weights, bias)
+
+
+@converts("MaxPool")
+def max_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    storage_order: int = 0,
+    strides: Sequence[int] = (),
+) -> Value:
+    """`storage_order` concerns only the second output, which the reader refuses."""
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    op = Pool("max", _pool_window(window, x, ceil_mode), _no_padding(window))
+    return _along_axis(node, op, 1, x)
+
+
+@converts("AveragePool")
+def average_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    counted = window.padding if count_include_pad else _no_padding(window)
+    return _along_axis(node, Pool("mean", _pool_window(window, x, ceil_mode), counted), 1, x)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(node: Node, x: Value) -> Value:
+    return node.add(Reduce("mean", tuple(range(2, x.type.rank))), x)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(node: Node, x: Value) -> Value:
+    return node.add(Reduce("max", tuple(range(2, x.type.rank))), x)
+
+
+@converts("BatchNormalization")
+def batch_normalization(
+    node: Node,
+    x: Value,
+    scale: Value,
+    shift: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """`momentum` concerns only training."""
+    if training_mode or not spatial:
+        raise UnsupportedError("only inference with statistics per channel is supported")
+    scale, mean, shift = (node.cast(value, variance.dtype) for value in (scale, mean, shift))
+    factor = node.apply("div", scale, node.apply("sqrt", node.apply("add", variance, epsilon)))
+    offset = node.apply("sub", shift, node.apply("mul", mean, factor))
+    per_channel = (*x.dims[1:2], *[1] * (x.type.rank - 2))
+    factor, offset = (node.reshape(node.cast(v, x.dtype), per_channel) for v in (factor, offset))
+    return node.apply("add", node.apply("mul", x, factor), offset)
+
+
+@converts("LayerNormalization")
+def layer_normalization(
+    node: Node,
+    x: Value,
+    scale: Value,
+    shift: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    if stash_type != 1:
+        raise UnsupportedError("only float32 is supported as stash_type")
+    y = _over_trailing_axes(node, LayerNorm(None, epsilon), axis_in(axis, x.type.rank), x)
+    y = node.apply("mul", y, scale)
+    return y if shift is None else node.apply("add", y, shift)
+
+
+@converts("Softmax")
+def softmax(node: Node, x: Value, *, axis: int | None = None) -> Value:
+    if node.opset < 13:
+        first = axis_in(1 if axis is None else axis, x.type.rank)
+        return _over_trailing_axes(node, Softmax(), first, x)
+    return _along_axis(node, Softmax(), axis_in(-1 if axis is None else axis, x.type.rank), x)
+
+
+@converts("Dropout")
+def dropout(
+    node: Node,
+    x: Value,
+    ratio: Value | float | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int = 0,
+) -> Value:
+    """`ratio` and `seed` concern only training."""
+    if training_mode is not None and node.number(training_mode) != 0:
+        raise UnsupportedError("training mode is not supported")
+    return x

@@ -1,0 +1,112 @@
+"""The table of converters, and the node that a converter builds with.
+
+A converter is a function of a `Node`, then the operator's inputs, then its attributes as keywords.
+An attribute that it has no keyword for is refused, so none is ever ignored.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from flowengine.ops.elementwise import Elementwise
+from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.formula import Formula
+from flowengine.ops.graph import Graph, Value
+from flowengine.ops.movement import Reshape, Transpose
+from flowengine.ops.op import Op
+from flowengine.ops.partial import PartialEvaluator
+from flowengine.ops.sizes import Dim
+from flowengine.ops.types import Array, DType, require
+
+Converter: TypeAlias = Callable[..., Value | list[Value]]
+# Several attributes became inputs in later opsets. One parameter takes either form.
+Integers: TypeAlias = Value | Sequence[int]
+C = TypeVar("C", bound=Converter)
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(operator: str) -> Callable[[C], C]:
+    def register(converter: C) -> C:
+        CONVERTERS[operator] = converter
+        return converter
+
+    return register
+
+
+@dataclass(frozen=True)
+class Node:
+    graph: Graph
+    evaluator: PartialEvaluator
+    name: str
+    opset: int
+    output_count: int
+
+    def add(self, op: Op, *inputs: Value, part: str = "") -> Value:
+        """Adds a workload. `part` names one that only helps the node's main workload."""
+        name = f"{self.name}/{part}" if part else self.name
+        return self.graph.add(op, inputs, name, [self.name]).outputs[0]
+
+    def apply(self, function: str, *operands: Value | float) -> Value:
+        """Applies a scalar function. Numbers take the dtype of the last tensor among the operands."""
+        dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
+        values = [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
+        return self.add(Elementwise(Formula.of(function, [v.dtype for v in values])), *values)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if x.dtype == dtype:
+            return x
+        return self.add(Elementwise(Formula.of("cast", [x.dtype], dtype)), x)
+
+    def constant(self, data: Array | float | Sequence[float], dtype: DType | None = None) -> Value:
+        with np.errstate(over="ignore"):
+            return self.graph.constant(np.asarray(data, dtype), name=self.name)
+
+    def reshape(self, x: Value, dims: Iterable[Dim], part: str = "") -> Value:
+        op = Reshape(tuple(dims))
+        return x if op.dims == x.dims else self._rearrange(op, x, part)
+
+    def transpose(self, x: Value, order: Iterable[int], part: str = "") -> Value:
+        op = Transpose(tuple(order))
+        return x if op.order == tuple(range(x.type.rank)) else self._rearrange(op, x, part)
+
+    def _rearrange(self, op: Op, x: Value, part: str) -> Value:
+        """Weights are rearranged at once, so that devices can pack them even without passes."""
+        if x.data is None or op.size_names:
+            return self.add(op, x, part=part)
+        op.infer([x.type])
+        return self.graph.constant(op.evaluate([x.data])[0], name=x.name)
+
+    def dims(self, operand: Integers, what: str) -> list[Dim]:
+        """An operand that must follow from the model's constants and its inputs' shapes."""
+        if not isinstance(operand, Value):
+            return list(operand)
+        require(operand.dtype.kind == "i", f"{what} must be integers, got {operand.dtype}")
+        known = self.evaluator.known(operand)
+        if known is None:
+            raise UnsupportedError(f"{what} computed from input data are not supported")
+        return list(known.ravel().tolist())
+
+    def integers(self, operand: Integers, what: str) -> list[int]:
+        dims = self.dims(operand, what)
+        numbers = [dim for dim in dims if isinstance(dim, int)]
+        if len(numbers) < len(dims):
+            raise UnsupportedError(f"{what} that vary with the input shapes are not supported")
+        return numbers
+
+    def axes(self, operand: Integers, rank: int) -> list[int]:
+        axes = [axis_in(axis, rank) for axis in self.integers(operand, "axes")]
+        require(len(set(axes)) == len(axes), f"axes {axes} name one axis twice")
+        return axes
+
+    def number(self, value: Value) -> float | None:
+        """The value's only element, if it has just one and that is constant."""
+        known = self.evaluator.known(value) if value.type.size == 1 else None
+        return None if known is None or known.dtype == object else known.item()
+
+
+def axis_in(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank

@@ -1,0 +1,109 @@
+"""Checks what a caller passes against a model's inputs, and reads the named sizes off the shapes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowengine.ops.errors import InputError
+from flowengine.ops.types import Array, DType, TensorType, format_shape
+
+
+def as_arrays(given: Any, expected: Mapping[str, TensorType]) -> dict[str, Array]:
+    """`given` is a mapping by name, or a bare value if there is just one input."""
+    if not isinstance(given, Mapping):
+        if len(expected) != 1:
+            raise InputError(f"pass a dict with the model's inputs: {_listed(expected)}")
+        given = dict.fromkeys(expected, given)
+    _require_names(given, expected)
+    return {name: _as_array(name, given[name], tensor.dtype) for name, tensor in expected.items()}
+
+
+def sizes_of(
+    shapes: Mapping[str, Sequence[int]], expected: Mapping[str, TensorType]
+) -> dict[str, int]:
+    """The value of each named size."""
+    _require_names(shapes, expected)
+    sizes: dict[str, int] = {}
+    deciders: dict[str, str] = {}
+    for name, tensor in expected.items():
+        shape = shapes[name]
+        if not _fits(shape, tensor):
+            raise InputError(_shape_problem(name, shape, tensor))
+        for axis, extent in zip(tensor.shape, shape, strict=True):
+            if isinstance(axis, str) and sizes.setdefault(axis, int(extent)) != extent:
+                raise InputError(
+                    f"size {axis!r} is {sizes[axis]} in input {deciders[axis]!r}, but {extent} in "
+                    f"input {name!r}, whose shape must be {format_shape(tensor.shape)}"
+                )
+            if isinstance(axis, str):
+                deciders.setdefault(axis, name)
+    return sizes
+
+
+def require_count(option: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int) and value > 0):
+        raise InputError(f"{option} must be a positive integer, or None, got {value!r}")
+
+
+def _listed(names: Iterable[object]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _require_names(given: Mapping[str, object], expected: Mapping[str, TensorType]) -> None:
+    if given.keys() == expected.keys():
+        return
+    if unknown := [name for name in given if name not in expected]:
+        raise InputError(f"the model has no input {_listed(unknown)}: it takes {_listed(expected)}")
+    missing = [f"{name!r}, {tensor}" for name, tensor in expected.items() if name not in given]
+    raise InputError(f"missing input {'; '.join(missing)}")
+
+
+def _as_array(name: str, value: Any, dtype: DType) -> Array:
+    is_plain = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
+    try:
+        array = np.asarray(value)
+        if is_plain and (not array.size or _holds(dtype, array.dtype)):
+            with np.errstate(over="raise"):
+                return np.asarray(value, dtype)
+    except (TypeError, ValueError, OverflowError, FloatingPointError) as error:
+        raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from None
+    if array.dtype == dtype:
+        return array
+    if array.dtype.newbyteorder("=") == dtype:
+        return array.astype(dtype)
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"input {name!r} must be an array of {dtype}, got {type(value).__name__} ({array.dtype})"
+        )
+    raise InputError(
+        f"input {name!r} must have dtype {dtype}, got {array.dtype}.\n"
+        f"Nothing is cast for you: try np.asarray(x).astype('{dtype}')."
+    )
+
+
+def _holds(dtype: DType, natural: DType) -> bool:
+    """Whether Python values of the `natural` kind can become `dtype` with no fraction cut off."""
+    return natural.kind in {"b": "b", "i": "biu", "u": "biu", "f": "biuf"}.get(dtype.kind, "")
+
+
+def _fits(shape: Sequence[int], tensor: TensorType) -> bool:
+    return len(shape) == tensor.rank and all(
+        extent == dim
+        if isinstance(dim, int)
+        else isinstance(extent, int | np.integer) and extent >= 0
+        for extent, dim in zip(shape, tensor.dims, strict=True)
+    )
+
+
+def _shape_problem(name: str, shape: Sequence[int], tensor: TensorType) -> str:
+    problem = (
+        f"input {name!r} must have shape {format_shape(tensor.shape)}, got {format_shape(shape)}."
+    )
+    if len(shape) == 4 and _fits([shape[axis] for axis in (0, 3, 1, 2)], tensor):
+        return f"{problem}\nThis looks like channels-last: try x.transpose(0, 3, 1, 2)."
+    if len(shape) == 4 and _fits([shape[axis] for axis in (0, 2, 3, 1)], tensor):
+        return f"{problem}\nThis looks like channels-first: try x.transpose(0, 2, 3, 1)."
+    if _fits([1, *shape], tensor):
+        return f"{problem}\nThe batch axis seems to be missing: try x[None]."
+    return problem

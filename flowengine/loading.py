@@ -1,0 +1,90 @@
+"""The way from a model's source to its schedule: choose outputs, pin, optimise, place, compile."""
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from flowengine.devices.device import Device
+from flowengine.devices.discovery import canonical_name
+from flowengine.devices.errors import DeviceError
+from flowengine.importers import Source, read_graph
+from flowengine.ops.errors import InputError, UnsupportedError
+from flowengine.ops.graph import Graph, Value
+from flowengine.passes import run_passes
+from flowengine.passes.simplify import drop_dead_nodes
+from flowengine.schedulers.placement import place_in_order
+from flowengine.schedulers.schedule import Schedule
+
+_PLACEMENTS = ("auto", "ordered")
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    placement: str
+    pins: Mapping[str, str] | None
+    fallback: bool
+    outputs: Sequence[str] | None
+    optimize: bool
+
+
+def load_schedule(
+    source: Source, options: LoadOptions, devices: Sequence[Device], named: Collection[str]
+) -> Schedule:
+    """`named` are the devices that the user asked for, without the implicit fallback."""
+    if options.placement not in _PLACEMENTS:
+        raise UnsupportedError(f"placement {options.placement!r} is not one of {_PLACEMENTS}")
+    graph = read_graph(source)
+    pins = _match_pins(graph, options.pins or {}, [device.name for device in devices])
+    graph = _prepared(graph, _chosen_outputs(graph, options.outputs), pins)
+    graph = drop_dead_nodes(run_passes(graph) if options.optimize else graph)
+    allowed = [device for device in devices if options.fallback or device.name in named]
+    return Schedule(graph, place_in_order(graph, allowed))
+
+
+def _chosen_outputs(graph: Graph, names: Sequence[str] | None) -> dict[str, Value]:
+    names = list(graph.outputs) if names is None else [names] if isinstance(names, str) else names
+    if not names:
+        raise InputError("a model needs at least one output")
+    for name in names:
+        if name not in graph.tensors:
+            raise InputError(f"the model has no tensor {name!r}{_suggestion(name, graph.tensors)}")
+    return {name: graph.tensors[name] for name in names}
+
+
+def _match_pins(graph: Graph, pins: Mapping[str, str], devices: Sequence[str]) -> dict[str, str]:
+    """The device of each source node that a pin matches."""
+    matched: dict[str, tuple[str, str]] = {}
+    for pattern, given in pins.items():
+        device = canonical_name(given)
+        if device not in devices:
+            raise DeviceError(f"pin {pattern!r} needs {device!r}: list it in the engine's devices")
+        nodes = [node for node in graph.node_names if node == pattern or fnmatchcase(node, pattern)]
+        if not nodes:
+            raise InputError(
+                f"pin {pattern!r} matches no node{_suggestion(pattern, graph.node_names)}"
+            )
+        for node in nodes:
+            other, chosen = matched.setdefault(node, (pattern, device))
+            if chosen != device:
+                raise InputError(f"pins {other!r} and {pattern!r} put node {node!r} on two devices")
+    return {node: device for node, (_, device) in matched.items()}
+
+
+def _prepared(source: Graph, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
+    """A copy of the graph with these outputs and pins. The caller's graph stays as it is."""
+    graph = Graph()
+    graph.inputs.update(source.inputs)
+    copies: dict[Value, Value] = {}
+    for workload in source.workloads:
+        inputs = tuple(copies.get(value, value) for value in workload.inputs)
+        twin = graph.copy(replace(workload, inputs=inputs, pin=pins.get(workload.sources[0])))
+        copies.update(zip(workload.outputs, twin.outputs, strict=True))
+    for name, value in outputs.items():
+        graph.output(name, copies.get(value, value))
+    return graph
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f": did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,28 @@
+"""Portable optimisations. A pass is a function from a graph to a new, equivalent graph."""
+
+from flowengine.ops.graph import Graph
+from flowengine.passes.absorb import fold_into_convolutions
+from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues
+from flowengine.passes.layout import sink_transposes, transposes_to_views
+from flowengine.passes.patterns import recognise_patterns
+from flowengine.passes.simplify import fold_constants, merge_duplicates, remove_identities
+
+PASSES = (
+    fold_constants,
+    remove_identities,
+    merge_duplicates,
+    recognise_patterns,
+    sink_transposes,
+    transposes_to_views,
+    remove_identities,
+    merge_duplicates,
+    fold_into_convolutions,
+    fuse_elementwise,
+    fuse_epilogues,
+)
+
+
+def run_passes(graph: Graph) -> Graph:
+    for run in PASSES:
+        graph = run(graph)
+    return graph

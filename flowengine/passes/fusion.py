@@ -1,0 +1,100 @@
+"""Fuses elementwise chains into one formula, and formulas into the op that feeds them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from flowengine.ops.elementwise import Elementwise, EpilogueOp
+from flowengine.ops.formula import Formula, Recorder
+from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.passes.rewrite import Rewriter, live_workloads, may_absorb, rewrite
+
+# Longer formulas save little more memory traffic, and cost registers and compile time.
+_MAX_STEPS = 32
+_MAX_INPUTS = 8
+# A value with two readers is fused a round after they are. Real models need two or three rounds.
+_MAX_ROUNDS = 4
+
+
+def fuse_elementwise(graph: Graph) -> Graph:
+    for _ in range(_MAX_ROUNDS):
+        before = len(live_workloads(graph))
+        graph = rewrite(graph, _fuse_producers)
+        if len(live_workloads(graph)) == before:
+            break
+    return graph
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    return rewrite(graph, _fuse_into_producer)
+
+
+def _fuse_producers(rewriter: Rewriter, workload: Workload) -> Value | None:
+    if not isinstance(workload.op, Elementwise):
+        return None
+    formula, [output] = workload.op.formula, workload.outputs
+    inlined: dict[Value, tuple[Formula, Workload]] = {}
+    steps, operands = len(formula.steps), len(workload.inputs)
+    for value in dict.fromkeys(workload.inputs):
+        inner = rewriter.private_producer(value)
+        # A producer that is broadcast afterwards would be computed many times over.
+        if inner is None or not isinstance(inner.op, Elementwise) or value.dims != output.dims:
+            continue
+        steps += len(inner.op.formula.steps)
+        operands += len(inner.inputs) - 1
+        fits = steps <= _MAX_STEPS and operands <= _MAX_INPUTS
+        if fits and inner.pin == workload.pin and _alike(formula, inner.op.formula):
+            inlined[value] = (inner.op.formula, inner)
+
+    leaves = [v for x in workload.inputs for v in (inlined[x][1].inputs if x in inlined else [x])]
+    rank = max((v.type.rank for v in leaves if not _is_scalar(v)), default=-1)
+    inputs = list(dict.fromkeys(v for v in leaves if not _is_scalar(v) or v.type.rank > rank))
+    recorder, positions = _start(inputs, leaves)
+    for value, (inner_formula, inner) in inlined.items():
+        positions[value] = inner_formula.run(recorder, [positions[v] for v in inner.inputs])
+    formula.run(recorder, [positions[value] for value in workload.inputs])
+    absorbed = [inner for _, inner in inlined.values()]
+    return rewriter.add(Elementwise(recorder.formula()), inputs, workload, *absorbed)
+
+
+def _fuse_into_producer(rewriter: Rewriter, workload: Workload) -> Value | None:
+    if not isinstance(workload.op, Elementwise):
+        return None
+    formula = workload.op.formula
+    for value in workload.inputs:
+        inner = rewriter.private_producer(value)
+        if inner is None or not isinstance(inner.op, EpilogueOp) or inner.op.epilogue:
+            continue
+        fits = value.dims == workload.outputs[0].dims and _alike(formula, Formula((value.dtype,)))
+        if fits and may_absorb(inner, workload):
+            others = [other for other in workload.inputs if other is not value]
+            recorder, positions = _start([value, *others], [])
+            formula.run(recorder, [positions[operand] for operand in workload.inputs])
+            op = replace(inner.op, epilogue=recorder.formula())
+            return rewriter.add(op, [*inner.inputs, *others], inner, workload)
+    return None
+
+
+def _start(inputs: Sequence[Value], leaves: Sequence[Value]) -> tuple[Recorder, dict[Value, int]]:
+    """A recorder over `inputs`, in which the remaining leaves are literals."""
+    recorder = Recorder([value.dtype for value in inputs])
+    positions = {value: position for position, value in enumerate(inputs)}
+    for value in leaves:
+        if value not in positions and value.data is not None:
+            positions[value] = recorder.literal(value.data)
+    return recorder, positions
+
+
+def _is_scalar(value: Value) -> bool:
+    return value.data is not None and value.data.size == 1
+
+
+def _alike(a: Formula, b: Formula) -> bool:
+    """Whether both use the same floats besides float32.
+
+    Few devices have those, and fusion must not take work from a device that could do it.
+    """
+
+    def unusual(formula: Formula) -> set[int]:
+        return {dtype.itemsize for dtype in formula.dtypes if dtype.kind == "f"} - {4}
+
+    return unusual(a) == unusual(b)

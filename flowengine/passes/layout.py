@@ -1,0 +1,70 @@
+"""Passes that remove the transposes between channels-first models and channels-last ops."""
+
+from collections.abc import Sequence
+
+from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.movement import Reshape, Transpose, inverse
+from flowengine.passes.rewrite import Rewriter, rewrite
+
+
+def sink_transposes(graph: Graph) -> Graph:
+    """Moves each transpose past the ops that work in any layout, until it meets its inverse."""
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        if isinstance(workload.op, Transpose):
+            return _merge(rewriter, workload, workload.op.order)
+        orders = {_order(value) for value in workload.inputs if value.data is None}
+        if len(orders) != 1:
+            return None
+        [order] = orders
+        fits = order and all(value.type.rank <= len(order) for value in workload.inputs)
+        op = workload.op.permuted(order) if fits else None
+        if op is None:
+            return None
+        inputs = [_before(rewriter, value, order) for value in workload.inputs]
+        result = rewriter.add(op, inputs, workload)
+        name = f"{workload.name}/transpose"
+        moved = rewriter.graph.add(Transpose(order), [result], name, workload.sources, workload.pin)
+        return moved.outputs[0]
+
+    return rewrite(graph, rule)
+
+
+def transposes_to_views(graph: Graph) -> Graph:
+    """A transpose that moves only axes of extent 1 leaves every element where it is."""
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        if not isinstance(workload.op, Transpose):
+            return None
+        moved = [axis for axis in workload.op.order if workload.inputs[0].dims[axis] != 1]
+        if moved != sorted(moved):
+            return None
+        return rewriter.add(Reshape(workload.outputs[0].dims), workload.inputs, workload)
+
+    return rewrite(graph, rule)
+
+
+def _order(value: Value) -> tuple[int, ...]:
+    """The order of the transpose that made the value, if one did."""
+    producer = value.producer
+    return producer.op.order if producer and isinstance(producer.op, Transpose) else ()
+
+
+def _before(rewriter: Rewriter, value: Value, order: Sequence[int]) -> Value:
+    """What `transpose(order)` would turn into `value`, which is a constant or such a transpose."""
+    if value.data is None:
+        assert value.producer is not None
+        return value.producer.inputs[0]
+    full_rank = value.data.reshape((1,) * (len(order) - value.data.ndim) + value.data.shape)
+    return rewriter.graph.constant(full_rank.transpose(inverse(order)), name=value.name)
+
+
+def _merge(rewriter: Rewriter, workload: Workload, outer: Sequence[int]) -> Value | None:
+    [x] = workload.inputs
+    inner = _order(x)
+    if not inner or x.producer is None:
+        return None
+    order = tuple(inner[axis] for axis in outer)
+    if order == tuple(range(len(order))):
+        return x.producer.inputs[0]
+    return rewriter.add(Transpose(order), x.producer.inputs, workload)

@@ -1,0 +1,79 @@
+"""Passes that remove work: dead nodes, constants, identities and duplicates."""
+
+from collections.abc import Hashable
+
+from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.movement import Broadcast, Concat, Pad, Reshape, Slice
+from flowengine.ops.op import DeferredOp
+from flowengine.ops.partial import PartialEvaluator
+from flowengine.ops.shapes import Shape
+from flowengine.ops.types import INT64
+from flowengine.passes.rewrite import Rewriter, rewrite
+
+# Constants up to this size are compared by content. Larger ones are weights, and rarely repeat.
+_SMALL_CONSTANT_BYTES = 256
+
+
+def drop_dead_nodes(graph: Graph) -> Graph:
+    return rewrite(graph, lambda rewriter, workload: None)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Computes what depends only on constants, and collapses what depends only on shapes."""
+    evaluator = PartialEvaluator()
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        [output] = workload.outputs
+        known = evaluator.known(output)
+        if known is None:
+            return None
+        if known.dtype != object:
+            return rewriter.graph.constant(known, name=output.name)
+        if output.dtype != INT64:
+            return None
+        sizes = rewriter.add(Shape(tuple(known.flat)), [], workload)
+        return rewriter.add(Reshape(output.dims), [sizes], workload)
+
+    return rewrite(graph, rule)
+
+
+def remove_identities(graph: Graph) -> Graph:
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        op, [output] = workload.op, workload.outputs
+        if not isinstance(op, Broadcast | Concat | Pad | Reshape | Slice):
+            return None
+        x = workload.inputs[0]
+        reverses = isinstance(op, Slice) and any(step < 0 for step in op.steps)
+        if len(workload.inputs) == 1 and x.type == output.type and not reverses:
+            return x
+        inner = x.producer
+        # An inner reshape whose element count is in doubt stays: it is checked for each shape.
+        if (
+            workload.is_view
+            and inner
+            and inner.is_view
+            and inner.inputs[0].type.size == x.type.size
+        ):
+            return rewriter.add(op, inner.inputs, workload, inner)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    seen: dict[Hashable, Value] = {}
+
+    def identity(value: Value) -> Hashable:
+        if value.data is None or value.data.nbytes > _SMALL_CONSTANT_BYTES:
+            return value
+        return value.type, value.data.tobytes()
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        if isinstance(workload.op, DeferredOp):
+            return None
+        key = (workload.op, workload.pin, *map(identity, workload.inputs))
+        if key not in seen:
+            seen[key] = rewriter.graph.copy(workload).outputs[0]
+        return seen[key]
+
+    return rewrite(graph, rule)

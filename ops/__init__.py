@@ -1,0 +1,1 @@
+"""What to compute: types, values, workloads, graphs and the op classes. Knows no device."""

@@ -1,0 +1,85 @@
+"""Convolution and matrix multiplication."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowengine.ops.elementwise import EpilogueOp
+from flowengine.ops.sizes import Dim, product
+from flowengine.ops.types import Array, TensorType, broadcast_dims, may_equal, require
+from flowengine.ops.window import Window
+
+
+@dataclass(frozen=True)
+class Conv(EpilogueOp):
+    """Channels-last convolution.
+
+    Takes x (batch, *spatial, in), weights (out, *kernel, in / groups) and a bias (out).
+    """
+
+    arity = 3
+    window: Window
+    groups: int
+
+    def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
+        x, weights, bias = inputs
+        spatial = self.window.output_dims(x.dims)
+        require(x.dtype.kind == "f", f"convolution is not defined for {x.dtype}")
+        require(
+            weights.dims[1:-1] == self.window.kernel, "the weights do not match the kernel size"
+        )
+        filters, depth = weights.dims[0], weights.dims[-1]
+        require(
+            self.groups > 0 and may_equal(filters // self.groups * self.groups, filters),
+            f"{filters} filters do not divide into {self.groups} groups",
+        )
+        require(
+            may_equal(x.dims[-1], depth * self.groups),
+            f"the weights expect {depth * self.groups} channels, got {x.dims[-1]}",
+        )
+        require(bias.dims == (filters,), f"the bias must have {filters} elements, got {bias}")
+        return x.with_dims((x.dims[0], *spatial, filters))
+
+    def evaluate_core(self, inputs: Sequence[Array]) -> Array:
+        x, weights, bias = map(widened, inputs)
+        filters, depth = weights.shape[0], weights.shape[-1]
+        total = bias
+        for tap, cells in self.window.taps(x, 0):
+            pixels = int(np.prod(cells.shape[:-1]))
+            a = cells.reshape(pixels, self.groups, depth).transpose(1, 0, 2)
+            b = weights[:, *tap].reshape(self.groups, filters // self.groups, depth)
+            products = (a @ b.transpose(0, 2, 1)).transpose(1, 0, 2)
+            total = total + products.reshape(*cells.shape[:-1], filters)
+        return total
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 2 * outputs[0].size * product(inputs[1].dims[1:])
+
+
+@dataclass(frozen=True)
+class MatMul(EpilogueOp):
+    """(..., M, K) times (..., K, N), with the leading axes broadcast."""
+
+    arity = 2
+
+    @property
+    def name(self) -> str:
+        return "matmul"
+
+    def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
+        a, b = inputs
+        fits = min(a.rank, b.rank) >= 2 and may_equal(a.dims[-1], b.dims[-2])
+        require(fits, f"cannot multiply {a} by {b}")
+        return a.with_dims((*broadcast_dims([a.dims[:-2], b.dims[:-2]]), a.dims[-2], b.dims[-1]))
+
+    def evaluate_core(self, inputs: Sequence[Array]) -> Array:
+        return widened(inputs[0]) @ widened(inputs[1])
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 2 * outputs[0].size * inputs[0].dims[-1]
+
+
+def widened(x: Array) -> Array:
+    """`x` in the type in which its sums are accumulated."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x

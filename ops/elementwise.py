@@ -1,0 +1,68 @@
+"""Ops that apply a formula to each element: on its own, or as the epilogue of a heavier op."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from flowengine.ops.formula import Formula
+from flowengine.ops.op import Op
+from flowengine.ops.types import Array, TensorType, broadcast_dims, require
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """A formula over inputs that broadcast against each other."""
+
+    formula: Formula
+
+    @property
+    def name(self) -> str:
+        functions = self.formula.functions
+        return functions[0] if len(functions) == 1 else "elementwise"
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [_result_type(self.formula, inputs)]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return [self.formula.evaluate(inputs)]
+
+    def permuted(self, order: Sequence[int]) -> Op:
+        return self
+
+
+@dataclass(frozen=True)
+class EpilogueOp(Op):
+    """An op whose result can pass through a formula before it is stored.
+
+    The op's own `arity` inputs come first. The epilogue takes their result, then the other inputs.
+    """
+
+    arity: ClassVar[int]
+    epilogue: Formula | None
+
+    @abstractmethod
+    def infer_core(self, inputs: Sequence[TensorType]) -> TensorType: ...
+
+    @abstractmethod
+    def evaluate_core(self, inputs: Sequence[Array]) -> Array: ...
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        dtypes = {str(tensor.dtype) for tensor in inputs[: self.arity]}
+        require(len(dtypes) == 1, f"operands must have one dtype, got {sorted(dtypes)}")
+        core = self.infer_core(inputs[: self.arity])
+        if self.epilogue is None:
+            return [core]
+        return [_result_type(self.epilogue, [core, *inputs[self.arity :]])]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        core = self.evaluate_core(inputs[: self.arity]).astype(inputs[0].dtype, copy=False)
+        if self.epilogue is None:
+            return [core]
+        return [self.epilogue.evaluate([core, *inputs[self.arity :]])]
+
+
+def _result_type(formula: Formula, inputs: Sequence[TensorType]) -> TensorType:
+    dtypes = tuple(tensor.dtype for tensor in inputs)
+    require(dtypes == formula.inputs, "the operands do not have the formula's dtypes")
+    return TensorType(formula.dtype, broadcast_dims([tensor.dims for tensor in inputs]))

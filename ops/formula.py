@@ -1,0 +1,116 @@
+"""Formulas: short straight-line programs of scalar functions.
+
+One `run` serves three purposes. With arrays it evaluates, with a kernel builder it emits code, and
+with a `Recorder` it copies one formula into another, which is how fusion works.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from flowengine.ops.scalar import FUNCTIONS, result_dtype
+from flowengine.ops.types import Array, DType
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Literal:
+    data: bytes  # unlike numbers, bytes tell -0.0 from 0.0 and make a NaN equal to itself
+    dtype: DType
+
+    @staticmethod
+    def of(value: Array) -> Literal:
+        return Literal(value.tobytes(), value.dtype)
+
+    @property
+    def value(self) -> Array:
+        return np.frombuffer(self.data, self.dtype).reshape(())
+
+
+@dataclass(frozen=True)
+class Step:
+    function: str
+    operands: tuple[int, ...]  # positions among the formula's inputs, then its steps
+    dtype: DType
+
+
+class Interpreter(Protocol[T]):
+    def literal(self, value: Array) -> T: ...
+
+    def call(self, function: str, operands: Sequence[T], dtype: DType) -> T: ...
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The result is the last step's, or with no steps the only input."""
+
+    inputs: tuple[DType, ...]
+    steps: tuple[Step | Literal, ...] = ()
+
+    @staticmethod
+    def of(function: str, inputs: Sequence[DType], dtype: DType | None = None) -> Formula:
+        """One call on all the inputs. Only `cast` needs `dtype`."""
+        recorder = Recorder(inputs)
+        recorder.call(function, range(len(inputs)), dtype)
+        return recorder.formula()
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (*self.inputs, *(step.dtype for step in self.steps))
+
+    @property
+    def dtype(self) -> DType:
+        return self.dtypes[-1]
+
+    @property
+    def functions(self) -> list[str]:
+        return [step.function for step in self.steps if isinstance(step, Step)]
+
+    def run(self, interpreter: Interpreter[T], inputs: Sequence[T]) -> T:
+        results = list(inputs)
+        for step in self.steps:
+            if isinstance(step, Literal):
+                results.append(interpreter.literal(step.value))
+            else:
+                operands = [results[position] for position in step.operands]
+                results.append(interpreter.call(step.function, operands, step.dtype))
+        return results[-1]
+
+    def evaluate(self, inputs: Sequence[Array]) -> Array:
+        return self.run(_NumPy(), inputs)
+
+
+class Recorder:
+    """Builds a formula. Its values are positions: the inputs are 0, 1, 2 and so on."""
+
+    def __init__(self, inputs: Sequence[DType]) -> None:
+        self._inputs = tuple(inputs)
+        self._steps: list[Step | Literal] = []
+
+    def literal(self, value: Array) -> int:
+        return self._append(Literal.of(value))
+
+    def call(self, function: str, operands: Sequence[int], dtype: DType | None = None) -> int:
+        dtypes = self.formula().dtypes
+        natural = result_dtype(function, [dtypes[position] for position in operands])
+        return self._append(Step(function, tuple(operands), natural if dtype is None else dtype))
+
+    def formula(self) -> Formula:
+        return Formula(self._inputs, tuple(self._steps))
+
+    def _append(self, step: Step | Literal) -> int:
+        self._steps.append(step)
+        return len(self._inputs) + len(self._steps) - 1
+
+
+class _NumPy:
+    def literal(self, value: Array) -> Array:
+        return value
+
+    def call(self, function: str, operands: Sequence[Array], dtype: DType) -> Array:
+        return np.asarray(FUNCTIONS[function].numpy(*operands)).astype(dtype, copy=False)

@@ -1,0 +1,190 @@
+"""Graphs of workloads.
+
+A graph only grows, so its workloads are always in a topological order. A pass builds a new graph
+and leaves the old one as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from flowengine.ops.errors import FlowError, InputError, ModelError
+from flowengine.ops.movement import Reshape
+from flowengine.ops.op import DeferredOp, Op
+from flowengine.ops.sizes import Dim, Size, Sizes
+from flowengine.ops.types import Array, DType, TensorType, require
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in a graph: an input, a constant (with `data`) or a workload's output."""
+
+    name: str
+    type: TensorType
+    data: Array | None = field(default=None, repr=False)
+    producer: Workload | None = field(default=None, repr=False)
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.type.dims
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def storage(self) -> Value:
+        """The value that owns this one's bytes: itself, unless it is a view."""
+        value = self
+        while value.producer is not None and value.producer.is_view:
+            value = value.producer.inputs[0]
+        return value
+
+
+@dataclass(eq=False, repr=False)
+class Workload:
+    """A node of the DAG: one op bound to its input and output values."""
+
+    name: str
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    sources: tuple[str, ...]  # the model's nodes that it came from
+    pin: str | None = None  # the device that the user asked for
+
+    @property
+    def is_view(self) -> bool:
+        return isinstance(self.op, Reshape)
+
+    @property
+    def cost(self) -> Dim:
+        return self.op.cost([v.type for v in self.inputs], [v.type for v in self.outputs])
+
+    def check(self, sizes: Sizes) -> None:
+        """Applies the op's type rule to real extents: named ones leave some questions open."""
+        if self.op.size_names or not all(value.type.is_static for value in self.inputs):
+            with self._blaming_inputs():
+                types = [v.type.with_dims(v.type.shape_at(sizes)) for v in self.inputs]
+                _infer(self.op.bind(sizes), types)
+
+    def evaluate(self, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
+        with self._blaming_inputs(), np.errstate(all="ignore"):
+            return self.op.bind(sizes).evaluate(inputs)
+
+    def input_error(self, problem: object) -> InputError:
+        return InputError(f"the inputs do not fit node {self.name!r}: {problem}")
+
+    @contextmanager
+    def _blaming_inputs(self) -> Iterator[None]:
+        try:
+            yield
+        except FlowError as error:
+            raise self.input_error(error) from None
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.name!r}>"
+
+
+class Graph:
+    """A network: named inputs and outputs, and the workloads between them."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Value] = {}
+        self.outputs: dict[str, Value] = {}
+        self.tensors: dict[str, Value] = {}  # by their names in the source model
+        self.node_names: list[str] = []  # the source model's, even of nodes that need no workload
+        self._workloads: dict[str, Workload] = {}
+        self._repeats: dict[str, int] = {}
+        self._definers: dict[str, Workload] = {}
+
+    @property
+    def workloads(self) -> list[Workload]:
+        """All workloads, each after those that it needs."""
+        return list(self._workloads.values())
+
+    @property
+    def dag(self) -> nx.DiGraph[Workload]:
+        """A read-only DAG of the workloads as they stand, with an edge for each dependency."""
+        dag: nx.DiGraph[Workload] = nx.DiGraph()
+        for workload in self._workloads.values():
+            dag.add_node(workload)
+            dag.add_edges_from((needed, workload) for needed in self.predecessors(workload))
+        nx.freeze(dag)
+        return dag
+
+    def predecessors(self, workload: Workload) -> list[Workload]:
+        """The workloads that produce its inputs, or define the sizes in its attributes."""
+        producers = [value.producer for value in workload.inputs]
+        definers = [self._definers.get(name) for name in sorted(workload.op.size_names)]
+        return [needed for needed in producers + definers if needed is not None]
+
+    def input(self, name: str, shape: Iterable[Any], dtype: DTypeLike = "float32") -> Value:
+        """Declares an input. Each axis is an integer, or the name of a size that varies."""
+        require(name not in self.inputs, f"there are two inputs named {name!r}")
+        dims = tuple(Size.named(d) if isinstance(d, str) else _extent(d) for d in shape)
+        value = self.inputs[name] = self.tensors[name] = Value(
+            name, TensorType(np.dtype(dtype), dims)
+        )
+        return value
+
+    def constant(self, data: ArrayLike, *, name: str = "constant") -> Value:
+        array = np.asarray(data)
+        return Value(name, TensorType(array.dtype, array.shape), array)
+
+    def output(self, name: str, value: Value) -> None:
+        require(name not in self.outputs, f"there are two outputs named {name!r}")
+        self.outputs[name] = self.tensors[name] = value
+
+    def add(
+        self,
+        op: Op,
+        inputs: Sequence[Value],
+        name: str,
+        sources: Sequence[str] = (),
+        pin: str | None = None,
+    ) -> Workload:
+        """Appends a workload, after checking its types. A name in use gets a suffix."""
+        types = _infer(op, [value.type for value in inputs])
+        return self._append(Workload(name, op, tuple(inputs), (), tuple(sources), pin), types)
+
+    def copy(self, workload: Workload) -> Workload:
+        """Appends a twin of a workload whose inputs are already in this graph."""
+        return self._append(replace(workload), [value.type for value in workload.outputs])
+
+    def new_sizes(self, owner: str, count: int) -> tuple[str, ...]:
+        """Names for the sizes that a deferred op is about to define."""
+        first = len(self._definers)
+        return tuple(f"{owner}:{number}" for number in range(first, first + count))
+
+    def _append(self, workload: Workload, types: Sequence[TensorType]) -> Workload:
+        name = workload.name
+        while workload.name in self._workloads:
+            self._repeats[name] = self._repeats.get(name, 1) + 1
+            workload.name = f"{name}#{self._repeats[name]}"
+        workload.sources = workload.sources or (name,)
+        workload.outputs = tuple(Value(workload.name, t, producer=workload) for t in types)
+        self._workloads[workload.name] = workload
+        if isinstance(workload.op, DeferredOp):
+            self._definers.update(dict.fromkeys(workload.op.defines, workload))
+        return workload
+
+
+def _extent(dim: Any) -> int:
+    if not isinstance(dim, int | np.integer) or dim < 0:
+        raise ModelError(f"an axis must be a non-negative integer or a name, got {dim!r}")
+    return int(dim)
+
+
+def _infer(op: Op, inputs: Sequence[TensorType]) -> list[TensorType]:
+    outputs = op.infer(inputs)
+    for tensor in outputs:
+        if any(isinstance(dim, int) and dim < 0 for dim in tensor.dims):
+            raise ModelError(f"the result would have a negative extent: {tensor}")
+    return outputs

@@ -1,0 +1,118 @@
+"""Partial evaluation: what can be known about a value before any input arrives.
+
+Constants are known outright. Shape arithmetic is known in terms of named sizes, and is held as
+NumPy arrays of objects, which the movement ops' own definitions can already rearrange.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowengine.ops import sizes
+from flowengine.ops.elementwise import Elementwise
+from flowengine.ops.errors import InputError, ModelError
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
+from flowengine.ops.op import DeferredOp
+from flowengine.ops.shapes import Shape
+from flowengine.ops.sizes import Dim, Size, never_negative
+from flowengine.ops.types import INT32, INT64, Array
+
+# Shape arithmetic works on a few numbers. Anything larger is data, and is left to the devices.
+_MAX_SYMBOLIC_ELEMENTS = 64
+# Folding may not turn small constants into a larger one than this: it would cost more in memory
+# than it saves in time.
+_MAX_GROWTH_BYTES = 1 << 20
+
+
+def _equal(a: Dim, b: Dim) -> bool | None:
+    if a == b:
+        return True
+    return False if never_negative(a - b - 1) or never_negative(b - a - 1) else None
+
+
+# Each gives None where the answer depends on the sizes.
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "div": lambda a, b: a // b if b and never_negative(a) and never_negative(b) else None,
+    "min": sizes.minimum,
+    "max": sizes.maximum,
+    "equal": _equal,
+    "where": lambda condition, a, b: a if condition else b,
+    "cast": lambda a: a,
+}
+
+
+class PartialEvaluator:
+    """Evaluates values on demand, and remembers the results."""
+
+    def __init__(self) -> None:
+        self._known: dict[Value, Array | None] = {}
+
+    def known(self, value: Value) -> Array | None:
+        """The value's contents, with dtype object if they involve named sizes, or else None."""
+        pending = [value]
+        while pending:
+            current = pending.pop()
+            workload = current.producer
+            if current in self._known:
+                continue
+            if workload is None:
+                self._known[current] = current.data
+            elif missing := [v for v in workload.inputs if v not in self._known]:
+                pending += [current, *missing]
+            else:
+                results = _evaluate(workload, [self._known[v] for v in workload.inputs])
+                for index, output in enumerate(workload.outputs):
+                    self._known[output] = results[index] if results else None
+        return self._known[value]
+
+
+def _evaluate(workload: Workload, known: Sequence[Array | None]) -> list[Array] | None:
+    op = workload.op
+    inputs = [array for array in known if array is not None]
+    if len(inputs) < len(known) or isinstance(op, DeferredOp):
+        return None
+    if isinstance(op, Shape):
+        return [_settled(np.array(op.dims, object), workload.outputs[0])]
+    if op.size_names or not all(value.type.is_static for value in workload.outputs):
+        return None
+    try:
+        if any(array.dtype == object for array in inputs):
+            return _evaluate_symbolic(workload, inputs)
+        produced = sum(sizes.evaluate(value.type.nbytes, {}) for value in workload.outputs)
+        if produced > sum(array.nbytes for array in inputs) + _MAX_GROWTH_BYTES:
+            return None
+        return workload.evaluate(inputs, {})
+    except InputError as error:
+        raise ModelError(f"a constant is invalid: {error}") from None
+
+
+def _evaluate_symbolic(workload: Workload, inputs: list[Array]) -> list[Array] | None:
+    op, output = workload.op, workload.outputs[0]
+    if sizes.evaluate(output.type.size, {}) > _MAX_SYMBOLIC_ELEMENTS:
+        return None
+    if isinstance(op, Elementwise):
+        function = _SYMBOLIC.get(op.name) if len(op.formula.steps) == 1 else None
+        if function is None or not (output.dtype in (INT32, INT64) or op.name == "equal"):
+            return None
+        result = np.asarray(np.frompyfunc(function, len(inputs), 1)(*inputs), object)
+        if any(element is None for element in result.flat):
+            return None
+    elif isinstance(op, Broadcast | Concat | Reshape | Slice | Transpose) or (
+        isinstance(op, Gather) and inputs[1].dtype != object
+    ):
+        [result] = workload.evaluate(inputs, {})
+    else:
+        return None
+    return [_settled(result, output)]
+
+
+def _settled(array: Array, value: Value) -> Array:
+    """An ordinary array again, once no named size is left in it."""
+    return array if any(isinstance(e, Size) for e in array.flat) else array.astype(value.dtype)

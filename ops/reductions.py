@@ -1,0 +1,139 @@
+"""Ops that combine the elements along some axes or in a window."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from flowengine.ops.dense import widened
+from flowengine.ops.elementwise import EpilogueOp
+from flowengine.ops.op import Op
+from flowengine.ops.sizes import Dim, product
+from flowengine.ops.types import Array, DType, TensorType, require
+from flowengine.ops.window import Padding, Window, pad_array
+
+Reduction = Literal["sum", "mean", "max", "min"]
+
+
+def identity_of(kind: Reduction, dtype: DType) -> float:
+    """The element that leaves a reduction's result as it is."""
+    if kind in ("sum", "mean"):
+        return 0
+    if dtype.kind == "f":
+        return -np.inf if kind == "max" else np.inf
+    return int(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduces `axes`, which stay in the result with extent 1."""
+
+    kind: Reduction
+    axes: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"reduce_{self.kind}"
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        [x] = inputs
+        require(x.dtype.kind in "fiu", f"{self.name} is not defined for {x.dtype}")
+        return [x.with_dims(1 if axis in self.axes else dim for axis, dim in enumerate(x.dims))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        [x] = inputs
+        if self.kind in ("max", "min"):
+            extreme = np.max if self.kind == "max" else np.min
+            start = identity_of(self.kind, x.dtype)
+            return [np.asarray(extreme(x, self.axes, keepdims=True, initial=start))]
+        total = x.sum(self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
+        if self.kind == "mean":
+            total = total / np.prod([x.shape[axis] for axis in self.axes])
+        return [np.asarray(total).astype(x.dtype)]
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].size
+
+    def permuted(self, order: Sequence[int]) -> Op:
+        return replace(self, axes=tuple(sorted(order[axis] for axis in self.axes)))
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Channels-last pooling. A mean's divisor counts real cells and the `counted` padding."""
+
+    kind: Literal["max", "mean"]
+    window: Window
+    counted: Padding
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_pool"
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        [x] = inputs
+        kinds = "fiu" if self.kind == "max" else "f"
+        require(x.dtype.kind in kinds, f"{self.name} is not defined for {x.dtype}")
+        spatial = self.window.output_dims(x.dims)
+        return [x.with_dims((x.dims[0], *spatial, x.dims[-1]))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        [x] = inputs
+        taps = self.window.taps(widened(x), identity_of(self.kind, x.dtype))
+        combine = np.maximum if self.kind == "max" else np.add
+        result = functools.reduce(combine, (cells for _, cells in taps))
+        if self.kind == "mean":
+            result = result / self._divisors(x.shape[1:-1])
+        return [result.astype(x.dtype)]
+
+    def _divisors(self, spatial: Sequence[int]) -> Array:
+        ones = pad_array(np.ones(spatial), self.counted, 1)[None, ..., None]
+        pairs = zip(self.window.padding, self.counted, strict=True)
+        rest = tuple((pads[0] - counted[0], pads[1] - counted[1]) for pads, counted in pairs)
+        return np.sum([cells for _, cells in replace(self.window, padding=rest).taps(ones, 0)], 0)
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return outputs[0].size * product(self.window.kernel)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Softmax along the last axis."""
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [_float_rows(inputs[0])]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        x = widened(inputs[0])
+        powers = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
+        return [(powers / powers.sum(-1, keepdims=True)).astype(inputs[0].dtype)]
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 16 * outputs[0].size
+
+
+@dataclass(frozen=True)
+class LayerNorm(EpilogueOp):
+    """Gives the last axis mean 0 and variance 1. A scale and a shift go in the epilogue."""
+
+    arity = 1
+    epsilon: float
+
+    def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
+        return _float_rows(inputs[0])
+
+    def evaluate_core(self, inputs: Sequence[Array]) -> Array:
+        x = widened(inputs[0])
+        centred = x - x.sum(-1, keepdims=True) / x.shape[-1]
+        variance = np.square(centred).sum(-1, keepdims=True) / x.shape[-1]
+        return np.asarray(centred / np.sqrt(variance + self.epsilon))
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 8 * outputs[0].size
+
+
+def _float_rows(x: TensorType) -> TensorType:
+    require(x.dtype.kind == "f" and x.rank > 0, f"needs floats with at least one axis, got {x}")
+    return x

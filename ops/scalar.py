@@ -1,0 +1,72 @@
+"""The scalar functions from which elementwise ops and epilogues are made."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowengine.ops.types import BOOL, Array, DType, require
+
+_FLOAT, _NUMBER, _ANY = "f", "fiu", "fiub"
+
+
+@dataclass(frozen=True)
+class Function:
+    numpy: Callable[..., Array]
+    arity: int
+    kinds: str  # the NumPy dtype kinds that it accepts
+    compares: bool = False
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers round towards zero, and give 0 where the divisor is 0."""
+    quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return quotient
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
+
+
+FUNCTIONS = {
+    "add": Function(np.add, 2, _NUMBER),
+    "sub": Function(np.subtract, 2, _NUMBER),
+    "mul": Function(np.multiply, 2, _NUMBER),
+    "div": Function(_divide, 2, _NUMBER),
+    "min": Function(np.minimum, 2, _NUMBER),
+    "max": Function(np.maximum, 2, _NUMBER),
+    "neg": Function(np.negative, 1, _NUMBER),
+    "abs": Function(np.abs, 1, _NUMBER),
+    "pow": Function(np.power, 2, _FLOAT),
+    "sqrt": Function(np.sqrt, 1, _FLOAT),
+    "floor": Function(np.floor, 1, _FLOAT),
+    "ceil": Function(np.ceil, 1, _FLOAT),
+    "exp": Function(np.exp, 1, _FLOAT),
+    "log": Function(np.log, 1, _FLOAT),
+    "tanh": Function(np.tanh, 1, _FLOAT),
+    "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), 1, _FLOAT),
+    "erf": Function(_erf, 1, _FLOAT),
+    "gelu": Function(lambda x: x * 0.5 * (1 + _erf(x * math.sqrt(0.5))), 1, _FLOAT),
+    "equal": Function(np.equal, 2, _ANY, compares=True),
+    "less": Function(np.less, 2, _NUMBER, compares=True),
+    "less_equal": Function(np.less_equal, 2, _NUMBER, compares=True),
+    "and": Function(np.logical_and, 2, "b"),
+    "or": Function(np.logical_or, 2, "b"),
+    "not": Function(np.logical_not, 1, "b"),
+    "where": Function(np.where, 3, _ANY),
+    "cast": Function(np.asarray, 1, _ANY),  # every step's result takes the step's dtype
+}
+
+
+def result_dtype(name: str, operands: Sequence[DType]) -> DType:
+    """Checks a call. Operands are never promoted: they must already have one dtype."""
+    function = FUNCTIONS[name]
+    require(len(operands) == function.arity, f"{name} takes {function.arity} operands")
+    if name == "where":
+        require(operands[0] == BOOL, f"the condition must be bool, got {operands[0]}")
+        operands = operands[1:]
+    listed = " and ".join(map(str, operands))
+    require(len(set(operands)) == 1, f"{name} needs operands of one dtype, got {listed}")
+    require(operands[0].kind in function.kinds, f"{name} is not defined for {operands[0]}")
+    return BOOL if function.compares else operands[0]

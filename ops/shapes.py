@@ -1,0 +1,58 @@
+"""Ops that turn sizes into data, and data into sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowengine.ops.op import DeferredOp, Op
+from flowengine.ops.sizes import Dim, Dims, evaluate, product
+from flowengine.ops.types import INT64, Array, TensorType, format_shape, may_equal, require
+
+
+@dataclass(frozen=True)
+class Shape(Op):
+    """The numbers `dims` as an int64 vector. It has no inputs."""
+
+    dims: Dims
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [TensorType(INT64, (len(self.dims),))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return [np.array([evaluate(dim, {}) for dim in self.dims], INT64)]
+
+
+@dataclass(frozen=True)
+class ResolveShape(DeferredOp):
+    """Reads a Reshape's target from data, and names the extents that it gives to `source`."""
+
+    source: Dims
+    zero_copies: bool
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        expected = TensorType(INT64, (len(self.defines),))
+        require(inputs[0] == expected, f"a shape must be a vector of int64, got {inputs[0]}")
+        return [expected]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return Shape(resolve_shape(self.source, inputs[0].tolist(), self.zero_copies)).evaluate([])
+
+    def sizes_from(self, outputs: Sequence[Array]) -> dict[str, int]:
+        return dict(zip(self.defines, outputs[0].tolist(), strict=True))
+
+
+def resolve_shape(source: Dims, target: Sequence[Dim], zero_copies: bool) -> Dims:
+    """Fills in a target's -1, and with `zero_copies` takes `source`'s extent for each 0."""
+    problem = f"cannot reshape {format_shape(source)} to {format_shape(target)}"
+    dims = list(target)
+    for axis, dim in enumerate(target):
+        require(not isinstance(dim, int) or dim >= -1, problem)
+        if dim == 0 and zero_copies:
+            require(axis < len(source), problem)
+            dims[axis] = source[axis]
+    if -1 in dims:
+        require(dims.count(-1) == 1 and 0 not in dims, problem)
+        dims[dims.index(-1)] = product(source) // product(dim for dim in dims if dim != -1)
+    require(may_equal(product(source), product(dims)), problem)
+    return tuple(dims)

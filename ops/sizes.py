@@ -1,0 +1,228 @@
+"""Integer expressions over named sizes, so that a model is compiled once for all its shapes.
+
+A `Size` is a polynomial in canonical form, so equal expressions compare equal. Its factors are
+names, which stand for non-negative integers, and calls such as `min` that would not simplify.
+Arithmetic returns a plain `int` whenever it can.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+Dim: TypeAlias = "int | Size"
+Dims: TypeAlias = "tuple[Dim, ...]"
+Sizes: TypeAlias = Mapping[str, int]
+_Factors: TypeAlias = "tuple[str | _Call, ...]"
+T = TypeVar("T")
+
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "div": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+    "broadcast": lambda *extents: next((extent for extent in extents if extent != 1), 1),
+}
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: str
+    arguments: Dims
+
+    def __str__(self) -> str:
+        return f"{self.function}({', '.join(map(str, self.arguments))})"
+
+
+@dataclass(frozen=True)
+class Size:
+    """A sum of terms, each a coefficient times a product of factors."""
+
+    terms: tuple[tuple[_Factors, int], ...]
+
+    @staticmethod
+    def named(name: str) -> Size:
+        return Size((((name,), 1),))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        found: set[str] = set()
+        for factors, _ in self.terms:
+            for factor in factors:
+                found |= {factor} if isinstance(factor, str) else names_in(factor.arguments)
+        return frozenset(found)
+
+    def __add__(self, other: Dim) -> Dim:
+        return _sum([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _sum((f + g, c * d) for f, c in self.terms for g, d in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _divide(other, self)
+
+    def __repr__(self) -> str:
+        parts = []
+        for factors, coefficient in reversed(self.terms):
+            shown = factors if coefficient == 1 and factors else (coefficient, *factors)
+            parts.append("*".join(map(str, shown)))
+        return " + ".join(parts).replace("+ -", "- ")
+
+
+def evaluate(dim: Dim, sizes: Sizes) -> int:
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for factors, term in dim.terms:
+        for factor in factors:
+            if isinstance(factor, str):
+                term *= sizes[factor]
+            else:
+                term *= _FUNCTIONS[factor.function](*(evaluate(a, sizes) for a in factor.arguments))
+        total += term
+    return total
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def ceil_div(a: Dim, b: int) -> Dim:
+    return (a + (b - 1)) // b
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if never_negative(b - a):
+        return a
+    return b if never_negative(a - b) else _call("min", *sorted((a, b), key=str))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if never_negative(b - a):
+        return b
+    return a if never_negative(a - b) else _call("max", *sorted((a, b), key=str))
+
+
+def broadcast(a: Size, b: Size) -> Dim:
+    """The extent to which two extents broadcast, given that they do."""
+    extents = {*(_arguments(a, "broadcast") or [a]), *(_arguments(b, "broadcast") or [b])}
+    for extent in list(extents):
+        # min(n, 512) is 1 only where n is, so beside n it never decides the result.
+        match _arguments(extent, "min"):
+            case (int(limit), other) | (other, int(limit)) if limit > 1 and other in extents:
+                extents.remove(extent)
+    return extents.pop() if len(extents) == 1 else _call("broadcast", *sorted(extents, key=str))
+
+
+def never_negative(dim: Dim) -> bool:
+    """True only if that can be seen from the expression's form."""
+
+    def holds(factor: str | _Call) -> bool:
+        if isinstance(factor, str):
+            return True
+        combine = any if factor.function == "max" else all
+        return combine(map(never_negative, factor.arguments))
+
+    return all(c >= 0 and all(map(holds, factors)) for factors, c in _terms(dim))
+
+
+def known_divisor(dim: Dim) -> int:
+    """The largest integer that divides `dim` whatever the sizes are."""
+    return math.gcd(*(coefficient for _, coefficient in _terms(dim)))
+
+
+def map_sizes(tree: T, function: Callable[[Size], Dim]) -> T:
+    """Copies nested tuples and dataclasses, with `function` applied to every `Size` in them."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Size):
+            return function(node)
+        if isinstance(node, tuple):
+            return tuple(map(visit, node))
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            return type(node)(*(visit(getattr(node, f.name)) for f in dataclasses.fields(node)))
+        return node
+
+    result: T = visit(tree)
+    return result
+
+
+def names_in(tree: object) -> set[str]:
+    """The named sizes that nested tuples and dataclasses mention."""
+    names: set[str] = set()
+
+    def note(size: Size) -> Size:
+        names.update(size.names)
+        return size
+
+    map_sizes(tree, note)
+    return names
+
+
+def _terms(dim: Dim) -> tuple[tuple[_Factors, int], ...]:
+    return dim.terms if isinstance(dim, Size) else (((), dim),)
+
+
+def _sum(terms: Iterable[tuple[_Factors, int]]) -> Dim:
+    merged: Counter[_Factors] = Counter()
+    for factors, coefficient in terms:
+        merged[tuple(sorted(factors, key=str))] += coefficient
+    kept = [(factors, c) for factors, c in merged.items() if c]
+    if not any(factors for factors, _ in kept):
+        return merged[()]
+    return Size(tuple(sorted(kept, key=lambda term: [str(factor) for factor in term[0]])))
+
+
+def _call(function: str, *arguments: Dim) -> Size:
+    return Size((((_Call(function, arguments),), 1),))
+
+
+def _arguments(dim: Dim, function: str) -> Dims:
+    """The arguments of `dim` if it is just a call of `function`, or else none."""
+    match _terms(dim):
+        case (((_Call() as call,), 1),) if call.function == function:
+            return call.arguments
+    return ()
+
+
+def _divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, int) and b > 0:
+        whole = _sum((factors, c // b) for factors, c in _terms(a))
+        rest = _sum((factors, c % b) for factors, c in _terms(a))
+        if isinstance(rest, int):
+            return whole
+        # Chains of strided layers stay flat: (n // p + k) // b is (n + k * p) // (p * b).
+        offset = dict(rest.terms).get((), 0)
+        match _arguments(rest - offset, "div"):
+            case (inner, int(p)) if p > 0:
+                return whole + _divide(inner + offset * p, p * b)
+        return whole + _call("div", rest, b)
+    if len(_terms(b)) == 1 and b != 0:
+        [(factors, coefficient)] = _terms(b)
+        divisor = Counter(factors)
+        if coefficient > 0 and all(divisor <= Counter(f) for f, _ in _terms(a)):
+            rest = _sum((tuple((Counter(f) - divisor).elements()), c) for f, c in _terms(a))
+            return rest // coefficient
+    return _call("div", a, b)

@@ -1,0 +1,155 @@
+"""Cuts a placed graph into steps: segments, and the transfers between them.
+
+A segment is a run of workloads on one device, submitted in one call. It ends where another device
+needs one of its results, and where its next workload would have to wait for another device. So a
+model on one device is one segment, and branches on different devices can overlap.
+
+A stage is all the steps whose sizes become known at the same time. It ends with the deferred
+workloads that decide the next stage's sizes. Most models have one stage.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from flowengine.devices.device import Device, DiscreteDevice
+from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.schedulers.placement import Placement
+
+
+@dataclass(eq=False)
+class Segment:
+    device: Device
+    workloads: list[Workload] = field(default_factory=list)
+    after: list[Step] = field(default_factory=list, repr=False)
+
+
+@dataclass(eq=False)
+class Transfer:
+    """`source` or `target` is None for the host itself, where inputs and outputs are."""
+
+    value: Value
+    source: Device | None
+    target: Device | None
+    after: list[Step] = field(repr=False)
+
+    @property
+    def kind(self) -> Literal["import", "copy"]:
+        return "import" if memory_of(self.source) is memory_of(self.target) else "copy"
+
+
+Step: TypeAlias = Segment | Transfer
+
+
+@dataclass(eq=False)
+class Stage:
+    workloads: list[Workload] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)  # each after those that it needs
+    deferred: list[Workload] = field(default_factory=list)
+
+
+def memory_of(device: Device | None) -> DiscreteDevice | None:
+    """The device, if it has memory of its own, or else None for host memory."""
+    return device if isinstance(device, DiscreteDevice) else None
+
+
+def cut_into_stages(graph: Graph, placements: Mapping[Workload, Placement]) -> list[Stage]:
+    numbers: dict[Workload, int] = {}
+    stages: dict[int, Stage] = defaultdict(Stage, {0: Stage()})
+    for workload in graph.workloads:
+        earlier = graph.predecessors(workload)
+        numbers[workload] = max((numbers[w] + (w not in placements) for w in earlier), default=0)
+        stages[numbers[workload]].workloads.append(workload)
+    ordered = [stages[number] for number in range(len(stages))]
+    cutter = _Cutter({workload: device for workload, (device, _) in placements.items()})
+    for stage in ordered:
+        cutter.cut(stage, graph.outputs.values() if stage is ordered[-1] else ())
+    return ordered
+
+
+class _Cutter:
+    def __init__(self, devices: Mapping[Workload, Device]) -> None:
+        self._devices = devices
+        self._segments: dict[Workload | None, Segment] = {}
+        self._transfers: dict[tuple[Value, Device | None], Transfer] = {}
+        self._open: dict[Device, Segment] = {}
+        self._steps: dict[Step, None] = {}  # of the current stage
+        self._exported = {
+            value.storage
+            for workload, device in devices.items()
+            for value in _reads(workload)
+            if (producer := value.storage.producer) and devices.get(producer) is not device
+        }
+
+    def cut(self, stage: Stage, outputs: Iterable[Value]) -> None:
+        self._open, self._steps = {}, {}
+        for workload in stage.workloads:
+            if workload in self._devices:
+                self._assign(workload, self._devices[workload])
+            else:
+                stage.deferred.append(workload)
+        for value in (*outputs, *(v for workload in stage.deferred for v in workload.inputs)):
+            self._fetch(value.storage, None)
+        # A segment may have taken on a transfer that was made after it, but that waits for nothing.
+        stage.steps = sorted(
+            self._steps, key=lambda step: isinstance(step, Segment) or bool(step.after)
+        )
+
+    def _assign(self, workload: Workload, device: Device) -> None:
+        needs = self._current(self._fetch(value.storage, device) for value in _reads(workload))
+        segment = self._open.get(device)
+        if workload.is_view:
+            viewed = self._segments.get(workload.inputs[0].producer)
+            if viewed in self._steps and viewed.device is device:
+                segment = viewed
+        if segment is None or any(self._would_delay(segment, step) for step in needs):
+            segment = self._open[device] = Segment(device)
+            self._steps[segment] = None
+        segment.workloads.append(workload)
+        segment.after += [
+            step for step in needs if step is not segment and step not in segment.after
+        ]
+        self._segments[workload] = segment
+        if not self._exported.isdisjoint(workload.outputs):
+            del self._open[device]
+
+    @staticmethod
+    def _would_delay(segment: Segment, step: Step) -> bool:
+        return isinstance(step, Transfer) and bool(step.after) and step not in segment.after
+
+    def _fetch(self, value: Value, target: Device | None) -> Step | None:
+        """The step after which `target` can read the value. None means at once."""
+        producer = self._segments.get(value.producer)
+        source = producer.device if producer else None
+        if value.data is not None or source is target:
+            return producer
+        if memory_of(source) and memory_of(target):
+            return self._transfer((value, target), None, target, self._fetch(value, None))
+        if memory_of(source):  # one download serves all the devices that use host memory
+            return self._transfer((value, None), source, target, producer)
+        if memory_of(target) or (source and target):
+            return self._transfer((value, target), source, target, producer)
+        return producer
+
+    def _transfer(
+        self,
+        key: tuple[Value, Device | None],
+        source: Device | None,
+        target: Device | None,
+        after: Step | None,
+    ) -> Transfer:
+        if key not in self._transfers:
+            self._transfers[key] = Transfer(key[0], source, target, self._current([after]))
+            self._steps[self._transfers[key]] = None
+        return self._transfers[key]
+
+    def _current(self, steps: Iterable[Step | None]) -> list[Step]:
+        """Those in the current stage. The earlier stages will have finished."""
+        return [step for step in dict.fromkeys(steps) if step in self._steps]
+
+
+def _reads(workload: Workload) -> tuple[Value, ...]:
+    return () if workload.is_view else workload.inputs
