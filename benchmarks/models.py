@@ -1,15 +1,28 @@
-"""Fetches or exports the benchmark models, once, into the user's cache folder."""
+"""Fetches or exports the benchmark models, once, into the user's cache folder, and makes inputs."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 
 FOLDER = Path(
     os.environ.get("FLOWENGINE_BENCH_MODELS") or platformdirs.user_cache_path("flowengine-models")
 )
+
+
+def image() -> dict[str, Any]:
+    return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def tokens(batch: int, length: int) -> dict[str, Any]:
+    """Every other row ends in padding, as in a real batch of sentences."""
+    ids = np.random.default_rng(0).integers(0, 30522, (batch, length))
+    mask = np.ones_like(ids)
+    mask[1::2, length // 2 + 1 :] = 0
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
 def minilm() -> Path:

@@ -40,6 +40,22 @@ def default_names() -> list[str]:
     return names
 
 
+def describe_all() -> dict[str, str]:
+    """Every device's description, or for a missing OpenCL driver what to install."""
+    from flowengine.devices.cpu.jit import InstructionSet
+    from flowengine.devices.opencl.platforms import describe, list_devices
+
+    try:
+        opencl = {name: describe(device) for name, device in list_devices().items()}
+    except DeviceError as error:
+        opencl = {"opencl": str(error)}
+    return {
+        "cpu": InstructionSet.of_host().description,
+        **opencl,
+        "reference": ReferenceDevice(1).description,
+    }
+
+
 def open_devices(names: Sequence[str], threads: int, cache_dir: Path) -> list[Device]:
     """The named devices in order, with reference last unless it is named."""
     devices = []

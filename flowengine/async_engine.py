@@ -115,7 +115,7 @@ class AsyncEngine:
         """Makes running requests raise ClosedError, and waits until the devices have stopped."""
         if self._opened is not None:
             with anyio.CancelScope(shield=True):
-                # With a limiter of its own, closing cannot queue behind the loads that it must stop.
+                # With a limiter of its own, closing never queues behind loads.
                 await anyio.to_thread.run_sync(self._opened.close, limiter=anyio.CapacityLimiter(1))
 
     async def __aenter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""Checks what a caller passes against a model's inputs, and reads the named sizes off the shapes."""
+"""Checks what a caller passes against a model's inputs, and finds the named sizes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -73,9 +73,8 @@ def _as_array(name: str, value: Any, dtype: DType) -> Array:
     if array.dtype.newbyteorder("=") == dtype:
         return array.astype(dtype)
     if array.dtype.kind not in "biuf":
-        raise InputError(
-            f"input {name!r} must be an array of {dtype}, got {type(value).__name__} ({array.dtype})"
-        )
+        found = f"{type(value).__name__} ({array.dtype})"
+        raise InputError(f"input {name!r} must be an array of {dtype}, got {found}")
     raise InputError(
         f"input {name!r} must have dtype {dtype}, got {array.dtype}.\n"
         f"Nothing is cast for you: try np.asarray(x).astype('{dtype}')."

@@ -48,7 +48,7 @@ class Conv(EpilogueOp):
         for tap, cells in self.window.taps(x, 0):
             pixels = int(np.prod(cells.shape[:-1]))
             a = cells.reshape(pixels, self.groups, depth).transpose(1, 0, 2)
-            b = weights[:, *tap].reshape(self.groups, filters // self.groups, depth)
+            b = np.moveaxis(weights, 0, -2)[tap].reshape(self.groups, filters // self.groups, depth)
             products = (a @ b.transpose(0, 2, 1)).transpose(1, 0, 2)
             total = total + products.reshape(*cells.shape[:-1], filters)
         return total

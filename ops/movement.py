@@ -92,8 +92,12 @@ class Slice(Op):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         [x] = inputs
-        starts = map(slice, _numbers(self.starts), [None] * x.ndim, self.steps)
-        return [x[*starts, ...][*map(slice, _numbers(self.counts)), ...]]
+        for axis, (start, count) in enumerate(
+            zip(_numbers(self.starts), _numbers(self.counts), strict=True)
+        ):
+            whole = (slice(None),) * axis
+            x = x[(*whole, slice(start, None, self.steps[axis]))][(*whole, slice(count))]
+        return [x]
 
     def permuted(self, order: Sequence[int]) -> Op:
         return Slice(

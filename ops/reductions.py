@@ -92,7 +92,8 @@ class Pool(Op):
         ones = pad_array(np.ones(spatial), self.counted, 1)[None, ..., None]
         pairs = zip(self.window.padding, self.counted, strict=True)
         rest = tuple((pads[0] - counted[0], pads[1] - counted[1]) for pads, counted in pairs)
-        return np.sum([cells for _, cells in replace(self.window, padding=rest).taps(ones, 0)], 0)
+        taps = replace(self.window, padding=rest).taps(ones, 0)
+        return functools.reduce(np.add, (cells for _, cells in taps))
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return outputs[0].size * product(self.window.kernel)

@@ -37,7 +37,7 @@ class Layout:
 
 class Arena:
     def __init__(self, key: int, slots: Sequence[Slot], ancestors: Sequence[int]) -> None:
-        """`slots` are in their writers' order. `ancestors` has a bit mask of steps for each step."""
+        """`slots` are in their writers' order. `ancestors` has a bit mask for each step."""
         self.key = key
         self._slots = slots
 

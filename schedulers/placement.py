@@ -28,7 +28,7 @@ def place_in_order(graph: Graph, devices: Sequence[Device]) -> dict[Workload, Pl
         if workload.pin is None and producer in placements:
             placements[workload] = Placement(placements[producer].device, "a view of its input")
             continue
-        refusals = []
+        refusals: list[str] = []
         for device in devices:
             if workload.pin not in (None, device.name):
                 continue

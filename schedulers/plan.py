@@ -116,7 +116,7 @@ class Planner:
             return self._plans.get(key)
 
     def plan(self, sizes: Sizes, parent: Plan | None = None) -> Plan:
-        """The first stage's plan, or the one after `parent`. `sizes` has all that are known by then."""
+        """The first stage's plan, or the one after `parent`. `sizes` are all known so far."""
         plan = self.cached(sizes, parent)
         if plan is None:
             plan = Plan(self.schedule, sizes, parent)

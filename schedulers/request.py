@@ -66,7 +66,7 @@ class Request:
             self.tracer.record(*names, self.number, start)
 
     def next_plan(self, plan: Plan) -> Plan:
-        """Runs the deferred nodes of a finished plan, and gets the child plan for what they decide."""
+        """Runs a finished plan's deferred nodes, and gets the child plan that they decide."""
         sizes = dict(plan.sizes)
         for workload in plan.stage.deferred:
             assert isinstance(workload.op, DeferredOp)

@@ -1,4 +1,4 @@
-"""All that is decided once for a model: its steps, their programs, and which tensors share memory."""
+"""What is decided once for a model: its steps, their programs, and what may share memory."""
 
 import itertools
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The serial executor: the cheap path for a blocking call, and the oracle for the concurrent one."""
+"""The serial executor: the cheap path for a blocking call, and the trio executor's oracle."""
 
 from flowengine.ops.types import Array
 from flowengine.schedulers.request import Request

@@ -22,8 +22,7 @@ class CpuDevice(Device):
     def __init__(self, threads: int, cache_dir: Path) -> None:
         instructions = InstructionSet.of_host()
         self._target = instructions.target
-        bits = 32 * self._target.lanes
-        super().__init__("cpu", f"{instructions.cpu}, {bits}-bit vectors", threads)
+        super().__init__("cpu", instructions.description, threads)
         self._jit = Jit(instructions, cache_dir)
         self._pool = Pool(self._jit, threads)
 

@@ -41,6 +41,10 @@ class InstructionSet:
         features = self.features.split(",")
         return Target.for_cpu(16 if "+avx512f" in features else 8 if "+avx" in features else 4)
 
+    @property
+    def description(self) -> str:
+        return f"{self.cpu}, {32 * self.target.lanes}-bit vectors"
+
     def machine(self) -> llvm.TargetMachine:
         _initialise()
         target = llvm.Target.from_triple(self.triple)

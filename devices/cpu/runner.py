@@ -67,7 +67,7 @@ class _Printer(LlvmPrinter):
         self.emit(f"call i64 {function.text}({arguments})")
 
     def work(self, lane: Pointer, thread: Var, may_go_on: Callable[[], Var]) -> Var:
-        """Runs chunks of the lane's step until none is left to claim. Returns whether it ran any."""
+        """Runs chunks of the lane's step until none is left to claim. Says if it ran any."""
         ran = self.cell(False, BOOL)
         for turn in self.range(self.threads):
             word = lane + LINE * (1 + (thread + turn) % self.threads)
@@ -162,7 +162,7 @@ def print_help(instructions: InstructionSet, name: str) -> str:
                     rounds.set(0)
         k.idle(rounds)
         with k.when((rounds.get() > _SPINS + _YIELDS) | ~is_wanted()):
-            # A wake-up that is missed here costs one step's help. The signal to close is not missed.
+            # A wake-up that is missed here costs one step's help. Closing is never missed.
             k.update("xchg", line + ASLEEP, 1)
             with k.when(k.read(k.state + CLOSING) > 0):
                 k.leave()

@@ -180,7 +180,7 @@ class Gemm(Kernel):
         rows: Var,
         panel: Var,
     ) -> None:
-        """The sums pass through memory, so that the epilogue is emitted for one row, not for all."""
+        """The sums pass through memory, so that the epilogue is emitted for just one row."""
         width, columns = self.tile.width, k.size(self.writer.width)
         spilled = k.array(FLOAT32, self.tile.height * width)
         for position, total in enumerate(itertools.chain(*sums)):

@@ -15,7 +15,7 @@ from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.formula import Formula, Literal, Recorder
 from flowengine.ops.graph import Value
-from flowengine.ops.sizes import Dims, ceil_div, product
+from flowengine.ops.sizes import Dim, Dims, ceil_div, product
 from flowengine.ops.types import FLOAT32, Array, TensorType
 
 _IDENTITY = Formula((FLOAT32,))
@@ -104,7 +104,8 @@ class DenseLowering:
         # Taps that lie next to each other in x merge into one longer run.
         tap_steps = [a * b for a, b in zip(spatial, window.dilations, strict=True)]
         depth = Grid.merged((*window.kernel, channels), (*tap_steps, 1))
-        taps, [tap_strides], run = depth.extents, depth.strides, 1
+        taps, [tap_strides] = depth.extents, depth.strides
+        run: Dim = 1
         if tap_strides[-1] == 1:
             taps, tap_strides, run = taps[:-1], tap_strides[:-1], taps[-1]
 

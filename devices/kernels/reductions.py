@@ -66,7 +66,7 @@ class Reducing(Kernel):
         output, x = pointers
         width = k.size(self.width)
         bounds = [(0, k.size(extent)) for extent in self.reduced.extents]
-        terms = math.prod((extent for _, extent in bounds), start=k.var(1))
+        terms = k.var(math.prod(extent for _, extent in bounds))
         if self.keeps_width:
             row, span = split_spans(item, width)
             x += self.kept.offsets(k, row)[0]

@@ -22,7 +22,7 @@ from flowengine.devices.kernels.program import (
 from flowengine.devices.memory import Buffer, Buffers, Location
 from flowengine.devices.opencl import platforms
 from flowengine.devices.opencl.platforms import driver_errors
-from flowengine.devices.opencl.printer import print_kernel
+from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import INT64, Array
@@ -41,7 +41,7 @@ class _Dispatch(NamedTuple):
 
 
 class OpenClDevice(DiscreteDevice):
-    """The compute queue has one slot, which also keeps threads from sharing a kernel's arguments."""
+    """The compute queue has one slot, so no two threads set a kernel's arguments at once."""
 
     def __init__(self, name: str) -> None:
         devices = platforms.list_devices()
@@ -49,9 +49,9 @@ class OpenClDevice(DiscreteDevice):
             raise DeviceError(f"there is no device {name!r}: found only {', '.join(devices)}")
         self._device = devices[name]
         super().__init__(name, platforms.describe(self._device), slots=1)
-        self._target = platforms.target_for(self._device)
         with driver_errors(name):
             self._context = cl.Context([self._device])
+            self._target = platforms.target_for(self._context)
             self._compute, self._up, self._down = (cl.CommandQueue(self._context) for _ in range(3))
 
     def refusal(self, workload: Workload) -> str | None:
@@ -127,7 +127,7 @@ class OpenClDevice(DiscreteDevice):
         names = {s: f"{type(s.kernel).__name__}{number}" for number, s in enumerate(signatures)}
         source = "\n\n".join(print_kernel(s, self._target, name) for s, name in names.items())
         with driver_errors(self.name):
-            program = cl.Program(self._context, source).build(["-cl-std=CL1.2", "-w"])
+            program = cl.Program(self._context, PREAMBLE + source).build(["-cl-std=CL1.2", "-w"])
             return {signature: cl.Kernel(program, name) for signature, name in names.items()}
 
     def store(self, data: Array) -> Buffer:

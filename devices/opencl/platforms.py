@@ -17,6 +17,18 @@ _NO_DRIVER = (
 # memory, and a tile small enough for many threads to be resident.
 GPU_TARGET = Target(lanes=4, registers=20, span=4, cache_bytes=0)
 
+# On a CPU that is newer than its compiler, PoCL reports vectors wider than it can compile, and
+# aborts the process when one reaches a built-in function. So the compiler itself is asked.
+_WIDTH_PROBE = """
+#if !defined(__SSE2__) || defined(__AVX512F__)
+kernel void lanes_16() {}
+#elif defined(__AVX__)
+kernel void lanes_8() {}
+#else
+kernel void lanes_4() {}
+#endif
+"""
+
 
 def is_gpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.GPU)
@@ -44,10 +56,13 @@ def describe(device: cl.Device) -> str:
     return f"{device.name.strip()} ({kind}, {device.platform.name} {device.driver_version})"
 
 
-def target_for(device: cl.Device) -> Target:
+def target_for(context: cl.Context) -> Target:
+    [device] = context.devices
     if not is_cpu(device):
         return GPU_TARGET
-    return Target.for_cpu(max(4, min(device.native_vector_width_float, 16)))
+    probe = cl.Program(context, _WIDTH_PROBE).build()
+    compiled_for = int(probe.kernel_names.removeprefix("lanes_"))
+    return Target.for_cpu(max(4, min(device.native_vector_width_float, compiled_for)))
 
 
 @contextmanager

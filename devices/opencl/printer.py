@@ -14,7 +14,7 @@ from flowengine.devices.kernels.language import BYTE, Builder, Pointer, Target, 
 from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
 
 _TYPES = {FLOAT32: "float", INT32: "int", INT64: "long", BYTE: "uchar", BOOL: "int"}
-_MASKS = {1: "char", 4: "int", 8: "long"}  # select() wants a mask as wide as its operands
+_MASKS = {BYTE: "char", INT64: "long"}  # a mask is as wide as what it compares or selects
 _SPELLINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -39,6 +39,30 @@ _SPELLINGS = {
     "pow": "pow({}, {})",
 }
 
+# On x86, PoCL cannot always inline vload, vstore and convert, and a call in the inner loop makes
+# GEMM five times slower. Clang's own forms need no call. Everywhere else the standard ones serve.
+PREAMBLE = """
+#if defined(__clang__) && defined(__SSE2__)
+#define UNALIGNED(space, type, n) \\
+  typedef type##n __attribute__((aligned(sizeof(type)), may_alias)) loose; space loose *at
+#define LOAD(space, type, n, p) ({ UNALIGNED(space, type, n) = (space loose *)(p); *at; })
+#define STORE(space, type, n, p, v) ({ UNALIGNED(space, type, n) = (space loose *)(p); *at = v; })
+#define CONVERT(type, n, v) __builtin_convertvector(v, type##n)
+#else
+#define LOAD(space, type, n, p) vload##n(0, p)
+#define STORE(space, type, n, p, v) vstore##n(v, 0, p)
+#define CONVERT(type, n, v) convert_##type##n(v)
+#endif
+"""
+
+
+def _space(pointer: Pointer) -> str:
+    return "private" if pointer.private else "global"
+
+
+def _vector_at(pointer: Pointer, lanes: int) -> str:
+    return f"{_space(pointer)}, {_TYPES[pointer.stored]}, {lanes}, {pointer.text}"
+
 
 def _type(dtype: DType, lanes: int = 1) -> str:
     return _TYPES[dtype] + (str(lanes) if lanes > 1 else "")
@@ -58,7 +82,7 @@ class OpenClPrinter(Builder):
 
     def let_pointer(self, expression: str, dtype: DType, private: bool = False) -> Pointer:
         pointer = Pointer(self, self._name(), dtype, private)
-        kind = f"{'private' if private else 'global'} {_type(pointer.stored)} *"
+        kind = f"{_space(pointer)} {_type(pointer.stored)} *"
         self._line(f"{kind}{pointer.text} = ({kind})({expression});")
         return pointer
 
@@ -79,7 +103,11 @@ class OpenClPrinter(Builder):
         return pointer
 
     def convert(self, value: Var, dtype: DType) -> Var:
-        return self.let(f"convert_{_type(dtype, value.lanes)}({value.text})", dtype, value.lanes)
+        if value.lanes == 1:
+            return self.let(f"convert_{_TYPES[dtype]}({value.text})", dtype)
+        return self.let(
+            f"CONVERT({_TYPES[dtype]}, {value.lanes}, {value.text})", dtype, value.lanes
+        )
 
     def reinterpret(self, value: Var, dtype: DType) -> Var:
         return self.let(f"as_{_type(dtype, value.lanes)}({value.text})", dtype, value.lanes)
@@ -103,14 +131,14 @@ class OpenClPrinter(Builder):
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         lanes = operands[0].lanes
         expression = _SPELLINGS[name].format(*(operand.text for operand in operands))
-        if dtype == BOOL and lanes > 1 and operands[0].dtype in (INT64, BYTE):
-            expression = f"convert_int{lanes}({expression})"
+        if dtype == BOOL and lanes > 1 and operands[0].dtype in _MASKS:
+            expression = f"CONVERT(int, {lanes}, {expression})"
         return self.let(expression, dtype, lanes)
 
     def print_select(self, condition: Var, chosen: Var, otherwise: Var) -> Var:
         mask = condition.text
-        if condition.lanes > 1 and chosen.dtype in (INT64, BYTE):
-            mask = f"convert_{_MASKS[chosen.dtype.itemsize]}{condition.lanes}({mask})"
+        if condition.lanes > 1 and chosen.dtype in _MASKS:
+            mask = f"CONVERT({_MASKS[chosen.dtype]}, {condition.lanes}, {mask})"
         return self.let(f"{mask} ? {chosen.text} : {otherwise.text}", chosen.dtype, chosen.lanes)
 
     def print_variable(self, dtype: DType, lanes: int) -> Var:
@@ -128,14 +156,14 @@ class OpenClPrinter(Builder):
         return self.let_pointer(f"{pointer.text} + {elements.text}", pointer.dtype, pointer.private)
 
     def print_load(self, pointer: Pointer, lanes: int) -> Var:
-        text = f"*{pointer.text}" if lanes == 1 else f"vload{lanes}(0, {pointer.text})"
+        text = f"*{pointer.text}" if lanes == 1 else f"LOAD({_vector_at(pointer, lanes)})"
         return self.let(text, pointer.stored, lanes)
 
     def print_store(self, pointer: Pointer, value: Var) -> None:
         if value.lanes == 1:
             self._line(f"*{pointer.text} = {value.text};")
         else:
-            self._line(f"vstore{value.lanes}({value.text}, 0, {pointer.text});")
+            self._line(f"STORE({_vector_at(pointer, value.lanes)}, {value.text});")
 
     def print_partial_load(self, pointer: Pointer, count: Var, fill: Var) -> Var:
         staging = self.array(fill.dtype, fill.lanes)

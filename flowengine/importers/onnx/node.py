@@ -50,7 +50,7 @@ class Node:
         return self.graph.add(op, inputs, name, [self.name]).outputs[0]
 
     def apply(self, function: str, *operands: Value | float) -> Value:
-        """Applies a scalar function. Numbers take the dtype of the last tensor among the operands."""
+        """Applies a scalar function. Numbers take the last tensor operand's dtype."""
         dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
         values = [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
         return self.add(Elementwise(Formula.of(function, [v.dtype for v in values])), *values)

@@ -114,7 +114,7 @@ def _opset(model: ModelProto) -> int:
     newest = onnx.defs.onnx_opset_version()
     if not _OLDEST_OPSET <= versions[0] <= newest:
         raise UnsupportedError(
-            f"opset {versions[0]} is not supported: export with one from {_OLDEST_OPSET} to {newest}"
+            f"opset {versions[0]} is not supported: use one from {_OLDEST_OPSET} to {newest}"
         )
     return versions[0]
 

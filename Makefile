@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+# MODEL reaches the shell through the environment, so any file name is safe.
+demo: .venv/has-demo
+ifdef MODEL
+	@$(BIN)/flowengine bench -- "$$MODEL"
+else
+	@$(BIN)/python examples/nearest_sentence.py
+endif
+
+test: .venv/has-test .venv/has-pocl
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy flowengine
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench .venv/has-pocl
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	@echo "Installing flowengine[$*] into .venv"
+	@$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flowengine needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,5 @@
+"""`python -m benchmarks`."""
+
+from benchmarks.peers import main
+
+main()
