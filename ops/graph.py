@@ -52,12 +52,13 @@ class Value:
 class Workload:
     """A node of the DAG: one op bound to its input and output values."""
 
-    name: str
+    stem: str  # the name that it asks for
     op: Op
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     sources: tuple[str, ...]  # the model's nodes that it came from
     pin: str | None = None  # the device that the user asked for
+    name: str = ""  # the stem, with a suffix if the graph already had that name
 
     @property
     def is_view(self) -> bool:
@@ -164,7 +165,7 @@ class Graph:
         return tuple(f"{owner}:{number}" for number in range(first, first + count))
 
     def _append(self, workload: Workload, types: Sequence[TensorType]) -> Workload:
-        name = workload.name
+        name = workload.name = workload.stem
         while workload.name in self._workloads:
             self._repeats[name] = self._repeats.get(name, 1) + 1
             workload.name = f"{name}#{self._repeats[name]}"

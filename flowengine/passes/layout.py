@@ -23,7 +23,7 @@ def sink_transposes(graph: Graph) -> Graph:
             return None
         inputs = [_before(rewriter, value, order) for value in workload.inputs]
         result = rewriter.add(op, inputs, workload)
-        name = f"{workload.name}/transpose"
+        name = f"{workload.stem}/transpose"
         moved = rewriter.graph.add(Transpose(order), [result], name, workload.sources, workload.pin)
         return moved.outputs[0]
 

@@ -24,7 +24,7 @@ class Rewriter:
     def add(self, op: Op, inputs: Sequence[Value], like: Workload, *absorbed: Workload) -> Value:
         """Adds a workload with the name and pin of `like`, which also does `absorbed`'s work."""
         sources = dict.fromkeys(name for part in (like, *absorbed) for name in part.sources)
-        return self.graph.add(op, inputs, like.name, list(sources), like.pin).outputs[0]
+        return self.graph.add(op, inputs, like.stem, list(sources), like.pin).outputs[0]
 
     def private_producer(self, value: Value) -> Workload | None:
         """The value's producer, if only one workload reads the value and it is not an output."""

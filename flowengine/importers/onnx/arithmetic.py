@@ -11,7 +11,7 @@ from flowengine.ops.dense import MatMul
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.graph import Value
 from flowengine.ops.reductions import Reduce, Reduction
-from flowengine.ops.types import require
+from flowengine.ops.types import BOOL, INT32, require
 
 
 def _direct(function: str) -> Converter:
@@ -39,7 +39,8 @@ def _reduction(kind: Reduction) -> Converter:
         if not chosen and noop_with_empty_axes:
             return x
         chosen = chosen or list(range(x.type.rank))
-        y = node.add(Reduce(kind, tuple(chosen)), x)
+        numbers = node.cast(x, INT32) if x.dtype == BOOL else x
+        y = node.cast(node.add(Reduce(kind, tuple(chosen)), numbers), x.dtype)
         kept = [dim for axis, dim in enumerate(y.dims) if keepdims or axis not in chosen]
         return node.reshape(y, kept, "squeeze")
 
@@ -153,12 +154,14 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    require(a.type.rank == b.type.rank == 2, f"needs two matrices, got {a.type} and {b.type}")
+    require(b.type.rank == 2, f"B must be a matrix, got {b.type}")
+    if transA and a.type.rank != 2:
+        raise UnsupportedError(f"transA is not supported for {a.type}")
     if a.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):
         raise UnsupportedError(f"a fractional alpha or beta is not supported for {a.dtype}")
     a = node.transpose(a, (1, 0), "transpose_a") if transA else a
     b = node.transpose(b, (1, 0), "transpose_b") if transB else b
-    y = node.add(MatMul(None), a, b)
+    y = matmul(node, a, b)
     if alpha != 1:
         y = node.apply("mul", y, alpha)
     if c is None or beta == 0:

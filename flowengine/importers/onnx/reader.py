@@ -86,6 +86,8 @@ class _Reader:
                 raise ModelError(str(error).splitlines()[0]) from None
         node = Node(self._graph, self._evaluator, _name(proto), self._opset, len(proto.output))
         inputs = [self._value(name) if name else None for name in proto.input]
+        if None in inputs and any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+            raise ModelError("an input has no name")
         result = converter(node, *inputs, **attributes)
         values = [result] if isinstance(result, Value) else result
         for index, name in enumerate(proto.output):

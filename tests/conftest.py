@@ -1,0 +1,79 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import flowengine as fe
+from flowengine.devices.cpu.jit import InstructionSet
+from flowengine.devices.opencl import platforms
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLOWENGINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    """The names of the OpenCL devices. In CI there must be one."""
+    try:
+        return list(platforms.list_devices())
+    except fe.DeviceError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+def _open(request):
+    """Besides each device as it is, `cpu-narrow` and `opencl-gpu` run other hardware's tilings."""
+    name, _, variant = request.param.partition("-")
+    if name == "opencl":
+        request.getfixturevalue("opencl")
+    with pytest.MonkeyPatch.context() as patch:
+        if variant == "gpu":
+            patch.setattr(platforms, "target_for", lambda context: platforms.GPU_TARGET)
+        if variant == "narrow":
+            host = InstructionSet.of_host()
+            older = "-avx512f" if "+avx512f" in host.features else "-avx"
+            features = f"{host.features.replace('+' + older[1:] + ',', '')},{older}"
+            narrow = replace(host, features=features) if host.is_x86 else host
+            patch.setattr(InstructionSet, "of_host", lambda: narrow)
+        return fe.Engine([name], threads=2)
+
+
+@pytest.fixture(scope="session", params=["reference", "cpu", "opencl"])
+def engine(request):
+    with _open(request) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session", params=["reference", "cpu", "cpu-narrow", "opencl", "opencl-gpu"])
+def any_tiling(request):
+    with _open(request) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    with fe.Engine(["cpu"], threads=2) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def both(opencl):
+    with fe.Engine(["cpu", "opencl"], threads=2) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    if not os.environ.get("FLOWENGINE_TEST_MODELS"):
+        pytest.skip("FLOWENGINE_TEST_MODELS does not name a folder of public models")
+    return Path(os.environ["FLOWENGINE_TEST_MODELS"])
+
+
+@pytest.fixture(scope="session")
+def downloads():
+    if not os.environ.get("FLOWENGINE_TEST_DOWNLOADS"):
+        pytest.skip("FLOWENGINE_TEST_DOWNLOADS is not set")

@@ -1,0 +1,122 @@
+"""Builds small ONNX models, and asks ONNX Runtime what they should give."""
+
+import time
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+onnxruntime.set_default_logger_severity(4)
+
+
+class Net:
+    """`net.Relu(x)` adds a node and returns its output's name. Other operands become constants."""
+
+    def __init__(self, opset=17):
+        self.opset = opset
+        self.nodes, self.inputs, self.constants = [], [], []
+        self.feed = {}
+        self.random = np.random.default_rng(0)
+
+    def input(self, shape, dtype="float32", *, name=None, values=None):
+        """An axis may be a (name, extent) pair: it is open in the model, and that long in `feed`."""
+        name = name or f"x{len(self.inputs)}"
+        extents = [axis[1] if isinstance(axis, tuple) else axis for axis in shape]
+        if values is None:
+            values = self.random.standard_normal(extents) * (1 if "float" in dtype else 20)
+            values = values > 0 if dtype == "bool" else values
+        self.feed[name] = np.asarray(values).astype(dtype).reshape(extents)
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        declared = [axis[0] if isinstance(axis, tuple) else axis for axis in shape]
+        self.inputs.append(helper.make_tensor_value_info(name, code, declared))
+        return name
+
+    def weights(self, *shape):
+        return self.random.standard_normal(shape).astype("float32")
+
+    def __getattr__(self, operator):
+        if not operator[0].isupper():
+            raise AttributeError(operator)
+
+        def add(*operands, name=None, outputs=1, **attributes):
+            name = name or f"{operator.lower()}{len(self.nodes)}"
+            names = [f"{name}:{number}" for number in range(outputs)]
+            inputs = [self._name(operand) for operand in operands]
+            self.nodes.append(helper.make_node(operator, inputs, names, name, **attributes))
+            return names[0] if outputs == 1 else names
+
+        return add
+
+    def _name(self, operand):
+        if isinstance(operand, str):
+            return operand
+        array = np.asarray(operand)
+        if not isinstance(operand, np.ndarray) and array.dtype == np.float64:
+            array = array.astype("float32")
+        self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def model(self, *outputs):
+        declared = [onnx.ValueInfoProto(name=name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "test", self.inputs, declared, self.constants)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def peer(model, feed):
+    """ONNX Runtime's outputs, with none of its own rewriting."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    session = onnxruntime.InferenceSession(source, options)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def assert_matches(outputs, expected, tolerance=1e-5):
+    """Floats agree within `tolerance` of the largest finite output, and all else exactly."""
+    assert list(outputs) == list(expected)
+    for name, wanted in expected.items():
+        if wanted.dtype.kind == "f":
+            scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+            np.testing.assert_allclose(outputs[name], wanted, 0, tolerance * scale, strict=True)
+        else:
+            np.testing.assert_array_equal(outputs[name], wanted, strict=True)
+
+
+def plan_of(model, feed):
+    return model.plan({name: array.shape for name, array in feed.items()}).to_dict()
+
+
+def ops_of(model, feed):
+    return [workload["op"] for workload in plan_of(model, feed)["workloads"]]
+
+
+def chain(layers=2, width=16, rows=4):
+    """Dense layers named layer0, layer1 and so on, for any number of rows."""
+    net = Net()
+    x = net.input([("rows", rows), width], name="x")
+    weights = net._name(net.weights(width, width) / np.float32(width**0.5))
+    for number in range(layers):
+        x = net.Tanh(
+            net.MatMul(x, weights, name=f"layer{number}/dense"), name=f"layer{number}/tanh"
+        )
+    return net.model(x), net.feed
+
+
+def endless():
+    """A model that would run for minutes, in steps of a fraction of a second."""
+    return chain(layers=1000, width=1024, rows=4096)
+
+
+def is_computing(engine):
+    return any(d.compute_queue._free < d.compute_queue.slots for d in engine._runtime.devices)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)

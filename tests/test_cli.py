@@ -1,0 +1,102 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from flowengine.cli.app import main
+from tests.support import Net, assert_matches, chain, peer
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command line in a folder that holds one.onnx and two.onnx."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(chain()[0], "one.onnx")
+    net = Net()
+    a, b = net.input([("n", 2), ("m", 3)], name="a"), net.input([("m", 3)], name="b")
+    onnx.save(net.model(net.Add(a, b, name="sum\x1b[2J")), "two.onnx")
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["flowengine", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_run_reads_npy_and_writes_npz(command):
+    source, feed = chain()
+    np.save("x.npy", feed["x"])
+    code, text = command("run one.onnx -i x.npy -o out.npz --devices cpu")
+    assert code == 0 and "2 on cpu" in text and "random" not in text
+    assert_matches(dict(np.load("out.npz")), peer(source, feed))
+
+
+@pytest.mark.parametrize("inputs", ["-i both.npz", "-i a=both.npz -i b=b.npy"])
+def test_run_reads_named_inputs(command, inputs):
+    np.savez("both.npz", a=np.ones((1, 2), "f"), b=np.float32([1, 5]))
+    np.save("b.npy", np.float32([1, 5]))
+    code, text = command(f"run two.onnx {inputs}")
+    assert code == 0
+    assert r"sum\x1b[2J:0: float32(1, 2), min 2, mean 4, max 6 at (0, 1)" in text
+
+
+def test_run_makes_seeded_inputs_and_says_so(command):
+    code, text = command("run two.onnx --shape a=4x7")
+    assert code == 0 and "random inputs from seed 0" in text and "b: float32(7)" in text
+    assert command("run two.onnx --shape a=4x7")[1] == text
+    assert command("run two.onnx --shape a=4x7 --seed 1")[1].splitlines()[-1] not in text
+
+
+@pytest.mark.parametrize(
+    "line, words",
+    [
+        ("run absent.onnx", "No such file"),
+        ("run x.npy", "not an ONNX model"),
+        ("run one.onnx -i absent.npy", "cannot read 'absent.npy'"),
+        ("run one.onnx -i one.onnx", "not a whole .npy or .npz"),
+        ("run one.onnx -i pickled.npy", "not a whole .npy or .npz"),
+        ("run one.onnx -i x.npy", "must have dtype float32, got float64"),
+        ("run one.onnx -i x.npy -i x.npy", "given twice"),
+        ("run two.onnx -i x.npy", "as NAME=FILE"),
+        ("run two.onnx -i c=x.npy", "no input 'c'"),
+        ("run one.onnx --shape 3by4", "a shape must look like"),
+        ("run one.onnx --devices tpu", "unknown device 'tpu'"),
+        ("run one.onnx -o absent/out.npz", "cannot write"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(command, line, words):
+    np.save("x.npy", np.zeros((1, 16)))
+    np.save("pickled.npy", np.array([None]), allow_pickle=True)
+    code, text = command(line)
+    assert code == 1 and words in text
+
+
+def test_bench(command):
+    code, text = command("bench one.onnx --seconds 0.05 --threads 1")
+    assert code == 0 and "Latency: " in text and "requests/s" in text
+
+
+def test_devices(command, opencl):
+    code, text = command("devices")
+    assert code == 0
+    assert [line.split()[0] for line in text.splitlines()] == ["cpu", *opencl, "reference"]
+
+
+def test_without_an_opencl_driver(command, tmp_path):
+    # The loader is pointed at a driver that does not exist.
+    hidden = dict.fromkeys(["OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH"], str(tmp_path / "none.icd"))
+
+    def run(line):
+        arguments = [sys.executable, "-m", "flowengine", *line.split()]
+        return subprocess.run(arguments, env=os.environ | hidden, capture_output=True, text=True)
+
+    assert "2 on cpu" in run("run one.onnx").stdout
+    refused = run("run one.onnx --devices opencl")
+    assert refused.returncode == 1 and "Traceback" not in refused.stderr
+    assert "pyopencl[pocl]" in refused.stderr and "pocl-opencl-icd" in refused.stderr
+    assert "no OpenCL device was found" in run("devices").stdout

@@ -1,0 +1,59 @@
+"""The cpu device's compiler and its disk cache."""
+
+import pytest
+
+import flowengine as fe
+from flowengine.devices.cpu import jit
+from tests.support import assert_matches, chain, peer
+
+
+def run(cache_dir):
+    source, feed = chain()
+    with fe.Engine(["cpu"], cache_dir=cache_dir) as engine:
+        assert_matches(engine.load(source).run(feed), peer(source, feed))
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The IR of everything that is compiled."""
+    sources, compile_object = [], jit.compile_object
+    monkeypatch.setattr(
+        jit, "compile_object", lambda ir, machine: sources.append(ir) or compile_object(ir, machine)
+    )
+    return sources
+
+
+def test_kernels_are_vector_code_and_are_compiled_once(tmp_path, compiled):
+    run(tmp_path)
+    lanes = jit.InstructionSet.of_host().target.lanes
+    assert sum(f"llvm.fmuladd.v{lanes}f32" in source for source in compiled) == 1
+    compiled.clear()
+    run(tmp_path)
+    assert not compiled
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + b"x", lambda b: b""]
+)
+def test_a_damaged_cache_is_rebuilt(tmp_path, compiled, damage):
+    run(tmp_path)
+    entries = list((tmp_path / "cpu").iterdir())
+    for entry in entries:
+        entry.write_bytes(damage(entry.read_bytes()))
+    run(tmp_path)
+    run(tmp_path)
+    assert len(compiled) == 2 * len(entries) > 0
+
+
+def test_another_version_does_not_use_the_cache(tmp_path, compiled, monkeypatch):
+    run(tmp_path)
+    count = len(compiled)
+    monkeypatch.setattr(jit, "_version", lambda: "next")
+    run(tmp_path)
+    assert len(compiled) == 2 * count
+
+
+def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="cannot write to the kernel cache"):
+        run(tmp_path / "file")

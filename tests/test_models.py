@@ -1,0 +1,58 @@
+"""Real models against ONNX Runtime, each wholly on each device."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flowengine as fe
+from benchmarks import models
+from flowengine.devices.cpu.jit import Jit
+from flowengine.devices.opencl.device import OpenClDevice
+from tests.support import assert_matches, ops_of, peer
+
+
+@pytest.mark.parametrize("name", ["mnist_opset8", "ultraface_rfb320"])
+def test_public_model(engine, model_folder, name):
+    path, feed = model_folder / f"{name}.onnx", dict(np.load(model_folder / f"{name}.npz"))
+    assert_matches(engine.load(path, fallback=False).run(feed), peer(path, feed), 1e-4)
+
+
+@pytest.mark.parametrize("fetch", [models.resnet50, models.mobilenet_v2])
+def test_image_classifier(engine, downloads, fetch):
+    path = fetch()
+    model = engine.load(path, fallback=False)
+    image = models.image()["pixel_values"]
+    for batch in (image, np.concatenate([image, -image, image / 2])):
+        assert_matches(model.run(batch), peer(path, {"pixel_values": batch}), 1e-4)
+    assert ops_of(model, models.image()).count("transpose") == 1
+
+
+def test_minilm_at_any_shape_without_compiling(engine, downloads, monkeypatch):
+    path = models.minilm()
+    model = engine.load(path, fallback=False)
+    assert model.outputs["last_hidden_state"].shape == ("batch_size", "sequence_length", 384)
+    assert ops_of(model, models.tokens(1, 8)).count("layer_norm") == 13
+
+    monkeypatch.delattr(Jit, "load")
+    monkeypatch.delattr(OpenClDevice, "_build")
+    for batch, length in [(1, 128), (1, 1), (3, 17), (8, 5), (2, 64), (1, 512)]:
+        feed = models.tokens(batch, length)
+        assert_matches(model.run(feed), peer(path, feed), 1e-4)
+
+    with pytest.raises(fe.InputError, match=r"embeddings/Add_1.*513.*512.*do not broadcast"):
+        model.run(models.tokens(1, 513))
+    feed = models.tokens(1, 4)
+    with pytest.raises(fe.InputError, match=r"word_embeddings.*index 30522 is out of range"):
+        model.run(feed | {"input_ids": [[1, 2, 30522, 3]]})
+    assert_matches(model.run(feed), peer(path, feed), 1e-4)
+
+
+def test_the_demo_finds_the_nearest_sentences(downloads):
+    script = Path(__file__).parents[1] / "examples" / "nearest_sentence.py"
+    lines = subprocess.check_output([sys.executable, script], text=True).splitlines()
+    assert "Knead the dough" in lines[lines.index("How do I bake bread?") + 1]
+    assert "kitten" in lines[lines.index("A cat is taking a nap.") + 1]
+    assert lines[-1].endswith("sentences/s")
