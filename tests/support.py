@@ -20,7 +20,7 @@ class Net:
         self.random = np.random.default_rng(0)
 
     def input(self, shape, dtype="float32", *, name=None, values=None):
-        """An axis may be a (name, extent) pair: it is open in the model, and that long in `feed`."""
+        """An axis may be a (name, extent) pair: open in the model, and that long in `feed`."""
         name = name or f"x{len(self.inputs)}"
         extents = [axis[1] if isinstance(axis, tuple) else axis for axis in shape]
         if values is None:

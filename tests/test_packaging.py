@@ -1,8 +1,11 @@
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+from flowengine.importers.onnx.node import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
 FLOORS = ["ops", "devices", "schedulers"]
@@ -35,3 +38,8 @@ print(loaded())
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.splitlines() == ["[]", "['llvmlite']"]
+
+
+def test_the_docs_list_exactly_the_supported_operators():
+    rows = re.findall(r"^\| [^|]+ \| (.+) \|$", (ROOT / "docs/onnx.md").read_text(), re.MULTILINE)
+    assert set(", ".join(rows[1:]).split(", ")) == set(CONVERTERS)

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-
 from flowengine.devices.memory import BufferPool
 from flowengine.schedulers.serial import run_serially
 from tests.support import Net, assert_matches, peer
