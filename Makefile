@@ -3,10 +3,11 @@ BIN := .venv/bin
 
 .PHONY: demo test lint bench
 
-# MODEL reaches the shell through the environment, so any file name is safe.
+# MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
+demo: export MODEL_PATH := $(value MODEL)
 demo: .venv/has-demo
 ifdef MODEL
-	@$(BIN)/flowengine bench -- "$$MODEL"
+	@$(BIN)/flowengine bench -- "$$MODEL_PATH"
 else
 	@$(BIN)/python examples/nearest_sentence.py
 endif

@@ -1,4 +1,4 @@
-"""Times flowengine beside ONNX Runtime, and prints paired ratios.
+"""Times flowengine beside ONNX Runtime and LiteRT, and prints paired ratios.
 
 A shared machine's speed drifts from minute to minute. So every round times every contender, and
 a figure is the median of the rounds' ratios.
@@ -12,24 +12,28 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
+from ai_edge_litert.interpreter import Interpreter
 
 import flowengine as fe
 from benchmarks import models
 
 TOLERANCE = 1e-4  # of the largest output
+BOX_TOLERANCE = 0.01  # of the picture's side
 PAUSE = 0.3  # seconds, in which the last contender's idle threads stop spinning
 TURN = 0.3  # seconds for which a contender runs in each round
 
-CASES = {
+ONNX_CASES = {
     "resnet50": (models.resnet50, models.image),
     "mobilenet_v2": (models.mobilenet_v2, models.image),
     "minilm_128": (models.minilm, partial(models.tokens, 1, 128)),
 }
+Arrays = Mapping[str, Any]
 
 
 def timed(run: Callable[[], Any]) -> float:
@@ -47,29 +51,60 @@ def turn(run: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
-def check(outputs: Mapping[str, Any], expected: Sequence[Any]) -> None:
-    for (name, got), wanted in zip(outputs.items(), expected, strict=True):
-        error = np.abs(got - wanted).max() / np.abs(wanted).max()
-        if not error <= TOLERANCE:
-            raise SystemExit(f"output {name!r} differs from ONNX Runtime's by {error:.1e}")
-
-
-def compare(name: str, path: Path, devices: Sequence[str], threads: int, rounds: int) -> None:
-    inputs = CASES[name][1]()
+def onnx_runtime(path: Path, inputs: Arrays, threads: int) -> Callable[[], Sequence[Any]]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    peer = partial(session.run, None, inputs)
+    return partial(session.run, None, inputs)
+
+
+def litert(path: Path, inputs: Arrays, threads: int) -> Callable[[], Sequence[Any]]:
+    """With its default delegate, XNNPACK."""
+    interpreter = Interpreter(str(path), num_threads=threads)
+    interpreter.allocate_tensors()
+    places = {entry["name"]: entry["index"] for entry in interpreter.get_input_details()}
+    outputs = [entry["index"] for entry in interpreter.get_output_details()]
+
+    def run() -> Sequence[Any]:
+        for name, array in inputs.items():
+            interpreter.set_tensor(places[name], array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+    return run
+
+
+def check(model: fe.Model, inputs: Arrays, expected: Sequence[Any]) -> None:
+    """Float models must agree closely. Quantized ones on the top class, or on the best box."""
+    outputs = list(model.run(inputs).values())
+    if not any(tensor.quant for tensor in model.inputs.values()):
+        pairs = zip(outputs, expected, strict=True)
+        agrees = all(np.abs(a - b).max() <= TOLERANCE * np.abs(b).max() for a, b in pairs)
+    elif len(outputs) == 1:
+        agrees = outputs[0].argmax() == expected[0].argmax()
+    else:
+        agrees = np.allclose(outputs[0][0, 0], expected[0][0, 0], atol=BOX_TOLERANCE)
+    if not agrees:
+        raise SystemExit("the outputs differ from the peer's")
+
+
+def compare(
+    name: str, path: Path, inputs: Arrays, devices: Sequence[str], threads: int, rounds: int
+) -> None:
+    peer = (litert if path.suffix == ".tflite" else onnx_runtime)(path, inputs, threads)
     for device in devices:
         with fe.Engine([device], threads=threads) as engine:
-            ours = partial(engine.load(path, fallback=False).run, inputs)
-            check(ours(), peer())
-            pairs = [(turn(peer), turn(ours)) for _ in range(rounds)]
+            model = engine.load(path)
+            plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
+            elsewhere = sum(workload["device"] != device for workload in plan["workloads"])
+            check(model, inputs, peer())
+            pairs = [(turn(peer), turn(partial(model.run, inputs))) for _ in range(rounds)]
         ratios = sorted(theirs / own for theirs, own in pairs)
         theirs, own = (1e3 * statistics.median(times) for times in zip(*pairs, strict=True))
         print(
-            f"{name:14}{threads:8} {device:9}{theirs:9.2f}{own:9.2f}"
-            f"{statistics.median(ratios):7.2f}  {ratios[0]:.2f} to {ratios[-1]:.2f}",
+            f"{name:26}{threads:8} {device:9}{theirs:9.2f}{own:9.2f}"
+            f"{statistics.median(ratios):7.2f}  {ratios[0]:.2f} to {ratios[-1]:.2f}"
+            + (f"  ({elsewhere} on reference)" if elsewhere else ""),
             flush=True,
         )
 
@@ -99,20 +134,27 @@ def in_new_process(threads: int, function: Callable[..., None], *arguments: Any)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--models", nargs="*", choices=ONNX_CASES, default=list(ONNX_CASES))
+    parser.add_argument(
+        "--tflite", nargs="+", type=Path, default=[], help="files, each with an .npz of inputs"
+    )
     parser.add_argument("--devices", nargs="+", default=["cpu", "opencl"])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
 
-    paths = {name: CASES[name][0]() for name in options.models}
-    print(f"ONNX Runtime {onnxruntime.__version__}. A ratio above 1 means flowengine is faster.")
+    cases = {name: [make() for make in ONNX_CASES[name]] for name in options.models}
+    cases |= {path.stem: [path, dict(np.load(path.with_suffix(".npz")))] for path in options.tflite}
+    peers = (
+        f"ONNX Runtime {version('onnxruntime')}, or for TFLite LiteRT {version('ai-edge-litert')}"
+    )
+    print(f"The peer is {peers}. A ratio above 1 means flowengine is faster.")
     print(
-        f"{'model':14} threads {'device':9}{'peer ms':>9}{'ours ms':>9}{'ratio':>7}  range",
+        f"{'model':26} threads {'device':9}{'peer ms':>9}{'ours ms':>9}{'ratio':>7}  range",
         flush=True,
     )
-    for name, path in paths.items():
+    for name, case in cases.items():
         for threads in options.threads:
-            in_new_process(threads, compare, name, path, options.devices, threads, options.rounds)
-    for device in options.devices if "minilm_128" in paths else ():
-        in_new_process(max(options.threads), new_lengths, paths["minilm_128"], device)
+            in_new_process(threads, compare, name, *case, options.devices, threads, options.rounds)
+    for device in options.devices if "minilm_128" in cases else ():
+        in_new_process(max(options.threads), new_lengths, cases["minilm_128"][0], device)

@@ -1,6 +1,7 @@
 """A stop signal that any thread can raise, and that native code can poll."""
 
 import ctypes
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ class Cancellation:
         self.timeout = timeout
         self._started = time.monotonic()
         self._reason: Callable[[], BaseException] | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may cancel while its thread holds it
         self._listeners: list[Callable[[], object]] = []
 
     def cancel(self, reason: Callable[[], BaseException] = Interrupted) -> None:
@@ -29,7 +30,7 @@ class Cancellation:
                 return
             self._reason = reason
             self.flag.value = 1
-            for listener in self._listeners:
+            for listener in tuple(self._listeners):
                 listener()
 
     def timeout_error(self) -> TimeoutError:
@@ -59,3 +60,30 @@ class Cancellation:
         finally:
             with self._lock:
                 self._listeners.remove(listener)
+
+
+@contextmanager
+def ctrl_c_cancels(cancellation: Cancellation) -> Iterator[None]:
+    """Turns the first Ctrl-C into a cancellation, and raises KeyboardInterrupt after the block.
+
+    Raised at just any bytecode, it could strand a queue's slot, and hang every later request.
+    """
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed = False
+
+    def handle(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        cancellation.cancel()
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if pressed:
+            raise KeyboardInterrupt from None

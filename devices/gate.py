@@ -1,10 +1,12 @@
 """A semaphore that threads and trio tasks share, and that admits waiters in order of rank."""
 
 import bisect
+import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import trio
@@ -35,12 +37,15 @@ class Gate:
         ticket = _Ticket(rank)
         try:
             if not self._enter(ticket):
-                woken = threading.Event()
-                self._enter(ticket, woken.set)
-                with cancellation.listening(woken.set):
+                # Unlike an Event, this queue may be used by a signal handler on the same thread.
+                woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+                wake = partial(woken.put, None)
+                self._enter(ticket, wake)
+                with cancellation.listening(wake):
                     while not ticket.granted:
                         cancellation.check()
-                        woken.wait(cancellation.remaining())
+                        with suppress(queue.Empty):
+                            woken.get(timeout=cancellation.remaining())
             cancellation.check()
             yield
         finally:

@@ -35,7 +35,9 @@ class Buffer:
     def of_array(array: Array) -> "Buffer":
         """Shares the array's memory if it is contiguous and aligned, or else copies it."""
         if not (array.flags.c_contiguous and array.flags.aligned):
-            array = array.copy()
+            buffer = Buffer.on_host(array.nbytes)
+            np.copyto(buffer.array(0, array.shape, array.dtype), array)
+            return buffer
         return Buffer(array.reshape(-1).view(np.uint8), array.nbytes, array.ctypes.data)
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:

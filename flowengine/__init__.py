@@ -1,11 +1,13 @@
 """Neural-network inference on the CPU and OpenCL devices at once, pipelined by trio."""
 
+from flowengine import layers
 from flowengine.async_engine import AsyncEngine, AsyncModel
 from flowengine.devices.errors import DeviceError, OutOfMemoryError
 from flowengine.engine import Engine, Model
 from flowengine.importers import read_graph
+from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
-from flowengine.ops.graph import Graph
+from flowengine.ops.quant import Quant
 from flowengine.ops.types import TensorType
 from flowengine.schedulers.errors import ClosedError
 from flowengine.schedulers.plan import Plan
@@ -24,9 +26,12 @@ __all__ = [
     "ModelError",
     "OutOfMemoryError",
     "Plan",
+    "Quant",
     "Span",
     "TensorType",
     "Trace",
     "UnsupportedError",
+    "Value",
+    "layers",
     "read_graph",
 ]

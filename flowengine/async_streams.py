@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
+from flowengine.ops.errors import FlowError
 from flowengine.schedulers.concurrent import ungrouped
 from flowengine.schedulers.errors import ClosedError
 
@@ -103,6 +104,11 @@ class _Flow(Generic[T]):
             entry.result = await self._function(entry.item)
         except Exception as error:
             entry.error = error
-        entry.done.set()
-        if not self._ordered:
-            self.sender.send_nowait(entry)
+        except anyio.get_cancelled_exc_class():
+            # Under asyncio the function can be cancelled alone, while the stream goes on.
+            entry.error = FlowError("the stream's function was cancelled")
+            raise
+        finally:
+            entry.done.set()
+            if not self._ordered:
+                self.sender.send_nowait(entry)

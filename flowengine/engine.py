@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from flowengine.devices.cancellation import ctrl_c_cancels
 from flowengine.importers import Source
 from flowengine.loading import LoadOptions
 from flowengine.ops.types import Array
@@ -29,7 +30,8 @@ class Model(LoadedModel):
         goes first. `timeout` is in seconds, includes queueing, and raises TimeoutError.
         """
         request = self._request(inputs, priority, timeout)
-        with self._runtime.working(request.cancellation), within_stream(request.cancellation):
+        stop = request.cancellation
+        with ctrl_c_cancels(stop), self._runtime.working(stop), within_stream(stop):
             if len(request.planner.schedule.devices) > 1:
                 return self._runtime.bridge.run(request)
             return run_serially(request)
@@ -75,13 +77,14 @@ class Engine:
         fallback: bool = True,
         outputs: Sequence[str] | None = None,
         optimize: bool = True,
+        signature: str | None = None,
     ) -> Model:
         """Reads, optimises and compiles a model, once for all its input shapes.
 
         `pins` maps globs on node names to devices. `fallback=False` refuses a model that would need
         the reference device. `outputs` may name intermediate tensors.
         """
-        options = LoadOptions(placement, pins, fallback, outputs, optimize)
+        options = LoadOptions(placement, pins, fallback, outputs, optimize, signature)
         return Model(self._runtime, self._runtime.load(source, options))
 
     def stream(

@@ -41,9 +41,20 @@ def sizes_of(
     return sizes
 
 
-def require_count(option: str, value: object) -> None:
-    if value is not None and not (isinstance(value, int) and value > 0):
+def as_count(option: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if not (isinstance(value, int | np.integer) and value > 0):
         raise InputError(f"{option} must be a positive integer, or None, got {value!r}")
+    return int(value)
+
+
+def as_names(option: str, value: object) -> list[str]:
+    """One name, or several."""
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{option} must be a list of names, got {value!r}")
+    return list(map(str, names))
 
 
 def _listed(names: Iterable[object]) -> str:

@@ -9,6 +9,8 @@ from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
 from flowengine.devices.errors import DeviceError
 from flowengine.importers import Source, read_graph
+from flowengine.inputs import as_names
+from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.errors import InputError, UnsupportedError
 from flowengine.ops.graph import Graph, Value
 from flowengine.passes import run_passes
@@ -26,6 +28,7 @@ class LoadOptions:
     fallback: bool
     outputs: Sequence[str] | None
     optimize: bool
+    signature: str | None
 
 
 def load_schedule(
@@ -34,16 +37,17 @@ def load_schedule(
     """`named` are the devices that the user asked for, without the implicit fallback."""
     if options.placement not in _PLACEMENTS:
         raise UnsupportedError(f"placement {options.placement!r} is not one of {_PLACEMENTS}")
-    graph = read_graph(source)
-    pins = _match_pins(graph, options.pins or {}, [device.name for device in devices])
-    graph = _prepared(graph, _chosen_outputs(graph, options.outputs), pins)
+    model = read_graph(source, signature=options.signature)
+    pins = _match_pins(model, options.pins or {}, [device.name for device in devices])
+    outputs = _chosen_outputs(model, options.outputs)
+    graph = _prepared(model, outputs, pins)
     graph = drop_dead_nodes(run_passes(graph) if options.optimize else graph)
     allowed = [device for device in devices if options.fallback or device.name in named]
-    return Schedule(graph, place_in_order(graph, allowed))
+    return Schedule(graph, place_in_order(graph, allowed), {n: v.type for n, v in outputs.items()})
 
 
-def _chosen_outputs(graph: Graph, names: Sequence[str] | None) -> dict[str, Value]:
-    names = list(graph.outputs) if names is None else [names] if isinstance(names, str) else names
+def _chosen_outputs(graph: SourceGraph, names: Sequence[str] | None) -> dict[str, Value]:
+    names = list(graph.outputs) if names is None else as_names("outputs", names)
     if not names:
         raise InputError("a model needs at least one output")
     for name in names:
@@ -52,8 +56,12 @@ def _chosen_outputs(graph: Graph, names: Sequence[str] | None) -> dict[str, Valu
     return {name: graph.tensors[name] for name in names}
 
 
-def _match_pins(graph: Graph, pins: Mapping[str, str], devices: Sequence[str]) -> dict[str, str]:
+def _match_pins(
+    graph: SourceGraph, pins: Mapping[str, str], devices: Sequence[str]
+) -> dict[str, str]:
     """The device of each source node that a pin matches."""
+    if not isinstance(pins, Mapping) or not all(isinstance(pattern, str) for pattern in pins):
+        raise InputError(f"pins must be a dict from globs on node names to devices, got {pins!r}")
     matched: dict[str, tuple[str, str]] = {}
     for pattern, given in pins.items():
         device = canonical_name(given)
@@ -71,7 +79,7 @@ def _match_pins(graph: Graph, pins: Mapping[str, str], devices: Sequence[str]) -
     return {node: device for node, (_, device) in matched.items()}
 
 
-def _prepared(source: Graph, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
+def _prepared(source: SourceGraph, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
     """A copy of the graph with these outputs and pins. The caller's graph stays as it is."""
     graph = Graph()
     graph.inputs.update(source.inputs)

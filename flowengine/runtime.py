@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
@@ -17,7 +17,7 @@ from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
 from flowengine.devices.gate import Gate
 from flowengine.importers import Source
-from flowengine.inputs import as_arrays, require_count, sizes_of
+from flowengine.inputs import as_arrays, as_count, as_names, sizes_of
 from flowengine.loading import LoadOptions, load_schedule
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import TensorType
@@ -36,10 +36,8 @@ class Runtime:
         max_requests: int | None,
         cache_dir: str | os.PathLike[str] | None,
     ) -> None:
-        require_count("threads", threads)
-        require_count("max_requests", max_requests)
-        names = [devices] if isinstance(devices, str) else devices
-        names = discovery.default_names() if names is None else names
+        threads, max_requests = as_count("threads", threads), as_count("max_requests", max_requests)
+        names = discovery.default_names() if devices is None else as_names("devices", devices)
         if not names:
             raise InputError("an engine needs at least one device")
         self.named = [discovery.canonical_name(name) for name in names]
@@ -52,7 +50,9 @@ class Runtime:
         self.bridge = Bridge()
         self.numbers = itertools.count()
         self._models: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
-        self._active: set[Cancellation] = set()
+        self._active: dict[Cancellation, int] = {}  # with the thread that waits for each
+        self._process = os.getpid()
+        self._release_when_idle = False
         self._changed = threading.Condition()
         self._closed = False
         # An engine that is never closed stops its threads when it is collected, or at exit.
@@ -67,8 +67,7 @@ class Runtime:
 
     def window(self, max_in_flight: int | None) -> int:
         """How many items a stream may have in flight."""
-        require_count("max_in_flight", max_in_flight)
-        return max_in_flight or self.admission.slots
+        return as_count("max_in_flight", max_in_flight) or self.admission.slots
 
     def adopt(self, model: "LoadedModel") -> None:
         with self._changed:
@@ -77,24 +76,35 @@ class Runtime:
     @contextmanager
     def working(self, cancellation: Cancellation) -> Iterator[None]:
         """Marks work that closing must cancel, and wait for."""
+        if os.getpid() != self._process:
+            raise ClosedError("an engine's threads do not survive fork: open one in this process")
         try:
             with self._changed:
+                self._active[cancellation] = threading.get_ident()
                 if self._closed:
                     raise _closed_error()
-                self._active.add(cancellation)
             yield
         finally:
             with self._changed:
-                self._active.discard(cancellation)
+                self._active.pop(cancellation, None)
                 self._changed.notify_all()
+                is_last = self._release_when_idle and not self._active
+            if is_last:
+                self._release()
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._changed:
             self._closed = True
-            _cancel(self._active)
-            self._changed.wait_for(lambda: not self._active)
-            for model in self._models:
+            for model in list(self._models):
                 model.close()
+            _cancel(self._active)
+            # A signal handler cannot wait for the request that its own thread is running.
+            if threading.get_ident() in self._active.values():
+                self._release_when_idle = True
+                return
+            self._changed.wait_for(lambda: not self._active)
         self._release()
 
 
@@ -102,12 +112,12 @@ def _closed_error() -> ClosedError:
     return ClosedError("the engine is closed")
 
 
-def _cancel(active: set[Cancellation]) -> None:
+def _cancel(active: Iterable[Cancellation]) -> None:
     for cancellation in list(active):
         cancellation.cancel(_closed_error)
 
 
-def _release(active: set[Cancellation], bridge: Bridge, devices: Sequence[Device]) -> None:
+def _release(active: Iterable[Cancellation], bridge: Bridge, devices: Sequence[Device]) -> None:
     _cancel(active)
     bridge.close()
     for device in devices:
@@ -122,15 +132,15 @@ class LoadedModel:
         self.inputs: Mapping[str, TensorType] = MappingProxyType(
             {n: v.type for n, v in schedule.inputs.items()}
         )
-        self.outputs: Mapping[str, TensorType] = MappingProxyType(
-            {n: v.type for n, v in schedule.outputs.items()}
-        )
+        self.outputs: Mapping[str, TensorType] = MappingProxyType(dict(schedule.output_types))
         self._runtime = runtime
         self._planner: Planner | None = planner
         runtime.adopt(self)
 
     def plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Plan:
         """What a run with these input shapes would do. Inputs of fixed shape may be left out."""
+        if not isinstance(shapes, Mapping | None):
+            raise InputError(f"shapes must be a dict from input names to shapes, got {shapes!r}")
         fixed = {
             name: tensor.shape_at({}) for name, tensor in self.inputs.items() if tensor.is_static
         }
@@ -158,11 +168,11 @@ class LoadedModel:
         sizes = sizes_of({name: array.shape for name, array in arrays.items()}, self.inputs)
         return Request(
             next(runtime.numbers),
-            priority,
+            float(priority),
             planner,
             arrays,
             sizes,
-            Cancellation(timeout),
+            Cancellation(None if timeout is None else float(timeout)),
             runtime.admission,
             runtime.tracer,
         )

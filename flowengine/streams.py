@@ -1,12 +1,16 @@
-"""Blocking streams: one thread reads the items, and a pool of threads works on them."""
+"""Blocking streams: one thread reads the items, and starts a thread's work on each."""
 
 import contextvars
-import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
+
+import trio
 
 from flowengine.devices.cancellation import Cancellation
 
@@ -26,7 +30,8 @@ def within_stream(cancellation: Cancellation) -> AbstractContextManager[None]:
 class Stream(Generic[T]):
     """An iterator of (item, result), and a context manager.
 
-    Leaving the block, calling `close` or dropping the stream cancels the work that is in flight.
+    Leaving the block, or `close` from any thread, cancels the work that is in flight and waits for
+    it to stop. Dropping the stream cancels it too.
     """
 
     def __init__(
@@ -37,17 +42,28 @@ class Stream(Generic[T]):
         ordered: bool,
         return_exceptions: bool,
     ) -> None:
-        flow = _Flow(function, iter(items), max_in_flight, ordered)
-        self._results = flow.results(return_exceptions)
+        self._flow = _Flow(function, iter(items), max_in_flight, ordered)
+        self._return_exceptions = return_exceptions
+        weakref.finalize(self, self._flow.stop)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[T, Any]:
-        return next(self._results)
+        try:
+            entry = self._flow.take()
+            if entry.error is None:
+                return entry.item, entry.result
+            if self._return_exceptions and isinstance(entry.error, Exception):
+                return entry.item, entry.error
+            raise entry.error
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        self._results.close()
+        self._flow.stop()
+        self._flow.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -56,64 +72,108 @@ class Stream(Generic[T]):
         self.close()
 
 
+@dataclass
+class _Entry(Generic[T]):
+    item: T
+    done: bool = False
+    result: Any = None
+    error: BaseException | None = None
+
+
 class _Flow(Generic[T]):
+    """The state that a stream's threads share. One condition guards all of it."""
+
     def __init__(
         self, function: Callable[[T], Any], items: Iterator[T], max_in_flight: int, ordered: bool
     ) -> None:
         self._function, self._items, self._ordered = function, items, ordered
-        self._room = threading.Semaphore(max_in_flight)
-        self._workers = ThreadPoolExecutor(max_in_flight, "flowengine-stream")
+        self._changed = threading.Condition()
         self._cancellation = Cancellation()
-        # Entries for the consumer. The last is None, or the exception that ended the items.
-        self._entries: queue.SimpleQueue[tuple[T, Future[Any]] | BaseException | None] = (
-            queue.SimpleQueue()
-        )
+        self._entries: deque[_Entry[T]] = deque()  # in the order in which they will be taken
+        self._room = max_in_flight
+        self._running = 0
+        self._started = self._stopped = False
+        self._ending: BaseException | None = None  # what the items ended with
 
-    def results(self, return_exceptions: bool) -> Generator[tuple[T, Any], None, None]:
-        context = contextvars.copy_context()
-        context.run(_enclosing.set, self._cancellation)
-        # The feeder is never joined: it may be blocked inside the caller's iterator.
-        threading.Thread(
-            target=context.run, args=[self._feed], name="flowengine-feed", daemon=True
-        ).start()
-        try:
-            while True:
-                with within_stream(self._cancellation):
-                    entry = self._entries.get()
-                    if entry is None:
-                        return
-                    if isinstance(entry, BaseException):
-                        raise entry
-                    item, future = entry
-                    error = future.exception()
-                yield (
-                    item,
-                    error
-                    if return_exceptions and isinstance(error, Exception)
-                    else future.result(),
-                )
-                self._room.release()
-        finally:
-            self._cancellation.cancel()
-            self._room.release()
-            self._workers.shutdown(cancel_futures=True)
+    def take(self) -> _Entry[T]:
+        """The next finished entry. Asking for it gives back the room that the last one held."""
+        waiting = Cancellation()
+        with within_stream(waiting), waiting.listening(self.stop), self._changed:
+            if self._started:
+                self._room += 1
+                self._changed.notify_all()
+            else:
+                self._started = True
+                # The feeder is never waited for: it may be blocked inside the caller's iterator.
+                feed = partial(contextvars.copy_context().run, self._feed)
+                threading.Thread(target=feed, name="flowengine-feed", daemon=True).start()
+            self._changed.wait_for(self._has_news)
+            waiting.check()
+            if self._stopped:
+                raise StopIteration
+            if self._entries:
+                return self._entries.popleft()
+            assert self._ending is not None
+            raise self._ending
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+        self._cancellation.cancel()
+
+    def wait(self) -> None:
+        if _enclosing.get() is not self._cancellation:  # the function cannot wait for itself
+            with self._changed:
+                self._changed.wait_for(lambda: not self._running)
+
+    def _has_news(self) -> bool:
+        if self._stopped or self._entries:
+            return self._stopped or self._entries[0].done
+        return self._ending is not None and not self._running
 
     def _feed(self) -> None:
-        ending = None
         try:
-            self._room.acquire()
-            for item in self._items:
-                self._start(item)
-                self._room.acquire()
-                self._cancellation.check()
+            while self._claim_room():
+                self._start(_Entry(next(self._items)))
         except BaseException as error:
-            ending = error
-        self._workers.shutdown()
-        self._entries.put(ending)
+            with self._changed:
+                self._ending = error
+                self._changed.notify_all()
 
-    def _start(self, item: T) -> None:
-        future = self._workers.submit(contextvars.copy_context().run, self._function, item)
-        if self._ordered:
-            self._entries.put((item, future))
-        else:
-            future.add_done_callback(lambda done: self._entries.put((item, done)))
+    def _claim_room(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._room or self._stopped)
+            self._room -= 1
+            return not self._stopped
+
+    def _start(self, entry: _Entry[T]) -> None:
+        with self._changed:
+            if self._stopped:
+                return
+            # These are cached daemon threads, so an abandoned stream does not hold up the exit.
+            work = partial(contextvars.copy_context().run, self._work, entry)
+            trio.lowlevel.start_thread_soon(
+                work, lambda _: self._finish(entry), "flowengine-stream"
+            )
+            self._running += 1
+            if self._ordered:
+                self._entries.append(entry)
+
+    def _work(self, entry: _Entry[T]) -> None:
+        _enclosing.set(self._cancellation)
+        try:
+            entry.result = self._function(entry.item)
+        except StopIteration as error:  # which would look like the end of the stream
+            entry.error = RuntimeError("the stream's function raised StopIteration")
+            entry.error.__cause__ = error
+        except BaseException as error:
+            entry.error = error
+
+    def _finish(self, entry: _Entry[T]) -> None:
+        with self._changed:
+            entry.done = True
+            self._running -= 1
+            if not self._ordered:
+                self._entries.append(entry)
+            self._changed.notify_all()

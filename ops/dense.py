@@ -1,4 +1,7 @@
-"""Convolution and matrix multiplication."""
+"""Convolution and matrix multiplication.
+
+Both also take 8-bit operands. Those have their `zero_points` subtracted, and sum to int32.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +10,16 @@ import numpy as np
 
 from flowengine.ops.elementwise import EpilogueOp
 from flowengine.ops.sizes import Dim, product
-from flowengine.ops.types import Array, TensorType, broadcast_dims, may_equal, require
+from flowengine.ops.types import (
+    INT32,
+    Array,
+    DType,
+    TensorType,
+    broadcast_dims,
+    is_byte,
+    may_equal,
+    require,
+)
 from flowengine.ops.window import Window
 
 
@@ -21,11 +33,13 @@ class Conv(EpilogueOp):
     arity = 3
     window: Window
     groups: int
+    zero_points: tuple[int, int] = (0, 0)
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         x, weights, bias = inputs
         spatial = self.window.output_dims(x.dims)
-        require(x.dtype.kind == "f", f"convolution is not defined for {x.dtype}")
+        dtype = _sum_dtype(x, weights)
+        require(bias.dtype == dtype, f"the bias must be {dtype}, got {bias.dtype}")
         require(
             weights.dims[1:-1] == self.window.kernel, "the weights do not match the kernel size"
         )
@@ -39,10 +53,10 @@ class Conv(EpilogueOp):
             f"the weights expect {depth * self.groups} channels, got {x.dims[-1]}",
         )
         require(bias.dims == (filters,), f"the bias must have {filters} elements, got {bias}")
-        return x.with_dims((x.dims[0], *spatial, filters))
+        return TensorType(dtype, (x.dims[0], *spatial, filters))
 
     def evaluate_core(self, inputs: Sequence[Array]) -> Array:
-        x, weights, bias = map(widened, inputs)
+        x, weights, bias = map(widened, inputs, (*self.zero_points, 0))
         filters, depth = weights.shape[0], weights.shape[-1]
         total = bias
         for tap, cells in self.window.taps(x, 0):
@@ -62,6 +76,7 @@ class MatMul(EpilogueOp):
     """(..., M, K) times (..., K, N), with the leading axes broadcast."""
 
     arity = 2
+    zero_points: tuple[int, int] = (0, 0)
 
     @property
     def name(self) -> str:
@@ -71,15 +86,27 @@ class MatMul(EpilogueOp):
         a, b = inputs
         fits = min(a.rank, b.rank) >= 2 and may_equal(a.dims[-1], b.dims[-2])
         require(fits, f"cannot multiply {a} by {b}")
-        return a.with_dims((*broadcast_dims([a.dims[:-2], b.dims[:-2]]), a.dims[-2], b.dims[-1]))
+        batch = broadcast_dims([a.dims[:-2], b.dims[:-2]])
+        return TensorType(_sum_dtype(a, b), (*batch, a.dims[-2], b.dims[-1]))
 
     def evaluate_core(self, inputs: Sequence[Array]) -> Array:
-        return widened(inputs[0]) @ widened(inputs[1])
+        a, b = map(widened, inputs, self.zero_points)
+        return a @ b
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return 2 * outputs[0].size * inputs[0].dims[-1]
 
 
-def widened(x: Array) -> Array:
-    """`x` in the type in which its sums are accumulated."""
+def _sum_dtype(a: TensorType, b: TensorType) -> DType:
+    if is_byte(a.dtype) and is_byte(b.dtype):
+        return INT32
+    require(a.dtype == b.dtype, f"operands must have one dtype, got {a.dtype} and {b.dtype}")
+    require(a.dtype.kind in "fiu", f"products are not defined for {a.dtype}")
+    return a.dtype
+
+
+def widened(x: Array, zero_point: int = 0) -> Array:
+    """`x` in a type in which its sums can be taken. Sums of bytes are exact in float64."""
+    if is_byte(x.dtype):
+        return x.astype(np.float64) - zero_point
     return x.astype(np.float32) if x.dtype == np.float16 else x

@@ -48,15 +48,15 @@ class EpilogueOp(Op):
     def evaluate_core(self, inputs: Sequence[Array]) -> Array: ...
 
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
-        dtypes = {str(tensor.dtype) for tensor in inputs[: self.arity]}
-        require(len(dtypes) == 1, f"operands must have one dtype, got {sorted(dtypes)}")
         core = self.infer_core(inputs[: self.arity])
         if self.epilogue is None:
             return [core]
         return [_result_type(self.epilogue, [core, *inputs[self.arity :]])]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        core = self.evaluate_core(inputs[: self.arity]).astype(inputs[0].dtype, copy=False)
+        own = inputs[: self.arity]
+        dtype = self.infer_core([TensorType(array.dtype, array.shape) for array in own]).dtype
+        core = self.evaluate_core(own).astype(dtype, copy=False)
         if self.epilogue is None:
             return [core]
         return [self.epilogue.evaluate([core, *inputs[self.arity :]])]

@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from flowengine.ops.scalar import FUNCTIONS, result_dtype
-from flowengine.ops.types import Array, DType
+from flowengine.ops.types import COMPUTE_DTYPES, NARROW_DTYPES, Array, DType
 
 T = TypeVar("T")
 
@@ -70,6 +70,26 @@ class Formula:
     @property
     def functions(self) -> list[str]:
         return [step.function for step in self.steps if isinstance(step, Step)]
+
+    @property
+    def plain_function(self) -> str | None:
+        """The function's name, if the formula is just one call on its inputs in order."""
+        match self.steps:
+            case (Step(function, operands),) if operands == tuple(range(len(self.inputs))):
+                return function
+        return None
+
+    @property
+    def unusual_dtypes(self) -> set[DType]:
+        """Those in it that kernels cannot hold, or cannot do its arithmetic in."""
+        dtypes = self.dtypes
+        computed = {
+            dtypes[position]
+            for step in self.steps
+            if isinstance(step, Step) and step.function not in ("cast", "where")
+            for position in step.operands
+        }
+        return (computed | set(dtypes) - set(NARROW_DTYPES)) - set(COMPUTE_DTYPES)
 
     def run(self, interpreter: Interpreter[T], inputs: Sequence[T]) -> T:
         results = list(inputs)

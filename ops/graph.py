@@ -6,10 +6,12 @@ and leaves the old one as it was.
 
 from __future__ import annotations
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import networkx as nx
 import numpy as np
@@ -18,7 +20,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from flowengine.ops.errors import FlowError, InputError, ModelError
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp, Op
-from flowengine.ops.sizes import Dim, Size, Sizes
+from flowengine.ops.quant import Quant
+from flowengine.ops.sizes import Dim, Sizes
 from flowengine.ops.types import Array, DType, TensorType, require
 
 
@@ -38,6 +41,10 @@ class Value:
     @property
     def dtype(self) -> DType:
         return self.type.dtype
+
+    @property
+    def quant(self) -> Quant | None:
+        return self.type.quant
 
     @property
     def storage(self) -> Value:
@@ -93,13 +100,19 @@ class Workload:
         return f"<{self.op.name} {self.name!r}>"
 
 
-class Graph:
-    """A network: named inputs and outputs, and the workloads between them."""
+V = TypeVar("V", bound=Value)
+
+
+class BaseGraph(ABC, Generic[V]):
+    """A network: named inputs and outputs, and the workloads between them.
+
+    `V` is the class of its values.
+    """
 
     def __init__(self) -> None:
-        self.inputs: dict[str, Value] = {}
-        self.outputs: dict[str, Value] = {}
-        self.tensors: dict[str, Value] = {}  # by their names in the source model
+        self.inputs: dict[str, V] = {}
+        self.outputs: dict[str, V] = {}
+        self.tensors: dict[str, V] = {}  # by their names in the source model
         self.node_names: list[str] = []  # the source model's, even of nodes that need no workload
         self._workloads: dict[str, Workload] = {}
         self._repeats: dict[str, int] = {}
@@ -126,20 +139,28 @@ class Graph:
         definers = [self._definers.get(name) for name in sorted(workload.op.size_names)]
         return [needed for needed in producers + definers if needed is not None]
 
-    def input(self, name: str, shape: Iterable[Any], dtype: DTypeLike = "float32") -> Value:
+    def input(
+        self,
+        name: str,
+        shape: Iterable[Any],
+        dtype: DTypeLike = "float32",
+        *,
+        quant: Quant | None = None,
+    ) -> V:
         """Declares an input. Each axis is an integer, or the name of a size that varies."""
         require(name not in self.inputs, f"there are two inputs named {name!r}")
-        dims = tuple(Size.named(d) if isinstance(d, str) else _extent(d) for d in shape)
-        value = self.inputs[name] = self.tensors[name] = Value(
-            name, TensorType(np.dtype(dtype), dims)
-        )
+        value = self._new_value(name, TensorType.of(shape, dtype, quant))
+        self.inputs[name] = self.tensors[name] = value
         return value
 
-    def constant(self, data: ArrayLike, *, name: str = "constant") -> Value:
+    def constant(self, data: ArrayLike, *, quant: Quant | None = None, name: str = "constant") -> V:
+        """A constant that shares the array's memory."""
         array = np.asarray(data)
-        return Value(name, TensorType(array.dtype, array.shape), array)
+        value = self._new_value(name, TensorType.of(array.shape, array.dtype, quant))
+        value.data = array.astype(value.dtype, copy=False)
+        return value
 
-    def output(self, name: str, value: Value) -> None:
+    def output(self, name: str, value: V) -> None:
         require(name not in self.outputs, f"there are two outputs named {name!r}")
         self.outputs[name] = self.tensors[name] = value
 
@@ -164,23 +185,29 @@ class Graph:
         first = len(self._definers)
         return tuple(f"{owner}:{number}" for number in range(first, first + count))
 
+    @abstractmethod
+    def _new_value(self, name: str, tensor: TensorType) -> V: ...
+
     def _append(self, workload: Workload, types: Sequence[TensorType]) -> Workload:
         name = workload.name = workload.stem
         while workload.name in self._workloads:
             self._repeats[name] = self._repeats.get(name, 1) + 1
             workload.name = f"{name}#{self._repeats[name]}"
         workload.sources = workload.sources or (name,)
-        workload.outputs = tuple(Value(workload.name, t, producer=workload) for t in types)
+        workload.outputs = tuple(self._new_value(workload.name, tensor) for tensor in types)
+        for value in workload.outputs:
+            value.producer = workload
         self._workloads[workload.name] = workload
         if isinstance(workload.op, DeferredOp):
             self._definers.update(dict.fromkeys(workload.op.defines, workload))
         return workload
 
 
-def _extent(dim: Any) -> int:
-    if not isinstance(dim, int | np.integer) or dim < 0:
-        raise ModelError(f"an axis must be a non-negative integer or a name, got {dim!r}")
-    return int(dim)
+class Graph(BaseGraph[Value]):
+    """The graph that passes and schedulers work on."""
+
+    def _new_value(self, name: str, tensor: TensorType) -> Value:
+        return Value(name, tensor)
 
 
 def _infer(op: Op, inputs: Sequence[TensorType]) -> list[TensorType]:
@@ -188,4 +215,6 @@ def _infer(op: Op, inputs: Sequence[TensorType]) -> list[TensorType]:
     for tensor in outputs:
         if any(isinstance(dim, int) and dim < 0 for dim in tensor.dims):
             raise ModelError(f"the result would have a negative extent: {tensor}")
+        if math.prod(dim for dim in tensor.dims if isinstance(dim, int) and dim) >= 2**59:
+            raise ModelError(f"the result would be too large to address: {tensor}")
     return outputs

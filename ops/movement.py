@@ -1,14 +1,14 @@
 """Ops that move or select elements without changing them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from flowengine.ops.errors import InputError
 from flowengine.ops.op import Op
-from flowengine.ops.sizes import Dims, evaluate, product
+from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, maximum, minimum, product
 from flowengine.ops.types import (
     Array,
     TensorType,
@@ -20,6 +20,30 @@ from flowengine.ops.types import (
 from flowengine.ops.window import Padding, pad_array, require_padding
 
 T = TypeVar("T")
+Cut: TypeAlias = tuple[Dim, int, Dim]  # start, step and count
+
+FAR = 2**31 - 1  # as a slice's bound, this or more means "to the end", as exporters write it
+
+
+def cut_of(extent: Dim, first: Dim, last: Dim, step: int, lowest_start: int = 0) -> Cut:
+    """What `first:last:step` selects. Backwards, a start is clamped to `lowest_start`."""
+    require(step != 0, "a step must not be 0")
+    if step > 0:
+        start = _position(first, extent, 0, extent)
+        distance = _position(last, extent, 0, extent) - start
+    else:
+        start = _position(first, extent, lowest_start, extent - 1)
+        distance = start - _position(last, extent, -1, extent - 1)
+    step = max(-FAR, min(step, FAR))
+    return start, step, ceil_div(maximum(distance, 0), abs(step))
+
+
+def _position(index: Dim, extent: Dim, low: int, high: Dim) -> Dim:
+    """A slice bound, counted from the end if negative, and clamped."""
+    if isinstance(index, int) and abs(index) >= FAR:
+        return high if index > 0 else minimum(low, high)
+    is_negative = minimum(maximum(-index, 0), 1)
+    return minimum(maximum(index + extent * is_negative, low), high)
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -87,8 +111,23 @@ class Slice(Op):
     steps: tuple[int, ...]
     counts: Dims
 
+    @staticmethod
+    def of(dims: Dims, cuts: Mapping[int, Cut]) -> "Slice":
+        """Cuts some axes, and keeps the others whole."""
+        every = [cuts.get(axis, (0, 1, dim)) for axis, dim in enumerate(dims)]
+        return Slice(*zip(*every, strict=True)) if every else Slice((), (), ())
+
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
-        return [inputs[0].with_dims(self.counts)]
+        [x] = inputs
+        for dim, start, step, count in zip(
+            x.dims, self.starts, self.steps, self.counts, strict=True
+        ):
+            if isinstance(count, int) and count > 0:
+                ends = (start, start + (count - 1) * step)
+                margins = [margin for end in ends for margin in (end, dim - 1 - end)]
+                fits = all(margin >= 0 for margin in margins if isinstance(margin, int))
+                require(fits, f"{count} elements from position {start} do not fit an axis of {dim}")
+        return [x.with_dims(self.counts)]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         [x] = inputs

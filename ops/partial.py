@@ -14,6 +14,7 @@ from flowengine.ops import sizes
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.errors import InputError, ModelError
 from flowengine.ops.graph import Value, Workload
+from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.shapes import Shape
@@ -22,30 +23,46 @@ from flowengine.ops.types import INT32, INT64, Array
 
 # Shape arithmetic works on a few numbers. Anything larger is data, and is left to the devices.
 _MAX_SYMBOLIC_ELEMENTS = 64
-# Folding may not turn small constants into a larger one than this: it would cost more in memory
-# than it saves in time.
-_MAX_GROWTH_BYTES = 1 << 20
+# Folding may not add more elements than this: it would cost more in memory than it saves in time.
+_MAX_GROWTH = 1 << 18
 
 
-def _equal(a: Dim, b: Dim) -> bool | None:
-    if a == b:
-        return True
-    return False if never_negative(a - b - 1) or never_negative(b - a - 1) else None
+class _ShapeArithmetic:
+    """Scalar functions on named sizes. Each gives None where it cannot tell."""
 
+    def __init__(self) -> None:
+        self.extents: set[Dim] = set()  # of real tensors: never negative, whatever their form
+        self.functions: dict[str | None, Callable[..., Any]] = {
+            "add": operator.add,
+            "sub": operator.sub,
+            "mul": operator.mul,
+            "neg": operator.neg,
+            "div": self._divide,
+            "min": sizes.minimum,
+            "max": sizes.maximum,
+            "equal": self._equal,
+            "where": lambda condition, a, b: a if condition else b,
+            "cast": lambda a: a,
+        }
 
-# Each gives None where the answer depends on the sizes.
-_SYMBOLIC: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "div": lambda a, b: a // b if b and never_negative(a) and never_negative(b) else None,
-    "min": sizes.minimum,
-    "max": sizes.maximum,
-    "equal": _equal,
-    "where": lambda condition, a, b: a if condition else b,
-    "cast": lambda a: a,
-}
+    def _is_natural(self, dim: Dim) -> bool:
+        return dim in self.extents or never_negative(dim)
+
+    def _divide(self, a: Dim, b: Dim) -> "Dim | None":
+        """Towards zero."""
+        if not b or not self._is_natural(b):
+            return None
+        return (
+            a // b if self._is_natural(a) else sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
+        )
+
+    def _equal(self, a: Dim, b: Dim) -> bool | None:
+        for low, high in ((a, b), (b, a)):
+            if never_negative(high - low - 1) or (
+                self._is_natural(high) and never_negative(-low - 1)
+            ):
+                return False
+        return True if a == b else None
 
 
 class PartialEvaluator:
@@ -53,6 +70,7 @@ class PartialEvaluator:
 
     def __init__(self) -> None:
         self._known: dict[Value, Array | None] = {}
+        self._arithmetic = _ShapeArithmetic()
 
     def known(self, value: Value) -> Array | None:
         """The value's contents, with dtype object if they involve named sizes, or else None."""
@@ -67,38 +85,47 @@ class PartialEvaluator:
             elif missing := [v for v in workload.inputs if v not in self._known]:
                 pending += [current, *missing]
             else:
-                results = _evaluate(workload, [self._known[v] for v in workload.inputs])
+                results = _evaluate(
+                    workload, [self._known[v] for v in workload.inputs], self._arithmetic
+                )
                 for index, output in enumerate(workload.outputs):
                     self._known[output] = results[index] if results else None
         return self._known[value]
 
 
-def _evaluate(workload: Workload, known: Sequence[Array | None]) -> list[Array] | None:
+def _evaluate(
+    workload: Workload, known: Sequence[Array | None], arithmetic: _ShapeArithmetic
+) -> list[Array] | None:
     op = workload.op
     inputs = [array for array in known if array is not None]
     if len(inputs) < len(known) or isinstance(op, DeferredOp):
         return None
+    if isinstance(op, HostFunction) and not op.is_pure:
+        return None
     if isinstance(op, Shape):
+        arithmetic.extents.update(dim for dim in op.dims if isinstance(dim, Size))
         return [_settled(np.array(op.dims, object), workload.outputs[0])]
     if op.size_names or not all(value.type.is_static for value in workload.outputs):
         return None
     try:
         if any(array.dtype == object for array in inputs):
-            return _evaluate_symbolic(workload, inputs)
-        produced = sum(sizes.evaluate(value.type.nbytes, {}) for value in workload.outputs)
-        if produced > sum(array.nbytes for array in inputs) + _MAX_GROWTH_BYTES:
+            return _evaluate_symbolic(workload, inputs, arithmetic)
+        produced = sum(sizes.evaluate(value.type.size, {}) for value in workload.outputs)
+        if produced > sum(array.size for array in inputs) + _MAX_GROWTH:
             return None
         return workload.evaluate(inputs, {})
     except InputError as error:
         raise ModelError(f"a constant is invalid: {error}") from None
 
 
-def _evaluate_symbolic(workload: Workload, inputs: list[Array]) -> list[Array] | None:
+def _evaluate_symbolic(
+    workload: Workload, inputs: list[Array], arithmetic: _ShapeArithmetic
+) -> list[Array] | None:
     op, output = workload.op, workload.outputs[0]
     if sizes.evaluate(output.type.size, {}) > _MAX_SYMBOLIC_ELEMENTS:
         return None
     if isinstance(op, Elementwise):
-        function = _SYMBOLIC.get(op.name) if len(op.formula.steps) == 1 else None
+        function = arithmetic.functions.get(op.formula.plain_function)
         if function is None or not (output.dtype in (INT32, INT64) or op.name == "equal"):
             return None
         result = np.asarray(np.frompyfunc(function, len(inputs), 1)(*inputs), object)

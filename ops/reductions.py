@@ -11,16 +11,16 @@ from flowengine.ops.dense import widened
 from flowengine.ops.elementwise import EpilogueOp
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim, product
-from flowengine.ops.types import Array, DType, TensorType, require
+from flowengine.ops.types import FLOAT32, Array, DType, TensorType, is_byte, require
 from flowengine.ops.window import Padding, Window, pad_array
 
-Reduction = Literal["sum", "mean", "max", "min"]
+Reduction = Literal["sum", "mean", "product", "max", "min"]
 
 
 def identity_of(kind: Reduction, dtype: DType) -> float:
     """The element that leaves a reduction's result as it is."""
-    if kind in ("sum", "mean"):
-        return 0
+    if kind not in ("max", "min"):
+        return int(kind == "product")
     if dtype.kind == "f":
         return -np.inf if kind == "max" else np.inf
     return int(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max)
@@ -48,7 +48,8 @@ class Reduce(Op):
             extreme = np.max if self.kind == "max" else np.min
             start = identity_of(self.kind, x.dtype)
             return [np.asarray(extreme(x, self.axes, keepdims=True, initial=start))]
-        total = x.sum(self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
+        combine = np.prod if self.kind == "product" else np.sum
+        total = combine(x, self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
         if self.kind == "mean":
             total = total / np.prod([x.shape[axis] for axis in self.axes])
         return [np.asarray(total).astype(x.dtype)]
@@ -61,32 +62,35 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
-class Pool(Op):
-    """Channels-last pooling. A mean's divisor counts real cells and the `counted` padding."""
+class Pool(EpilogueOp):
+    """Channels-last pooling. A mean's divisor counts real cells and the `counted` padding.
 
+    The mean of 8-bit codes is their integer sum, less `zero_point` for each, divided in float32.
+    """
+
+    arity = 1
     kind: Literal["max", "mean"]
     window: Window
     counted: Padding
+    zero_point: int = 0
 
     @property
     def name(self) -> str:
         return f"{self.kind}_pool"
 
-    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+    def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         [x] = inputs
-        kinds = "fiu" if self.kind == "max" else "f"
+        kinds = "fiu" if self.kind == "max" or is_byte(x.dtype) else "f"
         require(x.dtype.kind in kinds, f"{self.name} is not defined for {x.dtype}")
-        spatial = self.window.output_dims(x.dims)
-        return [x.with_dims((x.dims[0], *spatial, x.dims[-1]))]
+        dtype = FLOAT32 if self.kind == "mean" and is_byte(x.dtype) else x.dtype
+        return TensorType(dtype, (x.dims[0], *self.window.output_dims(x.dims), x.dims[-1]))
 
-    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+    def evaluate_core(self, inputs: Sequence[Array]) -> Array:
         [x] = inputs
-        taps = self.window.taps(widened(x), identity_of(self.kind, x.dtype))
+        taps = self.window.taps(widened(x, self.zero_point), identity_of(self.kind, x.dtype))
         combine = np.maximum if self.kind == "max" else np.add
         result = functools.reduce(combine, (cells for _, cells in taps))
-        if self.kind == "mean":
-            result = result / self._divisors(x.shape[1:-1])
-        return [result.astype(x.dtype)]
+        return result / self._divisors(x.shape[1:-1]) if self.kind == "mean" else result
 
     def _divisors(self, spatial: Sequence[int]) -> Array:
         ones = pad_array(np.ones(spatial), self.counted, 1)[None, ..., None]

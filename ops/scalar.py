@@ -44,6 +44,8 @@ FUNCTIONS = {
     "ceil": Function(np.ceil, 1, _FLOAT),
     "exp": Function(np.exp, 1, _FLOAT),
     "log": Function(np.log, 1, _FLOAT),
+    "sin": Function(np.sin, 1, _FLOAT),
+    "cos": Function(np.cos, 1, _FLOAT),
     "tanh": Function(np.tanh, 1, _FLOAT),
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), 1, _FLOAT),
     "erf": Function(_erf, 1, _FLOAT),

@@ -7,7 +7,7 @@ import numpy as np
 
 from flowengine.ops.op import DeferredOp, Op
 from flowengine.ops.sizes import Dim, Dims, evaluate, product
-from flowengine.ops.types import INT64, Array, TensorType, format_shape, may_equal, require
+from flowengine.ops.types import INT32, INT64, Array, TensorType, format_shape, may_equal, require
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,19 @@ class Shape(Op):
 
 
 @dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, 2 and so on, as an int32 vector. It has no inputs."""
+
+    count: Dim
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [TensorType(INT32, (self.count,))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return [np.arange(evaluate(self.count, {}), dtype=INT32)]
+
+
+@dataclass(frozen=True)
 class ResolveShape(DeferredOp):
     """Reads a Reshape's target from data, and names the extents that it gives to `source`."""
 
@@ -32,7 +45,8 @@ class ResolveShape(DeferredOp):
 
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
         expected = TensorType(INT64, (len(self.defines),))
-        require(inputs[0] == expected, f"a shape must be a vector of int64, got {inputs[0]}")
+        fits = inputs[0].dtype.kind == "i" and inputs[0].dims == expected.dims
+        require(fits, f"a shape must be a vector of integers, got {inputs[0]}")
         return [expected]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:

@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from flowengine.ops import sizes
-from flowengine.ops.errors import ModelError
+from flowengine.ops.errors import InputError, ModelError
+from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import Dim, Dims, Size, Sizes
 
 Array: TypeAlias = NDArray[Any]
@@ -22,13 +23,42 @@ INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT32: DType = np.dtype("float32")
 
+# Kernels compute in the first group. The second they only load, store and convert.
+COMPUTE_DTYPES = (FLOAT32, INT32, INT64, BOOL)
+NARROW_DTYPES = tuple(map(np.dtype, ("float16", "int16", "int8", "uint8")))
+
+
+def compute_dtype(dtype: DType) -> DType:
+    """The dtype to which a narrow one is widened for arithmetic."""
+    return dtype if dtype not in NARROW_DTYPES else FLOAT32 if dtype.kind == "f" else INT32
+
+
+def is_byte(dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize == 1
+
 
 @dataclass(frozen=True)
 class TensorType:
-    """The element type and shape of a tensor."""
+    """The element type, shape and quantization of a tensor.
+
+    Ops see only codes. Layers read `quant`, put its numbers into the ops, and label the results.
+    """
 
     dtype: DType
     dims: Dims
+    quant: Quant | None = None
+
+    @staticmethod
+    def of(
+        shape: Iterable[Any], dtype: DTypeLike = "float32", quant: Quant | None = None
+    ) -> TensorType:
+        """Each axis is an integer, or the name of a size that varies."""
+        try:
+            element = np.dtype(dtype).newbyteorder("=")
+        except TypeError:
+            raise ModelError(f"{dtype!r} is not a dtype") from None
+        require(element.kind in "biufc", f"a tensor must hold numbers, got {element}")
+        return TensorType(element, tuple(map(_dim, shape))).with_quant(quant)
 
     @cached_property
     def shape(self) -> tuple[int | str, ...]:
@@ -55,10 +85,41 @@ class TensorType:
         return tuple(sizes.evaluate(dim, known) for dim in self.dims)
 
     def with_dims(self, dims: Iterable[Dim]) -> TensorType:
+        """The same dtype, without quantization."""
         return TensorType(self.dtype, tuple(dims))
 
+    def with_quant(self, quant: Quant | None) -> TensorType:
+        require(quant is None or isinstance(quant, Quant), f"quant must be a Quant, got {quant!r}")
+        return TensorType(self.dtype, self.dims, quant and quant.fitted(self.dtype, self.dims))
+
+    def quantize(self, floats: ArrayLike) -> Array:
+        """The nearest codes, with ties away from zero. What is out of range saturates."""
+        quant, limits = self._quant(), np.iinfo(self.dtype)
+        steps = np.asarray(np.asarray(floats, FLOAT32) / quant.scales(self.rank), np.float64)
+        if np.isnan(steps).any():
+            raise InputError("NaN has no quantized code")
+        codes = np.trunc(steps + np.copysign(0.5, steps)) + quant.zero_point
+        return np.asarray(np.clip(codes, limits.min, limits.max), self.dtype)
+
+    def dequantize(self, codes: ArrayLike) -> Array:
+        quant = self._quant()
+        return np.asarray((np.asarray(codes, FLOAT32) - quant.zero_point) * quant.scales(self.rank))
+
+    def _quant(self) -> Quant:
+        if self.quant is None:
+            raise InputError(f"{self} is not quantized")
+        return self.quant
+
     def __repr__(self) -> str:
-        return f"{self.dtype}{format_shape(self.dims)}"
+        return f"{self.dtype}{format_shape(self.dims)}" + (f" {self.quant}" if self.quant else "")
+
+
+def _dim(axis: object) -> Dim:
+    if isinstance(axis, str | Size):
+        return Size.named(axis) if isinstance(axis, str) else axis
+    if not isinstance(axis, int | np.integer) or axis < 0:
+        raise ModelError(f"an axis must be a non-negative integer or a name, got {axis!r}")
+    return int(axis)
 
 
 def format_shape(dims: Iterable[Dim | str]) -> str:
@@ -68,6 +129,12 @@ def format_shape(dims: Iterable[Dim | str]) -> str:
 def require(condition: bool, problem: str) -> None:
     if not condition:
         raise ModelError(problem)
+
+
+def axis_in(axis: int, rank: int) -> int:
+    """The axis, counted from the front."""
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return int(axis) % rank
 
 
 def may_equal(a: Dim, b: Dim) -> bool:

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
-from flowengine.ops.sizes import Dim, Dims, evaluate
+from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, maximum, minimum
 from flowengine.ops.types import Array, format_shape, require
 
 Padding: TypeAlias = tuple[tuple[Dim, Dim], ...]
@@ -54,6 +54,33 @@ class Window:
                 )
             result.append(slack // stride + 1)
         return tuple(result)
+
+    def padded_same(self, spatial: Dims, extra_first: bool = False) -> "Window":
+        """Padded so that each output extent is the input's over the stride, rounded up."""
+        padding = []
+        for dim, reach, stride in zip(spatial, self.reach, self.strides, strict=True):
+            total = maximum((ceil_div(dim, stride) - 1) * stride + reach - dim, 0)
+            before = total - total // 2 if extra_first else total // 2
+            padding.append((before, total - before))
+        return replace(self, padding=tuple(padding))
+
+    def for_pooling(self, spatial: Dims, round_up: bool) -> "Window":
+        """With `round_up`, padded so that a partial last window counts if it has a real cell."""
+        padding = []
+        for dim, (before, after), reach, stride in zip(
+            spatial, self.padding, self.reach, self.strides, strict=True
+        ):
+            fits = all(pad < reach for pad in (before, after) if isinstance(pad, int))
+            require(fits, "padding must be smaller than the window")
+            last = minimum(
+                ceil_div(dim + before + after - reach, stride), (dim + before - 1) // stride
+            )
+            padding.append((before, maximum(last * stride + reach - dim - before, after)))
+        return replace(self, padding=tuple(padding)) if round_up else self
+
+    @property
+    def no_padding(self) -> Padding:
+        return ((0, 0),) * len(self.kernel)
 
     def taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each kernel position, with the input cell that it covers for every output."""

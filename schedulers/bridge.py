@@ -25,7 +25,7 @@ class Bridge:
         self._loop: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
 
     def run(self, request: Request) -> Outputs:
-        """Blocks. On Ctrl-C it stops the request, and waits for the devices to let go of it."""
+        """Blocks. If the wait is interrupted it stops the request, and waits for the devices."""
         future = self._submit(request)
         try:
             return future.result()

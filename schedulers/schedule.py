@@ -6,13 +6,20 @@ from collections.abc import Iterator, Mapping
 
 from flowengine.devices.device import Device, DiscreteDevice, Program
 from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.types import TensorType
 from flowengine.schedulers.arena import Arena, Slot, Use
 from flowengine.schedulers.placement import Placement
 from flowengine.schedulers.stages import Segment, Stage, Step, cut_into_stages, memory_of
 
 
 class Schedule:
-    def __init__(self, graph: Graph, placements: Mapping[Workload, Placement]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        placements: Mapping[Workload, Placement],
+        output_types: Mapping[str, TensorType],
+    ) -> None:
+        self.output_types = output_types  # as the model declares them: passes drop quantization
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.placements = placements
         self.stages = cut_into_stages(graph, placements)

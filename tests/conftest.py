@@ -25,7 +25,7 @@ def opencl():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
-def _open(request):
+def open_variant(request):
     """Besides each device as it is, `cpu-narrow` and `opencl-gpu` run other hardware's tilings."""
     name, _, variant = request.param.partition("-")
     if name == "opencl":
@@ -44,13 +44,13 @@ def _open(request):
 
 @pytest.fixture(scope="session", params=["reference", "cpu", "opencl"])
 def engine(request):
-    with _open(request) as engine:
+    with open_variant(request) as engine:
         yield engine
 
 
 @pytest.fixture(scope="session", params=["reference", "cpu", "cpu-narrow", "opencl", "opencl-gpu"])
 def any_tiling(request):
-    with _open(request) as engine:
+    with open_variant(request) as engine:
         yield engine
 
 

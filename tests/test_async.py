@@ -155,3 +155,20 @@ def test_asyncio_may_cancel_a_task_again_and_again():
 async def test_an_engine_must_be_opened():
     with pytest.raises(fe.ClosedError, match="async with"):
         await fe.AsyncEngine().load(b"")
+
+
+def test_an_item_that_asyncio_cancels_fails_alone():
+    async def work(number):
+        if number == 1:
+            raise asyncio.CancelledError
+        return number
+
+    async def main():
+        async with (
+            fe.AsyncEngine(["reference"]) as engine,
+            engine.stream(work, range(3), return_exceptions=True) as results,
+        ):
+            return [result async for _, result in results]
+
+    first, failure, last = asyncio.run(main())
+    assert (first, type(failure), last) == (0, fe.FlowError, 2)

@@ -20,7 +20,7 @@ def test_a_missing_file_or_a_folder(cpu, tmp_path):
 @pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", bytes(100), b"\xff" * 100])
 def test_a_file_that_is_no_model(cpu, tmp_path, content):
     (tmp_path / "model.onnx").write_bytes(content)
-    with pytest.raises(fe.ModelError, match=r"model\.onnx' is not an ONNX model"):
+    with pytest.raises(fe.ModelError, match=r"model\.onnx' is not an ONNX or TFLite model"):
         cpu.load(tmp_path / "model.onnx")
 
 

@@ -1,10 +1,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from flowengine.cli.app import main
 from tests.support import Net, assert_matches, chain, peer
@@ -31,7 +33,8 @@ def command(tmp_path, monkeypatch, capsys):
 def test_run_reads_npy_and_writes_npz(command):
     source, feed = chain()
     np.save("x.npy", feed["x"])
-    code, text = command("run one.onnx -i x.npy -o out.npz --devices cpu")
+    Path("link.npz").symlink_to("out.npz")
+    code, text = command("run one.onnx -i x.npy -o link.npz --devices cpu")
     assert code == 0 and "2 on cpu" in text and "random" not in text
     assert_matches(dict(np.load("out.npz")), peer(source, feed))
 
@@ -56,15 +59,19 @@ def test_run_makes_seeded_inputs_and_says_so(command):
     "line, words",
     [
         ("run absent.onnx", "No such file"),
-        ("run x.npy", "not an ONNX model"),
+        ("run x.npy", "not an ONNX or TFLite model"),
         ("run one.onnx -i absent.npy", "cannot read 'absent.npy'"),
-        ("run one.onnx -i one.onnx", "not a whole .npy or .npz"),
+        ("run one.onnx -i one.onnx", "is no NumPy file"),
+        ("run one.onnx -i x.npy --mean 3", "are for pictures"),
+        ("run one.onnx --std 0", "must not be 0"),
+        ("run one.onnx --labels absent.txt", "cannot read 'absent.txt'"),
         ("run one.onnx -i pickled.npy", "not a whole .npy or .npz"),
         ("run one.onnx -i x.npy", "must have dtype float32, got float64"),
         ("run one.onnx -i x.npy -i x.npy", "given twice"),
         ("run two.onnx -i x.npy", "as NAME=FILE"),
         ("run two.onnx -i c=x.npy", "no input 'c'"),
         ("run one.onnx --shape 3by4", "a shape must look like"),
+        ("run one.onnx --shape 99999999999999x16", "does not fit in memory"),
         ("run one.onnx --devices tpu", "unknown device 'tpu'"),
         ("run one.onnx -o absent/out.npz", "cannot write"),
     ],
@@ -100,3 +107,54 @@ def test_without_an_opencl_driver(command, tmp_path):
     assert refused.returncode == 1 and "Traceback" not in refused.stderr
     assert "pyopencl[pocl]" in refused.stderr and "pocl-opencl-icd" in refused.stderr
     assert "no OpenCL device was found" in run("devices").stdout
+
+
+@pytest.mark.parametrize(
+    "shape, dtype, options, expected",
+    [
+        ([1, 3, 2, 2], "float32", "--mean 5,0,0 --std 10", [25, 5.1, 0]),
+        ([1, ("h", 1), ("w", 1), 3], "float32", "", [1, -0.6, -1]),
+        ([1, 2, 2, 3], "uint8", "", [255, 51, 0]),
+        ([1, 2, 2, 3], "int8", "", [127, -77, -128]),
+    ],
+)
+def test_run_takes_a_picture(command, shape, dtype, options, expected):
+    Image.new("RGBA", (7, 5), (255, 51, 0, 255)).save("picture", "PNG")
+    net = Net()
+    onnx.save(net.model(net.Identity(net.input(shape, dtype), name="y")), "model.onnx")
+    assert command(f"run model.onnx -i picture -o out.npz {options}")[0] == 0
+    result = np.load("out.npz")["y:0"]
+    pixels = result.transpose(0, 2, 3, 1) if shape[1] == 3 else result
+    assert pixels.shape == ((1, 2, 2, 3) if shape[2] == 2 else (1, 5, 7, 3))
+    np.testing.assert_allclose(pixels, np.broadcast_to(expected, pixels.shape), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "zero\ncafé\ntwo\n",
+        "\ufeffzero\r\ncafé\r\ntwo\r\n\r\n",
+        "café\ntwo",
+        "none\nzero\ncafé\ntwo",
+    ],
+)
+def test_run_names_the_top_classes(command, text):
+    Path("labels.txt").write_bytes(text.encode())
+    net = Net()
+    onnx.save(net.model(net.Neg(net.input([1, 3]))), "model.onnx")
+    np.save("x.npy", np.float32([[3, 1, 2]]))
+    code, printed = command("run model.onnx -i x.npy --labels labels.txt")
+    assert code == 0
+    assert [line.split() for line in printed.splitlines()[-3:-1]] == [
+        ["1", "-1", "café"],
+        ["2", "-2", "two"],
+    ]
+    assert "each of the" in command("run one.onnx --labels labels.txt")[1]
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v1_025_224_f32", "mobilenet_v2_224_int8"])
+def test_run_sees_a_cat(command, model_folder, name):
+    Path("models").symlink_to(model_folder)
+    options = "-i models/pictures/chelsea.png --labels models/pictures/imagenet_labels.txt"
+    code, text = command(f"run models/{name}.tflite {options}")
+    assert code == 0 and text.splitlines()[-5].endswith("Egyptian cat")

@@ -2,8 +2,11 @@
 
 import gc
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -14,6 +17,25 @@ from tests.support import Net, assert_matches, chain, endless, is_computing, pee
 
 def engine_threads():
     return {t for t in threading.enumerate() if t.name in ("flowengine-cpu", "flowengine-trio")}
+
+
+@contextmanager
+def signal_handler(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def run_with_signal(engine, model, feed, number):
+    def send():
+        wait_until(lambda: is_computing(engine))
+        signal.pthread_kill(threading.main_thread().ident, number)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(send)
+        model.run(feed)
 
 
 def test_any_array_layout_gives_the_same_answer(engine):
@@ -108,15 +130,11 @@ class TestStopping:
         source, feed = endless()
         model = engine.load(source, pins=pins)
 
-        def interrupt():
-            wait_until(lambda: is_computing(engine))
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-        with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
-            pool.submit(interrupt)
-            model.run(feed)
-        signal.signal(signal.SIGINT, previous)
+        with (
+            signal_handler(signal.SIGINT, signal.default_int_handler),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            run_with_signal(engine, model, feed, signal.SIGINT)
         assert not is_computing(engine)
         assert model.run(feed["x"][:1])
 
@@ -138,7 +156,32 @@ class TestStopping:
         for _ in engine.stream(lambda x: x and model.run(x), [None, feed, feed], max_in_flight=3):
             wait_until(lambda: is_computing(engine))
             break
-        assert not is_computing(engine) and not engine._runtime._active
+        wait_until(lambda: not engine._runtime._active)
+        with engine.stream(lambda x: x and model.run(x), [None, feed]) as stream:
+            next(stream)
+            wait_until(lambda: is_computing(engine))
+        assert not is_computing(engine)
+
+    def test_ctrl_c_at_any_moment_leaves_the_engine_whole(self, engine, pins):
+        source, feed = chain()
+        model = engine.load(source, pins=pins)
+        with signal_handler(signal.SIGINT, signal.default_int_handler):
+            for delay in np.random.default_rng(0).uniform(0, 0.002, 300):
+                with signal_handler(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT)):
+                    with pytest.raises(KeyboardInterrupt):
+                        signal.setitimer(signal.ITIMER_REAL, 0.0001 + delay)
+                        while True:
+                            model.run(feed, timeout=np.float32(30))
+                    assert not is_computing(engine) and not engine._runtime._active
+
+    def test_a_signal_handler_may_close_the_engine(self, engine, pins):
+        source, feed = endless()
+        model = engine.load(source, pins=pins)
+        with (
+            signal_handler(signal.SIGUSR1, lambda *_: engine.close()),
+            pytest.raises(fe.ClosedError),
+        ):
+            run_with_signal(engine, model, feed, signal.SIGUSR1)
 
 
 def test_a_closed_model_refuses_and_others_go_on(cpu):
@@ -160,3 +203,24 @@ def test_an_engine_that_is_dropped_stops_its_threads():
     del model
     gc.collect()
     assert engine_threads() <= before
+
+
+def test_a_forked_child_is_refused_and_an_abandoned_stream_lets_the_process_exit():
+    script = """
+import os, flowengine as fe
+from tests.support import endless
+source, feed = endless()
+engine = fe.Engine(["cpu"])
+model = engine.load(source)
+if not os.fork():
+    try:
+        model.run(feed)
+    except fe.ClosedError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+stream = engine.stream(lambda x: x and model.run(x), [None, feed, feed])
+next(stream)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    assert "do not survive fork" in printed

@@ -188,6 +188,12 @@ def shape_arithmetic(net):
     yield net.ConstantOfShape(length, value=numpy_helper.from_array(np.array([7], "int32")))
     target = net.Concat([-1], length, axis=0)
     yield net.Expand(net.input([3, 1]), net.Where(net.Equal(target, -1), 1, target))
+    smaller = net.Slice(x, [1], [END], [1])
+    rest = net.Sub(
+        net.Shape(net.MaxPool(net.Transpose(smaller, perm=[0, 2, 1]), kernel_shape=[3])), 0
+    )
+    yield net.Slice(x, [0, 0, 0], net.Div(net.Sub(rest, [0, 7, 1]), 2))
+    yield net.Expand(1.0, net.Where(net.Equal(rest, -1), 1, rest))
 
 
 @family()
@@ -208,7 +214,7 @@ def older_opsets(net):
     yield net.Softmax(x)
     yield net.Clip(x, min=-0.5)
     yield net.Slice(x, starts=[1], ends=[3], axes=[2])
-    yield net.Pad(net.Dropout(x, ratio=0.3), pads=[0, 1, 0, 0, 0, 2], value=2.0)
+    yield net.Pad(net.Dropout(x, ratio=0.3, outputs=2)[0], pads=[0, 1, 0, 0, 0, 2], value=2.0)
     yield net.Squeeze(net.ReduceSum(net.Unsqueeze(x, axes=[1]), axes=[2]))
     yield from net.Split(x, axis=2, split=[1, 3], outputs=2)
 

@@ -53,7 +53,7 @@ def test_a_residual_block_is_two_convolutions_in_one_layout(net, optimised):
     x = net.Relu(net.MaxPool(net.input([1, 4, 7, 7]), kernel_shape=[2, 2]))
     y = net.Relu(batch_norm(net, conv(net, net.Pad(x, [0] * 8))))
     y = net.Relu(net.Add(batch_norm(net, conv(net, y)), x))
-    assert optimised(y) == ["transpose", "max_pool", "max", "conv", "conv", "transpose"]
+    assert optimised(y) == ["transpose", "max_pool", "conv", "conv", "transpose"]
 
 
 def test_batch_norm_goes_into_the_weights(net):

@@ -102,6 +102,8 @@ def test_a_fallback_says_why_and_can_be_refused(cpu):
         ({"pins": {"*": "gpu"}}, fe.DeviceError, "unknown device 'gpu'"),
         ({"pins": {"*": "cpu", "layer1*": "reference"}}, fe.InputError, "on two devices"),
         ({"pins": {"*": "reference"}, "fallback": False}, fe.UnsupportedError, "fallback=False"),
+        ({"pins": "opencl"}, fe.InputError, "pins must be a dict"),
+        ({"outputs": [0]}, fe.InputError, "outputs must be a list of names"),
         ({"placement": "fastest"}, fe.UnsupportedError, "placement 'fastest'"),
         ({"outputs": ["nothing"]}, fe.InputError, "no tensor 'nothing'"),
     ],
@@ -116,6 +118,14 @@ def test_an_unnamed_node_is_pinned_by_its_output(cpu):
     source.graph.node[1].name = ""
     plan = plan_of(cpu.load(source, pins={"layer0/tanh:0": "reference"}), feed)
     assert [w["device"] for w in plan["workloads"]] == ["cpu", "reference"]
+
+
+@pytest.mark.parametrize("reader", ["Transpose", "Relu"])
+def test_a_pinned_transpose_stays_on_its_device(cpu, reader):
+    net = Net()
+    y = net.Transpose(net.input([2, 3, 4]), perm=[1, 0, 2], name="pinned")
+    plan = cpu.load(net.model(getattr(net, reader)(y)), pins={"pinned": "reference"}).plan()
+    assert [w["device"] for w in plan.to_dict()["workloads"]] == ["reference", "cpu"]
 
 
 def test_outputs_may_be_intermediate_tensors(cpu):

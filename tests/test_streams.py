@@ -69,3 +69,32 @@ def test_streams_nest(cpu):
     assert dict(cpu.stream(total, range(6), max_in_flight=2)) == {
         n: sum(range(n)) for n in range(6)
     }
+
+
+def test_leaving_a_stream_spares_the_stream_that_feeds_it(cpu):
+    frames = queue.SimpleQueue()
+    frames.put(1)
+    with cpu.stream(abs, iter(frames.get, None)) as upstream:
+        with cpu.stream(sum, upstream, max_in_flight=1) as downstream:
+            assert next(downstream) == ((1, 1), 2)
+        frames.put(-2)
+        assert next(upstream) == (-2, 2)
+        with cpu.stream(sum, upstream) as waiting:
+            frames.put(3)
+            assert next(waiting) == ((3, 3), 6)
+    frames.put(None)
+
+
+def test_another_thread_may_close_a_stream_whose_nested_stream_is_waiting(cpu):
+    never, entered = queue.SimpleQueue(), threading.Event()
+
+    def nested(_):
+        entered.set()
+        return list(cpu.stream(abs, iter(never.get, None)))
+
+    stream = cpu.stream(nested, [0])
+    closer = threading.Thread(target=lambda: entered.wait(60) and stream.close())
+    closer.start()
+    assert list(stream) == []
+    closer.join()
+    never.put(None)

@@ -27,7 +27,7 @@ class CpuDevice(Device):
         self._pool = Pool(self._jit, threads)
 
     def refusal(self, workload: Workload) -> str | None:
-        return lowering.refusal(workload)
+        return lowering.refusal(workload, self._target)
 
     def compile(self, segments: Sequence[Sequence[Workload]]) -> list[Program]:
         model = LoweredModel(segments, self._target)

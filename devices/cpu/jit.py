@@ -5,7 +5,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import llvmlite
@@ -14,10 +14,23 @@ import llvmlite.binding as llvm
 from flowengine import ops
 from flowengine.devices.cpu.cache import ObjectCache
 from flowengine.devices.kernels.language import Target
+from flowengine.ops.types import NARROW_DTYPES
 
 # Everything that generated code may call, including what LLVM turns some instructions into. An
 # unresolved symbol would kill the process, so each is looked up before any code is loaded.
-_FROM_C = ("memcpy", "memmove", "memset", "sched_yield", "logf", "powf", "floorf", "ceilf")
+_FROM_C = (
+    "memcpy",
+    "memmove",
+    "memset",
+    "sched_yield",
+    "logf",
+    "powf",
+    "floorf",
+    "ceilf",
+    "sinf",
+    "cosf",
+    "sincosf",
+)
 _FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 
 
@@ -39,7 +52,14 @@ class InstructionSet:
     @property
     def target(self) -> Target:
         features = self.features.split(",")
-        return Target.for_cpu(16 if "+avx512f" in features else 8 if "+avx" in features else 4)
+        lanes = 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+        # Without F16C, a conversion from half would call a library that may not be there.
+        has_halves = not self.is_x86 or (lanes > 4 and "+f16c" in features)
+        return replace(
+            Target.for_cpu(lanes),
+            narrow_dtypes=tuple(d for d in NARROW_DTYPES if has_halves or d.kind != "f"),
+            has_byte_dot=lanes == 16 and "+avx512vnni" in features,
+        )
 
     @property
     def description(self) -> str:
@@ -101,7 +121,8 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
     for library, names in ((ctypes.CDLL(None), _FROM_C), (ctypes.pythonapi, _FROM_PYTHON)):
         for name in names:
-            llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+            if hasattr(library, name):  # LLVM uses sincosf only where the platform has it
+                llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
 
 
 @functools.cache

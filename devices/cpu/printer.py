@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
-from flowengine.devices.memory import ALIGNMENT
-from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
+import numpy as np
 
+from flowengine.devices.kernels.kernel import Signature
+from flowengine.devices.kernels.language import BYTE, Builder, Pointer, Target, Var
+from flowengine.devices.memory import ALIGNMENT
+from flowengine.ops.types import FLOAT32, INT32, INT64, DType
+
+_NAMED_TYPES = {"float32": "float", "float16": "half", "bool": "i1"}
 # The instruction for floats, and for integers.
 _INSTRUCTIONS = {
     "add": ("fadd", "add"),
@@ -23,23 +26,24 @@ _INSTRUCTIONS = {
     "shift_left": ("", "shl"),
     "and": ("", "and"),
     "or": ("", "or"),
+    "xor": ("", "xor"),
     "less": ("fcmp olt", "icmp slt"),
     "less_equal": ("fcmp ole", "icmp sle"),
     "equal": ("fcmp oeq", "icmp eq"),
 }
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"} | {
-    name: name for name in ("sqrt", "floor", "ceil", "log", "pow")
+    name: name for name in ("sqrt", "floor", "ceil", "log", "pow", "sin", "cos")
 }
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
-    scalar = "float" if dtype == FLOAT32 else "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+    scalar = _NAMED_TYPES.get(dtype.name, f"i{8 * dtype.itemsize}")
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
 def _suffix(value: Var) -> str:
     """How an intrinsic's name spells the value's type."""
-    scalar = "f32" if value.dtype == FLOAT32 else _type(value.dtype)
+    scalar = f"f{8 * value.dtype.itemsize}" if value.dtype.kind == "f" else _type(value.dtype)
     return scalar if value.lanes == 1 else f"v{value.lanes}{scalar}"
 
 
@@ -115,19 +119,46 @@ class LlvmPrinter(Builder):
         )
 
     def convert(self, value: Var, dtype: DType) -> Var:
-        if FLOAT32 in (value.dtype, dtype):
-            instruction = "sitofp" if dtype == FLOAT32 else "fptosi"
+        grows = dtype.itemsize > value.dtype.itemsize
+        if value.dtype.kind == "f":
+            instruction = "fptosi" if dtype.kind != "f" else "fpext" if grows else "fptrunc"
+        elif dtype.kind == "f":
+            instruction = "sitofp"
         else:
-            instruction = "sext" if dtype.itemsize > value.dtype.itemsize else "trunc"
-        result = self._cast(instruction, value, dtype)
+            instruction = "trunc" if not grows else "zext" if value.dtype.kind == "u" else "sext"
+        result = self._cast(instruction, value, dtype, value.lanes)
+        if instruction != "fptosi":
+            return result
         # A float that is out of range gives poison, which must not reach an index check.
         return self.emit(f"freeze {typed(result)}", dtype, value.lanes)
 
     def reinterpret(self, value: Var, dtype: DType) -> Var:
-        return self._cast("bitcast", value, dtype)
+        lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
+        return self._cast("bitcast", value, dtype, lanes)
+
+    def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
+        if self.target.has_byte_dot:
+            operands = typed(total), *(typed(self.reinterpret(v, BYTE)) for v in (unsigned, signed))
+            call = self.external(
+                _type(INT32, total.lanes), "llvm.x86.avx512.vpdpbusd.512", *operands
+            )
+            return self.emit(call, INT32, total.lanes)
+        # The even bytes, then the odd ones, as 16-bit pairs: on x86 each becomes one `pmaddwd`.
+        a, b = (self.reinterpret(value, np.dtype("int16")) for value in (unsigned, signed))
+        for shift in (8, 0):
+            products = self._high_bytes("lshr", a << shift) * self._high_bytes("ashr", b << shift)
+            even, odd = (self._shuffle(products, range(n, products.lanes, 2)) for n in (0, 1))
+            total = total + (even + odd)
+        return total
+
+    def _high_bytes(self, shift: str, pairs: Var) -> Var:
+        eight = self.var(8, pairs.dtype, pairs.lanes)
+        return self.widen(
+            self.emit(f"{shift} {typed(pairs)}, {eight.text}", pairs.dtype, pairs.lanes)
+        )
 
     def print_literal(self, value: Any, dtype: DType) -> Var:
-        text = f"0x{struct.pack('>d', value).hex()}" if dtype == FLOAT32 else str(int(value))
+        text = f"0x{struct.pack('>d', value).hex()}" if dtype.kind == "f" else str(int(value))
         return Var(self, text, dtype)
 
     def print_splat(self, scalar: Var, lanes: int) -> Var:
@@ -204,9 +235,8 @@ class LlvmPrinter(Builder):
             f"shufflevector {typed(vector)}, {unused}, {mask}", vector.dtype, len(picks)
         )
 
-    def _cast(self, instruction: str, value: Var, dtype: DType) -> Var:
-        text = f"{instruction} {typed(value)} to {_type(dtype, value.lanes)}"
-        return self.emit(text, dtype, value.lanes)
+    def _cast(self, instruction: str, value: Var, dtype: DType, lanes: int) -> Var:
+        return self.emit(f"{instruction} {typed(value)} to {_type(dtype, lanes)}", dtype, lanes)
 
     def _allocate(self, kind: str) -> str:
         name = f"%v{next(self._numbers)}"

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from flowengine.devices.kernels.language import Builder, Var
-from flowengine.ops.types import BOOL, FLOAT32, INT32, Array, DType
+from flowengine.ops.types import BOOL, FLOAT32, INT32, NARROW_DTYPES, Array, DType, compute_dtype
 
 # Odd rational functions x * P(x²) / Q(x²), fitted for least relative error up to the limit past
 # which float32 rounds the function to 1. Coefficients run from the constant term up.
@@ -79,7 +79,10 @@ def _absolute(x: Var) -> Var:
     return x.k.apply("abs", x) if x.dtype == FLOAT32 else x.k.select(x < 0, -x, x)
 
 
-def _cast(x: Var, dtype: DType) -> Var:
+def cast(x: Var, dtype: DType) -> Var:
+    if dtype in NARROW_DTYPES:
+        return x.k.convert(cast(x, compute_dtype(dtype)), dtype)
+    x = x.k.widen(x)
     if x.dtype == dtype:
         return x
     if x.dtype == BOOL:
@@ -113,7 +116,7 @@ class FormulaEmitter:
 
     def call(self, function: str, operands: Sequence[Var], dtype: DType) -> Var:
         if function == "cast":
-            return _cast(operands[0], dtype)
+            return cast(operands[0], dtype)
         if function in _COMPOSED:
             return _COMPOSED[function](*operands)
         return self._k.apply(function, *operands)

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from flowengine.devices.kernels.indexing import Grid, dot, unravel
 from flowengine.devices.kernels.kernel import Kernel
@@ -16,14 +17,14 @@ from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, T
 from flowengine.devices.kernels.writer import Writer
 from flowengine.devices.memory import Buffer
 from flowengine.ops.sizes import Dim, Dims, ceil_div, known_divisor, product
-from flowengine.ops.types import FLOAT32, Array
+from flowengine.ops.types import Array
 
 _MAX_HEIGHT = 8  # each row of a tile holds a pointer in a general register
 _MAX_VECTORS = 4
 _BUSY_ACCUMULATORS = 8  # with fewer, a multiply-add waits for the one before
 _LOAD_COST = 0.25  # relative to a multiply-add
 _TYPICAL_EXTENT = 128  # stands in for an extent about which too little is known
-_LINE = 16  # floats in a cache line
+LINE = 16  # floats in a cache line
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,24 @@ class Tile:
     width: int
 
     @staticmethod
-    def choose(target: Target, rows: Dim, columns: Dim) -> "Tile":
-        """The tile that covers the result in the fewest cycles, counting what hangs over."""
+    def choose(target: Target, rows: Dim, columns: Dim, extra: int = 0) -> "Tile":
+        """The tile that covers the result in the fewest cycles, counting what hangs over.
+
+        Each row of the tile has `extra` accumulators besides those for its columns.
+        """
         m, n = _estimate(rows), _estimate(columns)
 
         def cycles(shape: tuple[int, int]) -> float:
             height, vectors = shape
             tiles = math.ceil(m / height) * math.ceil(n / (vectors * target.lanes))
             loads = height + vectors
-            return tiles * (max(height * vectors, _BUSY_ACCUMULATORS) + _LOAD_COST * loads)
+            return tiles * (
+                max(height * (vectors + extra), _BUSY_ACCUMULATORS) + _LOAD_COST * loads
+            )
 
         shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))
         height, vectors = min(
-            ((h, v) for h, v in shapes if h * v + v < target.registers), key=cycles
+            ((h, v) for h, v in shapes if h * (v + extra) + v < target.registers), key=cycles
         )
         return Tile(height, vectors * target.lanes)
 
@@ -58,7 +64,7 @@ def pack(matrices: Array, width: int) -> Array:
     """From (..., depth, columns) to (..., panels, depth, width), with the last panel padded."""
     *batch, depth, columns = matrices.shape
     shape = (*batch, math.ceil(columns / width), depth, width)
-    packed = Buffer.on_host(math.prod(shape) * FLOAT32.itemsize).array(0, shape, FLOAT32)
+    packed = Buffer.on_host(math.prod(shape) * matrices.itemsize).array(0, shape, matrices.dtype)
     packed[..., -1, :, :] = 0
     for panel, start in enumerate(range(0, columns, width)):
         part = matrices[..., start : start + width]
@@ -91,7 +97,7 @@ class Pack(Kernel):
         for column, count in k.vectors(columns):
             store(column, b.load(item * columns + column, k.lanes, count))
         for column in k.range((columns + (k.lanes - 1)) // k.lanes * k.lanes, padded, k.lanes):
-            store(column, k.var(0, FLOAT32, k.lanes))
+            store(column, k.var(0, b.dtype, k.lanes))
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,8 @@ class Gemm(Kernel):
     run: Dim  # around one over contiguous elements
     writer: Writer
 
+    element_bytes: ClassVar[int] = 4
+
     def items(self, target: Target) -> Dim:
         row_tiles = ceil_div(self.rows.size, self.tile.height)
         return self.batch.size * row_tiles * ceil_div(self.writer.width, self.tile.width)
@@ -114,7 +122,7 @@ class Gemm(Kernel):
         a, b, *outputs = pointers
         height, width = self.tile.height, self.tile.width
         rows: Index = math.prod(map(k.size, self.rows.extents))
-        depth: Index = math.prod(map(k.size, (*self.taps, self.run)))
+        depth = self._panel_depth(k)
         row_tiles = (rows + (height - 1)) // height
         panels = (k.size(self.writer.width) + (width - 1)) // width
 
@@ -126,22 +134,26 @@ class Gemm(Kernel):
         starts = [self.rows.offsets(k, k.minimum(top + i, rows - 1))[0] for i in range(height)]
         b += b_start + panel * depth * width
         # While a block's tiles use this panel, they take turns to fetch a part of the next.
-        turns = max(width // _LINE, 1)
-        ahead = b + depth * width + row_tile % turns * depth * _LINE
+        turns = max(width // LINE, 1)
+        ahead = b + depth * width + row_tile % turns * depth * LINE
 
         sums = self._multiply(k, [a + (a_start + start) for start in starts], b, ahead)
         self._store(k, sums, outputs, matrix * rows + top, k.minimum(rows - top, height), panel)
+
+    def _panel_depth(self, k: Builder) -> Index:
+        return math.prod(map(k.size, (*self.taps, self.run)))
 
     def _block(self, target: Target) -> int:
         """How many row tiles share a panel before the next panel is started.
 
         If B stays in the cache, A streams past it. Otherwise a block of A stays, and B streams.
         """
-        depth = _estimate(product(self.taps) * self.run)
-        if 4 * depth * _estimate(self.writer.width) <= target.cache_bytes or not target.cache_bytes:
+        depth = self.element_bytes * _estimate(product(self.taps) * self.run)
+        if depth * _estimate(self.writer.width) <= target.cache_bytes or not target.cache_bytes:
             return 1
         # Neighbouring windows overlap, so a row of A adds about one run to what is cached.
-        return max(target.cache_bytes // (4 * _estimate(self.run) * self.tile.height), 1)
+        tile_bytes = self.element_bytes * _estimate(self.run) * self.tile.height
+        return max(target.cache_bytes // tile_bytes, 1)
 
     def _locate(self, k: Builder, tile: Var, row_tiles: Index, panels: Index) -> list[Var]:
         """The row tile and panel of a tile, in the order: blocks, panels, row tiles."""
@@ -156,14 +168,14 @@ class Gemm(Kernel):
         self, k: Builder, a_rows: Sequence[Pointer], b: Pointer, ahead: Pointer
     ) -> list[list[Cell]]:
         columns = range(0, self.tile.width, k.lanes)
-        sums = [[k.cell(0, FLOAT32, k.lanes) for _ in columns] for _ in a_rows]
+        sums = [[k.cell(0, b.dtype, k.lanes) for _ in columns] for _ in a_rows]
         depth = k.cell(0)
         for tap in k.nested([(0, k.size(extent)) for extent in self.taps]):
             a_offset, done = dot(k, tap, self.tap_strides), depth.get()
             for i in k.range(k.size(self.run)):
                 b_row = [b.load((done + i) * self.tile.width + j, k.lanes) for j in columns]
                 if self._block(k.target) > 1:
-                    k.prefetch(ahead + (done + i) * _LINE)
+                    k.prefetch(ahead + (done + i) * LINE)
                 for a_row, row_sums in zip(a_rows, sums, strict=True):
                     a_element = k.var(a_row.load(a_offset + i), lanes=k.lanes)
                     for b_vector, total in zip(b_row, row_sums, strict=True):
@@ -182,7 +194,7 @@ class Gemm(Kernel):
     ) -> None:
         """The sums pass through memory, so that the epilogue is emitted for just one row."""
         width, columns = self.tile.width, k.size(self.writer.width)
-        spilled = k.array(FLOAT32, self.tile.height * width)
+        spilled = k.array(self.writer.formula.inputs[0], self.tile.height * width)
         for position, total in enumerate(itertools.chain(*sums)):
             spilled.store(position * k.lanes, total.get())
 

@@ -17,9 +17,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from flowengine.ops.sizes import Dim
-from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
+from flowengine.ops.types import BOOL, FLOAT32, INT64, DType, compute_dtype
 
-DTYPES = (FLOAT32, INT32, INT64, BOOL)
 BYTE: DType = np.dtype("uint8")  # how a bool is stored
 
 Index: TypeAlias = "int | Var"
@@ -36,6 +35,8 @@ class Target:
     registers: int  # vectors that a tile may keep live
     span: int  # elements of a row in one work item: many for a core, few for a GPU thread
     cache_bytes: int  # what one core can keep close while it streams through something else
+    narrow_dtypes: tuple[DType, ...] = ()  # those that it can load, store and convert
+    has_byte_dot: bool = False  # whether `dot_bytes` is one instruction
 
     @staticmethod
     def for_cpu(lanes: int) -> Target:
@@ -68,7 +69,7 @@ class Var:
     __mod__, __rmod__ = _binary("remainder"), _binary("remainder", swapped=True)
     __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
     __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
-    __and__, __or__ = _binary("and"), _binary("or")
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__ = _binary("shift_left")
     equals = _binary("equal")
 
@@ -184,7 +185,17 @@ class Builder(ABC):
         return self.select(a < b, b, a)
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Var:
-        return self.apply("fma", a, b, c)
+        x, y, z = self._alike([a, b, c], 1)
+        return self.apply("fma", x, y, z) if x.dtype == FLOAT32 else x * y + z
+
+    def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
+        """Adds, in each int32 lane, the four products of the operands' bytes. It is exact."""
+        raise NotImplementedError("only a target with 8-bit types needs this")
+
+    def widen(self, value: Var) -> Var:
+        """The value in the type in which its arithmetic is done."""
+        dtype = compute_dtype(value.dtype)
+        return value if dtype == value.dtype else self.convert(value, dtype)
 
     def fold(self, vector: Var, combine: Callable[[Var, Var], Var]) -> Var:
         """Combines a vector's lanes into a scalar."""

@@ -4,40 +4,69 @@ import numpy as np
 
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call, Place
-from flowengine.devices.kernels.language import DTYPES, Target
-from flowengine.devices.kernels.lowering_dense import DenseLowering, epilogue_writer
-from flowengine.devices.kernels.movement import Map, Numbers, Surround, Take
+from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
+from flowengine.devices.kernels.movement import Counting, Map, Numbers, Surround, Take
 from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax
 from flowengine.devices.kernels.windows import Pooling
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import Elementwise, EpilogueOp
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.graph import Value, Workload
+from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
-from flowengine.ops.shapes import Shape
+from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
-from flowengine.ops.types import FLOAT32, INT64, TensorType
+from flowengine.ops.types import (
+    COMPUTE_DTYPES,
+    FLOAT32,
+    INT32,
+    INT64,
+    NARROW_DTYPES,
+    DType,
+    TensorType,
+    is_byte,
+)
 
 # Stands for the request's status words in a call. The program gives each such call its own two.
 STATUS = Value("status", TensorType(INT64, (2,)))
 
 
-def refusal(workload: Workload) -> str | None:
+def refusal(workload: Workload, target: Target) -> str | None:
     """Why the workload has no kernel, or None if it has one."""
     op = workload.op
     if workload.is_view:
         return None
+    if isinstance(op, HostFunction):
+        return f"no {op.name} kernel"
     dtypes = [value.dtype for value in workload.inputs + workload.outputs]
-    if isinstance(op, Elementwise):
-        dtypes += op.formula.dtypes
-    elif isinstance(op, EpilogueOp) and op.epilogue:
-        dtypes += op.epilogue.dtypes
-    needs_floats = isinstance(op, EpilogueOp | Pool) or op.name == "reduce_mean"
-    missing = [dtype for dtype in dtypes if dtype not in DTYPES]
-    if missing or (needs_floats and dtypes[0] != FLOAT32):
-        return f"no {op.name} kernel for {(missing or dtypes)[0]}"
-    return None
+    formula = (
+        op.formula
+        if isinstance(op, Elementwise)
+        else op.epilogue
+        if isinstance(op, EpilogueOp)
+        else None
+    )
+    missing = sorted(formula.unusual_dtypes, key=str) if formula else []
+    held = COMPUTE_DTYPES + target.narrow_dtypes
+    missing += [d for d in (*dtypes, *(formula.dtypes if formula else ())) if d not in held]
+    if isinstance(op, EpilogueOp | Reduce | Softmax) and not _computes_in(workload, dtypes[0]):
+        missing.append(dtypes[0])
+    return f"no {op.name} kernel for {missing[0]}" if missing else None
+
+
+def _computes_in(workload: Workload, dtype: DType) -> bool:
+    match workload.op:
+        case Conv() | MatMul():  # 8-bit weights are packed when the model is loaded
+            return dtype in (FLOAT32, INT32) or (
+                is_byte(dtype) and constant_of(workload.inputs[1]) is not None
+            )
+        case Pool():
+            return dtype in (FLOAT32, INT32) or (dtype.kind != "f" and dtype in NARROW_DTYPES)
+        case Reduce(kind) if kind != "mean":
+            return dtype in COMPUTE_DTYPES
+    return dtype == FLOAT32
 
 
 class Lowering:
@@ -65,6 +94,8 @@ def _single_call(workload: Workload) -> Call:
     inputs, [y] = workload.inputs, workload.outputs
     if isinstance(workload.op, Shape):
         return Call(Numbers(workload.op.dims), y)
+    if isinstance(workload.op, Iota):
+        return Call(Counting(workload.op.count), y)
     x, strides = inputs[0], strides_of(inputs[0].dims)
     match workload.op:
         case Elementwise(formula):
@@ -85,7 +116,8 @@ def _single_call(workload: Workload) -> Call:
             outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
             return Call(Take(outer, x.dims[axis], inputs[1].type.size, width), y, *inputs, STATUS)
         case Pool() as op:
-            return Call(Pooling(op, x.dims, y.dims), y, x)
+            writer = epilogue_writer(op.epilogue, y, inputs[1:])
+            return Call(Pooling(op, x.dims, y.dims, writer), x, y, *inputs[1:])
         case Reduce() as op:
             return Call(_reducing(op, x.dims), y, x)
         case Softmax():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from flowengine.devices.kernels.functions import cast
 from flowengine.devices.kernels.indexing import Grid, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
@@ -118,7 +119,7 @@ class Take(Kernel):
         row, span = split_spans(item, width)
         outer, pick = unravel(row, [k.size(self.picks)])
         given = indices.load(pick)
-        given = given if given.dtype == INT64 else k.convert(given, INT64)
+        given = cast(given, INT64)
         index = k.select(given < 0, given + extent, given)
         valid = (index >= 0) & (index < extent)
         with k.when(valid):
@@ -142,3 +143,16 @@ class Numbers(Kernel):
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         for position, dim in enumerate(self.dims):
             pointers[0].store(position, k.var(k.size(dim)))
+
+
+@dataclass(frozen=True)
+class Counting(Kernel):
+    """Writes each position's own number."""
+
+    count: Dim
+
+    def items(self, target: Target) -> Dim:
+        return self.count
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        pointers[0].store(item, k.convert(item, pointers[0].dtype))

@@ -17,6 +17,7 @@ from flowengine.ops.types import FLOAT32, DType
 _COMBINE: dict[Reduction, Callable[[Var, Var], Var]] = {
     "sum": operator.add,
     "mean": operator.add,
+    "product": operator.mul,
     "max": functions.maximum,
     "min": functions.minimum,
 }

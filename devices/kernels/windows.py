@@ -9,9 +9,9 @@ from flowengine.devices.kernels.indexing import split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.reductions import Pool
+from flowengine.ops.reductions import Pool, identity_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product
-from flowengine.ops.types import FLOAT32
+from flowengine.ops.types import FLOAT32, compute_dtype
 from flowengine.ops.window import Window
 
 MAX_DEPTHWISE_WIDTH = 15  # a row of the window is unrolled
@@ -34,12 +34,14 @@ def _start(window: Window, axis: int, output: Var) -> Var:
 class Depthwise(Kernel):
     """Two-dimensional depthwise convolution. An item is a strip of pixels in one output row.
 
-    The pointers are x, weights as (height, width, channels), then the writer's.
+    The pointers are x, weights as (height, width, channels), then the writer's. Narrow
+    integers are widened as they are loaded, and the weights have lost their zero point already.
     """
 
     window: Window
     source: Dims
     result: Dims
+    zero_point: int
     writer: Writer
 
     @property
@@ -56,6 +58,7 @@ class Depthwise(Kernel):
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         x, weights, *outputs = pointers
         window, strip, taps = self.window, self.strip, self.window.kernel[1]
+        dtype = compute_dtype(x.dtype)
         _, height, width, channels = map(k.size, self.source)
         _, out_height, out_width, _ = map(k.size, self.result)
         place, span = split_spans(item, channels)
@@ -71,17 +74,20 @@ class Depthwise(Kernel):
                 users.setdefault(offset, []).append((pixel, tap))
 
         for channel, count in k.vectors(channels, span):
-            sums = [k.cell(0, FLOAT32, k.lanes) for _ in range(strip)]
+            sums = [k.cell(0, dtype, k.lanes) for _ in range(strip)]
             for tap_y in k.range(first, last):
                 row = x + ((image * height + top + tap_y * window.dilations[0]) * width * channels)
                 row_weights = [
-                    weights.load((tap_y * taps + tap) * channels + channel, k.lanes, count)
+                    k.widen(weights.load((tap_y * taps + tap) * channels + channel, k.lanes, count))
                     for tap in range(taps)
                 ]
                 for offset, pairs in sorted(users.items()):
-                    column, cells = left + offset, k.cell(0, FLOAT32, k.lanes)
+                    column, cells = left + offset, k.cell(0, dtype, k.lanes)
                     with k.when((column >= 0) & (column < width)):
-                        cells.set(row.load(column * channels + channel, k.lanes, count))
+                        cells.set(
+                            k.widen(row.load(column * channels + channel, k.lanes, count))
+                            - self.zero_point
+                        )
                     for pixel, tap in pairs:
                         sums[pixel].set(k.fma(cells.get(), row_weights[tap], sums[pixel].get()))
             for pixel, total in enumerate(sums):
@@ -93,17 +99,18 @@ class Depthwise(Kernel):
 
 @dataclass(frozen=True)
 class Pooling(Kernel):
-    """An item is an output pixel."""
+    """An item is an output pixel. The pointers are x, then the writer's."""
 
     op: Pool
     source: Dims
     result: Dims
+    writer: Writer
 
     def items(self, target: Target) -> Dim:
         return product(self.result[:-1]) * ceil_div(self.result[-1], target.span)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        output, x = pointers
+        x, *outputs = pointers
         window, is_max = self.op.window, self.op.kind == "max"
         _, *extents, channels = map(k.size, self.source)
         pixel, span = split_spans(item, channels)
@@ -112,15 +119,19 @@ class Pooling(Kernel):
         bounds = [_taps_within(window, axis, starts[axis], n) for axis, n in enumerate(extents)]
 
         for channel, count in k.vectors(channels, span):
-            total = k.cell(-math.inf if is_max else 0, FLOAT32, k.lanes)
+            total = k.cell(identity_of(self.op.kind, x.dtype), compute_dtype(x.dtype), k.lanes)
             for taps in k.nested(bounds):
                 cell = image
                 for axis, tap in enumerate(taps):
                     cell = cell * extents[axis] + starts[axis] + tap * window.dilations[axis]
-                value = x.load(cell * channels + channel, k.lanes, count)
+                value = (
+                    k.widen(x.load(cell * channels + channel, k.lanes, count)) - self.op.zero_point
+                )
                 total.set(functions.maximum(total.get(), value) if is_max else total.get() + value)
-            result = total.get() if is_max else total.get() / self._divisor(k, starts, extents)
-            output.store(pixel * channels + channel, result, count)
+            result = functions.cast(total.get(), x.dtype if is_max else FLOAT32)
+            if not is_max:
+                result = result / self._divisor(k, starts, extents)
+            self.writer.row(k, outputs, pixel).write(channel, count, result)
 
     def _divisor(self, k: Builder, starts: Sequence[Var], extents: Sequence[Index]) -> Var:
         cells = k.var(1)

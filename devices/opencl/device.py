@@ -55,7 +55,7 @@ class OpenClDevice(DiscreteDevice):
             self._compute, self._up, self._down = (cl.CommandQueue(self._context) for _ in range(3))
 
     def refusal(self, workload: Workload) -> str | None:
-        return lowering.refusal(workload)
+        return lowering.refusal(workload, self._target)
 
     def allocate(self, nbytes: int) -> Buffer:
         limit = self._device.max_mem_alloc_size

@@ -36,6 +36,8 @@ _SPELLINGS = {
     "floor": "floor({})",
     "ceil": "ceil({})",
     "log": "log({})",
+    "sin": "sin({})",
+    "cos": "cos({})",
     "pow": "pow({}, {})",
 }
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from flowengine.cli import files
+from flowengine.cli import files, pictures
 from flowengine.devices import discovery
 from flowengine.engine import Engine, Model
 from flowengine.ops.errors import FlowError, InputError
@@ -25,14 +25,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
         "--input",
         "-i",
         metavar="[NAME=]FILE",
-        help="An .npy or .npz file. May be repeated. With none, seeded inputs are made.",
+        help="An .npy, .npz or picture file. May be repeated. With none, seeded inputs are made.",
     ),
 ]
 Shapes = Annotated[
@@ -58,11 +58,22 @@ def run(
     seed: Seed = 0,
     devices: Devices = None,
     threads: Threads = None,
+    mean: Annotated[
+        str | None, typer.Option(metavar="M[,M,M]", help="Subtracted from pixels of 0 to 255.")
+    ] = None,
+    std: Annotated[
+        str | None, typer.Option(metavar="S[,S,S]", help="Pixels are then divided by it.")
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Print the top classes by these names.")
+    ] = None,
 ) -> None:
     """Run a model once, and summarise its outputs."""
+    normalisation = pictures.Normalisation.parse(mean, std)
+    names = None if labels is None else pictures.read_labels(labels)
     with _engine(devices, threads) as engine:
         model = engine.load(path)
-        arrays = _inputs(model, inputs, shapes, seed)
+        arrays = _inputs(model, inputs, shapes, seed, normalisation)
         outputs = model.run(arrays)
         _say_placement(model, arrays)
     for name, array in outputs.items():
@@ -70,6 +81,8 @@ def run(
     if output is not None:
         files.write_outputs(output, outputs)
         _say(f"Saved to {output}")
+    if names is not None:
+        _say_classes(model, outputs, names)
 
 
 @app.command()
@@ -87,7 +100,7 @@ def bench(
         start = time.perf_counter()
         model = engine.load(path)
         loaded = time.perf_counter() - start
-        arrays = _inputs(model, inputs, shapes, seed)
+        arrays = _inputs(model, inputs, shapes, seed, pictures.Normalisation())
         first = _time(model, arrays)
         _say_placement(model, arrays)
         _say(f"Load: {loaded:.2f} s. First run: {1e3 * first:.1f} ms")
@@ -133,12 +146,16 @@ def _engine(devices: str | None, threads: int | None) -> Engine:
 
 
 def _inputs(
-    model: Model, given: Sequence[str] | None, shapes: Sequence[str] | None, seed: int
+    model: Model,
+    given: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+    seed: int,
+    normalisation: pictures.Normalisation,
 ) -> dict[str, Array]:
     if given and shapes:
         raise InputError("--shape is for seeded inputs, and cannot go with --input")
-    if given:
-        return files.read_inputs(given, model.inputs)
+    if given or normalisation.is_given:
+        return files.read_inputs(given or (), model.inputs, normalisation)
     arrays = files.seeded_inputs(model.inputs, shapes or (), seed)
     _say(f"No input given: using random inputs from seed {seed}.")
     for name, array in arrays.items():
@@ -158,9 +175,18 @@ def _say_placement(model: Model, arrays: Mapping[str, Array]) -> None:
     _say("Workloads: " + (", ".join(f"{n} on {device}" for device, n in counts.items()) or "none"))
 
 
+def _say_classes(model: Model, outputs: Mapping[str, Array], labels: Sequence[str]) -> None:
+    for name, array in outputs.items():
+        if lines := pictures.top_classes(array, model.outputs[name], labels):
+            for line in [f"Top classes of {name}:", *lines]:
+                _say(line)
+            return
+    raise InputError(f"no output has one score for each of the {len(labels)} labels")
+
+
 def _summary(array: Array) -> str:
     kind = f"{array.dtype}{format_shape(array.shape)}"
-    if not array.size:
+    if not array.size or array.dtype.kind == "c":
         return kind
     peak = format_shape(map(int, np.unravel_index(array.argmax(), array.shape)))
     low, mean, high = array.min(), array.mean(dtype=float), array.max()

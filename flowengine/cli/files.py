@@ -1,4 +1,4 @@
-"""The command line's inputs and outputs: NumPy files, and seeded stand-ins for them."""
+"""The command line's inputs and outputs: files, and seeded stand-ins for them."""
 
 import re
 import tempfile
@@ -6,9 +6,11 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from flowengine.cli.pictures import Normalisation, read_picture
 from flowengine.inputs import sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, TensorType
@@ -17,13 +19,24 @@ from flowengine.ops.types import Array, TensorType
 _DEFAULT_EXTENT = 128
 
 
-def read_inputs(arguments: Sequence[str], expected: Mapping[str, TensorType]) -> dict[str, Array]:
+def read_inputs(
+    arguments: Sequence[str], expected: Mapping[str, TensorType], normalisation: Normalisation
+) -> dict[str, Array]:
     """Each argument is FILE or NAME=FILE. An .npz file names its own arrays."""
+    pictures = 0
     inputs: dict[str, Array] = {}
     for argument in arguments:
         named = "=" in argument and not Path(argument).exists()
         name, file = argument.split("=", 1) if named else ("", argument)
         arrays = _read(Path(file))
+        if arrays is None:
+            name = name or (next(iter(expected)) if len(expected) == 1 else "")
+            if name not in expected:
+                raise InputError(
+                    f"say which input {file!r} is, as NAME=FILE: one of {list(expected)}"
+                )
+            arrays = {name: read_picture(Path(file), name, expected[name], normalisation)}
+            pictures += 1
         if len(arrays) == 1 and (name or len(expected) == 1):
             arrays = dict(zip([name] if name else expected, arrays.values(), strict=True))
         elif name:
@@ -35,13 +48,17 @@ def read_inputs(arguments: Sequence[str], expected: Mapping[str, TensorType]) ->
         if repeated := arrays.keys() & inputs.keys():
             raise InputError(f"input {min(repeated)!r} is given twice")
         inputs |= arrays
+    if normalisation.is_given and not pictures:
+        raise InputError("--mean and --std are for pictures, and no input is one")
     return inputs
 
 
-def _read(path: Path) -> dict[str, Array]:
-    """The arrays by name. The one in an .npy file has the empty name."""
+def _read(path: Path) -> dict[str, Array] | None:
+    """The arrays by name, or None if it is no NumPy file. An .npy file's has the empty name."""
     try:
         with path.open("rb") as file:
+            if not file.peek(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+                return None
             loaded = np.load(file, allow_pickle=False)
             return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
@@ -62,9 +79,14 @@ def seeded_inputs(
         for axis, dim in enumerate(tensor.shape):
             if isinstance(dim, str):
                 sizes.setdefault(dim, _DEFAULT_EXTENT if axis else 1)
-        shape, is_float = tensor.shape_at(sizes), tensor.dtype.kind == "f"
-        numbers = random.standard_normal(shape) if is_float else random.integers(0, 2, shape)
-        inputs[name] = np.asarray(numbers, tensor.dtype)
+        shape, is_float = tensor.shape_at(sizes), tensor.dtype.kind == "f" or bool(tensor.quant)
+        try:
+            numbers = random.standard_normal(shape) if is_float else random.integers(0, 2, shape)
+        except (MemoryError, ValueError):
+            raise InputError(f"input {name!r} of shape {shape} does not fit in memory") from None
+        inputs[name] = (
+            tensor.quantize(numbers) if tensor.quant else np.asarray(numbers, tensor.dtype)
+        )
     return inputs
 
 
@@ -76,14 +98,23 @@ def _shape(argument: str, expected: Mapping[str, TensorType]) -> tuple[str, list
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    """Writes an .npz file atomically. `np.savez` would take some names for its own arguments."""
+    """Writes an .npz file atomically."""
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            with path.open("wb") as file:
+                return _write_archive(file, outputs)
+        target = path.resolve()
+        with tempfile.TemporaryDirectory(dir=target.parent) as staging:
             partial = Path(staging, "outputs")
-            with zipfile.ZipFile(partial, "w") as archive:
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
-            partial.replace(path)
+            _write_archive(partial, outputs)
+            partial.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from None
+
+
+def _write_archive(file: Path | BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """As `np.savez`, which would take some names for its own arguments."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -19,7 +19,10 @@ def fold_into_convolutions(graph: Graph) -> Graph:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         if isinstance(workload.op, Conv):
             return _fold_padding(rewriter, workload, workload.op)
-        if isinstance(workload.op, Elementwise) and workload.op.name in ("mul", "add"):
+        if isinstance(workload.op, Elementwise) and workload.op.formula.plain_function in (
+            "mul",
+            "add",
+        ):
             a, b = workload.inputs
             return _fold_affine(rewriter, workload, a, b) or _fold_affine(rewriter, workload, b, a)
         return None
@@ -32,7 +35,7 @@ def _fold_padding(rewriter: Rewriter, workload: Workload, conv: Conv) -> Value |
     if pad is None or not isinstance(pad.op, Pad) or not may_absorb(workload, pad):
         return None
     batch, *spatial, channels = pad.op.padding
-    if pad.op.fill != 0 or batch != (0, 0) or channels != (0, 0):
+    if pad.op.fill != conv.zero_points[0] or batch != (0, 0) or channels != (0, 0):
         return None
     pairs = zip(conv.window.padding, spatial, strict=True)
     window = replace(conv.window, padding=tuple((a + c, b + d) for (a, b), (c, d) in pairs))
@@ -42,7 +45,12 @@ def _fold_padding(rewriter: Rewriter, workload: Workload, conv: Conv) -> Value |
 
 def _fold_affine(rewriter: Rewriter, step: Workload, result: Value, operand: Value) -> Value | None:
     conv = rewriter.private_producer(result)
-    if conv is None or not isinstance(conv.op, Conv) or conv.op.epilogue:
+    if (
+        conv is None
+        or not isinstance(conv.op, Conv)
+        or conv.op.epilogue
+        or result.dtype.kind != "f"
+    ):
         return None
     x, weights, bias = conv.inputs
     numbers = _per_channel(operand, result)

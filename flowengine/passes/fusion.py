@@ -9,7 +9,7 @@ from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.passes.rewrite import Rewriter, live_workloads, may_absorb, rewrite
 
 # Longer formulas save little more memory traffic, and cost registers and compile time.
-_MAX_STEPS = 32
+_MAX_STEPS = 48
 _MAX_INPUTS = 8
 # A value with two readers is fused a round after they are. Real models need two or three rounds.
 _MAX_ROUNDS = 4
@@ -89,12 +89,5 @@ def _is_scalar(value: Value) -> bool:
 
 
 def _alike(a: Formula, b: Formula) -> bool:
-    """Whether both use the same floats besides float32.
-
-    Few devices have those, and fusion must not take work from a device that could do it.
-    """
-
-    def unusual(formula: Formula) -> set[int]:
-        return {dtype.itemsize for dtype in formula.dtypes if dtype.kind == "f"} - {4}
-
-    return unusual(a) == unusual(b)
+    """Fusion must not take work from a device that could do it, by adding some that it cannot."""
+    return a.unusual_dtypes == b.unusual_dtypes

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.movement import Reshape, Transpose, inverse
-from flowengine.passes.rewrite import Rewriter, rewrite
+from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -19,7 +19,7 @@ def sink_transposes(graph: Graph) -> Graph:
         [order] = orders
         fits = order and all(value.type.rank <= len(order) for value in workload.inputs)
         op = workload.op.permuted(order) if fits else None
-        if op is None:
+        if op is None or not all(_may_move(value, workload) for value in workload.inputs):
             return None
         inputs = [_before(rewriter, value, order) for value in workload.inputs]
         result = rewriter.add(op, inputs, workload)
@@ -42,6 +42,16 @@ def transposes_to_views(graph: Graph) -> Graph:
         return rewriter.add(Reshape(workload.outputs[0].dims), workload.inputs, workload)
 
     return rewrite(graph, rule)
+
+
+def _may_move(value: Value, reader: Workload) -> bool:
+    """A transpose that is a node of the model stays on its pin. An importer's helper need not."""
+    transpose = value.producer
+    return (
+        transpose is None
+        or transpose.stem not in transpose.sources
+        or may_absorb(reader, transpose)
+    )
 
 
 def _order(value: Value) -> tuple[int, ...]:
@@ -67,4 +77,6 @@ def _merge(rewriter: Rewriter, workload: Workload, outer: Sequence[int]) -> Valu
     order = tuple(inner[axis] for axis in outer)
     if order == tuple(range(len(order))):
         return x.producer.inputs[0]
-    return rewriter.add(Transpose(order), x.producer.inputs, workload)
+    if not may_absorb(workload, x.producer):
+        return None
+    return rewriter.add(Transpose(order), x.producer.inputs, workload, x.producer)

@@ -27,7 +27,7 @@ class _Matcher:
 
     def producer(self, value: Value, name: str) -> Workload:
         workload = value.producer
-        if workload is None or workload.op.name != name or workload.pin != self.last.pin:
+        if workload is None or _name(workload) != name or workload.pin != self.last.pin:
             raise _NoMatch
         self.passed.append(workload)
         return workload
@@ -44,7 +44,7 @@ class _Matcher:
 
     def factors(self, value: Value) -> list[Value]:
         """The operands of a product, or else just the value."""
-        is_product = value.producer is not None and value.producer.op.name == "mul"
+        is_product = _name(value.producer) == "mul"
         return list(self.producer(value, "mul").inputs) if is_product else [value]
 
     def row_mean_of(self, value: Value) -> Value:
@@ -55,7 +55,7 @@ class _Matcher:
 
 def recognise_patterns(graph: Graph) -> Graph:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
-        for pattern in _PATTERNS.get(workload.op.name, ()):
+        for pattern in _PATTERNS.get(_name(workload), ()):
             matcher = _Matcher(workload)
             try:
                 op, x = pattern(matcher)
@@ -77,7 +77,7 @@ def _gelu(matcher: _Matcher, nested: int) -> tuple[Elementwise, Value]:
     x, gate = rest if _comes_from_erf(rest[1]) else reversed(rest)
     erf, one = matcher.beside_number(gate, "add")
     [scaled] = matcher.producer(erf, "erf").inputs
-    divides = scaled.producer is not None and scaled.producer.op.name == "div"
+    divides = _name(scaled.producer) == "div"
     argument, scale = matcher.beside_number(scaled, "div" if divides else "mul")
     _expect(argument is x and one == 1 and _is_about(scale, math.sqrt(2 if divides else 0.5)))
     return Elementwise(Formula.of("gelu", [x.dtype])), x
@@ -100,9 +100,16 @@ _PATTERNS: dict[str, list[Callable[[_Matcher], tuple[Op, Value]]]] = {
 }
 
 
+def _name(workload: Workload | None) -> str:
+    """What the workload does. A formula has a name only if it is one plain call."""
+    if workload is not None and isinstance(workload.op, Elementwise):
+        return workload.op.formula.plain_function or ""
+    return workload.op.name if workload else ""
+
+
 def _comes_from_erf(value: Value) -> bool:
     operands = value.producer.inputs if value.producer else ()
-    return any(v.producer is not None and v.producer.op.name == "erf" for v in operands)
+    return any(_name(v.producer) == "erf" for v in operands)
 
 
 def _number(value: Value) -> float | None:

@@ -44,7 +44,7 @@ def remove_identities(graph: Graph) -> Graph:
             return None
         x = workload.inputs[0]
         reverses = isinstance(op, Slice) and any(step < 0 for step in op.steps)
-        if len(workload.inputs) == 1 and x.type == output.type and not reverses:
+        if len(workload.inputs) == 1 and x.dims == output.dims and not reverses:
             return x
         inner = x.producer
         # An inner reshape whose element count is in doubt stays: it is checked for each shape.
@@ -66,7 +66,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     def identity(value: Value) -> Hashable:
         if value.data is None or value.data.nbytes > _SMALL_CONSTANT_BYTES:
             return value
-        return value.type, value.data.tobytes()
+        return value.dtype, value.dims, value.data.tobytes()
 
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         if isinstance(workload.op, DeferredOp):

@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 
-from flowengine.importers.onnx.node import CONVERTERS, Converter, Integers, Node, converts
+from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.importers.operands import Integers
+from flowengine.layers.graph import Value
 from flowengine.ops.dense import MatMul
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.graph import Value
 from flowengine.ops.reductions import Reduce, Reduction
 from flowengine.ops.types import BOOL, INT32, require
 
@@ -166,4 +167,5 @@ def gemm(
         y = node.apply("mul", y, alpha)
     if c is None or beta == 0:
         return y
+    require(c.type.rank <= y.type.rank, f"C {c.type} does not broadcast to the product {y.type}")
     return node.apply("add", y, c if beta == 1 else node.apply("mul", c, beta))

@@ -5,20 +5,19 @@ transposes. The layout pass cancels them.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from flowengine.importers.onnx.node import Node, axis_in, converts
+from flowengine.importers.onnx.node import Node, converts
+from flowengine.layers.graph import Value
 from flowengine.ops.dense import Conv
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.graph import Value
 from flowengine.ops.movement import inverse
 from flowengine.ops.op import Op
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
-from flowengine.ops.sizes import ceil_div, evaluate, maximum, minimum, product
-from flowengine.ops.types import require
-from flowengine.ops.window import Padding, Window
+from flowengine.ops.sizes import evaluate, product
+from flowengine.ops.types import axis_in, require
+from flowengine.ops.window import Window
 
 
 def _axis_last(rank: int, axis: int) -> tuple[int, ...]:
@@ -59,34 +58,7 @@ def _window(
     if auto_pad in ("NOTSET", "VALID", ""):
         return window
     require(auto_pad in ("SAME_UPPER", "SAME_LOWER"), f"unknown auto_pad {auto_pad!r}")
-    same = []
-    for dim, reach, stride in zip(x.dims[2:], window.reach, window.strides, strict=True):
-        total = maximum((ceil_div(dim, stride) - 1) * stride + reach - dim, 0)
-        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        same.append((before, total - before))
-    return replace(window, padding=tuple(same))
-
-
-def _rounded_up(window: Window, x: Value) -> Window:
-    """Pads the ends so that a partial last window counts, unless it would start past the input."""
-    padding = []
-    for dim, (before, after), reach, stride in zip(
-        x.dims[2:], window.padding, window.reach, window.strides, strict=True
-    ):
-        last = minimum(ceil_div(dim + before + after - reach, stride), (dim + before - 1) // stride)
-        padding.append((before, maximum(last * stride + reach - dim - before, after)))
-    return replace(window, padding=tuple(padding))
-
-
-def _pool_window(window: Window, x: Value, ceil_mode: int) -> Window:
-    for pads, reach in zip(window.padding, window.reach, strict=True):
-        fits = all(pad < reach for pad in pads if isinstance(pad, int))
-        require(fits, "pads must be smaller than the window")
-    return _rounded_up(window, x) if ceil_mode else window
-
-
-def _no_padding(window: Window) -> Padding:
-    return ((0, 0),) * len(window.kernel)
+    return window.padded_same(x.dims[2:], extra_first=auto_pad == "SAME_LOWER")
 
 
 @converts("Conv")
@@ -129,7 +101,7 @@ def max_pool(
 ) -> Value:
     """`storage_order` concerns only the second output, which the reader refuses."""
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    op = Pool("max", _pool_window(window, x, ceil_mode), _no_padding(window))
+    op = Pool(None, "max", window.for_pooling(x.dims[2:], bool(ceil_mode)), window.no_padding)
     return _along_axis(node, op, 1, x)
 
 
@@ -147,8 +119,10 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Value:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    counted = window.padding if count_include_pad else _no_padding(window)
-    return _along_axis(node, Pool("mean", _pool_window(window, x, ceil_mode), counted), 1, x)
+    counted = window.padding if count_include_pad else window.no_padding
+    return _along_axis(
+        node, Pool(None, "mean", window.for_pooling(x.dims[2:], bool(ceil_mode)), counted), 1, x
+    )
 
 
 @converts("GlobalAveragePool")

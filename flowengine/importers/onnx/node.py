@@ -6,23 +6,20 @@ An attribute that it has no keyword for is refused, so none is ever ignored.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from flowengine.importers.operands import SourceNode
+from flowengine.layers.graph import Value
 from flowengine.ops.elementwise import Elementwise
-from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.formula import Formula
-from flowengine.ops.graph import Graph, Value
 from flowengine.ops.movement import Reshape, Transpose
 from flowengine.ops.op import Op
-from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.sizes import Dim
-from flowengine.ops.types import Array, DType, require
+from flowengine.ops.types import Array, DType
 
 Converter: TypeAlias = Callable[..., Value | list[Value]]
-# Several attributes became inputs in later opsets. One parameter takes either form.
-Integers: TypeAlias = Value | Sequence[int]
 C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
@@ -37,17 +34,14 @@ def converts(operator: str) -> Callable[[C], C]:
 
 
 @dataclass(frozen=True)
-class Node:
-    graph: Graph
-    evaluator: PartialEvaluator
-    name: str
+class Node(SourceNode):
     opset: int
     output_count: int
 
     def add(self, op: Op, *inputs: Value, part: str = "") -> Value:
         """Adds a workload. `part` names one that only helps the node's main workload."""
         name = f"{self.name}/{part}" if part else self.name
-        return self.graph.add(op, inputs, name, [self.name]).outputs[0]
+        return cast(Value, self.graph.add(op, inputs, name, [self.name]).outputs[0])
 
     def apply(self, function: str, *operands: Value | float) -> Value:
         """Applies a scalar function. Numbers take the last tensor operand's dtype."""
@@ -78,35 +72,3 @@ class Node:
             return self.add(op, x, part=part)
         op.infer([x.type])
         return self.graph.constant(op.evaluate([x.data])[0], name=x.name)
-
-    def dims(self, operand: Integers, what: str) -> list[Dim]:
-        """An operand that must follow from the model's constants and its inputs' shapes."""
-        if not isinstance(operand, Value):
-            return list(operand)
-        require(operand.dtype.kind == "i", f"{what} must be integers, got {operand.dtype}")
-        known = self.evaluator.known(operand)
-        if known is None:
-            raise UnsupportedError(f"{what} computed from input data are not supported")
-        return list(known.ravel().tolist())
-
-    def integers(self, operand: Integers, what: str) -> list[int]:
-        dims = self.dims(operand, what)
-        numbers = [dim for dim in dims if isinstance(dim, int)]
-        if len(numbers) < len(dims):
-            raise UnsupportedError(f"{what} that vary with the input shapes are not supported")
-        return numbers
-
-    def axes(self, operand: Integers, rank: int) -> list[int]:
-        axes = [axis_in(axis, rank) for axis in self.integers(operand, "axes")]
-        require(len(set(axes)) == len(axes), f"axes {axes} name one axis twice")
-        return axes
-
-    def number(self, value: Value) -> float | None:
-        """The value's only element, if it has just one and that is constant."""
-        known = self.evaluator.known(value) if value.type.size == 1 else None
-        return None if known is None or known.dtype == object else known.item()
-
-
-def axis_in(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
-    return axis % rank

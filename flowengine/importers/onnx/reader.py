@@ -12,8 +12,8 @@ from onnx import ModelProto, NodeProto
 
 from flowengine.importers.onnx.node import CONVERTERS, Node
 from flowengine.importers.onnx.protos import array_of, attribute_value, input_type
+from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import ModelError, UnsupportedError
-from flowengine.ops.graph import Graph, Value
 from flowengine.ops.partial import PartialEvaluator
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -22,7 +22,7 @@ _OLDEST_OPSET = 7
 
 def read_bytes(data: bytes, path: Path | None) -> Graph:
     subject = "the data" if path is None else repr(str(path))
-    problem = f"{subject} is not an ONNX model, or is truncated ({len(data)} bytes)"
+    problem = f"{subject} is not an ONNX or TFLite model, or is truncated ({len(data)} bytes)"
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError:
@@ -46,6 +46,8 @@ class _Reader:
         self._folder = folder
         self._opset = _opset(model)
         self._graph = Graph()
+        self._read = {name for node in model.graph.node for name in node.input}
+        self._read |= {info.name for info in model.graph.output}
         self._evaluator = PartialEvaluator()
         self._checker = onnx.checker.C.CheckerContext()
         self._checker.ir_version = onnx.IR_VERSION
@@ -91,7 +93,7 @@ class _Reader:
         result = converter(node, *inputs, **attributes)
         values = [result] if isinstance(result, Value) else result
         for index, name in enumerate(proto.output):
-            if not name:
+            if not name or (index >= len(values) and name not in self._read):
                 continue
             if index >= len(values):
                 raise UnsupportedError(f"output {index} ({name!r}) is not supported")

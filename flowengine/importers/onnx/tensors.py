@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flowengine.importers.onnx.node import Integers, Node, axis_in, converts
+from flowengine.importers.onnx.node import Node, converts
+from flowengine.importers.operands import Integers
+from flowengine.layers.graph import Value
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.graph import Value
-from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice
-from flowengine.ops.shapes import ResolveShape, Shape, resolve_shape
-from flowengine.ops.sizes import Dim, Size, ceil_div, maximum, minimum, product
-from flowengine.ops.types import FLOAT32, INT64, Array, may_equal, require
-
-# Exporters write "to the end" as the largest int32 or int64.
-_FAR = 2**31 - 1
+from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, cut_of
+from flowengine.ops.shapes import Shape
+from flowengine.ops.sizes import Dim, ceil_div, maximum, product
+from flowengine.ops.types import FLOAT32, INT64, Array, axis_in, may_equal, require
 
 
 @converts("Constant")
@@ -62,14 +60,7 @@ def size_of(node: Node, x: Value) -> Value:
 
 @converts("Reshape")
 def reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    if node.evaluator.known(shape) is not None:
-        return node.reshape(x, resolve_shape(x.dims, node.dims(shape, "sizes"), not allowzero))
-    rank = shape.type.size
-    if not isinstance(rank, int):
-        raise UnsupportedError("a result whose rank varies is not supported")
-    names = node.graph.new_sizes(node.name, rank)
-    node.add(ResolveShape(names, x.dims, not allowzero), shape, part="shape")
-    return node.reshape(x, map(Size.named, names))
+    return node.reshape(x, node.reshape_target(x, shape, zero_copies=not allowzero))
 
 
 @converts("Flatten")
@@ -118,21 +109,6 @@ def gather(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return node.add(Gather(axis_in(axis, x.type.rank)), x, indices)
 
 
-def _position(index: Dim, extent: Dim, low: int, high: Dim) -> Dim:
-    """A slice bound, counted from the end if negative, and clamped."""
-    if isinstance(index, int) and abs(index) >= _FAR:
-        return high if index > 0 else minimum(low, high)
-    is_negative = minimum(maximum(-index, 0), 1)
-    return minimum(maximum(index + extent * is_negative, low), high)
-
-
-def _cut(node: Node, x: Value, cuts: dict[int, tuple[Dim, int, Dim]], part: str = "") -> Value:
-    """Slices some axes by (start, step, count), and keeps the others whole."""
-    every = [cuts.get(axis, (0, 1, dim)) for axis, dim in enumerate(x.dims)]
-    starts, steps, counts = zip(*every, strict=True) if every else ((), (), ())
-    return node.add(Slice(starts, steps, counts), x, part=part)
-
-
 @converts("Slice")
 def slice_(
     node: Node,
@@ -147,19 +123,9 @@ def slice_(
     strides = node.integers(steps or [1] * len(firsts), "steps")
     same_length = len(firsts) == len(lasts) == len(chosen) == len(strides)
     require(same_length, "starts, ends, axes and steps must have one length")
-    require(0 not in strides, "a step must not be 0")
-    cuts = {}
-    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
-        extent = x.dims[axis]
-        if step > 0:
-            start = _position(first, extent, 0, extent)
-            distance = _position(last, extent, 0, extent) - start
-        else:
-            start = _position(first, extent, 0, extent - 1)
-            distance = start - _position(last, extent, -1, extent - 1)
-        step = max(-_FAR, min(step, _FAR))
-        cuts[axis] = (start, step, ceil_div(maximum(distance, 0), abs(step)))
-    return _cut(node, x, cuts)
+    bounds = zip(chosen, firsts, lasts, strides, strict=True)
+    cuts = {axis: cut_of(x.dims[axis], first, last, step) for axis, first, last, step in bounds}
+    return node.add(Slice.of(x.dims, cuts), x)
 
 
 @converts("Split")
@@ -179,7 +145,10 @@ def split_(
     require(may_equal(sum(counts), extent), f"cannot split {extent} into {counts}")
     x = node.reshape(x, (*x.dims[:axis], sum(counts), *x.dims[axis + 1 :]), "check")
     starts = itertools.accumulate(counts[:-1], initial=0)
-    return [_cut(node, x, {axis: (s, 1, n)}) for s, n in zip(starts, counts, strict=True)]
+    return [
+        node.add(Slice.of(x.dims, {axis: (s, 1, n)}), x)
+        for s, n in zip(starts, counts, strict=True)
+    ]
 
 
 @converts("Pad")
@@ -208,4 +177,4 @@ def pad(
         if padding[axis] != (before, after):  # negative padding crops
             crops[axis] = (maximum(-before, 0), 1, x.dims[axis] + before + after)
     y = node.add(Pad(tuple(padding), fill), x)
-    return _cut(node, y, crops, "crop") if crops else y
+    return node.add(Slice.of(y.dims, crops), y, part="crop") if crops else y

@@ -1,0 +1,108 @@
+"""The 8-bit matrix product: unsigned A times signed B, four steps of the depth at a time.
+
+Operands of the other sign are shifted by 128, and so are their zero points. Then
+
+    Σ (a - za)(b - zb) = Σ a·b - zb·Σ a - za·Σ (b - zb)
+
+The last term is constant, and is packed as the first row of each panel, where the sums start.
+The middle one costs each row of a tile one more accumulator, and only when zb is not 0.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from flowengine.devices.kernels.gemm import LINE, Gemm, Tile
+from flowengine.devices.kernels.indexing import dot
+from flowengine.devices.kernels.language import Builder, Cell, Count, Index, Pointer, Target, Var
+from flowengine.ops.sizes import Dim
+from flowengine.ops.types import INT32, Array, DType
+
+_WORD = 4  # bytes that one lane multiplies at a time
+_SIGN_BITS = int(np.full(_WORD, 0x80, np.uint8).view(INT32)[0])
+_ONES = 0x01010101
+
+
+@dataclass(frozen=True)
+class ByteForm:
+    """The zero points, after A has been made unsigned and B signed."""
+
+    a_zero: int
+    b_zero: int
+
+    @staticmethod
+    def of(a: DType, b: DType, zero_points: tuple[int, int]) -> "ByteForm":
+        return ByteForm(
+            zero_points[0] + 128 * (a.kind == "i"), zero_points[1] - 128 * (b.kind == "u")
+        )
+
+    def tile(self, target: Target, rows: Dim, columns: Dim) -> Tile:
+        # Without a dot product, both operands are held as two halves.
+        spare = 1 if target.has_byte_dot else 5
+        roomy = replace(target, registers=target.registers - spare)
+        return Tile.choose(roomy, rows, columns, extra=int(self.b_zero != 0))
+
+    def words(self, matrices: Array, run: int) -> Array:
+        """(..., depth, columns) codes as int32 rows: the constant term, then each run's words."""
+        *batch, depth, columns = matrices.shape
+        signed = matrices.astype(INT32) - 128 * (matrices.dtype.kind == "u")
+        start = -self.a_zero * (signed - self.b_zero).sum(-2, INT32, keepdims=True)
+        taps, length = depth // max(run, 1), math.ceil(run / _WORD)
+        padded = np.zeros((*batch, columns, taps, length * _WORD), np.int8)
+        padded[..., :run] = signed.swapaxes(-1, -2).reshape(*batch, columns, taps, run)
+        words = padded.view(INT32).reshape(*batch, columns, taps * length).swapaxes(-1, -2)
+        return np.concatenate([start, words], -2)
+
+
+@dataclass(frozen=True)
+class ByteGemm(Gemm):
+    form: ByteForm
+
+    element_bytes: ClassVar[int] = 1
+
+    def _panel_depth(self, k: Builder) -> Index:
+        return 1 + math.prod(map(k.size, self.taps)) * ((k.size(self.run) + _WORD - 1) // _WORD)
+
+    def _multiply(
+        self, k: Builder, a_rows: Sequence[Pointer], b: Pointer, ahead: Pointer
+    ) -> list[list[Cell]]:
+        columns, run = range(0, self.tile.width, k.lanes), k.size(self.run)
+        sums = [[k.cell(b.load(j, k.lanes), INT32, k.lanes) for j in columns] for _ in a_rows]
+        a_sums = [k.cell(0, INT32, k.lanes) for _ in a_rows]
+        depth = k.cell(1)
+
+        def accumulate(at: Var, count: Count) -> None:
+            b_row = [b.load(depth.get() * self.tile.width + j, k.lanes) for j in columns]
+            if self._block(k.target) > 1:
+                k.prefetch(ahead + depth.get() * LINE)
+            for a_row, row_sums, a_sum in zip(a_rows, sums, a_sums, strict=True):
+                a_word = _unsigned_word(k, a_row + at, count)
+                for b_vector, total in zip(b_row, row_sums, strict=True):
+                    total.set(k.dot_bytes(total.get(), a_word, b_vector))
+                if self.form.b_zero:
+                    a_sum.set(k.dot_bytes(a_sum.get(), a_word, k.var(_ONES, INT32, k.lanes)))
+            depth.set(depth.get() + 1)
+
+        for tap in k.nested([(0, k.size(extent)) for extent in self.taps]):
+            a_offset, whole = dot(k, tap, self.tap_strides), run // _WORD * _WORD
+            for i in k.range(0, whole, _WORD):
+                accumulate(a_offset + i, None)
+            if run % _WORD:
+                accumulate(a_offset + whole, run % _WORD)
+
+        for row_sums, a_sum in zip(sums, a_sums, strict=True):
+            correction = a_sum.get() * self.form.b_zero
+            for total in row_sums:
+                total.set(total.get() - correction)
+        return sums
+
+
+def _unsigned_word(k: Builder, a: Pointer, count: Count) -> Var:
+    """Four bytes of A in every lane. Those past `count` are 0."""
+    is_signed = a.dtype.kind == "i"
+    word = k.reinterpret(a.load(0, _WORD, count, fill=-128 if is_signed else 0), INT32)
+    every_lane = k.var(word, lanes=k.lanes)
+    return every_lane ^ _SIGN_BITS if is_signed else every_lane

@@ -1,0 +1,109 @@
+"""Pictures as model inputs, and class labels for outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from flowengine.ops.errors import InputError
+from flowengine.ops.types import Array, TensorType
+
+_TOP_CLASSES = 5
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """A pixel from 0 to 255 becomes (pixel - mean) / std. Each is one number, or one a channel."""
+
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+    @staticmethod
+    def parse(mean: str | None, std: str | None) -> "Normalisation":
+        try:
+            means, stds = (
+                [float(n) for n in text.split(",")] if text else None for text in (mean, std)
+            )
+        except ValueError:
+            raise InputError(
+                "--mean and --std take one number, or three like 124,116,104"
+            ) from None
+        if not np.isfinite([*(means or ()), *(stds or ())]).all() or 0 in (stds or ()):
+            raise InputError("--mean and --std must be finite, and --std must not be 0")
+        return Normalisation(means, stds)
+
+    @property
+    def is_given(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+    def apply(self, pixels: Array, tensor: TensorType) -> Array:
+        """With no mean or std, an 8-bit input gets the pixels as codes, and a float one -1 to 1."""
+        if not self.is_given and tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 1:
+            return (pixels + np.iinfo(tensor.dtype).min).astype(tensor.dtype)
+        mean, std = (self.mean or [0], self.std or [1]) if self.is_given else ([127.5], [127.5])
+        if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
+            raise InputError(f"--mean and --std need one number, or {pixels.shape[-1]}")
+        numbers = (pixels - np.array(mean)) / np.array(std)
+        if tensor.quant:
+            return tensor.quantize(numbers)
+        if tensor.dtype.kind != "f":
+            raise InputError(f"normalised pixels do not fit an input of {tensor.dtype}")
+        return np.asarray(numbers, tensor.dtype)
+
+
+def read_picture(path: Path, name: str, tensor: TensorType, normalisation: Normalisation) -> Array:
+    """The picture, stretched to the input's size where that is fixed, and in the input's layout."""
+    shape = tensor.shape
+    if len(shape) == 4 and shape[3] in (1, 3):
+        (height, width, channels), order = shape[1:], (0, 1, 2)
+    elif len(shape) == 4 and shape[1] in (1, 3):
+        (channels, height, width), order = shape[1:], (2, 0, 1)
+    elif len(shape) == 3:
+        (height, width), channels, order = shape[1:], 1, (0, 1, 2)
+    else:
+        raise InputError(
+            f"{str(path)!r} is no NumPy file, and input {name!r}, {tensor}, takes no picture"
+        )
+    try:
+        with Image.open(path) as opened:
+            picture = ImageOps.exif_transpose(opened)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"{str(path)!r} is no NumPy file, nor a whole picture: {error}") from None
+    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    size = [
+        n if isinstance(n, int) else own
+        for n, own in zip((width, height), picture.size, strict=True)
+    ]
+    picture = picture.convert("RGB" if channels == 3 else "L")
+    pixels = np.atleast_3d(
+        np.asarray(picture.resize((size[0], size[1]), Image.Resampling.BILINEAR), int)
+    )
+    batch = normalisation.apply(pixels, tensor).transpose(order)[None]
+    return batch if len(shape) == 4 else batch[..., 0]
+
+
+def read_labels(path: Path) -> list[str]:
+    """One label a line."""
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().splitlines()]
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{str(path)!r} is not UTF-8 text: save it as that") from None
+
+
+def top_classes(output: Array, tensor: TensorType, labels: Sequence[str]) -> list[str] | None:
+    """Lines for the best classes, or None unless the output is one score for each label.
+
+    Models and label files differ on whether class 0 is a background, so either may have one more.
+    """
+    extra = output.size - len(labels)
+    if abs(extra) > 1 or output.size not in output.shape:
+        return None
+    names = ["(background)", *labels] if extra == 1 else labels[-extra:]
+    scores = (tensor.dequantize(output) if tensor.quant else output).astype(float).ravel()
+    best = np.argsort(-scores, stable=True)[:_TOP_CLASSES]
+    return [f"{number:6}  {scores[number]:8.4g}  {names[number]}" for number in best]

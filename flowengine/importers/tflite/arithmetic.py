@@ -1,0 +1,163 @@
+"""Converters for TFLite's elementwise operators, conversions and reductions."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from flowengine import layers
+from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, activation, converts
+from flowengine.layers.graph import Value
+from flowengine.layers.numbers import relabelled
+from flowengine.ops.types import require
+
+Layer = Callable[..., Value]
+
+
+def _unary(function: Layer, *arguments: float) -> Converter:
+    return lambda node, x: function(x, *arguments, quant=node.quant)
+
+
+def _binary(function: Layer) -> Converter:
+    def convert(node: Node, a: Value, b: Value, *, fused_activation_function: int = 0) -> Value:
+        return activation(fused_activation_function)(function(a, b, quant=node.quant))
+
+    return convert
+
+
+def _predicate(function: Layer) -> Converter:
+    return lambda node, a, b: function(a, b)
+
+
+def _reduction(function: Layer) -> Converter:
+    def convert(node: Node, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+        return function(x, node.integers(axes, "axes"), keep_dims=keep_dims, quant=node.quant)
+
+    return convert
+
+
+def _position(function: Layer) -> Converter:
+    def convert(node: Node, x: Value, axis: Value, *, output_type: int = 0) -> Value:
+        """`output_type` repeats the output's own."""
+        return function(x, node.integer(axis, "an axis"), dtype=node.outputs[0].dtype)
+
+    return convert
+
+
+for _name in [
+    "ABS",
+    "CEIL",
+    "COS",
+    "ELU",
+    "EXP",
+    "FLOOR",
+    "HARD_SWISH",
+    "LOG",
+    "LOG_SOFTMAX",
+    "NEG",
+    "RELU",
+    "RSQRT",
+    "SIN",
+    "SQRT",
+    "SQUARE",
+    "TANH",
+]:
+    CONVERTERS[_name] = _unary(getattr(layers, _name.lower()))
+for _name in [
+    "EQUAL",
+    "GREATER",
+    "GREATER_EQUAL",
+    "LESS",
+    "LESS_EQUAL",
+    "LOGICAL_AND",
+    "LOGICAL_OR",
+    "NOT_EQUAL",
+]:
+    CONVERTERS[_name] = _predicate(getattr(layers, _name.lower()))
+CONVERTERS.update(
+    LOGISTIC=_unary(layers.sigmoid),
+    RELU6=_unary(layers.bounded_relu, 6),
+    RELU_0_TO_1=_unary(layers.bounded_relu, 1),
+    RELU_N1_TO_1=_unary(layers.bounded_relu, 1, -1),
+    LOGICAL_NOT=lambda node, x: layers.logical_not(x),
+    ADD=_binary(layers.add),
+    SUB=_binary(layers.subtract),
+    MUL=_binary(layers.multiply),
+    DIV=_binary(layers.divide),
+    FLOOR_DIV=_binary(layers.floor_divide),
+    POW=_binary(layers.power),
+    PRELU=_binary(layers.prelu),
+    MAXIMUM=_binary(layers.maximum),
+    MINIMUM=_binary(layers.minimum),
+    SQUARED_DIFFERENCE=_binary(layers.squared_difference),
+    MEAN=_reduction(layers.mean),
+    SUM=_reduction(layers.reduce_sum),
+    REDUCE_PROD=_reduction(layers.reduce_product),
+    REDUCE_MAX=_reduction(layers.reduce_max),
+    REDUCE_MIN=_reduction(layers.reduce_min),
+    REDUCE_ANY=_reduction(layers.reduce_max),
+    REDUCE_ALL=_reduction(layers.reduce_min),
+    ARG_MAX=_position(layers.argmax),
+    ARG_MIN=_position(layers.argmin),
+)
+
+
+@converts("ADD_N")
+def add_n(node: Node, first: Value, *others: Value) -> Value:
+    return functools.reduce(layers.add, others, first)
+
+
+@converts("LEAKY_RELU")
+def leaky_relu(node: Node, x: Value, *, alpha: float) -> Value:
+    return layers.leaky_relu(x, alpha, quant=node.quant)
+
+
+@converts("GELU")
+def gelu(node: Node, x: Value, *, approximate: bool = False) -> Value:
+    return layers.gelu(x, approximate=approximate, quant=node.quant)
+
+
+@converts("SOFTMAX")
+def softmax(node: Node, x: Value, *, beta: float) -> Value:
+    return layers.softmax(x, beta=beta, quant=node.quant)
+
+
+@converts("SELECT_V2")
+def select_v2(node: Node, condition: Value, a: Value, b: Value) -> Value:
+    return layers.select(condition, a, b)
+
+
+@converts("SELECT")
+def select(node: Node, condition: Value, a: Value, b: Value) -> Value:
+    """Here a vector of conditions runs along the first axis."""
+    if condition.rank == 1:
+        condition = layers.reshape(condition, (*condition.dims, *[1] * (a.rank - 1)))
+    return layers.select(condition, a, b)
+
+
+@converts("CAST")
+def cast(node: Node, x: Value) -> Value:
+    return layers.cast(relabelled(x, None), node.outputs[0].dtype)
+
+
+@converts("QUANTIZE")
+def quantize(node: Node, x: Value) -> Value:
+    require(node.quant is not None, "the output has no scale")
+    assert node.quant is not None
+    return layers.quantize(x, node.quant, node.outputs[0].dtype)
+
+
+@converts("DEQUANTIZE")
+def dequantize(node: Node, x: Value) -> Value:
+    return layers.dequantize(x, node.outputs[0].dtype)
+
+
+@converts("FAKE_QUANT")
+def fake_quant(node: Node, x: Value, *, min: float, max: float, num_bits: int) -> Value:
+    """Unlike the layer, it gives real numbers again, on a grid that is nudged to include 0."""
+    require(min < max and 2 <= num_bits <= 16, "the range or the number of bits is invalid")
+    top = 2**num_bits - 1
+    scale = (max - min) / top
+    low = -scale * float(np.clip(np.floor(0.5 - min / scale), 0, top))
+    steps = (layers.bounded_relu(x, low + top * scale, low) - low) / scale
+    return layers.linear(layers.floor(steps + 0.5), scale, low)

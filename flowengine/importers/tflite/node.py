@@ -1,0 +1,64 @@
+"""The table of converters, and the node that a converter is given.
+
+A converter is a function of a `Node`, then the operator's inputs, then its options as keywords. An
+option that it has no keyword for must have its default value, so none is ever ignored.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, TypeVar
+
+from flowengine import layers
+from flowengine.importers.operands import SourceNode
+from flowengine.importers.tflite.flatbuffer import Tensor
+from flowengine.layers.graph import Value
+from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.quant import Quant
+from flowengine.ops.types import require
+
+Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
+C = TypeVar("C", bound=Converter)
+
+CONVERTERS: dict[str, Converter] = {}
+
+# By their numbers in ActivationFunctionType.
+ACTIVATIONS: dict[int, Callable[[Value], Value]] = {
+    0: lambda x: x,
+    1: layers.relu,
+    2: lambda x: layers.bounded_relu(x, 1, -1),
+    3: layers.bounded_relu,
+    4: layers.tanh,
+}
+
+
+def converts(*operators: str) -> Callable[[C], C]:
+    def register(converter: C) -> C:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        return converter
+
+    return register
+
+
+@dataclass(frozen=True)
+class Node(SourceNode):
+    outputs: Sequence[Tensor]  # as the file declares them
+
+    @property
+    def quant(self) -> Quant | None:
+        return self.outputs[0].quant
+
+    def integer(self, operand: Value, what: str) -> int:
+        numbers = self.integers(operand, what)
+        require(len(numbers) == 1, f"{what} must be one number")
+        return numbers[0]
+
+
+def activation(code: int) -> Callable[[Value], Value]:
+    if code not in ACTIVATIONS:
+        raise UnsupportedError(f"fused activation {code} is not supported")
+    return ACTIVATIONS[code]
+
+
+def padding_name(code: int) -> Literal["same", "valid"]:
+    require(code in (0, 1), f"{code} is no kind of padding")
+    return "valid" if code else "same"

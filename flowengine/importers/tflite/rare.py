@@ -1,0 +1,100 @@
+"""Converters for the TFLite operators that run on the host: a model has one or two at most."""
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from flowengine import layers
+from flowengine.importers.tflite.flatbuffer import PARSE_ERRORS
+from flowengine.importers.tflite.node import Node, converts
+from flowengine.layers.graph import Value
+from flowengine.layers.host import on_host
+from flowengine.ops.errors import InputError, ModelError, UnsupportedError
+from flowengine.ops.types import FLOAT32, Array, TensorType, require
+
+_COMPLEX64 = np.dtype("complex64")
+
+
+@converts("TOPK_V2")
+def top_k(node: Node, x: Value, k: Value) -> list[Value]:
+    count, index_dtype = node.integer(k, "counts"), node.outputs[-1].dtype
+    require(x.rank > 0 and count >= 0, "needs an axis, and a count that is not negative")
+
+    def compute(array: Array) -> list[Array]:
+        if count > array.shape[-1]:
+            raise InputError(f"cannot take the top {count} of {array.shape[-1]}")
+        # Sorting the reversed rows, and reversing the result, puts the first among equals first.
+        order = np.argsort(array[..., ::-1], stable=True)[..., ::-1][..., :count]
+        indices = array.shape[-1] - 1 - order
+        return [np.take_along_axis(array, indices, -1), indices.astype(index_dtype)]
+
+    dims = (*x.dims[:-1], count)
+    return on_host("top_k", compute, [x], [x.type.with_dims(dims), TensorType(index_dtype, dims)])
+
+
+@converts("SCATTER_ND")
+def scatter_nd(node: Node, indices: Value, updates: Value, shape: Value) -> list[Value]:
+    """Adds the updates into zeros."""
+    dims = tuple(node.integers(shape, "sizes"))
+    depth = indices.dims[-1] if indices.rank else None
+    if not (isinstance(depth, int) and 0 < depth <= len(dims) and indices.dtype.kind == "i"):
+        raise ModelError(f"indices {indices.type} do not fit shape {dims}")
+    expected = (*indices.dims[:-1], *dims[depth:])
+
+    def compute(positions: Array, values: Array) -> list[Array]:
+        if ((positions < 0) | (positions >= dims[:depth])).any():
+            raise InputError(f"an index is out of range for shape {dims}")
+        result = np.zeros(dims, values.dtype)
+        np.add.at(result, tuple(np.moveaxis(positions, -1, 0)), values)
+        return [result]
+
+    operands = [indices, layers.reshape(updates, expected)]
+    return on_host("scatter_nd", compute, operands, [updates.type.with_dims(dims)])
+
+
+@converts("RFFT2D")
+def rfft2d(node: Node, x: Value, lengths: Value) -> list[Value]:
+    size = node.integers(lengths, "lengths")
+    fits = x.rank >= 2 and x.dtype == FLOAT32 and len(size) == 2 and min(size) > 0
+    require(fits, "needs float32 of two axes or more, and two positive lengths")
+    result = TensorType(_COMPLEX64, (*x.dims[:-2], size[0], size[1] // 2 + 1))
+    return on_host(
+        "rfft2d", lambda a: [np.fft.rfft2(a.astype(float), size).astype(_COMPLEX64)], [x], [result]
+    )
+
+
+@converts("COMPLEX_ABS")
+def complex_abs(node: Node, x: Value) -> list[Value]:
+    require(x.dtype == _COMPLEX64, f"needs complex64, got {x.dtype}")
+    return on_host("complex_abs", lambda array: [np.abs(array)], [x], [TensorType(FLOAT32, x.dims)])
+
+
+@converts("TFLite_Detection_PostProcess")
+def detection_postprocess(
+    node: Node, boxes: Value, scores: Value, anchors: Value, *, custom: bytes
+) -> list[Value]:
+    try:
+        options = dict(flexbuffers.Loads(custom))
+        scales = [float(options.pop(f"{axis}_scale")) for axis in "yxhw"]
+        classes, detections = int(options.pop("num_classes")), int(options.pop("max_detections"))
+        per_box = int(options.pop("max_classes_per_detection"))
+        per_class = int(options.pop("detections_per_class", 100))
+        lowest, overlap = (float(options.pop(f"nms_{kind}_threshold")) for kind in ("score", "iou"))
+        regular = bool(options.pop("use_regular_nms", False))
+    except (*PARSE_ERRORS, RecursionError):
+        raise ModelError("its options are damaged or incomplete") from None
+    # Names that begin with an underscore are the converter's notes to itself.
+    if unknown := [option for option in options if not str(option).startswith("_")]:
+        raise UnsupportedError(f"option {unknown[0]!r} is not supported")
+    return layers.detection_postprocess(
+        boxes,
+        scores,
+        anchors,
+        num_classes=classes,
+        max_detections=detections,
+        score_threshold=lowest,
+        iou_threshold=overlap,
+        scales=scales,
+        regular_nms=regular,
+        max_classes_per_detection=per_box,
+        detections_per_class=per_class,
+    )

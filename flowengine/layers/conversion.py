@@ -1,0 +1,52 @@
+"""Layers that change how numbers are stored."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from flowengine.layers import numbers
+from flowengine.layers.graph import Value, layer
+from flowengine.layers.terms import trace
+from flowengine.ops.quant import Quant
+from flowengine.ops.types import FLOAT32, TensorType, require
+
+
+@layer
+def cast(x: Value, dtype: DTypeLike, *, name: str | None = None) -> Value:
+    """Converts what is stored, such as float16 to float32. Floats round towards zero."""
+    require(x.quant is None, "the tensor is quantized: use layers.dequantize")
+    wanted = TensorType.of((), dtype).dtype
+    return x if wanted == x.dtype else trace(lambda term: term.cast(wanted), x)
+
+
+@layer
+def quantize(
+    x: Value, quant: Quant, dtype: DTypeLike = "int8", *, name: str | None = None
+) -> Value:
+    """From floats, or from other codes. Ties round away from zero."""
+    require(x.dtype.kind == "f" or x.quant is not None, "only floats and codes can be quantized")
+    result = TensorType.of(x.dims, dtype, quant)
+    require(result.quant is not None, "quant must be a Quant")
+    return numbers.quantized(numbers.real(x), result.dtype, quant)
+
+
+@layer
+def dequantize(x: Value, dtype: DTypeLike = "float32", *, name: str | None = None) -> Value:
+    require(x.quant is not None or x.dtype == np.float16, "the tensor is not quantized")
+    return cast(numbers.real(x), dtype)
+
+
+@layer
+def fake_quantization(
+    x: Value, minimum: float, maximum: float, *, name: str | None = None
+) -> Value:
+    """The uint8 code that `x` has in this range, as a float. It is not dequantized again."""
+    require(minimum <= 0 <= maximum and minimum < maximum, "the range must hold 0 and more")
+    require(x.dtype.kind == "f", "only floats can be quantized")
+    quant = Quant((maximum - minimum) / 255, int(-minimum * 255 / (maximum - minimum)))
+    byte = np.dtype("uint8")
+    return trace(
+        lambda t: numbers.encoded(t.cast(FLOAT32) / numbers.scale_of(quant), byte, quant).cast(
+            x.dtype
+        ),
+        x,
+    )

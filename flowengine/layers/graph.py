@@ -1,0 +1,169 @@
+"""The public `Graph`, its values with their Python operators, and the `layer` decorator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flowengine.ops import graph as core
+from flowengine.ops.elementwise import Elementwise
+from flowengine.ops.errors import ModelError, UnsupportedError
+from flowengine.ops.movement import Reshape, Slice, Transpose
+from flowengine.ops.op import Op
+from flowengine.ops.quant import Quant
+from flowengine.ops.types import FLOAT32, TensorType, require
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[..., Value]:
+    def method(*operands: Value | ArrayLike) -> Value:
+        from flowengine import layers  # which is built on this module
+
+        result: Value = getattr(layers, name)(*(reversed(operands) if swapped else operands))
+        return result
+
+    return method
+
+
+class Value(core.Value):
+    """A tensor in a graph. `==` compares identity: use `layers.equal` for the elements."""
+
+    graph: Graph
+    __array_ufunc__ = None  # so that `array + value` comes here, not to NumPy
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", swapped=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", swapped=True)
+    __matmul__, __rmatmul__ = _operator("batch_matmul"), _operator("batch_matmul", swapped=True)
+    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("logical_not")
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+
+class Graph(core.BaseGraph[Value]):
+    """A network. Declare inputs and constants, apply `flowengine.layers`, and name the outputs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.current_node: str | None = None
+
+    def constant(
+        self, data: ArrayLike, *, quant: Quant | None = None, name: str = "constant"
+    ) -> Value:
+        """Copies the data, unless it is read-only. Python floats become float32."""
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise ModelError(f"a constant must be an array of numbers: {error}") from None
+        if array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic):
+            array = array.astype(FLOAT32)
+        elif array.flags.writeable:
+            array = array.copy()
+        return super().constant(array, quant=quant, name=name)
+
+    def output(self, name: str, value: Value) -> None:
+        require(getattr(value, "graph", None) is self, f"output {name!r} is no value of this graph")
+        super().output(name, value)
+
+    @contextmanager
+    def node(self, name: str) -> Iterator[None]:
+        """Gives the name to the workloads that the block adds. If it fails, they are taken back."""
+        self.current_node, count = name, len(self._workloads)
+        try:
+            yield
+            self.node_names.append(name)
+        except BaseException:
+            while len(self._workloads) > count:
+                self._workloads.popitem()
+            raise
+        finally:
+            self.current_node = None
+
+    def emit(self, op: Op, *inputs: Value, quant: Quant | None = None) -> Value:
+        """Adds an op of one output to the current node, and labels its result with `quant`."""
+        sizes = [value.data.size for value in inputs if value.data is not None]
+        if isinstance(op, Elementwise | Reshape | Slice | Transpose) and len(sizes) == len(inputs):
+            # Weights are prepared at once, so that a layer can tell that they are constant.
+            [tensor] = op.infer([value.type for value in inputs])
+            if not op.size_names and tensor.size in sizes:
+                with np.errstate(all="ignore"):
+                    [data] = op.evaluate([np.asarray(value.data) for value in inputs])
+                return super().constant(data, quant=quant, name=inputs[0].name)
+        [result] = self.emit_all(op, *inputs)
+        result.type = result.type.with_quant(quant)
+        return result
+
+    def emit_all(self, op: Op, *inputs: Value) -> list[Value]:
+        assert self.current_node is not None
+        return cast(list[Value], list(self.add(op, inputs, self.current_node).outputs))
+
+    def _new_value(self, name: str, tensor: TensorType) -> Value:
+        value = Value(name, tensor)
+        value.graph = self
+        return value
+
+
+def layer(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes the call one named node of its operands' graph, and says which node an error is about.
+
+    An array becomes a constant where a `Value` is expected. A layer that another one calls is a
+    part of that one's node.
+    """
+    signature, kind = inspect.signature(function), function.__name__
+    tensors = [
+        p.name for p in signature.parameters.values() if p.annotation in (Value, Value | None)
+    ]
+
+    @functools.wraps(function)
+    def apply(*args: P.args, **kwargs: P.kwargs) -> R:
+        call = signature.bind(*args, **kwargs)
+        operands = list(_values_in(list(call.arguments.values())))
+        require(bool(operands), f"{kind} needs a value of a graph among its operands")
+        graph = operands[0].graph
+        if graph.current_node is not None:
+            return function(*args, **kwargs)
+        name = call.arguments.get("name") or f"{kind}_{len(graph.node_names)}"
+        try:
+            with graph.node(name):
+                require(all(v.graph is graph for v in operands), "the operands are of two graphs")
+                for parameter in tensors:
+                    if not isinstance(given := call.arguments.get(parameter), Value | None):
+                        call.arguments[parameter] = graph.constant(given)
+                operands = list(_values_in(list(call.arguments.values())))
+                result = function(*call.args, **call.kwargs)
+        except (ModelError, UnsupportedError) as error:
+            listed = ", ".join(f"{value.name!r} {value.type}" for value in operands)
+            raise type(error)(f"layer {name!r} ({kind} of {listed}): {error}") from None
+        for number, value in enumerate(_values_in(result)):
+            graph.tensors.setdefault(f"{name}:{number}" if number else name, value)
+        return result
+
+    return apply
+
+
+def _values_in(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, Sequence) and not isinstance(tree, str):
+        for branch in tree:
+            yield from _values_in(branch)

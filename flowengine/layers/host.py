@@ -1,0 +1,105 @@
+"""Layers that run as Python functions, on the reference device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from flowengine.layers.graph import Value, layer
+from flowengine.layers.movement import as_dims
+from flowengine.ops.errors import InputError
+from flowengine.ops.host import HostFunction
+from flowengine.ops.sizes import names_in
+from flowengine.ops.types import Array, TensorType, may_equal, require
+
+
+def on_host(
+    label: str,
+    function: Callable[..., Sequence[Any]],
+    inputs: Sequence[Value],
+    outputs: Sequence[TensorType],
+    is_pure: bool = True,
+) -> list[Value]:
+    def call(arrays: Sequence[Array]) -> list[Array]:
+        return [np.asarray(result) for result in function(*arrays)]
+
+    return inputs[0].graph.emit_all(HostFunction(label, call, tuple(outputs), is_pure), *inputs)
+
+
+@overload
+def custom(
+    fn: Callable[..., Any],
+    inputs: Sequence[Value],
+    output_types: TensorType,
+    *,
+    name: str | None = None,
+) -> Value: ...
+@overload
+def custom(
+    fn: Callable[..., Any],
+    inputs: Sequence[Value],
+    output_types: Sequence[TensorType],
+    *,
+    name: str | None = None,
+) -> list[Value]: ...
+@layer
+def custom(
+    fn: Callable[..., Any],
+    inputs: Sequence[Value],
+    output_types: TensorType | Sequence[TensorType],
+    *,
+    name: str | None = None,
+) -> Value | list[Value]:
+    """Makes `fn(*arrays)` a workload. It gets copies, and may be called from several threads.
+
+    It returns an array for each output type, and those are checked in every run.
+    """
+    types = [output_types] if isinstance(output_types, TensorType) else list(output_types)
+    require(
+        bool(types) and all(isinstance(t, TensorType) for t in types),
+        "needs a TensorType for each output",
+    )
+    for tensor in types:  # every named size must be one that a run will know
+        as_dims(sorted(names_in(tensor.dims) - names_in(tuple(x.dims for x in inputs))), inputs[0])
+
+    def call(*arrays: Array) -> Sequence[Any]:
+        result = fn(*(array.copy() for array in arrays))
+        return result if isinstance(result, tuple | list) else [result]
+
+    results = on_host("custom", call, inputs, types, is_pure=False)
+    return results[0] if isinstance(output_types, TensorType) else results
+
+
+@layer
+def debug(
+    x: Value,
+    callback: Callable[[str, tuple[int, ...], float, float], object],
+    *,
+    name: str | None = None,
+) -> Value:
+    """Passes `x` through, and in each run calls `callback(name, shape, minimum, maximum)`."""
+    label = str(x.graph.current_node)
+
+    def report(array: Array) -> list[Array]:
+        values = x.type.dequantize(array) if x.quant else array
+        low, high = (values.min(), values.max()) if values.size else (np.nan, np.nan)
+        callback(label, array.shape, float(low), float(high))
+        return [array]
+
+    return on_host("debug", report, [x], [x.type], is_pure=False)[0]
+
+
+def adjugate(x: Value) -> Value:
+    """The transposed cofactors, which unlike the inverse exist for singular matrices too."""
+    require(may_equal(x.dims[-1], x.dims[-2]), "only a square matrix has an adjoint")
+
+    def compute(matrices: Array) -> list[Array]:
+        if matrices.shape[-1] != matrices.shape[-2]:
+            raise InputError("only a square matrix has an adjoint")
+        cofactors = np.empty(matrices.shape)
+        for row, column in np.ndindex(*matrices.shape[-2:]):
+            minor = np.delete(np.delete(matrices, row, -2), column, -1).astype(float)
+            cofactors[..., column, row] = (-1) ** (row + column) * np.linalg.det(minor)
+        return [(cofactors if x.dtype.kind == "f" else cofactors.round()).astype(x.dtype)]
+
+    return on_host("adjugate", compute, [x], [x.type])[0]

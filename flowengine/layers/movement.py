@@ -1,0 +1,212 @@
+"""Layers that rearrange elements. Each result inherits its first input's quantization."""
+
+import itertools
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from flowengine.layers import numbers
+from flowengine.layers.graph import Value, layer
+from flowengine.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose, inverse
+from flowengine.ops.op import Op
+from flowengine.ops.quant import Quant
+from flowengine.ops.shapes import resolve_shape
+from flowengine.ops.sizes import Dim, Dims, Size, names_in
+from flowengine.ops.types import axis_in, broadcast_dims, format_shape, may_equal, require
+from flowengine.ops.window import require_padding
+
+Layout: TypeAlias = Literal["NHWC", "NCHW"]
+Shape: TypeAlias = Sequence[int | Size | str]
+Pairs: TypeAlias = Sequence[Sequence[Dim]]
+
+
+def move(op: Op, x: Value, *others: Value) -> Value:
+    """Adds an op that only moves codes about."""
+    require(not x.quant or x.quant.axis is None, "a scale for each slice would not survive this")
+    return x.graph.emit(op, x, *others, quant=x.quant)
+
+
+def as_dims(shape: Shape, like: Value) -> Dims:
+    """A name stands for an extent of `like`, or for a size that the graph's inputs have."""
+    declared = names_in(tuple(value.type.dims for value in like.graph.inputs.values()))
+    known = {name: Size.named(name) for name in declared} | {str(dim): dim for dim in like.dims}
+
+    def dim(axis: Any) -> Dim:
+        if isinstance(axis, str):
+            require(axis in known, f"no input has a size named {axis!r}")
+            return known[axis]
+        require(isinstance(axis, int | np.integer | Size), f"{axis!r} is not an integer")
+        return axis if isinstance(axis, Size) else int(axis)
+
+    return tuple(map(dim, shape))
+
+
+def as_pairs(pairs: Pairs, count: int, like: Value) -> tuple[tuple[Dim, Dim], ...]:
+    fits = len(pairs) == count and all(isinstance(pair, Sized) and len(pair) == 2 for pair in pairs)
+    require(fits, f"needs {count} pairs of (before, after), got {pairs!r}")
+    return tuple((a, b) for a, b in (as_dims(pair, like) for pair in pairs))
+
+
+def along_last_axis(function: Callable[[Value], Value], x: Value, axis: int) -> Value:
+    """Applies `function` with `axis` moved to the end."""
+    axis = axis_in(axis, x.rank)
+    order = (*range(axis), *range(axis + 1, x.rank), axis)
+    return transpose(function(transpose(x, order)), inverse(order))
+
+
+def channel_axis(layout: str) -> int:
+    require(layout in ("NHWC", "NCHW"), f"layout must be 'NHWC' or 'NCHW', got {layout!r}")
+    return 1 if layout == "NCHW" else -1
+
+
+def channels_last(
+    function: Callable[[Value], Value], x: Value, layout: str, rank: int = 4
+) -> Value:
+    require(x.rank == rank, f"the input must have rank {rank}")
+    return along_last_axis(function, x, channel_axis(layout))
+
+
+@layer
+def reshape(x: Value, shape: Shape, *, name: str | None = None) -> Value:
+    """One extent may be -1, and is then worked out."""
+    dims = resolve_shape(x.dims, as_dims(shape, x), zero_copies=False)
+    return x if dims == x.dims else move(Reshape(dims), x)
+
+
+@layer
+def expand_dims(x: Value, axis: int, *, name: str | None = None) -> Value:
+    axis = axis_in(axis, x.rank + 1)
+    return reshape(x, (*x.dims[:axis], 1, *x.dims[axis:]))
+
+
+@layer
+def squeeze(x: Value, axes: Sequence[int] | None = None, *, name: str | None = None) -> Value:
+    """By default it drops every axis whose extent is fixed at 1."""
+    ones = [axis for axis, dim in enumerate(x.dims) if dim == 1]
+    chosen = ones if axes is None else [axis_in(axis, x.rank) for axis in axes]
+    require(all(may_equal(x.dims[axis], 1) for axis in chosen), f"axes {chosen} are not all 1")
+    return reshape(x, [dim for axis, dim in enumerate(x.dims) if axis not in chosen])
+
+
+@layer
+def transpose(x: Value, order: Sequence[int], *, name: str | None = None) -> Value:
+    """Output axis `i` is input axis `order[i]`, as in NumPy."""
+    axes, quant = tuple(axis_in(axis, x.rank) for axis in order), x.quant
+    require(sorted(axes) == list(range(x.rank)), f"{tuple(order)} is not a permutation of the axes")
+    if quant and quant.axis is not None:
+        quant = Quant(quant.scale, quant.zero_point, axes.index(quant.axis))
+    return x if list(axes) == sorted(axes) else x.graph.emit(Transpose(axes), x, quant=quant)
+
+
+@layer
+def permute(x: Value, mapping: Sequence[int], *, name: str | None = None) -> Value:
+    """Input axis `i` goes to position `mapping[i]`."""
+    require(
+        sorted(mapping) == list(range(x.rank)), f"{tuple(mapping)} is not a permutation of the axes"
+    )
+    return transpose(x, inverse(mapping))
+
+
+@layer
+def concat(
+    inputs: Sequence[Value], axis: int = -1, *, quant: Quant | None = None, name: str | None = None
+) -> Value:
+    """Inputs that are quantized differently from the result are requantized."""
+    first = inputs[0]
+    quant = numbers.result_quant(first, quant, inherits=True)
+    parts = [numbers.converted(x, first.dtype, quant) for x in inputs]
+    return move(Concat(axis_in(axis, first.rank)), *parts)
+
+
+@layer
+def stack(inputs: Sequence[Value], axis: int = 0, *, name: str | None = None) -> Value:
+    require(len({x.rank for x in inputs}) == 1, "the inputs must have one shape")
+    return concat([expand_dims(x, axis) for x in inputs], axis)
+
+
+@layer
+def split(
+    x: Value, sizes: int | Sequence[Dim], axis: int = -1, *, name: str | None = None
+) -> list[Value]:
+    """Arm NN's Splitter: into a number of equal parts, or parts of these sizes. One may be -1."""
+    axis = axis_in(axis, x.rank)
+    extent = x.dims[axis]
+    if isinstance(sizes, int):
+        require(sizes > 0, "needs at least one part")
+        sizes = [extent // sizes] * sizes
+    counts = list(as_dims(sizes, x))
+    if -1 in counts:
+        counts[counts.index(-1)] = extent - sum(counts) - 1
+    require(may_equal(sum(counts), extent), f"cannot split {extent} into {format_shape(counts)}")
+    whole = reshape(x, (*x.dims[:axis], sum(counts), *x.dims[axis + 1 :]))  # checks a named extent
+    starts = itertools.accumulate(counts, initial=0)
+    return [
+        move(Slice.of(whole.dims, {axis: (s, 1, n)}), whole)
+        for s, n in zip(starts, counts, strict=False)
+    ]
+
+
+@layer
+def unstack(x: Value, axis: int = 0, *, name: str | None = None) -> list[Value]:
+    count = x.dims[axis_in(axis, x.rank)]
+    require(isinstance(count, int), f"the extent of axis {axis} must be fixed")
+    assert isinstance(count, int)
+    return [squeeze(part, [axis]) for part in split(x, count, axis)]
+
+
+@layer
+def reverse(x: Value, axes: Sequence[int], *, name: str | None = None) -> Value:
+    chosen = [axis_in(axis, x.rank) for axis in axes]
+    cuts = {axis: (x.dims[axis] - 1, -1, x.dims[axis]) for axis in chosen}
+    quant = x.quant
+    if quant and quant.axis is not None and quant.axis not in chosen:
+        return x.graph.emit(Slice.of(x.dims, cuts), x, quant=quant)
+    return move(Slice.of(x.dims, cuts), x)
+
+
+@layer
+def broadcast_to(x: Value, shape: Shape, *, name: str | None = None) -> Value:
+    dims = as_dims(shape, x)
+    fits = x.rank <= len(dims) and all(map(may_equal, broadcast_dims([x.dims, dims]), dims))
+    require(fits, f"cannot broadcast to {format_shape(dims)}")
+    return reshape(move(Broadcast(dims), x), dims)
+
+
+@layer
+def tile(x: Value, multiples: Sequence[Dim], *, name: str | None = None) -> Value:
+    require(len(multiples) == x.rank, "needs one multiple for each axis")
+    pairs = list(zip(as_dims(multiples, x), x.dims, strict=True))
+    spread = reshape(x, [extent for _, dim in pairs for extent in (1, dim)])
+    copies = broadcast_to(spread, [extent for pair in pairs for extent in pair])
+    return reshape(copies, [count * dim for count, dim in pairs])
+
+
+@layer
+def pad(
+    x: Value,
+    padding: Pairs,
+    value: float = 0,
+    *,
+    mode: Literal["constant", "reflect", "symmetric"] = "constant",
+    name: str | None = None,
+) -> Value:
+    """`padding` has (before, after) for each axis. `value` is a real number, also beside codes."""
+    pairs = as_pairs(padding, x.rank, x)
+    if mode == "constant":
+        with np.errstate(all="ignore"):
+            fill = x.type.quantize(value) if x.quant else np.array(value).astype(x.dtype)
+        require(
+            bool(x.quant) or x.dtype.kind == "f" or fill == value,
+            f"{value} is not a number of {x.dtype}",
+        )
+        return move(Pad(pairs, fill.flat[0].item()), x)
+    require(mode in ("reflect", "symmetric"), f"unknown mode {mode!r}")
+    require_padding(pairs)
+    edge = int(mode == "reflect")  # which leaves the edge itself out of the mirror image
+    for axis, (before, after) in enumerate(pairs):
+        if (before, after) != (0, 0):
+            cuts = (before + edge - 1, -1, before), (x.dims[axis] - 1 - edge, -1, after)
+            left, right = (move(Slice.of(x.dims, {axis: cut}), x) for cut in cuts)
+            x = concat([left, x, right], axis)
+    return x

@@ -1,0 +1,80 @@
+"""Writes formulas as Python expressions, so that a layer's arithmetic is one workload."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowengine.layers.graph import Value
+from flowengine.ops.elementwise import Elementwise
+from flowengine.ops.formula import Recorder
+from flowengine.ops.quant import ALMOST_HALF, Quant
+from flowengine.ops.types import INT32, DType, require
+
+
+def _function(name: str, swapped: bool = False) -> Callable[..., Term]:
+    def method(self: Term, *others: Term | float) -> Term:
+        return self._record(name, *((*others, self) if swapped else (self, *others)))
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A step of a formula. A number beside it takes its dtype."""
+
+    recorder: Recorder
+    position: int
+
+    __add__ = __radd__ = _function("add")
+    __mul__ = __rmul__ = _function("mul")
+    __sub__, __rsub__ = _function("sub"), _function("sub", swapped=True)
+    __truediv__, __rtruediv__ = _function("div"), _function("div", swapped=True)
+    __lt__, __gt__ = _function("less"), _function("less", swapped=True)
+    __le__, __ge__ = _function("less_equal"), _function("less_equal", swapped=True)
+    __and__, __or__ = _function("and"), _function("or")
+    __neg__, __invert__ = _function("neg"), _function("not")
+    equals, min, max = _function("equal"), _function("min"), _function("max")
+
+    @property
+    def dtype(self) -> DType:
+        return self.recorder.formula().dtypes[self.position]
+
+    def call(self, function: str, *others: Term | float) -> Term:
+        return self._record(function, self, *others)
+
+    def cast(self, dtype: DType) -> Term:
+        if dtype == self.dtype:
+            return self
+        return Term(self.recorder, self.recorder.call("cast", [self.position], dtype))
+
+    def where(self, condition: Term, otherwise: Term | float) -> Term:
+        """This term where the condition holds."""
+        return self._record("where", condition, self, otherwise)
+
+    def number(self, value: float) -> Term:
+        if self.dtype.kind in "iu":
+            limits = np.iinfo(self.dtype)
+            fits = limits.min <= value <= limits.max and value == int(value)
+            require(fits, f"{value} is not a number of {self.dtype}")
+        with np.errstate(over="ignore"):
+            return Term(self.recorder, self.recorder.literal(np.array(value, self.dtype)))
+
+    def nearest(self) -> Term:
+        """The nearest int32, with ties away from zero."""
+        return (self + self.number(-ALMOST_HALF).where(self < 0, ALMOST_HALF)).cast(INT32)
+
+    def _record(self, function: str, *operands: Term | float) -> Term:
+        positions = [(x if isinstance(x, Term) else self.number(x)).position for x in operands]
+        return Term(self.recorder, self.recorder.call(function, positions))
+
+
+def trace(function: Callable[..., Term], *values: Value, quant: Quant | None = None) -> Value:
+    """Applies a function of terms to the values' elements as they are stored."""
+    recorder = Recorder([value.dtype for value in values])
+    result = function(*(Term(recorder, position) for position in range(len(values))))
+    if result.position != len(recorder.formula().dtypes) - 1:  # a formula's result is its last step
+        recorder.call("cast", [result.position], result.dtype)
+    return values[0].graph.emit(Elementwise(recorder.formula()), *values, quant=quant)

@@ -1,0 +1,31 @@
+"""An op that is a Python function: a user's own, or an algorithm too rare to deserve a kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from flowengine.ops.op import Op
+from flowengine.ops.types import Array, TensorType, require
+
+
+@dataclass(frozen=True)
+class HostFunction(Op):
+    """Only the reference device runs it. An impure one is never folded away."""
+
+    label: str
+    function: Callable[[Sequence[Array]], Sequence[Array]]
+    outputs: tuple[TensorType, ...]
+    is_pure: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return list(self.outputs)
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        results = list(self.function(inputs))
+        found = [TensorType(array.dtype, array.shape) for array in results]
+        expected = [tensor.with_dims(tensor.dims) for tensor in self.outputs]
+        require(found == expected, f"the function must return {expected}, got {found}")
+        return results

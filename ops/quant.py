@@ -1,0 +1,62 @@
+"""Quantization: how a tensor's integer codes stand for real numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from flowengine.ops.errors import ModelError
+
+# Adding this, with the number's own sign, and truncating rounds a float32 with ties away from zero.
+# One half itself would also lift the largest float below a half.
+ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+
+
+@dataclass(frozen=True, init=False)
+class Quant:
+    """A code stands for `scale * (code - zero_point)`. With `axis`, each slice has a scale."""
+
+    scale: float | tuple[float, ...]
+    zero_point: int
+    axis: int | None
+
+    def __init__(self, scale: ArrayLike, zero_point: int = 0, axis: int | None = None) -> None:
+        scales = np.asarray(scale, float)
+        if scales.ndim != (axis is not None):
+            raise ModelError("a scale must be one number, or with `axis` a sequence of numbers")
+        if not np.all((scales >= np.finfo("f").smallest_subnormal) & (scales <= np.finfo("f").max)):
+            raise ModelError(f"a scale must be positive and finite in float32, got {scales}")
+        if not isinstance(zero_point, int | np.integer):
+            raise ModelError(f"a zero point must be an integer, got {zero_point!r}")
+        object.__setattr__(self, "scale", float(scales) if axis is None else tuple(scales.tolist()))
+        object.__setattr__(self, "zero_point", int(zero_point))
+        object.__setattr__(self, "axis", axis)
+
+    def scales(self, rank: int = 0) -> NDArray[np.float32]:
+        """The scale, shaped to broadcast against a tensor of this rank."""
+        scales = np.asarray(self.scale, np.float32)
+        return scales if self.axis is None else scales.reshape(-1, *[1] * (rank - 1 - self.axis))
+
+    def fitted(self, dtype: np.dtype[Any], dims: Sequence[object]) -> Quant:
+        """Checks that it suits such a tensor, and counts its axis from the front."""
+        if dtype.name not in ("uint8", "int8", "int16", "int32", "int64"):
+            raise ModelError(f"a tensor of {dtype} cannot be quantized")
+        if not np.iinfo(dtype).min <= self.zero_point <= np.iinfo(dtype).max:
+            raise ModelError(f"zero point {self.zero_point} is out of range for {dtype}")
+        if self.zero_point and dtype.itemsize > 1:
+            raise ModelError(f"quantized {dtype} is symmetric: its zero point must be 0")
+        if self.axis is None:
+            return self
+        count = np.size(self.scale)
+        if not -len(dims) <= self.axis < len(dims) or dims[self.axis] != count:
+            raise ModelError(f"{count} scales do not fit axis {self.axis} of shape {tuple(dims)}")
+        return Quant(self.scale, self.zero_point, self.axis % len(dims))
+
+    def __repr__(self) -> str:
+        if isinstance(self.scale, float):
+            return f"Quant(scale={self.scale:g}, zero_point={self.zero_point})"
+        return f"Quant(<{len(self.scale)} scales>, zero_point={self.zero_point}, axis={self.axis})"
