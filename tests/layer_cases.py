@@ -26,7 +26,10 @@ DENSE = (*REALS, "qint8 per axis")
 
 @dataclass(frozen=True)
 class In:
-    """An operand. `role` is input, positive (an input above 0), constant, weights or bias."""
+    """An operand. `role` is constant, weights, bias, or one of three kinds of input.
+
+    Those are input, positive, and sliced, which like weights may have a scale for each slice.
+    """
 
     shape: tuple
     role: str = "input"
@@ -437,10 +440,14 @@ blocks("space_to_depth", EVERY, [(2, 4, 6, 3)], partial(onnx, "SpaceToDepth", bl
 blocks("depth_to_space", EVERY, [(2, 2, 3, 12)], partial(onnx, "DepthToSpace", blocksize=2), 2)
 
 plain = partial(case, result="plain")
-plain("cast", ("float32", "int32", "bool"), X, lambda x: x.astype("float16"), "float16")
+plain("cast", (*FLOATS, "int32", "int64", "bool"), X, lambda x: x.astype("int32"), "int32")
 plain("cast", ("float16", "int64"), X, lambda x: x.astype("float32"), "float32")
+TO_HALF = partial(layers.cast, dtype="float16")
+plain(
+    "cast to float16", ("float32", "int32", "bool"), X, lambda x: x.astype("float16"), build=TO_HALF
+)
 plain("dequantize", ("float16", *CODES), X, lambda x: x.astype("float32"))
-plain("dequantize", ("qint8 per axis",), [In((3, 19), "weights", 1)], lambda x: x.astype("float32"))
+plain("dequantize", ("qint8 per axis",), [In((3, 19), "sliced", 1)], lambda x: x.astype("float32"))
 for dtype, zero in (("uint8", 100), ("int8", -3), ("int16", 0)):
 
     def codes(x, dtype=dtype, zero=zero):
@@ -582,7 +589,7 @@ class Trial:
                     None,
                     self.scales[0] * np.ravel(self.scales[1]),
                 )
-            elif operand.role == "weights" and "axis" in self.type_name:
+            elif operand.role in ("weights", "sliced") and "axis" in self.type_name:
                 axis = operand.filter_axis
                 quant = fe.Quant(scale * (1 + np.arange(data.shape[axis]) / 8), 0, axis)
                 scale = np.reshape(quant.scale, [-1] + [1] * (data.ndim - 1 - axis))

@@ -10,6 +10,7 @@ from tests.conftest import open_variant
 from tests.layer_cases import CASES, Trial
 
 ON_THE_HOST = {"batch_matmul with an adjoint", "custom", "debug", "detection_postprocess"}
+NARROWING = {"cast to float16", "fake_quantization", "quantize"}
 OPENCL_TYPES = {"float32", "int32", "int64", "bool"}
 
 
@@ -43,7 +44,7 @@ def test_layer(device, case):
     graph, feed, claimed = fe.Graph(), {}, case.layer not in ON_THE_HOST
     types = case.types
     if name == "opencl":  # it must take its own types, and the others may fall back
-        types = [t for t in types if t in OPENCL_TYPES and not converts_narrowly(case, t)]
+        types = [t for t in types if t in OPENCL_TYPES and case.layer not in NARROWING]
         types, claimed = types or case.types[:1], claimed and bool(types)
     trials = [Trial(case, type_name, graph) for type_name in types]
     for trial in trials:
@@ -59,12 +60,6 @@ def test_layer(device, case):
             key = f"{trial.type_name} y{number}"
             assert model.outputs[key].quant == trial.quant or case.layer == "quantize"
             compare(trial, outputs[key], *wanted)
-
-
-def converts_narrowly(case, type_name):
-    """Whether a conversion layer leaves the types that opencl has."""
-    narrow_result = case.layer == "cast" and type_name != "int64"
-    return narrow_result or case.layer in ("quantize", "fake_quantization")
 
 
 def test_every_layer_has_a_case():

@@ -5,6 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import flowengine as fe
 from flowengine.importers.onnx.node import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
@@ -31,13 +32,21 @@ def test_the_wheel_holds_exactly_the_source_tree(tmp_path):
 def test_heavy_libraries_load_on_first_use():
     script = """
 import sys, flowengine as fe
-loaded = lambda: [name for name in ("onnx", "llvmlite", "pyopencl") if name in sys.modules]
+loaded = lambda: [name for name in ("onnx", "tflite", "llvmlite", "pyopencl") if name in sys.modules]
 print(loaded())
 fe.Engine(["cpu"])
 print(loaded())
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.splitlines() == ["[]", "['llvmlite']"]
+
+
+def test_the_docs_list_every_layer_and_their_example_runs():
+    page = (ROOT / "docs/layers.md").read_text()
+    assert set(fe.layers.__all__) <= set(re.findall(r"`(\w+)`", page))
+    variables = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], variables)
+    assert variables["outputs"]["y"].tolist() == [[[[1.0] * 4] * 8] * 8]
 
 
 def test_the_docs_list_exactly_the_supported_operators():
