@@ -16,15 +16,16 @@ from flowengine.devices.cancellation import Cancellation
 
 T = TypeVar("T")
 
-_enclosing: contextvars.ContextVar[Cancellation | None] = contextvars.ContextVar(
-    "enclosing stream", default=None
+# The streams whose functions this code is inside, outermost first.
+_enclosing: contextvars.ContextVar[tuple[Cancellation, ...]] = contextvars.ContextVar(
+    "enclosing streams", default=()
 )
 
 
 def within_stream(cancellation: Cancellation) -> AbstractContextManager[None]:
     """If a stream called this code, leaving that stream cancels `cancellation` too."""
-    stream = _enclosing.get()
-    return nullcontext() if stream is None else stream.listening(cancellation.cancel)
+    streams = _enclosing.get()
+    return streams[-1].listening(cancellation.cancel) if streams else nullcontext()
 
 
 class Stream(Generic[T]):
@@ -123,7 +124,7 @@ class _Flow(Generic[T]):
         self._cancellation.cancel()
 
     def wait(self) -> None:
-        if _enclosing.get() is not self._cancellation:  # the function cannot wait for itself
+        if self._cancellation not in _enclosing.get():  # the function cannot wait for itself
             with self._changed:
                 self._changed.wait_for(lambda: not self._running)
 
@@ -161,7 +162,7 @@ class _Flow(Generic[T]):
                 self._entries.append(entry)
 
     def _work(self, entry: _Entry[T]) -> None:
-        _enclosing.set(self._cancellation)
+        _enclosing.set((*_enclosing.get(), self._cancellation))
         try:
             entry.result = self._function(entry.item)
         except StopIteration as error:  # which would look like the end of the stream

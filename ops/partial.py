@@ -6,6 +6,7 @@ NumPy arrays of objects, which the movement ops' own definitions can already rea
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from flowengine.ops.graph import Value, Workload
 from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from flowengine.ops.op import DeferredOp
+from flowengine.ops.reductions import Reduce
 from flowengine.ops.shapes import Shape
 from flowengine.ops.sizes import Dim, Size, never_negative
-from flowengine.ops.types import INT32, INT64, Array
+from flowengine.ops.types import FLOAT32, INT32, INT64, Array
 
 # Shape arithmetic works on a few numbers. Anything larger is data, and is left to the devices.
 _MAX_SYMBOLIC_ELEMENTS = 64
@@ -38,6 +40,7 @@ class _ShapeArithmetic:
             "mul": operator.mul,
             "neg": operator.neg,
             "div": self._divide,
+            "floor_div": lambda a, b: a // b if b and self._is_natural(b) else None,
             "min": sizes.minimum,
             "max": sizes.maximum,
             "equal": self._equal,
@@ -125,12 +128,22 @@ def _evaluate_symbolic(
     if sizes.evaluate(output.type.size, {}) > _MAX_SYMBOLIC_ELEMENTS:
         return None
     if isinstance(op, Elementwise):
-        function = arithmetic.functions.get(op.formula.plain_function)
-        if function is None or not (output.dtype in (INT32, INT64) or op.name == "equal"):
+        name = op.formula.plain_function
+        # Floats that are whole numbers, as in `int(float(width) * 2)`, behave like integers here.
+        exact = (
+            output.dtype in (INT32, INT64)
+            or name == "equal"
+            or (output.dtype == FLOAT32 and name in ("cast", "add", "sub", "mul"))
+        )
+        if name not in arithmetic.functions or not exact:
             return None
+        function = partial(_on_whole_numbers, arithmetic.functions[name])
         result = np.asarray(np.frompyfunc(function, len(inputs), 1)(*inputs), object)
         if any(element is None for element in result.flat):
             return None
+    elif isinstance(op, Reduce) and op.kind in ("sum", "product") and output.dtype.kind == "i":
+        combine = np.sum if op.kind == "sum" else np.prod
+        result = np.asarray(combine(inputs[0], op.axes, keepdims=True), object)
     elif isinstance(op, Broadcast | Concat | Reshape | Slice | Transpose) or (
         isinstance(op, Gather) and inputs[1].dtype != object
     ):
@@ -138,6 +151,12 @@ def _evaluate_symbolic(
     else:
         return None
     return [_settled(result, output)]
+
+
+def _on_whole_numbers(function: Callable[..., Any], *operands: Any) -> Any:
+    if any(isinstance(x, float) and not x.is_integer() for x in operands):
+        return None
+    return function(*(int(x) if isinstance(x, float) else x for x in operands))
 
 
 def _settled(array: Array, value: Value) -> Array:

@@ -25,6 +25,8 @@ class Quant:
     axis: int | None
 
     def __init__(self, scale: ArrayLike, zero_point: int = 0, axis: int | None = None) -> None:
+        if np.asarray(scale).dtype.kind not in "fiu":
+            raise ModelError(f"a scale must be a number, got {scale!r}")
         scales = np.asarray(scale, float)
         if scales.ndim != (axis is not None):
             raise ModelError("a scale must be one number, or with `axis` a sequence of numbers")

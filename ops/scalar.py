@@ -25,6 +25,11 @@ def _divide(a: Array, b: Array) -> Array:
     return quotient
 
 
+def _floor_divide(a: Array, b: Array) -> Array:
+    quotient: Array = np.floor(a / b) if a.dtype.kind == "f" else a // b
+    return quotient
+
+
 def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
 
@@ -34,6 +39,7 @@ FUNCTIONS = {
     "sub": Function(np.subtract, 2, _NUMBER),
     "mul": Function(np.multiply, 2, _NUMBER),
     "div": Function(_divide, 2, _NUMBER),
+    "floor_div": Function(_floor_divide, 2, _NUMBER),
     "min": Function(np.minimum, 2, _NUMBER),
     "max": Function(np.maximum, 2, _NUMBER),
     "neg": Function(np.negative, 1, _NUMBER),

@@ -5,6 +5,8 @@ import pytest
 
 import flowengine as fe
 from flowengine import layers
+from flowengine.ops.partial import PartialEvaluator
+from flowengine.ops.shapes import Shape
 from tests.support import chain
 
 Q = fe.Quant(0.5, 10)
@@ -38,6 +40,27 @@ def test_shapes_are_inferred_as_layers_are_added(cpu):
     assert y.shape == ("batch", "8*height")
     result = run(cpu, y, np.ones((2, 3, 8, 3), "float32"))
     assert result[1].reshape(3, 8)[:, 0].tolist() == [18, 27, 18]
+
+
+def test_shape_arithmetic_in_layers_is_known_at_load():
+    x = fe.Graph().input("x", ("n", "width"))
+    with x.graph.node("shape"):
+        shape = layers.cast(x.graph.emit(Shape(x.dims)), "int32")
+    doubled = layers.cast(layers.cast(shape, "float32") * 2, "int32")
+    known = PartialEvaluator().known(layers.reduce_product(doubled // 2 + np.int32([0, 1])))
+    assert str(known.item()) == "n*width + n"
+    assert PartialEvaluator().known(layers.cast(shape, "float32") * 0.5) is None
+
+
+def test_arrays_and_numpy_integers_serve_as_operands(cpu):
+    x = fe.Graph().input("x", (2,), "float16")
+    [_, half] = layers.split(layers.concat([x, [3.0, -4.0]]), np.int64(2))
+    assert run(cpu, layers.reduce_sum(layers.prelu(half, 0.5) + x, np.int64(0)), [1, 2]) == 4
+
+
+def test_argmax_of_an_axis_that_turns_out_empty(cpu):
+    with pytest.raises(fe.InputError, match="an axis of 0 entries"):
+        run(cpu, layers.argmax(fe.Graph().input("x", ["n"])), [])
 
 
 def test_names_serve_pins_and_outputs(cpu):
@@ -176,6 +199,14 @@ def weights(*shape, dtype="float32"):
         (lambda x, q: layers.space_to_depth(x, 3), "4 is not a multiple of 3"),
         (lambda x, q: layers.reshape(x, ("rows", -1)), "no input has a size named 'rows'"),
         (lambda x, q: layers.concat([x, q]), "not quantized"),
+        (lambda x, q: 0 < x < 2, "cannot steer Python"),
+        (lambda x, q: layers.reshape(x, 3, name="flat"), "layer 'flat'.*wrong kind"),
+        (lambda x, q: layers.pooling2d(x, "max", 2.5), "wrong kind"),
+        (lambda x, q: layers.argmax(x, dtype="int8"), "int32 or int64"),
+        (
+            lambda x, q: layers.transpose_convolution2d(x, weights(1, 1, 1, 3), output_size=(9, 1)),
+            "does not fit the input",
+        ),
         (lambda x, q: fe.Quant(0), "positive and finite"),
         (lambda x, q: x.graph.input("z", (2,), "float32", quant=Q), "float32 cannot be quantized"),
     ],

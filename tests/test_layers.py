@@ -122,6 +122,35 @@ def test_eight_bit_sums_never_saturate(device, x_type, w_type):
     np.testing.assert_allclose(model.outputs["y"].dequantize(model.run(x)["y"]), exact, 0, 2**15)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+def test_a_row_that_ends_in_one_lane_spares_the_next_row(device, dtype):
+    """These convolutions are the identity."""
+    graph, feed, one = fe.Graph(), {}, fe.Quant(1)
+    for channels in (2, 9, 17, 18, 65):
+        data = feed[f"x{channels}"] = (
+            np.arange(16 * channels).reshape(1, 4, 4, -1).astype(dtype) | 1
+        )
+        x = graph.input(f"x{channels}", data.shape, dtype, quant=one)
+        each = graph.constant(np.ones((1, 1, 1, channels), "int8"), quant=one)
+        eye = graph.constant(np.eye(channels, dtype="int8")[:, None, None], quant=one)
+        graph.output(f"depthwise{channels}", layers.depthwise_convolution2d(x, each, quant=one))
+        graph.output(f"dense{channels}", layers.convolution2d(x, eye, quant=one))
+    for output in device[1].load(graph).run(feed).values():
+        np.testing.assert_array_equal(output, feed[f"x{output.shape[-1]}"], strict=True)
+
+
+def test_eight_bit_arithmetic_at_its_extremes(device):
+    graph = fe.Graph()
+    high = graph.input("high", [1], "uint8", quant=fe.Quant(1, 0))
+    low = graph.input("low", [1], "uint8", quant=fe.Quant(1, 255))
+    tiny = graph.input("tiny", [1], "uint8", quant=fe.Quant(1e-7))
+    graph.output("sum", layers.add(high, high, quant=fe.Quant(2)))
+    graph.output("difference", layers.subtract(low, high, quant=fe.Quant(3, 200)))
+    graph.output("least", layers.minimum(tiny, high))
+    outputs = device[1].load(graph).run({"high": [255], "low": [0], "tiny": [100]})
+    assert [output.item() for output in outputs.values()] == [255, 30, 100]
+
+
 def test_ties_round_away_from_zero(device):
     halves = np.float32([-2.5, -1.5, -0.5, -0.49999997, 0.49999997, 0.5, 1.5, 2.5, 900, -900])
     expected = [7, 8, 9, 10, 10, 11, 12, 13, 127, -128]

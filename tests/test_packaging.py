@@ -32,7 +32,7 @@ def test_the_wheel_holds_exactly_the_source_tree(tmp_path):
 def test_heavy_libraries_load_on_first_use():
     script = """
 import sys, flowengine as fe
-loaded = lambda: [name for name in ("onnx", "tflite", "llvmlite", "pyopencl") if name in sys.modules]
+loaded = lambda: sorted({"onnx", "tflite", "llvmlite", "pyopencl"} & set(sys.modules))
 print(loaded())
 fe.Engine(["cpu"])
 print(loaded())

@@ -98,3 +98,8 @@ def test_another_thread_may_close_a_stream_whose_nested_stream_is_waiting(cpu):
     assert list(stream) == []
     closer.join()
     never.put(None)
+
+
+def test_a_nested_function_may_close_the_outer_stream(cpu):
+    outer = cpu.stream(lambda _: list(cpu.stream(lambda _: outer.close(), [1])), [1])
+    assert list(outer) == []

@@ -129,9 +129,10 @@ def dense_model(weights):
     return describe("FULLY_CONNECTED", [x, weights, None], [m.y()], options("FullyConnected"))
 
 
-def test_hybrid_weights(engine):
+@pytest.mark.parametrize("stored_as", ["int8", "uint8"])
+def test_hybrid_weights(engine, stored_as):
     codes, scales = np.arange(-12, 12, dtype="int8").reshape(3, 8), np.float32([0.5, 0.25, 2])
-    description, feed = dense_model(constant(codes, scale=scales))
+    description, feed = dense_model(constant(codes.view(stored_as), scale=scales))
     expected = feed["x0"] @ (codes * scales[:, None]).T
     assert_matches(engine.load(serialise(description), fallback=False).run(feed), {"y0": expected})
 

@@ -51,7 +51,7 @@ def one(kind, dtypes, inputs, table=None, **output):
     case(kind, dtypes, lambda m: (inputs(m), [m.y(**output)], table))
 
 
-for kind in ["CEIL", "COS", "EXP", "FLOOR", "NEG", "SIN", "SQUARE", "ZEROS_LIKE"]:
+for kind in ["CEIL", "COS", "EXP", "FLOOR", "NEG", "ROUND", "SIGN", "SIN", "SQUARE", "ZEROS_LIKE"]:
     one(kind, F, lambda m: [m.x(3, 19)])
 for kind in ["LOG", "RSQRT", "SQRT"]:
     one(kind, F, lambda m: [m.x(3, 19, positive=True)])
@@ -82,6 +82,9 @@ one("DIV", ["float32", "int32"], pair, options("Div"))
 # No numerator is zero here: LiteRT's uint8 kernel turns 0 / y into the lowest or the highest code.
 one("DIV", ["uint8"], lambda m: [m.x(3, 19, positive=True), pair(m)[1]], options("Div"), scale=0.1)
 one("FLOOR_DIV", ["float32", "int32"], pair)
+one("FLOOR_MOD", ["float32", "int32"], pair)
+one("POW", ["int32"], lambda m: [m.x(19), constant(3)])
+one("ROUND", F, lambda m: [Operand(np.float32([-2.5, -1.5, 0.5, 1.5, 2.5, 2**23 + 1, 1e30]))])
 one("SQUARED_DIFFERENCE", SIGNED, pair, scale=0.1, zero=-128)
 one("POW", F, lambda m: pair(m)[::-1])
 one("ADD_N", F, lambda m: [m.x(5), m.x(5), m.x(5)])
@@ -225,6 +228,14 @@ for batch in (0, 1):
         lambda m: [m.x(2, 3, 4, 2), Operand(np.int32([[3, 0, 1], [2, 2, 0]]))],
         table,
     )
+one("EMBEDDING_LOOKUP", F, lambda m: [Operand(np.int32([2, 0])), m.x(3, 4, role="constant")])
+one(
+    "ONE_HOT",
+    F,
+    lambda m: [Operand(np.int32([[2, 0], [-1, 1]])), constant(3), m.x(), m.x()],
+    options("OneHot", axis=1),
+)
+one("BROADCAST_ARGS", ["int32"], lambda m: [constant([3, 1]), constant([2, 1, 4])])
 one("GATHER_ND", MOVED, lambda m: [m.x(3, 4, 2), Operand(np.int32([[2, 3], [0, 1]]))])
 one(
     "SCATTER_ND",
@@ -238,7 +249,24 @@ one("SPACE_TO_BATCH_ND", MOVED, lambda m: [m.x(2, 3, 4, 2), *blocks])
 one("BATCH_TO_SPACE_ND", MOVED, lambda m: [m.x(12, 2, 2, 2), *blocks])
 case("TOPK_V2", MOVED, lambda m: ([m.x(3, 90), constant(20)], [m.y(), result("int32")], None))
 case("RFFT2D", F, lambda m: ([m.x(2, 3, 10), constant([4, 8])], [result("complex64")], None))
-case("COMPLEX_ABS", F, lambda m: ([Operand(np.complex64([3 - 4j, 1j]))], [m.y()], None))
+for kind in ["COMPLEX_ABS", "REAL", "IMAG"]:
+    case(kind, F, lambda m: ([Operand(np.complex64([3 - 4j, 1j]))], [m.y()], None))
+
+
+# Corners: codes that LiteRT passes on whatever their scales, nothing to reduce, and old files.
+CODES, POOL = (
+    ["uint8", "int8"],
+    options("Pool2D", strideH=1, strideW=1, filterHeight=2, filterWidth=2),
+)
+one("MAXIMUM", CODES, lambda m: [m.x(19, scale=0.1), m.x(19, zero=30)], scale=0.3)
+one("MAX_POOL_2D", CODES, lambda m: [m.x(1, 3, 3, 2, scale=0.1)], POOL)
+case(
+    "AVERAGE_POOL_2D",
+    ["uint8"],
+    lambda m: ([Operand(m.x(1, 3, 3, 2).data // 4 * 4)], [m.y(1, -128)], POOL),
+)
+one("REDUCE_ANY", ["bool"], lambda m: [m.x(2, 0), constant([1])], options("Reducer"))
+one("SUM", F, lambda m: [m.x(), constant([0])], options("Reducer"))
 
 
 def lstm_operands(m, shape, batch, cifg=False, extras=False):

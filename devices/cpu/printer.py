@@ -222,6 +222,10 @@ class LlvmPrinter(Builder):
         return self.emit(self.external(kind, function, *arguments), fill.dtype, fill.lanes)
 
     def print_partial_store(self, pointer: Pointer, value: Var, count: Var) -> None:
+        if value.dtype != FLOAT32:
+            # LLVM 22 turns a truncation and a store with a constant mask of one lane into a store
+            # of the whole untruncated lane, past the end. Empty assembly hides the constant.
+            count = self.emit(f'call i64 asm "", "=r,0"({typed(count)})')
         arguments = typed(value), typed(pointer), typed(self._mask(count, value.lanes))
         self.statement(self.external("void", f"llvm.masked.store.{_suffix(value)}.p0", *arguments))
 

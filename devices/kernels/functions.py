@@ -75,6 +75,14 @@ def _divide(a: Var, b: Var) -> Var:
     return a.k.select(traps, a * b, a / a.k.select(traps, 1, b))
 
 
+def _floor_divide(a: Var, b: Var) -> Var:
+    quotient = _divide(a, b)
+    if a.dtype == FLOAT32:
+        return a.k.apply("floor", quotient)
+    rest = a - quotient * b
+    return a.k.select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), quotient - 1, quotient)
+
+
 def _absolute(x: Var) -> Var:
     return x.k.apply("abs", x) if x.dtype == FLOAT32 else x.k.select(x < 0, -x, x)
 
@@ -93,6 +101,7 @@ def cast(x: Var, dtype: DType) -> Var:
 # Any function that is not here is a primitive, which each printer spells.
 _COMPOSED: dict[str, Callable[..., Var]] = {
     "div": _divide,
+    "floor_div": _floor_divide,
     "min": minimum,
     "max": maximum,
     "abs": _absolute,

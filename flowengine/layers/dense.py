@@ -207,6 +207,11 @@ def transpose_convolution2d(
         require(len(sizes) == 2, "output_size must be (height, width)")
         window = window.padded_same(tuple(sizes)) if padding == "same" else window
 
+        inputs = window.output_dims((batch, *sizes, channels))
+        require(
+            all(map(may_equal, inputs, extents)), f"an output of {sizes} does not fit the input"
+        )
+
         # It is a convolution with the flipped kernel, over an input with zeros between its pixels.
         down, across = window.strides
         cells = reshape(y, (batch, extents[0], 1, extents[1], 1, channels))

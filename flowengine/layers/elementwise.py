@@ -1,5 +1,6 @@
 """Elementwise layers. All of them broadcast, and take a number or an array for one operand."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import TypeAlias
@@ -11,7 +12,7 @@ from flowengine.layers import numbers
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.numbers import centred, encoded, is_byte_code, pointwise, scale_of
 from flowengine.layers.terms import Term, trace
-from flowengine.ops.errors import ModelError
+from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import FLOAT32
 
@@ -20,6 +21,9 @@ Function: TypeAlias = Callable[[Term, Term], Term]
 
 # Two 8-bit operands meet in int32, in units of the larger scale over this. Their sum just fits.
 _ALIGNMENT = 2**22
+# Rounding a scale to those units must move the result by much less than one of its steps.
+_FINEST_RESULT = 2**13
+_MULTIPLIED_POWERS = 4
 
 
 def _pair(a: Operand, b: Operand) -> tuple[Value, Value]:
@@ -52,6 +56,8 @@ def _linear(
     unit = max(scale_of(x.quant), scale_of(y.quant)) / _ALIGNMENT
     p, q = (round(scale_of(value.quant) / unit) for value in (x, y))
     result = numbers.result_quant(x, quant, inherits)
+    if scale_of(result) < unit * _FINEST_RESULT:
+        return pointwise(function, x, y, quant=result)
     return _on_codes(lambda s, t: function(s * p, t * q), unit, x, y, result)
 
 
@@ -113,21 +119,21 @@ def divide(a: Operand, b: Operand, *, quant: Quant | None = None, name: str | No
 def floor_divide(
     a: Operand, b: Operand, *, quant: Quant | None = None, name: str | None = None
 ) -> Value:
-    def formula(s: Term, t: Term) -> Term:
-        quotient = s / t
-        if s.dtype.kind == "f":
-            return quotient.call("floor")
-        rest = s - quotient * t
-        return (quotient - 1).where(((rest < 0) & (t > 0)) | ((rest > 0) & (t < 0)), quotient)
-
-    return pointwise(formula, *_pair(a, b), quant=quant)
+    return pointwise(lambda s, t: s.call("floor_div", t), *_pair(a, b), quant=quant)
 
 
 @layer
 def power(a: Operand, b: Operand, *, quant: Quant | None = None, name: str | None = None) -> Value:
     x, y = _pair(a, b)
-    if y.data is not None and y.quant is None and y.rank == 0 and y.data == 2:
-        return pointwise(lambda s: s * s, x, quant=quant)
+    exponent = y.data.item() if y.data is not None and not y.quant and y.rank == 0 else 0
+    if exponent in range(1, _MULTIPLIED_POWERS + 1):
+        return pointwise(
+            lambda s: functools.reduce(operator.mul, [s] * int(exponent)), x, quant=quant
+        )
+    if x.dtype.kind in "iu" and not x.quant:
+        raise UnsupportedError(
+            f"integers take only constant exponents from 1 to {_MULTIPLIED_POWERS}"
+        )
     return pointwise(lambda s, t: s.call("pow", t), x, y, quant=quant)
 
 
@@ -187,7 +193,8 @@ def logical_not(x: Value, *, name: str | None = None) -> Value:
 def select(condition: Value, a: Operand, b: Operand, *, name: str | None = None) -> Value:
     """`a` where the condition holds, and elsewhere `b`."""
     if not isinstance(a, Value) and not isinstance(b, Value):
-        a = condition.graph.constant(a)
+        both = condition.graph.constant([*np.ravel(a).tolist(), *np.ravel(b).tolist()])
+        a = condition.graph.constant(np.asarray(a, both.dtype))
     x, y = _pair(a, b)
     like = x if x.quant else y
     x, y = (numbers.converted(value, like.dtype, like.quant) for value in (x, y))

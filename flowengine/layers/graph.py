@@ -17,7 +17,7 @@ from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.movement import Reshape, Slice, Transpose
 from flowengine.ops.op import Op
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import FLOAT32, TensorType, require
+from flowengine.ops.types import BOOL, FLOAT32, TensorType, require
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,10 +46,15 @@ class Value(core.Value):
     __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", swapped=True)
     __pow__, __rpow__ = _operator("power"), _operator("power", swapped=True)
     __matmul__, __rmatmul__ = _operator("batch_matmul"), _operator("batch_matmul", swapped=True)
-    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __and__ = __rand__ = _operator("logical_and")
+    __or__ = __ror__ = _operator("logical_or")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("logical_not")
+
+    def __bool__(self) -> bool:
+        require(self.dtype != BOOL, "a value cannot steer Python: use &, | or layers.select")
+        return True
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -130,9 +135,7 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
     part of that one's node.
     """
     signature, kind = inspect.signature(function), function.__name__
-    tensors = [
-        p.name for p in signature.parameters.values() if p.annotation in (Value, Value | None)
-    ]
+    annotations = {name: parameter.annotation for name, parameter in signature.parameters.items()}
 
     @functools.wraps(function)
     def apply(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -146,19 +149,38 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
         try:
             with graph.node(name):
                 require(all(v.graph is graph for v in operands), "the operands are of two graphs")
-                for parameter in tensors:
-                    if not isinstance(given := call.arguments.get(parameter), Value | None):
-                        call.arguments[parameter] = graph.constant(given)
+                for key, given in call.arguments.items():
+                    if annotations[key] in (Value, Value | None) and given is not None:
+                        call.arguments[key] = _as_value(given, operands[0])
+                    elif annotations[key] == Sequence[Value]:
+                        call.arguments[key] = [_as_value(each, operands[0]) for each in given]
                 operands = list(_values_in(list(call.arguments.values())))
                 result = function(*call.args, **call.kwargs)
         except (ModelError, UnsupportedError) as error:
-            listed = ", ".join(f"{value.name!r} {value.type}" for value in operands)
-            raise type(error)(f"layer {name!r} ({kind} of {listed}): {error}") from None
+            raise type(error)(f"{_describe(name, kind, operands)}: {error}") from None
+        except (AttributeError, TypeError, ValueError) as error:
+            problem = f"an argument is of the wrong kind ({error})"
+            raise ModelError(f"{_describe(name, kind, operands)}: {problem}") from error
         for number, value in enumerate(_values_in(result)):
             graph.tensors.setdefault(f"{name}:{number}" if number else name, value)
         return result
 
     return apply
+
+
+def _as_value(given: Any, like: Value) -> Value:
+    """Python floats take the float dtype of `like`."""
+    if isinstance(given, Value):
+        return given
+    value = like.graph.constant(given)
+    is_plain = not isinstance(given, np.ndarray | np.generic)
+    if is_plain and value.dtype.kind == like.dtype.kind == "f":
+        return like.graph.constant(np.asarray(given, like.dtype))
+    return value
+
+
+def _describe(name: str, kind: str, operands: Sequence[Value]) -> str:
+    return f"layer {name!r} ({kind} of {', '.join(f'{v.name!r} {v.type}' for v in operands)})"
 
 
 def _values_in(tree: Any) -> Iterator[Value]:

@@ -54,6 +54,7 @@ def custom(
 
     It returns an array for each output type, and those are checked in every run.
     """
+    require(callable(fn), f"fn must be a function, got {fn!r}")
     types = [output_types] if isinstance(output_types, TensorType) else list(output_types)
     require(
         bool(types) and all(isinstance(t, TensorType) for t in types),

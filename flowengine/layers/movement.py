@@ -132,9 +132,9 @@ def split(
     """Arm NN's Splitter: into a number of equal parts, or parts of these sizes. One may be -1."""
     axis = axis_in(axis, x.rank)
     extent = x.dims[axis]
-    if isinstance(sizes, int):
+    if not isinstance(sizes, Sized):
         require(sizes > 0, "needs at least one part")
-        sizes = [extent // sizes] * sizes
+        sizes = [extent // int(sizes)] * sizes
     counts = list(as_dims(sizes, x))
     if -1 in counts:
         counts[counts.index(-1)] = extent - sum(counts) - 1

@@ -1,30 +1,35 @@
 """Layers that reduce axes. `axes` is one axis, several, or None for all."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import TypeAlias
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from flowengine.layers.conversion import cast
 from flowengine.layers.graph import Value, layer
-from flowengine.layers.indexing import counting
+from flowengine.layers.indexing import counting, gather
 from flowengine.layers.movement import reshape, squeeze
 from flowengine.layers.numbers import real, stored
 from flowengine.layers.terms import trace
 from flowengine.ops.movement import FAR
 from flowengine.ops.quant import Quant
 from flowengine.ops.reductions import Reduce, Reduction
-from flowengine.ops.types import BOOL, INT32, axis_in, require
+from flowengine.ops.types import BOOL, INT32, INT64, axis_in, require
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
 def _reduce(kind: Reduction, x: Value, axes: Axes, keep_dims: bool, quant: Quant | None) -> Value:
-    listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    listed = range(x.rank) if axes is None else axes if isinstance(axes, Sized) else [axes]
     chosen = tuple(sorted({axis_in(axis, x.rank) for axis in listed}))
     selects = kind in ("max", "min")
     require(selects or x.dtype != BOOL, f"a {kind} is not defined for bool")
     y = x.graph.emit(Reduce(kind, chosen), cast(x, INT32) if x.dtype == BOOL else real(x))
+    if selects and y.dtype != x.dtype and x.dtype.kind != "f" and not x.quant:
+        # What an empty axis gives is int32's extreme, and must become the narrow dtype's.
+        low, high = (0, 1) if x.dtype == BOOL else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        y = trace(lambda t: t.max(low).min(high), y)
     return stored(y if keep_dims else squeeze(y, chosen), x, quant, inherits=selects)
 
 
@@ -93,17 +98,18 @@ def argmax(
     x: Value, axis: int = -1, *, dtype: DTypeLike = "int32", name: str | None = None
 ) -> Value:
     """Arm NN's ArgMinMax. Among equals it gives the first."""
-    return cast(_first_extreme("max", x, axis), dtype)
+    return _first_extreme("max", x, axis, dtype)
 
 
 @layer
 def argmin(
     x: Value, axis: int = -1, *, dtype: DTypeLike = "int32", name: str | None = None
 ) -> Value:
-    return cast(_first_extreme("min", x, axis), dtype)
+    return _first_extreme("min", x, axis, dtype)
 
 
-def _first_extreme(kind: Reduction, x: Value, axis: int) -> Value:
+def _first_extreme(kind: Reduction, x: Value, axis: int, dtype: DTypeLike) -> Value:
+    require(np.dtype(dtype) in (INT32, INT64), "a position must be int32 or int64")
     axis = axis_in(axis, x.rank)
     require(x.dims[axis] != 0, "the axis is empty")
     x = cast(x, INT32) if x.dtype == BOOL else real(x)
@@ -111,4 +117,7 @@ def _first_extreme(kind: Reduction, x: Value, axis: int) -> Value:
     extreme = _reduce(kind, x, axis, True, None)
     # As in NumPy, a NaN counts as the extreme.
     found = trace(lambda t, e, at: at.where(t.equals(e) | ~t.equals(t), FAR), x, extreme, positions)
-    return reduce_min(found, axis)
+    first = reduce_min(found, axis)
+    if not isinstance(x.dims[axis], int):  # the lookup fails if the axis turns out to be empty
+        first = gather(counting(x, x.dims[axis]), first)
+    return cast(first, dtype)

@@ -1,5 +1,6 @@
 """Pooling and resizing, and the window options that they share with convolution."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
@@ -39,9 +40,8 @@ def window_for(
     count = x.rank - 2
 
     def per_axis(option: PerAxis) -> tuple[int, ...]:
-        return tuple(
-            map(int, np.broadcast_to(option, count) if np.ndim(option) == 0 else np.ravel(option))
-        )
+        each = np.broadcast_to(option, count) if np.ndim(option) == 0 else np.ravel(option)
+        return tuple(map(operator.index, each))
 
     window = Window(per_axis(kernel), per_axis(stride), per_axis(dilation), ((0, 0),) * count)
     if not isinstance(padding, str):

@@ -8,8 +8,9 @@ import numpy as np
 from flowengine import layers
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, activation, converts
 from flowengine.layers.graph import Value
-from flowengine.layers.numbers import relabelled
-from flowengine.ops.types import require
+from flowengine.layers.numbers import pointwise, relabelled
+from flowengine.layers.terms import Term
+from flowengine.ops.types import FLOAT32, require
 
 Layer = Callable[..., Value]
 
@@ -31,7 +32,8 @@ def _predicate(function: Layer) -> Converter:
 
 def _reduction(function: Layer) -> Converter:
     def convert(node: Node, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
-        return function(x, node.integers(axes, "axes"), keep_dims=keep_dims, quant=node.quant)
+        chosen = node.integers(axes, "axes") if x.rank else []
+        return function(x, chosen, keep_dims=keep_dims, quant=node.quant)
 
     return convert
 
@@ -87,8 +89,8 @@ CONVERTERS.update(
     FLOOR_DIV=_binary(layers.floor_divide),
     POW=_binary(layers.power),
     PRELU=_binary(layers.prelu),
-    MAXIMUM=_binary(layers.maximum),
-    MINIMUM=_binary(layers.minimum),
+    MAXIMUM=lambda node, a, b: layers.maximum(node.same_codes(a), node.same_codes(b)),
+    MINIMUM=lambda node, a, b: layers.minimum(node.same_codes(a), node.same_codes(b)),
     SQUARED_DIFFERENCE=_binary(layers.squared_difference),
     MEAN=_reduction(layers.mean),
     SUM=_reduction(layers.reduce_sum),
@@ -105,6 +107,28 @@ CONVERTERS.update(
 @converts("ADD_N")
 def add_n(node: Node, first: Value, *others: Value) -> Value:
     return functools.reduce(layers.add, others, first)
+
+
+@converts("FLOOR_MOD")
+def floor_mod(node: Node, a: Value, b: Value) -> Value:
+    return layers.subtract(a, layers.multiply(layers.floor_divide(a, b), b))
+
+
+@converts("SIGN")
+def sign(node: Node, x: Value) -> Value:
+    return pointwise(lambda t: (t > 0).cast(t.dtype) - (t < 0).cast(t.dtype), x)
+
+
+@converts("ROUND")
+def round_(node: Node, x: Value) -> Value:
+    """Ties go to even, as they do in a float32 sum that is too large to have fractions."""
+
+    def formula(t: Term) -> Term:
+        large = t.number(-(2**23)).where(t < 0, 2**23)
+        return (t + large - large).where(t.call("abs") < 2**23, t)
+
+    require(x.dtype == FLOAT32, f"needs float32, got {x.dtype}")
+    return pointwise(formula, x)
 
 
 @converts("LEAKY_RELU")
@@ -124,7 +148,7 @@ def softmax(node: Node, x: Value, *, beta: float) -> Value:
 
 @converts("SELECT_V2")
 def select_v2(node: Node, condition: Value, a: Value, b: Value) -> Value:
-    return layers.select(condition, a, b)
+    return layers.select(condition, node.same_codes(a), node.same_codes(b))
 
 
 @converts("SELECT")
@@ -132,7 +156,7 @@ def select(node: Node, condition: Value, a: Value, b: Value) -> Value:
     """Here a vector of conditions runs along the first axis."""
     if condition.rank == 1:
         condition = layers.reshape(condition, (*condition.dims, *[1] * (a.rank - 1)))
-    return layers.select(condition, a, b)
+    return select_v2(node, condition, a, b)
 
 
 @converts("CAST")

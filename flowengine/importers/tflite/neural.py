@@ -17,13 +17,21 @@ from flowengine.importers.tflite.node import (
 from flowengine.layers.graph import Value
 from flowengine.layers.numbers import relabelled
 from flowengine.ops.errors import ModelError
-from flowengine.ops.sizes import product
+from flowengine.ops.quant import Quant
 from flowengine.ops.types import require
 
 
 def _bias(x: Value, bias: Value | None) -> Value | None:
     """Beside quantized operands, a bias has their scales' product whatever the file says."""
-    return relabelled(bias, None) if bias is not None and x.quant else bias
+    return bias and layers.reshape(relabelled(bias, None) if x.quant else bias, (-1,))
+
+
+def _weights(x: Value, weights: Value) -> Value:
+    """Old converters stored a float model's symmetric int8 weights under the type uint8."""
+    if x.dtype.kind != "f" or weights.dtype != "uint8" or not weights.quant or weights.data is None:
+        return weights
+    quant = Quant(weights.quant.scale, 0, weights.quant.axis)
+    return x.graph.constant(weights.data.view("int8"), quant=quant, name=weights.name)
 
 
 def _convolution(depthwise: bool) -> Converter:
@@ -49,7 +57,7 @@ def _convolution(depthwise: bool) -> Converter:
             )
         y = function(
             x,
-            weights,
+            _weights(x, weights),
             _bias(x, bias),
             stride=(stride_h, stride_w),
             dilation=(dilation_h_factor, dilation_w_factor),
@@ -74,8 +82,9 @@ def _pool(kind: Literal["max", "average", "l2"]) -> Converter:
         fused_activation_function: int,
     ) -> Value:
         size, stride = (filter_height, filter_width), (stride_h, stride_w)
+        x = node.same_codes(x)
         y = layers.pooling2d(
-            x, kind, size, stride=stride, padding=padding_name(padding), quant=node.quant
+            x, kind, size, stride=stride, padding=padding_name(padding), quant=x.quant
         )
         return activation(fused_activation_function)(y)
 
@@ -91,6 +100,7 @@ def _resize(method: Literal["bilinear", "nearest"]) -> Converter:
         align_corners: bool = False,
         half_pixel_centers: bool = False,
     ) -> Value:
+        x = node.same_codes(x)
         return layers.resize(
             x,
             node.dims(size, "sizes"),
@@ -195,10 +205,10 @@ def fully_connected(
     keep_num_dims: bool = False,
     fused_activation_function: int = 0,
 ) -> Value:
-    y = layers.fully_connected(x, weights, _bias(x, bias), quant=node.quant)
-    y = activation(fused_activation_function)(y)
-    leading = x.dims[:-1] if keep_num_dims else (product(y.dims[:-1]),)
-    return layers.reshape(y, (*leading, y.dims[-1]))
+    require(weights.rank == 2, "the weights must be a matrix")
+    rows = x if keep_num_dims else layers.reshape(x, (-1, weights.dims[1]))
+    y = layers.fully_connected(rows, _weights(x, weights), _bias(x, bias), quant=node.quant)
+    return activation(fused_activation_function)(y)
 
 
 @converts("BATCH_MATMUL")
@@ -234,6 +244,7 @@ def lstm(
     time_major: bool = False,
 ) -> Value:
     require(len(operands) in (19, 23), "needs 20 or 24 operands")
+    operands = tuple(operand and _weights(x, operand) for operand in operands)
     inputs, recurrent, biases = operands[0:4], operands[4:8], operands[11:15]
     peepholes = (*operands[8:10], None, operands[10])
     norms = operands[19:] or (None,) * 4

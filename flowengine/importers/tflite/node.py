@@ -12,9 +12,10 @@ from flowengine import layers
 from flowengine.importers.operands import SourceNode
 from flowengine.importers.tflite.flatbuffer import Tensor
 from flowengine.layers.graph import Value
+from flowengine.layers.numbers import relabelled
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import require
+from flowengine.ops.types import is_byte, require
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 C = TypeVar("C", bound=Converter)
@@ -46,6 +47,12 @@ class Node(SourceNode):
     @property
     def quant(self) -> Quant | None:
         return self.outputs[0].quant
+
+    def same_codes(self, x: Value) -> Value:
+        """For operators that work on an input's codes as if they were the output's."""
+        if x.quant or (is_byte(x.dtype) and self.outputs[0].dtype == x.dtype):
+            return relabelled(x, self.quant or Quant(1))
+        return x
 
     def integer(self, operand: Value, what: str) -> int:
         numbers = self.integers(operand, what)

@@ -1,11 +1,13 @@
 """Converters for the TFLite operators that run on the host: a model has one or two at most."""
 
+from collections.abc import Callable
+
 import numpy as np
 from flatbuffers import flexbuffers
 
 from flowengine import layers
 from flowengine.importers.tflite.flatbuffer import PARSE_ERRORS
-from flowengine.importers.tflite.node import Node, converts
+from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, converts
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
 from flowengine.ops.errors import InputError, ModelError, UnsupportedError
@@ -62,10 +64,19 @@ def rfft2d(node: Node, x: Value, lengths: Value) -> list[Value]:
     )
 
 
-@converts("COMPLEX_ABS")
-def complex_abs(node: Node, x: Value) -> list[Value]:
-    require(x.dtype == _COMPLEX64, f"needs complex64, got {x.dtype}")
-    return on_host("complex_abs", lambda array: [np.abs(array)], [x], [TensorType(FLOAT32, x.dims)])
+def _part_of_complex(label: str, function: Callable[[Array], Array]) -> Converter:
+    def convert(node: Node, x: Value) -> list[Value]:
+        require(x.dtype == _COMPLEX64, f"needs complex64, got {x.dtype}")
+        return on_host(label, lambda array: [function(array)], [x], [TensorType(FLOAT32, x.dims)])
+
+    return convert
+
+
+CONVERTERS.update(
+    COMPLEX_ABS=_part_of_complex("complex_abs", np.abs),
+    REAL=_part_of_complex("real", np.real),
+    IMAG=_part_of_complex("imag", np.imag),
+)
 
 
 @converts("TFLite_Detection_PostProcess")

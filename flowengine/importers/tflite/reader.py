@@ -80,6 +80,11 @@ class _Reader:
             absent = given is None or (isinstance(given, tuple) and None in given)
             require(not absent or "None" in str(parameter.annotation), f"operand {key} is missing")
         require(bool(declared), "it has no outputs")
+        codes = {x.dtype for x in inputs if x is not None and x.quant}
+        if codes and node.quant and declared[0].dtype not in codes and operator.kind != "QUANTIZE":
+            raise UnsupportedError(
+                f"a result of {declared[0].dtype} from other codes is not supported"
+            )
 
         result = converter(*call.args, **call.kwargs)
         results = [result] if isinstance(result, Value) else result

@@ -11,7 +11,7 @@ from flowengine.layers.indexing import counting, size_value
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.shapes import Shape
 from flowengine.ops.sizes import Dim, ceil_div, maximum
-from flowengine.ops.types import require
+from flowengine.ops.types import broadcast_dims, require
 
 
 def _pairs(node: Node, operand: Value) -> list[list[Dim]]:
@@ -66,7 +66,9 @@ def reshape(
 
 @converts("SQUEEZE")
 def squeeze(node: Node, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
-    if not squeeze_dims and not x.type.is_static:
+    # Without axes, the output's declared rank shows whether an open axis is meant to stay.
+    stays = len(node.outputs[0].shape) == x.rank - x.dims.count(1)
+    if not (squeeze_dims or x.type.is_static or stays):
         raise UnsupportedError(f"without axes, the rank of the squeezed {x.type} would vary")
     return layers.squeeze(x, squeeze_dims or None)
 
@@ -178,6 +180,29 @@ def strided_slice(
 @converts("GATHER")
 def gather(node: Node, x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
     return layers.gather(x, indices, axis, batch_dims=batch_dims + indices.rank * (batch_dims < 0))
+
+
+@converts("EMBEDDING_LOOKUP")
+def embedding_lookup(node: Node, indices: Value, table: Value) -> Value:
+    is_hybrid = table.quant is not None and node.outputs[0].dtype.kind == "f"
+    return layers.gather(layers.dequantize(table) if is_hybrid else table, indices)
+
+
+@converts("ONE_HOT")
+def one_hot(node: Node, indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
+    spread = layers.expand_dims(indices, axis)
+    count = sum(node.dims(depth, "depths"))
+    trailing = [1] * (spread.rank - 1 - axis % spread.rank)
+    classes = layers.reshape(
+        layers.cast(counting(indices, count), indices.dtype), (count, *trailing)
+    )
+    return layers.select(layers.equal(spread, classes), on, off)
+
+
+@converts("BROADCAST_ARGS")
+def broadcast_args(node: Node, a: Value, b: Value) -> Value:
+    dims = broadcast_dims([tuple(node.dims(shape, "sizes")) for shape in (a, b)])
+    return layers.cast(node.graph.emit(Shape(dims)), a.dtype)
 
 
 @converts("GATHER_ND")
