@@ -110,17 +110,18 @@ def compare(
 
 
 def new_lengths(path: Path, device: str) -> None:
-    """What a length's first run costs beyond its second."""
-    with fe.Engine([device]) as engine:
-        model = engine.load(path, fallback=False)
-        model.run(models.tokens(1, 16))
-        extra = []
-        for length in range(5, 300, 13):
-            run = partial(model.run, models.tokens(1, length))
-            extra.append(1e3 * (timed(run) - timed(run)))
+    """What a length's first run costs beyond its second: the median over fresh engines."""
+    lengths, trials = range(5, 300, 13), []
+    for _ in range(5):
+        with fe.Engine([device]) as engine:
+            model = engine.load(path, fallback=False)
+            model.run(models.tokens(1, 16))
+            runs = [partial(model.run, models.tokens(1, length)) for length in lengths]
+            trials.append([1e3 * (timed(run) - timed(run)) for run in runs])
+    extra = np.median(trials, axis=0)
     print(
         f"a new MiniLM length on {device} adds {statistics.median(extra):.1f} ms to its first run "
-        f"(median of {len(extra)}; at most {max(extra):.1f})",
+        f"(median of {len(extra)}; worst length {max(extra):.1f}; worst run {np.max(trials):.1f})",
         flush=True,
     )
 

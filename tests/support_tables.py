@@ -57,7 +57,7 @@ def layer_rows():
 
 def tflite_rows():
     for kind, dtype, make in tflite_cases.CASES:
-        maker = tflite_cases.Maker(dtype)
+        maker = tflite_cases.maker_for(dtype)
         graph = fe.read_graph(serialise(describe(kind, *make(maker))[0]))
         yield kind, "q" * maker.is_code + dtype, devices_for(graph.workloads)
 

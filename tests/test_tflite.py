@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import flowengine as fe
 from flowengine.importers.tflite.node import CONVERTERS
 from tests.support import assert_matches
-from tests.tflite_cases import CASES, Maker
+from tests.tflite_cases import CASES, Maker, maker_for
 from tests.tflite_support import (
     Operand,
     constant,
@@ -47,7 +47,7 @@ def engine(request):
     "kind, dtype, make", CASES, ids=[f"{kind}-{dtype}" for kind, dtype, _ in CASES]
 )
 def test_operator(engine, kind, dtype, make):
-    description, feed = describe(kind, *make(Maker(dtype)))
+    description, feed = describe(kind, *make(maker_for(dtype)))
     data = serialise(description)
     model, expected = engine.load(data), litert(data, feed)
     outputs = model.run(feed)
@@ -210,7 +210,7 @@ def test_a_truncated_file(cpu):
 def test_a_damaged_file_gives_a_graph_or_a_flow_error():
     random, refused = np.random.default_rng(0), 0
     for kind, dtype, make in CASES:
-        data = serialise(describe(kind, *make(Maker(dtype)))[0])
+        data = serialise(describe(kind, *make(maker_for(dtype)))[0])
         for _ in range(10):
             damaged = bytearray(data)
             damaged[random.integers(8, len(data))] = random.integers(256)

@@ -43,6 +43,28 @@ class Maker:
         return weights, constant(bias, scale=0.02 * weights.scale)
 
 
+class WideMaker(Maker):
+    """The int8 maker's operands in int16: symmetric, and 256 times finer. Weights stay int8."""
+
+    def __init__(self):
+        super().__init__("int8")
+
+    def x(self, *shape, scale=0.02, zero=0, positive=False, role="input"):
+        codes = self.random.integers(2000 if positive else -32767, 32768, shape).astype("int16")
+        return Operand(codes, scale / 256, role=role)
+
+    def y(self, scale=0.02, zero=0):
+        return result("int16", scale / 256)
+
+    def filters(self, *shape, **keywords):
+        weights, bias = Maker("int8").filters(*shape, **keywords)
+        return weights, constant(bias.data.astype("int64") * 256, scale=bias.scale / 256)
+
+
+def maker_for(dtype):
+    return WideMaker() if dtype == "int16" else Maker(dtype)
+
+
 def case(kind, dtypes, make):
     CASES.extend((kind, dtype, make) for dtype in dtypes)
 
@@ -323,3 +345,16 @@ case(
     F,
     lambda m: detection(m, use_regular_nms=True, detections_per_class=3),
 )
+
+# int16. Bilinear resizing is checked against its definition only: LiteRT's has 10-bit weights.
+WIDE = """ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEQUANTIZE
+FULLY_CONNECTED GATHER GELU LEAKY_RELU LESS MAXIMUM MAX_POOL_2D MEAN MUL PAD QUANTIZE RELU6 SUB SUM
+TANH TRANSPOSE_CONV""".split()  # noqa: SIM905
+CASES += [(kind, "int16", make) for kind, dtype, make in CASES if dtype == "int8" and kind in WIDE]
+one(
+    "PRELU",
+    ["int16"],
+    lambda m: [m.x(3, 19), Maker("int8").x(19, scale=0.005, zero=0, role="constant")],
+)
+one("SOFTMAX", ["int16"], lambda m: [m.x(3, 19)], options("Softmax", beta=1.0), scale=1 / 128)
+one("LOGISTIC", ["int16"], lambda m: [m.x(3, 19)], scale=1 / 128)

@@ -84,7 +84,7 @@ class OpenClDevice(DiscreteDevice):
 
     def dispatch(self, kernel: cl.Kernel, launch: Launch) -> _Dispatch:
         """Spreads a launch's items over work-items."""
-        if self._target.cache_bytes:
+        if self._target != platforms.GPU_TARGET:
             group = 1
             share = math.ceil(launch.items / (_GROUPS_PER_CORE * self._device.max_compute_units))
         else:
