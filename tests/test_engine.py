@@ -169,9 +169,11 @@ class TestStopping:
             for delay in np.random.default_rng(0).uniform(0, 0.002, 300):
                 with signal_handler(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT)):
                     with pytest.raises(KeyboardInterrupt):
-                        signal.setitimer(signal.ITIMER_REAL, 0.0001 + delay)
+                        # It repeats, since Python drops an interrupt that lands in a finalizer.
+                        signal.setitimer(signal.ITIMER_REAL, 0.0001 + delay, 5)
                         while True:
                             model.run(feed, timeout=np.float32(30))
+                    signal.setitimer(signal.ITIMER_REAL, 0)
                     assert not is_computing(engine) and not engine._runtime._active
 
     def test_a_signal_handler_may_close_the_engine(self, engine, pins):
