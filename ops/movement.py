@@ -50,6 +50,11 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def axis_last(rank: int, axis: int) -> tuple[int, ...]:
+    """The order that moves one axis to the end."""
+    return (*range(axis), *range(axis + 1, rank), axis)
+
+
 def _unpermute(entries: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
     return tuple(entries[axis] for axis in inverse(order))
 

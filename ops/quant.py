@@ -43,14 +43,17 @@ class Quant:
         scales = np.asarray(self.scale, np.float32)
         return scales if self.axis is None else scales.reshape(-1, *[1] * (rank - 1 - self.axis))
 
-    def fitted(self, dtype: np.dtype[Any], dims: Sequence[object]) -> Quant:
-        """Checks that it suits such a tensor, and counts its axis from the front."""
+    def check_dtype(self, dtype: np.dtype[Any]) -> None:
         if dtype.name not in ("uint8", "int8", "int16", "int32", "int64"):
             raise ModelError(f"a tensor of {dtype} cannot be quantized")
         if not np.iinfo(dtype).min <= self.zero_point <= np.iinfo(dtype).max:
             raise ModelError(f"zero point {self.zero_point} is out of range for {dtype}")
         if self.zero_point and dtype.itemsize > 1:
             raise ModelError(f"quantized {dtype} is symmetric: its zero point must be 0")
+
+    def fitted(self, dtype: np.dtype[Any], dims: Sequence[object]) -> Quant:
+        """Checks that it suits such a tensor, and counts its axis from the front."""
+        self.check_dtype(dtype)
         if self.axis is None:
             return self
         count = np.size(self.scale)

@@ -29,7 +29,6 @@ _FROM_C = (
     "ceilf",
     "sinf",
     "cosf",
-    "sincosf",
 )
 _FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 
@@ -119,10 +118,11 @@ def compile_object(source: str, machine: llvm.TargetMachine) -> bytes:
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    for library, names in ((ctypes.CDLL(None), _FROM_C), (ctypes.pythonapi, _FROM_PYTHON)):
+    libc = ctypes.CDLL(None)
+    paired = ("sincosf",) if hasattr(libc, "sincosf") else ()  # LLVM uses it only where it exists
+    for library, names in ((libc, _FROM_C + paired), (ctypes.pythonapi, _FROM_PYTHON)):
         for name in names:
-            if hasattr(library, name):  # LLVM uses sincosf only where the platform has it
-                llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+            llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
+from flowengine.ops.op import Op
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
@@ -41,19 +42,19 @@ def refusal(workload: Workload, target: Target) -> str | None:
     if isinstance(op, HostFunction):
         return f"no {op.name} kernel"
     dtypes = [value.dtype for value in workload.inputs + workload.outputs]
-    formula = (
-        op.formula
-        if isinstance(op, Elementwise)
-        else op.epilogue
-        if isinstance(op, EpilogueOp)
-        else None
-    )
+    formula = _formula_of(op)
     missing = sorted(formula.unusual_dtypes, key=str) if formula else []
     held = COMPUTE_DTYPES + target.narrow_dtypes
     missing += [d for d in (*dtypes, *(formula.dtypes if formula else ())) if d not in held]
     if isinstance(op, EpilogueOp | Reduce | Softmax) and not _computes_in(workload, dtypes[0]):
         missing.append(dtypes[0])
     return f"no {op.name} kernel for {missing[0]}" if missing else None
+
+
+def _formula_of(op: Op) -> Formula | None:
+    if isinstance(op, Elementwise):
+        return op.formula
+    return op.epilogue if isinstance(op, EpilogueOp) else None
 
 
 def _computes_in(workload: Workload, dtype: DType) -> bool:

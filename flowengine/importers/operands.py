@@ -1,6 +1,6 @@
-"""What importers share: reading, at load, the operands that decide shapes."""
+"""What importers share: reading the operands that decide shapes, and refusing operators."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,6 +13,12 @@ from flowengine.ops.types import axis_in, require
 
 # Formats give some operands as tensors in one version, and as attributes in another.
 Integers: TypeAlias = Value | Sequence[int]
+
+
+def unsupported_operators(nodes: Mapping[str, Sequence[str]], *advice: str) -> UnsupportedError:
+    """Lists each operator with the names of its nodes."""
+    lines = [f"  {kind}: {', '.join(map(repr, names))}" for kind, names in sorted(nodes.items())]
+    return UnsupportedError("\n".join(["these operators are not supported:", *lines, *advice]))
 
 
 @dataclass(frozen=True)

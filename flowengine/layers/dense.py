@@ -27,7 +27,7 @@ from flowengine.layers.numbers import real, stored
 from flowengine.layers.spatial import PaddingOption, PerAxis, window_for
 from flowengine.layers.terms import trace
 from flowengine.ops.dense import Conv, MatMul
-from flowengine.ops.movement import inverse
+from flowengine.ops.movement import axis_last, inverse
 from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import evaluate, maximum
 from flowengine.ops.types import FLOAT32, INT32, Array, broadcast_dims, is_byte, may_equal, require
@@ -101,7 +101,7 @@ def _filters(weights: Value, layout: str, rank: int) -> tuple[Value, tuple[int, 
         f"the weights must have a fixed shape of rank {rank}",
     )
     if channel_axis(layout) == 1:
-        weights = transpose(weights, (0, *range(2, rank), 1))
+        weights = transpose(weights, axis_last(rank, 1))
     return weights, weights.type.shape_at({})[1:-1]
 
 

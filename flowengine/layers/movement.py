@@ -8,7 +8,16 @@ import numpy as np
 
 from flowengine.layers import numbers
 from flowengine.layers.graph import Value, layer
-from flowengine.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose, inverse
+from flowengine.ops.movement import (
+    Broadcast,
+    Concat,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    axis_last,
+    inverse,
+)
 from flowengine.ops.op import Op
 from flowengine.ops.quant import Quant
 from flowengine.ops.shapes import resolve_shape
@@ -29,11 +38,11 @@ def move(op: Op, x: Value, *others: Value) -> Value:
 
 def as_dims(shape: Shape, like: Value) -> Dims:
     """A name stands for an extent of `like`, or for a size that the graph's inputs have."""
-    declared = names_in(tuple(value.type.dims for value in like.graph.inputs.values()))
-    known = {name: Size.named(name) for name in declared} | {str(dim): dim for dim in like.dims}
 
     def dim(axis: Any) -> Dim:
         if isinstance(axis, str):
+            declared = names_in(tuple(value.dims for value in like.graph.inputs.values()))
+            known = {name: Size.named(name) for name in declared} | {str(d): d for d in like.dims}
             require(axis in known, f"no input has a size named {axis!r}")
             return known[axis]
         require(isinstance(axis, int | np.integer | Size), f"{axis!r} is not an integer")
@@ -50,8 +59,7 @@ def as_pairs(pairs: Pairs, count: int, like: Value) -> tuple[tuple[Dim, Dim], ..
 
 def along_last_axis(function: Callable[[Value], Value], x: Value, axis: int) -> Value:
     """Applies `function` with `axis` moved to the end."""
-    axis = axis_in(axis, x.rank)
-    order = (*range(axis), *range(axis + 1, x.rank), axis)
+    order = axis_last(x.rank, axis_in(axis, x.rank))
     return transpose(function(transpose(x, order)), inverse(order))
 
 

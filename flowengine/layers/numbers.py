@@ -35,7 +35,8 @@ def centred(codes: Term, quant: Quant | None, dtype: DType = INT32) -> Term:
 def encoded(steps: Term, dtype: DType, quant: Quant) -> Term:
     """The codes of numbers that have been divided by the scale already."""
     require(dtype.kind in "iu" and dtype.itemsize <= 2, f"a result cannot be quantized to {dtype}")
-    limits, zero = np.iinfo(dtype), Quant(1, quant.zero_point).fitted(dtype, ()).zero_point
+    quant.check_dtype(dtype)
+    limits, zero = np.iinfo(dtype), quant.zero_point
     bounded = steps.max(limits.min - zero).min(limits.max - zero)
     rounded = bounded.nearest() if zero > limits.min else (bounded + ALMOST_HALF).cast(INT32)
     return (rounded + zero if zero else rounded).cast(dtype)

@@ -19,10 +19,8 @@ def fold_into_convolutions(graph: Graph) -> Graph:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         if isinstance(workload.op, Conv):
             return _fold_padding(rewriter, workload, workload.op)
-        if isinstance(workload.op, Elementwise) and workload.op.formula.plain_function in (
-            "mul",
-            "add",
-        ):
+        op = workload.op
+        if isinstance(op, Elementwise) and op.formula.plain_function in ("mul", "add"):
             a, b = workload.inputs
             return _fold_affine(rewriter, workload, a, b) or _fold_affine(rewriter, workload, b, a)
         return None

@@ -12,7 +12,7 @@ from flowengine.importers.onnx.node import Node, converts
 from flowengine.layers.graph import Value
 from flowengine.ops.dense import Conv
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.movement import inverse
+from flowengine.ops.movement import axis_last, inverse
 from flowengine.ops.op import Op
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
 from flowengine.ops.sizes import evaluate, product
@@ -20,13 +20,9 @@ from flowengine.ops.types import axis_in, require
 from flowengine.ops.window import Window
 
 
-def _axis_last(rank: int, axis: int) -> tuple[int, ...]:
-    return (*range(axis), *range(axis + 1, rank), axis)
-
-
 def _along_axis(node: Node, op: Op, axis: int, x: Value, *others: Value) -> Value:
     """Applies `op` with `axis` moved to the end."""
-    order = _axis_last(x.type.rank, axis)
+    order = axis_last(x.type.rank, axis)
     y = node.add(op, node.transpose(x, order, "to_last"), *others)
     return node.transpose(y, inverse(order), "from_last")
 
@@ -82,7 +78,7 @@ def conv(
         x, kernel_shape or weights.type.shape_at({})[2:], strides, dilations, pads, auto_pad
     )
     bias = bias or node.constant(np.zeros(evaluate(weights.dims[0], {})), weights.dtype)
-    weights = node.transpose(weights, _axis_last(weights.type.rank, 1), "weights")
+    weights = node.transpose(weights, axis_last(weights.type.rank, 1), "weights")
     return _along_axis(node, Conv(None, window, group), 1, x, weights, bias)
 
 

@@ -12,6 +12,7 @@ from onnx import ModelProto, NodeProto
 
 from flowengine.importers.onnx.node import CONVERTERS, Node
 from flowengine.importers.onnx.protos import array_of, attribute_value, input_type
+from flowengine.importers.operands import unsupported_operators
 from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.partial import PartialEvaluator
@@ -131,8 +132,7 @@ def _require_converters(nodes: Sequence[NodeProto]) -> None:
         elif node.op_type not in CONVERTERS:
             missing[str(node.op_type)].append(_name(node))
     if missing:
-        lines = [f"  {op}: {', '.join(map(repr, names))}" for op, names in sorted(missing.items())]
-        raise UnsupportedError("\n".join(["these operators are not supported:", *lines]))
+        raise unsupported_operators(missing)
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from flowengine.importers.operands import unsupported_operators
 from flowengine.importers.tflite.flatbuffer import Operator, Subgraph, parse
 from flowengine.importers.tflite.node import CONVERTERS, Node
 from flowengine.layers.graph import Graph, Value
@@ -126,12 +127,11 @@ def _require_converters(source: Subgraph) -> None:
             missing[operator.kind].append(_name(source, operator))
     if not missing:
         return
-    lines = ["these operators are not supported:"]
-    lines += [f"  {kind}: {', '.join(map(repr, names))}" for kind, names in sorted(missing.items())]
+    advice = []
     if any(kind.startswith("Flex") for kind in missing):
-        lines.append("Flex operators need TensorFlow itself: convert without SELECT_TF_OPS.")
+        advice.append("Flex operators need TensorFlow itself: convert without SELECT_TF_OPS.")
     if "edgetpu-custom-op" in missing:
-        lines.append(
+        advice.append(
             "The model is compiled for an Edge TPU: use the file that it was compiled from."
         )
-    raise UnsupportedError("\n".join(lines))
+    raise unsupported_operators(missing, *advice)
