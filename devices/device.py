@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+from flowengine.devices.buffers import Buffer, Buffers, Location
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.gate import Gate
-from flowengine.devices.memory import Buffer, BufferPool, Buffers, Location
+from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
@@ -14,6 +15,10 @@ from flowengine.ops.types import Array
 # A job runs on one request's buffers, and returns or raises only once the device has finished with
 # them. Many threads may call it at once, each holding a slot of the job's queue.
 Job: TypeAlias = Callable[[Buffers, Cancellation], None]
+
+# Where each constant is on a device: a buffer, and a byte offset.
+Constants: TypeAlias = Mapping[Value, tuple[Buffer, int]]
+Store: TypeAlias = Callable[[Mapping[Value, Array]], Constants]
 
 
 class Program(ABC):
@@ -25,47 +30,33 @@ class Program(ABC):
 
     @abstractmethod
     def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
-        """The job for one shape. `locations` has every tensor that is not a constant or a view."""
+        """The job for one shape. `locations` has every tensor that is not a constant or a reshape.
+
+        An output may lie on top of one of the op's `pointwise_inputs`. A Concat's inputs may lie
+        within its output. A Slice's output may lie within its input, and then must not be written.
+        """
 
 
 class Device(ABC):
-    """A device that computes in host memory, unless it is a `DiscreteDevice`."""
-
-    def __init__(self, name: str, description: str, slots: int) -> None:
+    def __init__(self, name: str, description: str, slots: int, memory: Memory) -> None:
         self.name = name
         self.description = description
         self.compute_queue = Gate("compute", slots)
-        self.arenas = BufferPool(self.allocate)
+        self.memory = memory
 
     @abstractmethod
     def refusal(self, workload: Workload) -> str | None:
         """Why the device cannot run the workload, or None if it can."""
 
     @abstractmethod
-    def compile(self, segments: Sequence[Sequence[Workload]]) -> Sequence[Program]:
-        """A program for each of one model's segments."""
+    def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> Sequence[Program]:
+        """A program for each of one model's segments.
 
-    def allocate(self, nbytes: int) -> Buffer:
-        return Buffer.on_host(nbytes)
+        `store` copies constants into the device's memory. Their `data` is gone after this call.
+        """
 
-    def close(self) -> None:
-        """Frees threads and memory. No job is running, and none will start."""
-        self.arenas.clear()
+    def close(self) -> None:  # noqa: B027
+        """Stops the device's threads. No job is running, and none will start."""
 
     def __repr__(self) -> str:
         return f"<device {self.name}: {self.description}>"
-
-
-class DiscreteDevice(Device):
-    """A device with memory of its own. Copies block, and have their own queues."""
-
-    def __init__(self, name: str, description: str, slots: int) -> None:
-        super().__init__(name, description, slots)
-        self.upload_queue = Gate("upload", 1)
-        self.download_queue = Gate("download", 1)
-
-    @abstractmethod
-    def upload(self, source: Array, target: Buffer, offset: int) -> None: ...
-
-    @abstractmethod
-    def download(self, source: Buffer, offset: int, target: Array) -> None: ...

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -56,18 +56,20 @@ def describe_all() -> dict[str, str]:
     }
 
 
-def open_devices(names: Sequence[str], threads: int, cache_dir: Path) -> list[Device]:
+def open_devices(
+    names: Sequence[str], threads: int, cache_dir: Path, discrete: Collection[str]
+) -> list[Device]:
     """The named devices in order, with reference last unless it is named."""
     devices = []
     with ExitStack() as on_failure:
         for name in dict.fromkeys([*map(canonical_name, names), "reference"]):
-            devices.append(_open(name, threads, cache_dir))
+            devices.append(_open(name, threads, cache_dir, name in discrete))
             on_failure.callback(devices[-1].close)
         on_failure.pop_all()
     return devices
 
 
-def _open(name: str, threads: int, cache_dir: Path) -> Device:
+def _open(name: str, threads: int, cache_dir: Path, discrete: bool) -> Device:
     if name == "reference":
         return ReferenceDevice(threads)
     if name == "cpu":
@@ -77,4 +79,4 @@ def _open(name: str, threads: int, cache_dir: Path) -> Device:
 
     from flowengine.devices.opencl.device import OpenClDevice
 
-    return OpenClDevice(name)
+    return OpenClDevice(name, discrete)

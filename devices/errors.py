@@ -1,6 +1,6 @@
 """The errors that devices raise."""
 
-from flowengine.ops.errors import FlowError
+from flowengine.ops.errors import FlowError, InputError
 
 
 class DeviceError(FlowError):
@@ -8,4 +8,12 @@ class DeviceError(FlowError):
 
 
 class OutOfMemoryError(FlowError):
-    """A device could not provide the memory that a model or request needs."""
+    """A device could not provide the memory that a model, request or handle needs."""
+
+
+class HandleError(InputError):
+    """A tensor handle, or memory of the caller's, cannot be used in the way that was asked."""
+
+
+class ClosedError(FlowError):
+    """The engine or model was closed before the work could finish."""

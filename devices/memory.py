@@ -1,94 +1,89 @@
-"""Buffers, places within them, and the pool from which each running request gets its arena."""
+"""A device's memory, and copies between any two arrays."""
 
+import sys
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from flowengine.devices.errors import OutOfMemoryError
-from flowengine.ops.graph import Value
-from flowengine.ops.sizes import Sizes
-from flowengine.ops.types import Array, DType
-
-ALIGNMENT = 64  # a cache line, and the widest vector
+from flowengine.devices.buffers import Buffer, Data, DeviceArray, layout_problem
+from flowengine.devices.errors import HandleError
+from flowengine.devices.gate import Gate
+from flowengine.ops.types import Array
 
 
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    native: Any  # a flat array of bytes for host memory, or else the driver's object
-    nbytes: int
-    address: int = 0  # only host memory has one
+class Memory:
+    """As it stands this is host memory. Every copy blocks until it is done."""
 
-    @staticmethod
-    def on_host(nbytes: int) -> "Buffer":
-        try:
-            block = np.empty(nbytes + ALIGNMENT, np.uint8)
-        except (MemoryError, ValueError):
-            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of host memory") from None
-        address = block.ctypes.data
-        skip = -address % ALIGNMENT
-        return Buffer(block[skip : skip + nbytes], nbytes, address + skip)
+    isolation: str | None = None  # why the device cannot compute in host memory, if it cannot
+    largest = sys.maxsize  # bytes in one buffer
 
-    @staticmethod
-    def of_array(array: Array) -> "Buffer":
-        """Shares the array's memory if it is contiguous and aligned, or else copies it."""
-        if not (array.flags.c_contiguous and array.flags.aligned):
-            buffer = Buffer.on_host(array.nbytes)
-            np.copyto(buffer.array(0, array.shape, array.dtype), array)
-            return buffer
-        return Buffer(array.reshape(-1).view(np.uint8), array.nbytes, array.ctypes.data)
-
-    def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        """A view of host memory."""
-        return np.ndarray(shape, dtype, self.native, offset)
-
-
-class Location(NamedTuple):
-    """Where a tensor starts. It names the buffer by a key, so that one plan serves all requests."""
-
-    buffer: int
-    offset: int = 0
-
-
-Buffers: TypeAlias = Mapping[int, Buffer]
-
-
-def host_view(
-    value: Value, sizes: Sizes, locations: Mapping[Value, Location], buffers: Buffers
-) -> Array:
-    """The array of a value that is constant, or lies in host memory."""
-    storage, shape = value.storage, value.type.shape_at(sizes)
-    if storage.data is not None:
-        return storage.data.reshape(shape)
-    buffer, offset = locations[storage]
-    return buffers[buffer].array(offset, shape, value.dtype)
-
-
-class BufferPool:
-    """Reuses buffers. It never holds more of them than have been in use at one time."""
-
-    def __init__(self, allocate: Callable[[int], Buffer]) -> None:
-        self._allocate = allocate
-        self._idle: list[Buffer] = []
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.upload_queue = Gate("upload", 1)
+        self.download_queue = Gate("download", 1)
+        self.bytes_copied = 0
         self._lock = threading.Lock()
 
-    def take(self, nbytes: int) -> Buffer:
+    def count_copy(self, nbytes: int) -> None:
         with self._lock:
-            # Of equal buffers the last one returned is the likeliest to be in the cache still.
-            fitting = [buffer for buffer in reversed(self._idle) if buffer.nbytes >= nbytes]
-            if fitting:
-                best = min(fitting, key=lambda buffer: buffer.nbytes)
-                self._idle.remove(best)
-                return best
-            del self._idle[:1]
-        return self._allocate(nbytes)
+            self.bytes_copied += nbytes
 
-    def give_back(self, buffer: Buffer) -> None:
-        with self._lock:
-            self._idle.append(buffer)
+    def allocate(self, nbytes: int) -> Buffer:
+        return Buffer.on_host(nbytes)
 
-    def clear(self) -> None:
-        with self._lock:
-            self._idle.clear()
+    def upload(self, source: Array, target: Buffer, offset: int) -> None:
+        """`source` may have any layout."""
+        np.copyto(target.array(offset, source.shape, source.dtype.newbyteorder("=")), source)
+
+    def download(self, source: Buffer, offset: int, target: Array) -> None:
+        """`target` must have no `layout_problem`."""
+        np.copyto(target, source.array(offset, target.shape, target.dtype))
+
+    def export(self, data: Data) -> Any:
+        """The same memory, as the device's native kind of array."""
+        assert isinstance(data, np.ndarray)
+        return data.view()
+
+    def adopt(self, array: Any) -> Data:
+        """The memory of a pyopencl array. If that cannot be shared, HandleError says why."""
+        raise HandleError("it belongs to an OpenCL device")
+
+    # Only a memory that makes buffers with an owner needs the rest.
+
+    def duplicate(self, source: Buffer, target: Buffer, nbytes: int) -> None:
+        raise NotImplementedError
+
+    def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
+        raise NotImplementedError
+
+
+def copy(source: Data, target: Data, host: Memory) -> None:
+    """Copies between arrays of one shape. A copy within host memory is counted against `host`."""
+    counted = host
+    if isinstance(target, DeviceArray):
+        counted = target.owner
+        if isinstance(source, DeviceArray) and source.owner is target.owner:
+            target.owner.duplicate(source.buffer, target.buffer, source.nbytes)
+        else:
+            staged = to_host(source, host) if isinstance(source, DeviceArray) else source
+            target.owner.upload(staged, target.buffer, 0)
+    elif isinstance(source, DeviceArray) and not layout_problem(target):
+        counted = source.owner
+        source.owner.download(source.buffer, 0, target)
+    else:
+        np.copyto(target, to_host(source, host) if isinstance(source, DeviceArray) else source)
+    counted.count_copy(source.nbytes)
+
+
+def to_host(source: Data, host: Memory) -> Array:
+    """A fresh copy."""
+    target = Buffer.on_host(source.nbytes).array(0, source.shape, source.dtype)
+    copy(source, target, host)
+    return target
+
+
+def overlap(a: Data, b: Data) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        return a.owner is b.owner and a.owner.overlap(a, b)
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)

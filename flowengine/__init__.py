@@ -2,14 +2,17 @@
 
 from flowengine import layers
 from flowengine.async_engine import AsyncEngine, AsyncModel
-from flowengine.devices.errors import DeviceError, OutOfMemoryError
+from flowengine.devices.buffers import aligned_empty
+from flowengine.devices.errors import ClosedError, DeviceError, HandleError, OutOfMemoryError
+from flowengine.devices.handle import DeviceHandle
+from flowengine.devices.ledger import MemoryUsage
+from flowengine.devices.tensor import Tensor
 from flowengine.engine import Engine, Model
 from flowengine.importers import read_graph
 from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import TensorType
-from flowengine.schedulers.errors import ClosedError
 from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.trace import Span, Trace
 
@@ -18,20 +21,25 @@ __all__ = [
     "AsyncModel",
     "ClosedError",
     "DeviceError",
+    "DeviceHandle",
     "Engine",
     "FlowError",
     "Graph",
+    "HandleError",
     "InputError",
+    "MemoryUsage",
     "Model",
     "ModelError",
     "OutOfMemoryError",
     "Plan",
     "Quant",
     "Span",
+    "Tensor",
     "TensorType",
     "Trace",
     "UnsupportedError",
     "Value",
+    "aligned_empty",
     "layers",
     "read_graph",
 ]

@@ -18,12 +18,14 @@ import anyio
 import trio
 
 from flowengine.async_streams import open_stream
+from flowengine.devices.errors import ClosedError
+from flowengine.devices.handle import DeviceHandle
+from flowengine.devices.tensor import Tensor
 from flowengine.importers import Source
 from flowengine.loading import LoadOptions
-from flowengine.ops.types import Array
-from flowengine.runtime import LoadedModel, Runtime
+from flowengine.model import LoadedModel
+from flowengine.runtime import EngineOptions, Runtime
 from flowengine.schedulers.concurrent import run_concurrently
-from flowengine.schedulers.errors import ClosedError
 from flowengine.schedulers.trace import Trace
 
 T = TypeVar("T")
@@ -34,17 +36,25 @@ class AsyncModel(LoadedModel):
     """A loaded model. Any number of tasks may run it at once."""
 
     async def run(
-        self, inputs: Any, *, priority: float = 0, timeout: float | None = None
-    ) -> dict[str, Array]:
+        self,
+        inputs: Any,
+        *,
+        into: Mapping[str, Any] | None = None,
+        keep_on_device: bool = False,
+        priority: float = 0,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
         """As `Model.run`.
 
-        Cancelling it stops the request. It returns once the devices have finished with the inputs.
+        Cancelling it stops the request. It returns once the devices have finished with the
+        caller's memory.
         """
-        request = self._request(inputs, priority, timeout)
-        with self._runtime.working(request.cancellation):
+        arguments = self._arguments(inputs, into)
+        request = self._request(arguments, keep_on_device, priority, timeout)
+        with self._running(request, arguments):
             if trio.lowlevel.in_trio_task():
-                return await run_concurrently(request)
-            return await self._runtime.bridge.run_from_asyncio(request)
+                return arguments.results(await run_concurrently(request))
+            return arguments.results(await self._runtime.bridge.run_from_asyncio(request))
 
     def stream(
         self,
@@ -71,9 +81,12 @@ class AsyncEngine:
         *,
         threads: int | None = None,
         max_requests: int | None = None,
+        memory_limit: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        discrete: Sequence[str] = (),
     ) -> None:
-        self._open = partial(Runtime, devices, threads, max_requests, cache_dir)
+        options = EngineOptions(devices, threads, max_requests, memory_limit, cache_dir, discrete)
+        self._open = partial(Runtime, options)
         self._opened: Runtime | None = None
 
     async def load(
@@ -92,10 +105,10 @@ class AsyncEngine:
             self._runtime,
             LoadOptions(placement, pins, fallback, outputs, optimize, signature),
         )
-        planner = await anyio.to_thread.run_sync(
+        loaded = await anyio.to_thread.run_sync(
             runtime.load, source, options, abandon_on_cancel=True
         )
-        return AsyncModel(runtime, planner)
+        return AsyncModel(runtime, *loaded)
 
     def stream(
         self,
@@ -110,6 +123,16 @@ class AsyncEngine:
         return open_stream(
             fn, items, self._runtime.window(max_in_flight), ordered, return_exceptions
         )
+
+    def device(self, name: str) -> DeviceHandle:
+        """One of the engine's devices, on which to allocate and import tensors."""
+        return self._runtime.handles.device(name)
+
+    async def transfer(
+        self, tensor: Tensor, device: DeviceHandle | str, *, copy: bool | None = None
+    ) -> Tensor:
+        """`tensor.to(device, copy=copy)`, in a thread. A copy that has begun is not cancelled."""
+        return await anyio.to_thread.run_sync(self._runtime.handles.transfer, tensor, device, copy)
 
     def trace(self) -> AbstractContextManager[Trace]:
         """Records what the devices do during a plain `with` block."""

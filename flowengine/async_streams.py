@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
+from flowengine.devices.errors import ClosedError
 from flowengine.ops.errors import FlowError
 from flowengine.schedulers.concurrent import ungrouped
-from flowengine.schedulers.errors import ClosedError
 
 T = TypeVar("T")
 

@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from flowengine.devices.cancellation import ctrl_c_cancels
+from flowengine.devices.handle import DeviceHandle
+from flowengine.devices.tensor import Tensor
 from flowengine.importers import Source
 from flowengine.loading import LoadOptions
-from flowengine.ops.types import Array
-from flowengine.runtime import LoadedModel, Runtime
+from flowengine.model import LoadedModel
+from flowengine.runtime import EngineOptions, Runtime
 from flowengine.schedulers.serial import run_serially
 from flowengine.schedulers.trace import Trace
 from flowengine.streams import Stream, within_stream
@@ -22,19 +24,28 @@ class Model(LoadedModel):
     """A loaded model. Any number of threads may run it at once."""
 
     def run(
-        self, inputs: Any, *, priority: float = 0, timeout: float | None = None
-    ) -> dict[str, Array]:
+        self,
+        inputs: Any,
+        *,
+        into: Mapping[str, Any] | None = None,
+        keep_on_device: bool = False,
+        priority: float = 0,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
         """Runs one request, and returns arrays that belong to the caller.
 
-        `inputs` is a dict of arrays, or a bare array if the model has one input. Higher `priority`
-        goes first. `timeout` is in seconds, includes queueing, and raises TimeoutError.
+        `inputs` is a dict of arrays or handles, or a bare one if the model has one input. `into`
+        gives outputs the handles or arrays to which they are written. With `keep_on_device` the
+        other outputs are handles, for the caller to release. Higher `priority` goes first.
+        `timeout` is in seconds, includes queueing, and raises TimeoutError.
         """
-        request = self._request(inputs, priority, timeout)
+        arguments = self._arguments(inputs, into)
+        request = self._request(arguments, keep_on_device, priority, timeout)
         stop = request.cancellation
-        with ctrl_c_cancels(stop), self._runtime.working(stop), within_stream(stop):
+        with ctrl_c_cancels(stop), self._running(request, arguments), within_stream(stop):
             if len(request.planner.schedule.devices) > 1:
-                return self._runtime.bridge.run(request)
-            return run_serially(request)
+                return arguments.results(self._runtime.bridge.run(request))
+            return arguments.results(run_serially(request))
 
     def stream(
         self,
@@ -56,6 +67,8 @@ class Engine:
 
     `devices` are names in order of preference; the default is cpu and each OpenCL GPU. `threads`
     bounds the threads that compute on cpu, and `max_requests` the requests that run at once.
+    `memory_limit` is in bytes for each device. The OpenCL devices in `discrete` keep to memory of
+    their own, even if they could share the host's.
     """
 
     def __init__(
@@ -64,9 +77,13 @@ class Engine:
         *,
         threads: int | None = None,
         max_requests: int | None = None,
+        memory_limit: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        discrete: Sequence[str] = (),
     ) -> None:
-        self._runtime = Runtime(devices, threads, max_requests, cache_dir)
+        self._runtime = Runtime(
+            EngineOptions(devices, threads, max_requests, memory_limit, cache_dir, discrete)
+        )
 
     def load(
         self,
@@ -85,7 +102,7 @@ class Engine:
         the reference device. `outputs` may name intermediate tensors.
         """
         options = LoadOptions(placement, pins, fallback, outputs, optimize, signature)
-        return Model(self._runtime, self._runtime.load(source, options))
+        return Model(self._runtime, *self._runtime.load(source, options))
 
     def stream(
         self,
@@ -103,6 +120,16 @@ class Engine:
         that `fn` has in flight.
         """
         return Stream(fn, items, self._runtime.window(max_in_flight), ordered, return_exceptions)
+
+    def device(self, name: str) -> DeviceHandle:
+        """One of the engine's devices, on which to allocate and import tensors."""
+        return self._runtime.handles.device(name)
+
+    def transfer(
+        self, tensor: Tensor, device: DeviceHandle | str, *, copy: bool | None = None
+    ) -> Tensor:
+        """The same as `tensor.to(device, copy=copy)`."""
+        return self._runtime.handles.transfer(tensor, device, copy)
 
     def trace(self) -> AbstractContextManager[Trace]:
         """Records what the devices do during a `with` block."""

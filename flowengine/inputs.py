@@ -9,14 +9,14 @@ from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, DType, TensorType, format_shape
 
 
-def as_arrays(given: Any, expected: Mapping[str, TensorType]) -> dict[str, Array]:
+def by_name(given: Any, expected: Mapping[str, TensorType]) -> dict[str, Any]:
     """`given` is a mapping by name, or a bare value if there is just one input."""
     if not isinstance(given, Mapping):
         if len(expected) != 1:
-            raise InputError(f"pass a dict with the model's inputs: {_listed(expected)}")
+            raise InputError(f"pass a dict with the model's inputs: {listed(expected)}")
         given = dict.fromkeys(expected, given)
     _require_names(given, expected)
-    return {name: _as_array(name, given[name], tensor.dtype) for name, tensor in expected.items()}
+    return {name: given[name] for name in expected}
 
 
 def sizes_of(
@@ -57,7 +57,7 @@ def as_names(option: str, value: object) -> list[str]:
     return list(map(str, names))
 
 
-def _listed(names: Iterable[object]) -> str:
+def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names))
 
 
@@ -65,12 +65,12 @@ def _require_names(given: Mapping[str, object], expected: Mapping[str, TensorTyp
     if given.keys() == expected.keys():
         return
     if unknown := [name for name in given if name not in expected]:
-        raise InputError(f"the model has no input {_listed(unknown)}: it takes {_listed(expected)}")
+        raise InputError(f"the model has no input {listed(unknown)}: it takes {listed(expected)}")
     missing = [f"{name!r}, {tensor}" for name, tensor in expected.items() if name not in given]
     raise InputError(f"missing input {'; '.join(missing)}")
 
 
-def _as_array(name: str, value: Any, dtype: DType) -> Array:
+def as_array(name: str, value: Any, dtype: DType) -> Array:
     is_plain = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
     try:
         array = np.asarray(value)
@@ -79,10 +79,8 @@ def _as_array(name: str, value: Any, dtype: DType) -> Array:
                 return np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError, FloatingPointError) as error:
         raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from None
-    if array.dtype == dtype:
+    if array.dtype == dtype or array.dtype.newbyteorder("=") == dtype:
         return array
-    if array.dtype.newbyteorder("=") == dtype:
-        return array.astype(dtype)
     if array.dtype.kind not in "biuf":
         found = f"{type(value).__name__} ({array.dtype})"
         raise InputError(f"input {name!r} must be an array of {dtype}, got {found}")

@@ -1,6 +1,8 @@
 """The way from a model's source to its schedule: choose outputs, pin, optimise, place, compile."""
 
+import ctypes
 import difflib
+import platform
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -14,9 +16,9 @@ from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.errors import InputError, UnsupportedError
 from flowengine.ops.graph import Graph, Value
 from flowengine.passes import run_passes
-from flowengine.passes.simplify import drop_dead_nodes
 from flowengine.schedulers.placement import place_in_order
 from flowengine.schedulers.schedule import Schedule
+from flowengine.schedulers.weights import Weights
 
 _PLACEMENTS = ("auto", "ordered")
 
@@ -32,7 +34,11 @@ class LoadOptions:
 
 
 def load_schedule(
-    source: Source, options: LoadOptions, devices: Sequence[Device], named: Collection[str]
+    source: Source,
+    options: LoadOptions,
+    devices: Sequence[Device],
+    named: Collection[str],
+    weights: Weights,
 ) -> Schedule:
     """`named` are the devices that the user asked for, without the implicit fallback."""
     if options.placement not in _PLACEMENTS:
@@ -41,9 +47,19 @@ def load_schedule(
     pins = _match_pins(model, options.pins or {}, [device.name for device in devices])
     outputs = _chosen_outputs(model, options.outputs)
     graph = _prepared(model, outputs, pins)
-    graph = drop_dead_nodes(run_passes(graph) if options.optimize else graph)
+    if model is not source:
+        model.dismantle()
+    types = {name: value.type for name, value in outputs.items()}
+    graph = run_passes(graph, options.optimize)
     allowed = [device for device in devices if options.fallback or device.name in named]
-    return Schedule(graph, place_in_order(graph, allowed), {n: v.type for n, v in outputs.items()})
+    host = next(device for device in devices if not device.memory.isolation)
+    return Schedule(graph, place_in_order(graph, allowed), types, host, weights)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what loading has freed, several times the model's size, unless it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _chosen_outputs(graph: SourceGraph, names: Sequence[str] | None) -> dict[str, Value]:
@@ -82,14 +98,20 @@ def _match_pins(
 def _prepared(source: SourceGraph, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
     """A copy of the graph with these outputs and pins. The caller's graph stays as it is."""
     graph = Graph()
-    graph.inputs.update(source.inputs)
     copies: dict[Value, Value] = {}
+
+    def copy_of(value: Value) -> Value:
+        if value not in copies:  # an input or a constant
+            copies[value] = Value(value.name, value.type, value.data)
+        return copies[value]
+
+    graph.inputs.update({name: copy_of(value) for name, value in source.inputs.items()})
     for workload in source.workloads:
-        inputs = tuple(copies.get(value, value) for value in workload.inputs)
+        inputs = tuple(map(copy_of, workload.inputs))
         twin = graph.copy(replace(workload, inputs=inputs, pin=pins.get(workload.sources[0])))
         copies.update(zip(workload.outputs, twin.outputs, strict=True))
     for name, value in outputs.items():
-        graph.output(name, copies.get(value, value))
+        graph.output(name, copy_of(value))
     return graph
 
 

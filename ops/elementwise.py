@@ -30,6 +30,9 @@ class Elementwise(Op):
     def permuted(self, order: Sequence[int]) -> Op:
         return self
 
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        return range(count)
+
 
 @dataclass(frozen=True)
 class EpilogueOp(Op):
@@ -60,6 +63,9 @@ class EpilogueOp(Op):
         if self.epilogue is None:
             return [core]
         return [self.epilogue.evaluate([core, *inputs[self.arity :]])]
+
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        return range(self.arity, count)
 
 
 def _result_type(formula: Formula, inputs: Sequence[TensorType]) -> TensorType:

@@ -100,6 +100,12 @@ class Workload:
         return f"<{self.op.name} {self.name!r}>"
 
 
+def constants_in(values: Iterable[Value]) -> dict[Value, Array]:
+    """The constants that the values are, or are views of."""
+    owners = (value.storage for value in values)
+    return {owner: owner.data for owner in owners if owner.data is not None}
+
+
 V = TypeVar("V", bound=Value)
 
 
@@ -184,6 +190,13 @@ class BaseGraph(ABC, Generic[V]):
         """Names for the sizes that a deferred op is about to define."""
         first = len(self._definers)
         return tuple(f"{owner}:{number}" for number in range(first, first + count))
+
+    def dismantle(self) -> None:
+        """Empties a graph that nobody needs, so that its weights do not wait for the collector."""
+        for workload in self._workloads.values():
+            workload.inputs = workload.outputs = ()
+        for table in (self.inputs, self.outputs, self.tensors, self._workloads, self._definers):
+            table.clear()
 
     @abstractmethod
     def _new_value(self, name: str, tensor: TensorType) -> V: ...

@@ -34,6 +34,13 @@ class Op(ABC):
         """The op that gives this one's result when it runs before `transpose(order)`, not after."""
         return None
 
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        """Those of `count` inputs that the output may overwrite, if it has the same extents.
+
+        No element of one is read after the output's element at the same place has been written.
+        """
+        return ()
+
     @cached_property
     def size_names(self) -> frozenset[str]:
         """The named sizes in the op's attributes."""

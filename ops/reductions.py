@@ -118,6 +118,9 @@ class Softmax(Op):
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return 16 * outputs[0].size
 
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        return (0,)
+
 
 @dataclass(frozen=True)
 class LayerNorm(EpilogueOp):
@@ -137,6 +140,9 @@ class LayerNorm(EpilogueOp):
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return 8 * outputs[0].size
+
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        return range(count)
 
 
 def _float_rows(x: TensorType) -> TensorType:

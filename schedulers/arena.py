@@ -1,96 +1,79 @@
-"""Lays out the tensors of one device and stage in one buffer.
+"""Lays out the tensors of one device and stage in one buffer."""
 
-Two tensors share bytes only if every use of the first is an ancestor of the second's writer.
-Lifetimes read off one topological order would be wrong, since independent steps run at once.
-Which tensors conflict does not depend on the sizes, so it is worked out once for a model.
-"""
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from flowengine.devices.memory import ALIGNMENT
-from flowengine.ops.graph import Value
-from flowengine.ops.sizes import Sizes, evaluate
-
-
-class Use(NamedTuple):
-    step: int  # one past the last step means that a later stage uses the tensor
-    position: int  # within the step, whose workloads form a chain
-
-
-@dataclass(eq=False)
-class Slot:
-    value: Value
-    uses: list[Use]  # in the stage's order, so the writer is first
-    conflicts: list["Slot"] = field(default_factory=list, repr=False)
+from flowengine.devices.buffers import Location, aligned
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.sizes import Sizes
+from flowengine.schedulers.lifetimes import Slot, find_conflicts
+from flowengine.schedulers.sharing import Group, Kind, Sharing
 
 
 @dataclass(frozen=True)
 class Layout:
-    offsets: dict[Value, int]
-    nbytes: int
-    lower_bound: int  # the most bytes live at once, if the steps run in the stage's order
-    unshared: int  # what the tensors would take with no reuse
+    locations: dict[Value, Location]
+    spans: dict[Slot, tuple[int, int]]  # the start and end of each tensor that is in the arena
+    shared: dict[Workload, Kind]
+
+    @property
+    def nbytes(self) -> int:
+        return max((end for _, end in self.spans.values()), default=0)
+
+    @property
+    def unshared(self) -> int:
+        """What the tensors would take with no reuse."""
+        return sum(aligned(end - start) for start, end in self.spans.values())
+
+    @property
+    def lower_bound(self) -> int:
+        """The most bytes that are live at once, if the steps run in the stage's order."""
+        most = 0
+        live: list[Slot] = []
+        for slot in sorted(self.spans, key=lambda slot: slot.uses[0]):
+            live = [other for other in (*live, slot) if other.uses[-1] >= slot.uses[0]]
+            covered = reached = 0
+            for start, end in sorted(self.spans[other] for other in live):
+                covered += max(end - max(start, reached), 0)
+                reached = max(reached, end)
+            most = max(most, covered)
+        return most
 
 
 class Arena:
     def __init__(self, key: int, slots: Sequence[Slot], ancestors: Sequence[int]) -> None:
-        """`slots` are in their writers' order. `ancestors` has a bit mask for each step."""
+        """`slots` are in order of first use. `ancestors` has a bit mask for each step."""
         self.key = key
-        self._slots = slots
-
-        def is_over(slot: Slot, now: Use, finished: int) -> bool:
-            return all(
-                use.position < now.position if use.step == now.step else finished >> use.step & 1
-                for use in slot.uses
-            )
-
-        # The steps that precede every writer in a later step. Their tensors need no more attention.
-        settled, common = {}, -1
-        for step in sorted({slot.uses[0].step for slot in slots}, reverse=True):
-            settled[step] = common
-            common &= ancestors[step]
-
-        watched: list[Slot] = []
-        for slot in slots:
-            now = slot.uses[0]
-            slot.conflicts = [s for s in watched if not is_over(s, now, ancestors[now.step])]
-            for other in slot.conflicts:
-                other.conflicts.append(slot)
-            later = settled[now.step]
-            watched = [
-                other
-                for other in watched
-                if other.conflicts[-1:] == [slot]
-                or not all(later >> u.step & 1 for u in other.uses)
-            ]
-            watched.append(slot)
+        self._slots, self._ancestors = slots, ancestors
+        find_conflicts([slot for slot in slots if slot.port is None], ancestors)
 
     def lay_out(self, sizes: Sizes) -> Layout:
-        """Largest first, each at the lowest offset that is clear of its conflicts."""
-        lengths = {slot: _aligned(evaluate(slot.value.type.nbytes, sizes)) for slot in self._slots}
-        offsets: dict[Slot, int] = {}
-        for slot in sorted(self._slots, key=lengths.__getitem__, reverse=True):
-            offset = 0
-            for start, length in sorted(
-                (offsets[s], lengths[s]) for s in slot.conflicts if s in offsets
-            ):
-                if start >= offset + lengths[slot]:
-                    break
-                offset = max(offset, start + length)
-            offsets[slot] = offset
-
-        changes = [(slot.uses[0], 0, length) for slot, length in lengths.items()]
-        changes += [(slot.uses[-1], 1, -length) for slot, length in lengths.items()]
-        return Layout(
-            {slot.value: offset for slot, offset in offsets.items()},
-            max(offset + lengths[slot] for slot, offset in offsets.items()),
-            max(itertools.accumulate(change for *_, change in sorted(changes))),
-            sum(lengths.values()),
-        )
+        """The largest group first, each at the lowest offset that is clear of its conflicts."""
+        sharing = Sharing(self._slots, self._ancestors, sizes)
+        layout = Layout({}, {}, sharing.kinds)
+        for group in sorted(sharing.groups, key=lambda group: -group.nbytes):
+            base = 0 if group.port is not None else _lowest(group, sharing.lengths, layout.spans)
+            for slot, offset in group.offsets.items():
+                if group.port is None:
+                    layout.spans[slot] = base + offset, base + offset + sharing.lengths[slot]
+                key = self.key if group.port is None else group.port
+                layout.locations[slot.value] = Location(key, base + offset)
+        return layout
 
 
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
+def _lowest(
+    group: Group, lengths: Mapping[Slot, int], spans: Mapping[Slot, tuple[int, int]]
+) -> int:
+    # Each placed conflict rules out an open interval of offsets for the group.
+    ruled_out = sorted(
+        (spans[other][0] - offset - lengths[slot], spans[other][1] - offset)
+        for slot, offset in group.offsets.items()
+        for other in slot.conflicts
+        if other in spans
+    )
+    base = 0
+    for low, high in ruled_out:
+        if base <= low:
+            break
+        base = max(base, aligned(high))
+    return base

@@ -9,11 +9,8 @@ from contextlib import suppress
 import anyio
 import trio
 
-from flowengine.ops.types import Array
 from flowengine.schedulers.concurrent import run_concurrently
-from flowengine.schedulers.request import Request
-
-Outputs = dict[str, Array]
+from flowengine.schedulers.request import Outputs, Request
 
 
 class Bridge:

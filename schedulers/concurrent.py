@@ -6,7 +6,7 @@ but the executor returns only when the devices have finished with the request's 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -15,15 +15,14 @@ import trio
 
 from flowengine.devices.cancellation import Cancellation, Interrupted
 from flowengine.devices.gate import threadsafe
-from flowengine.ops.types import Array
-from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.request import Request
+from flowengine.schedulers.plan import Plan, Task
+from flowengine.schedulers.request import Outputs, Request
 from flowengine.schedulers.stages import Step
 
 T = TypeVar("T")
 
 
-async def run_concurrently(request: Request) -> dict[str, Array]:
+async def run_concurrently(request: Request) -> Outputs:
     cancellation, remaining = request.cancellation, request.cancellation.remaining()
     with (
         trio.move_on_after(math.inf if remaining is None else remaining) as timeout,
@@ -39,15 +38,18 @@ async def run_concurrently(request: Request) -> dict[str, Array]:
     raise AssertionError("the request stopped without a reason")
 
 
-async def _run_stages(request: Request) -> dict[str, Array]:
+async def _run_stages(request: Request) -> Outputs:
     planner, cancellation = request.planner, request.cancellation
     await trio.lowlevel.checkpoint_if_cancelled()
     plan = planner.cached(request.sizes) or await _in_thread(
         partial(planner.plan, request.sizes), cancellation
     )
     while True:
-        request.provide_for(plan)
+        extra = request.provisions(plan)
+        await request.budget.async_provide(request.account, extra.needs)
+        await _run_together(request, [partial(_perform, request, task) for task in extra.arrivals])
         await _run_steps(request, plan)
+        await _run_together(request, [partial(_perform, request, t) for t in extra.departures])
         if not plan.stage.deferred:
             return request.outputs(plan)
         plan = await _in_thread(partial(request.next_plan, plan), cancellation)
@@ -60,19 +62,30 @@ async def _run_steps(request: Request, plan: Plan) -> None:
         for earlier in step.after:
             await done[earlier].wait()
         if task := plan.tasks[step]:
-            try:
-                async with task.queue.async_slot(request.rank):
-                    await _in_thread(partial(request.perform, task), request.cancellation)
-            except (Exception, Interrupted) as error:
-                # The first failure becomes the reason for which the whole request stops.
-                request.cancellation.cancel(partial(_itself, error))
-                return
+            await _perform(request, task)
         done[step].set()
 
-    with ungrouped():
-        async with trio.open_nursery() as nursery:
-            for step in plan.tasks:
-                nursery.start_soon(run, step)
+    await _run_together(request, [partial(run, step) for step in plan.tasks])
+
+
+async def _perform(request: Request, task: Task) -> None:
+    async with task.queue.async_slot(request.rank):
+        await _in_thread(partial(request.perform, task), request.cancellation)
+
+
+async def _run_together(request: Request, parts: Sequence[Callable[[], Awaitable[None]]]) -> None:
+    async def run(part: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await part()
+        except (Exception, Interrupted) as error:
+            # The first failure becomes the reason for which the whole request stops.
+            request.cancellation.cancel(partial(_itself, error))
+
+    if parts:
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                for part in parts:
+                    nursery.start_soon(run, part)
     request.cancellation.check()
 
 

@@ -46,17 +46,20 @@ def as_dict(schedule: Schedule, sizes: Sizes, layouts: Mapping[Device, Layout]) 
             "source": step.source.name if step.source else "host",
             "target": step.target.name if step.target else "host",
             "kind": step.kind,
+            "reason": step.reason,
             "bytes": evaluate(nbytes, sizes) if names_in(nbytes) <= sizes.keys() else None,
         }
 
     def memory(device: Device) -> dict[str, int]:
-        layout = layouts.get(device, Layout({}, 0, 0, 0))
+        layout = layouts.get(device, Layout({}, {}, {}))
         return {
             "arena": layout.nbytes,
             "lower_bound": layout.lower_bound,
             "unshared": layout.unshared,
         }
 
+    used = [device for device, layout in layouts.items() if layout.spans]
+    shared = {w: kind for layout in layouts.values() for w, kind in layout.shared.items()}
     return {
         "workloads": [
             {
@@ -65,6 +68,7 @@ def as_dict(schedule: Schedule, sizes: Sizes, layouts: Mapping[Device, Layout]) 
                 "device": device.name,
                 "reason": reason,
                 "sources": list(workload.sources),
+                "shares": "view" if workload.is_view else shared.get(workload),
             }
             for workload, (device, reason) in schedule.placements.items()
         ],
@@ -82,5 +86,5 @@ def as_dict(schedule: Schedule, sizes: Sizes, layouts: Mapping[Device, Layout]) 
             for stage in schedule.stages
             for workload in stage.deferred
         ],
-        "memory": {device.name: memory(device) for device in schedule.devices},
+        "memory": {device.name: memory(device) for device in (*schedule.devices, *used)},
     }

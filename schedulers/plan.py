@@ -10,12 +10,15 @@ from typing import Any, Literal
 
 import networkx as nx
 
+from flowengine.devices.budget import Need
+from flowengine.devices.buffers import Buffers, Location
 from flowengine.devices.cancellation import Cancellation
-from flowengine.devices.device import Device, DiscreteDevice, Job
+from flowengine.devices.device import Job
 from flowengine.devices.gate import Gate
-from flowengine.devices.memory import Buffers, Location, host_view
+from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Value
-from flowengine.ops.sizes import Sizes, evaluate
+from flowengine.ops.sizes import Sizes, evaluate, names_in
+from flowengine.ops.types import Array
 from flowengine.schedulers import describe
 from flowengine.schedulers.schedule import Schedule
 from flowengine.schedulers.stages import Segment, Step, Transfer, memory_of
@@ -29,7 +32,7 @@ class Task:
 
     name: str
     kind: Literal["compute", "transfer"]
-    device: Device
+    device: str
     queue: Gate
     job: Job
 
@@ -47,20 +50,25 @@ class Plan:
 
         arenas = schedule.arenas[self.stage]
         self.layouts = {device: arena.lay_out(sizes) for device, arena in arenas.items()}
-        self.arenas = [(arenas[d].key, d, layout.nbytes) for d, layout in self.layouts.items()]
-        self.results = [
-            (schedule.own_buffers[value], evaluate(value.type.nbytes, sizes))
-            for value in schedule.results[self.stage]
+        self.arenas = [
+            Need(arenas[device].key, device.memory, layout.nbytes)
+            for device, layout in self.layouts.items()
+            if layout.spans
         ]
+        self.ports = [(p, evaluate(p.value.type.nbytes, sizes)) for p in schedule.ports[self.stage]]
+        self.output_shapes = {  # those that are known by now
+            name: value.type.shape_at(sizes)
+            for name, value in schedule.outputs.items()
+            if names_in(value.dims) <= sizes.keys()
+        }
 
-        self.locations: dict[DiscreteDevice | None, dict[Value, Location]] = {
+        self.locations: dict[Memory | None, dict[Value, Location]] = {
             memory: dict(parent.locations[memory]) if parent else {}
             for memory in (None, *map(memory_of, schedule.devices))
         }
-        self.locations[None].update({v: Location(key) for v, key in schedule.own_buffers.items()})
+        self.locations[None].update({v: Location(key) for v, key in schedule.decided.items()})
         for device, layout in self.layouts.items():
-            for value, offset in layout.offsets.items():
-                self.locations[memory_of(device)][value] = Location(arenas[device].key, offset)
+            self.locations[memory_of(device)].update(layout.locations)
         self.tasks = {step: self._task(step) for step in self.stage.steps}
 
     @property
@@ -72,32 +80,41 @@ class Plan:
         """Where everything runs and why, what is transferred, and the memory. Ready for JSON."""
         return describe.as_dict(self.schedule, self.sizes, self.layouts)
 
+    def host_view(self, value: Value, buffers: Buffers) -> Array:
+        if value.storage in self.schedule.host_constants:
+            buffer, offset = self.schedule.host_constants[value.storage]
+        else:
+            key, offset = self.locations[None][value.storage]
+            buffer = buffers[key]
+        return buffer.array(offset, value.type.shape_at(self.sizes), value.dtype)
+
     def _task(self, step: Step) -> Task | None:
         if isinstance(step, Transfer):
-            return self._copy(step) if step.kind == "copy" else None
+            return self._copy(step) if step.is_planned_copy else None
         return None if all(workload.is_view for workload in step.workloads) else self._compute(step)
 
     def _compute(self, segment: Segment) -> Task:
         device, first, last = segment.device, segment.workloads[0], segment.workloads[-1]
         job = self.schedule.programs[segment].bind(self.sizes, self.locations[memory_of(device)])
         name = first.name if first is last else f"{first.name} .. {last.name}"
-        return Task(name, "compute", device, device.compute_queue, job)
+        return Task(name, "compute", device.name, device.compute_queue, job)
 
     def _copy(self, transfer: Transfer) -> Task:
-        value, sizes, on_host = transfer.value, self.sizes, self.locations[None]
-        device = memory_of(transfer.source) or memory_of(transfer.target)
-        assert device is not None
-        key, offset = self.locations[device][value]
+        memory, value = memory_of(transfer.source) or memory_of(transfer.target), transfer.value
+        assert memory is not None
+        key, offset = self.locations[memory][value]
+        is_upload = memory is memory_of(transfer.target)
 
-        def upload(buffers: Buffers, cancellation: Cancellation) -> None:
-            device.upload(host_view(value, sizes, on_host, buffers), buffers[key], offset)
+        def job(buffers: Buffers, cancellation: Cancellation) -> None:
+            array = self.host_view(value, buffers)
+            if is_upload:
+                memory.upload(array, buffers[key], offset)
+            else:
+                memory.download(buffers[key], offset, array)
+            memory.count_copy(array.nbytes)
 
-        def download(buffers: Buffers, cancellation: Cancellation) -> None:
-            device.download(buffers[key], offset, host_view(value, sizes, on_host, buffers))
-
-        if device is transfer.target:
-            return Task(value.name, "transfer", device, device.upload_queue, upload)
-        return Task(value.name, "transfer", device, device.download_queue, download)
+        queue = memory.upload_queue if is_upload else memory.download_queue
+        return Task(value.name, "transfer", memory.name, queue, job)
 
 
 class Planner:

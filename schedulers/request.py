@@ -1,20 +1,32 @@
 """One run of a model: its buffers, and the parts of running it that both executors share."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
+from flowengine.devices.budget import Account, Budget
+from flowengine.devices.buffers import Buffer, Data
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
 from flowengine.devices.gate import Gate, Rank
-from flowengine.devices.memory import Buffer, host_view
-from flowengine.ops.graph import Value
+from flowengine.devices.ledger import Lease
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Sizes
-from flowengine.ops.types import Array
+from flowengine.schedulers.boundary import Boundary, Provisions
 from flowengine.schedulers.plan import Plan, Planner, Task
 from flowengine.schedulers.trace import Tracer
+
+
+class Output(NamedTuple):
+    data: Data
+    device: Device
+    lease: Lease | None  # if it stays on the device
+
+
+Outputs: TypeAlias = dict[str, Output]  # all but those that went into the caller's memory
 
 
 @dataclass(eq=False)
@@ -22,13 +34,18 @@ class Request:
     number: int
     priority: float
     planner: Planner
-    inputs: Mapping[str, Array]
+    boundary: Boundary
     sizes: Sizes
     cancellation: Cancellation
     admission: Gate
+    budget: Budget
     tracer: Tracer
-    _buffers: dict[int, Buffer] = field(default_factory=dict, init=False)
-    _arenas: list[tuple[Device, Buffer]] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        schedule = self.planner.schedule
+        self.account = Account(
+            "the request", self.rank, schedule.weights.nbytes, len(schedule.stages) > 1
+        )
 
     @property
     def rank(self) -> Rank:
@@ -38,53 +55,46 @@ class Request:
     @contextmanager
     def memory(self) -> Iterator[None]:
         """Holds the request's memory. No device may be using it when the block ends."""
-        schedule = self.planner.schedule
         try:
-            for name, array in self.inputs.items():
-                self._buffers[schedule.own_buffers[schedule.inputs[name]]] = Buffer.of_array(array)
             yield
         finally:
-            self._buffers.clear()
-            while self._arenas:
-                device, arena = self._arenas.pop()
-                device.arenas.give_back(arena)
+            self.budget.settle(self.account)
 
-    def provide_for(self, plan: Plan) -> None:
-        for key, nbytes in plan.results:
-            self._buffers[key] = Buffer.on_host(nbytes)
-        for key, device, nbytes in plan.arenas:
-            self._buffers[key] = device.arenas.take(nbytes)
-            self._arenas.append((device, self._buffers[key]))
+    def provisions(self, plan: Plan) -> Provisions:
+        """The budget has yet to provide for their `needs`."""
+        provisions = self.boundary.provisions(plan)
+        self.account.buffers.update(provisions.given)
+        return provisions
 
     def perform(self, task: Task) -> None:
         """Blocks until the task is done. The caller holds a slot of the task's queue."""
         start = time.perf_counter()
         try:
-            task.job(self._buffers, self.cancellation)
+            task.job(self.account.buffers, self.cancellation)
         finally:
-            names = task.name, task.kind, task.device.name, task.queue.name
+            names = task.name, task.kind, task.device, task.queue.name
             self.tracer.record(*names, self.number, start)
 
     def next_plan(self, plan: Plan) -> Plan:
         """Runs a finished plan's deferred nodes, and gets the child plan that they decide."""
-        sizes = dict(plan.sizes)
+        sizes, buffers = dict(plan.sizes), self.account.buffers
         for workload in plan.stage.deferred:
             assert isinstance(workload.op, DeferredOp)
-            inputs = [self._view(plan, value) for value in workload.inputs]
+            inputs = [plan.host_view(value, buffers) for value in workload.inputs]
             outputs = workload.evaluate(inputs, plan.sizes)
             sizes |= workload.op.sizes_from(outputs)
             for value, array in zip(workload.outputs, outputs, strict=True):
-                self._buffers[plan.schedule.own_buffers[value]] = Buffer.of_array(array)
+                buffers[plan.schedule.decided[value]] = Buffer.of(array)
         return self.planner.plan(sizes, plan)
 
-    def outputs(self, plan: Plan) -> dict[str, Array]:
-        """Arrays that share memory with nothing else: no input, no constant and no other output."""
-        outputs, taken = {}, set()
-        for name, value in plan.schedule.outputs.items():
-            array, storage = self._view(plan, value), value.storage
-            outputs[name] = array.copy() if storage.producer is None or storage in taken else array
-            taken.add(storage)
+    def outputs(self, plan: Plan) -> Outputs:
+        """They share memory with nothing else: no input, no constant and no other output."""
+        outputs = {}
+        for name, (key, device) in self.boundary.results.items():
+            buffer, lease = self.account.buffers[key], None
+            if self.boundary.keep_on_device:
+                self.budget.keep(self.account, device.memory, buffer.nbytes)
+                lease = Lease(partial(self.budget.give_back, device.memory, buffer.nbytes))
+            data = buffer.data(plan.output_shapes[name], plan.schedule.outputs[name].dtype)
+            outputs[name] = Output(data, device, lease)
         return outputs
-
-    def _view(self, plan: Plan, value: Value) -> Array:
-        return host_view(value, plan.sizes, plan.locations[None], self._buffers)

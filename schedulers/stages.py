@@ -15,7 +15,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from flowengine.devices.device import Device, DiscreteDevice
+from flowengine.devices.device import Device
+from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.schedulers.placement import Placement
 
@@ -35,10 +36,20 @@ class Transfer:
     source: Device | None
     target: Device | None
     after: list[Step] = field(repr=False)
+    at_boundary: bool  # whether it is needed depends on where the caller's tensor is
 
     @property
     def kind(self) -> Literal["import", "copy"]:
         return "import" if memory_of(self.source) is memory_of(self.target) else "copy"
+
+    @property
+    def reason(self) -> str:
+        reasons = (end.memory.isolation for end in (self.source, self.target) if end)
+        return next(filter(None, reasons), "both devices compute in host memory")
+
+    @property
+    def is_planned_copy(self) -> bool:
+        return self.kind == "copy" and not self.at_boundary
 
 
 Step: TypeAlias = Segment | Transfer
@@ -51,9 +62,9 @@ class Stage:
     deferred: list[Workload] = field(default_factory=list)
 
 
-def memory_of(device: Device | None) -> DiscreteDevice | None:
-    """The device, if it has memory of its own, or else None for host memory."""
-    return device if isinstance(device, DiscreteDevice) else None
+def memory_of(device: Device | None) -> Memory | None:
+    """The memory of a discrete device, or else None for host memory."""
+    return device.memory if device and device.memory.isolation else None
 
 
 def cut_into_stages(graph: Graph, placements: Mapping[Workload, Placement]) -> list[Stage]:
@@ -77,6 +88,7 @@ class _Cutter:
         self._transfers: dict[tuple[Value, Device | None], Transfer] = {}
         self._open: dict[Device, Segment] = {}
         self._steps: dict[Step, None] = {}  # of the current stage
+        self._is_finishing = False  # all that is left to do is to fetch the outputs
         self._exported = {
             value.storage
             for workload, device in devices.items()
@@ -91,7 +103,10 @@ class _Cutter:
                 self._assign(workload, self._devices[workload])
             else:
                 stage.deferred.append(workload)
-        for value in (*outputs, *(v for workload in stage.deferred for v in workload.inputs)):
+        for value in (v for workload in stage.deferred for v in workload.inputs):
+            self._fetch(value.storage, None)
+        self._is_finishing = not stage.deferred
+        for value in outputs:
             self._fetch(value.storage, None)
         # A segment may have taken on a transfer that was made after it, but that waits for nothing.
         stage.steps = sorted(
@@ -142,7 +157,9 @@ class _Cutter:
         after: Step | None,
     ) -> Transfer:
         if key not in self._transfers:
-            self._transfers[key] = Transfer(key[0], source, target, self._current([after]))
+            value, earlier = key[0], self._current([after])
+            at_boundary = self._is_finishing or value.producer is None
+            self._transfers[key] = Transfer(value, source, target, earlier, at_boundary)
             self._steps[self._transfers[key]] = None
         return self._transfers[key]
 

@@ -26,7 +26,7 @@ def opencl():
 
 
 def open_variant(request):
-    """Besides each device as it is, `cpu-narrow` and `opencl-gpu` run other hardware's tilings."""
+    """Each device as it is. `cpu-narrow` and `opencl-gpu` act as other hardware does."""
     name, _, variant = request.param.partition("-")
     if name == "opencl":
         request.getfixturevalue("opencl")
@@ -39,7 +39,7 @@ def open_variant(request):
             features = f"{host.features.replace('+' + older[1:] + ',', '')},{older}"
             narrow = replace(host, features=features) if host.is_x86 else host
             patch.setattr(InstructionSet, "of_host", lambda: narrow)
-        return fe.Engine([name], threads=2)
+        return fe.Engine([name], threads=2, discrete=[name] * (variant in ("gpu", "discrete")))
 
 
 @pytest.fixture(scope="session", params=["reference", "cpu", "opencl"])
@@ -54,6 +54,13 @@ def any_tiling(request):
         yield engine
 
 
+@pytest.fixture(params=["reference", "cpu", "opencl", "opencl-discrete"])
+def any_memory(request):
+    """A fresh engine, so that its counts start at 0, and its one device."""
+    with open_variant(request) as engine:
+        yield engine, engine.device(request.param.partition("-")[0])
+
+
 @pytest.fixture(scope="session")
 def cpu():
     with fe.Engine(["cpu"], threads=2) as engine:
@@ -63,6 +70,12 @@ def cpu():
 @pytest.fixture(scope="session")
 def both(opencl):
     with fe.Engine(["cpu", "opencl"], threads=2) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def apart(opencl):
+    with fe.Engine(["cpu", "opencl"], threads=2, discrete=["opencl"]) as engine:
         yield engine
 
 

@@ -7,6 +7,10 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from flowengine.ops.movement import Reshape
+from flowengine.ops.shapes import ResolveShape
+from flowengine.ops.sizes import Size
+
 onnxruntime.set_default_logger_severity(4)
 
 
@@ -104,6 +108,13 @@ def chain(layers=2, width=16, rows=4):
             net.MatMul(x, weights, name=f"layer{number}/dense"), name=f"layer{number}/tanh"
         )
     return net.model(x), net.feed
+
+
+def reshaped_by(x, shape):
+    """A deferred reshape of a hand-built value, which no layer offers."""
+    sizes = x.graph.new_sizes("reshape", shape.shape[0])
+    x.graph.add(ResolveShape(sizes, x.dims, False), [shape], "resolve")
+    return x.graph.add(Reshape(tuple(map(Size.named, sizes))), [x], "reshape").outputs[0]
 
 
 def endless():

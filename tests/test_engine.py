@@ -12,7 +12,16 @@ import numpy as np
 import pytest
 
 import flowengine as fe
-from tests.support import Net, assert_matches, chain, endless, is_computing, peer, wait_until
+from tests.support import (
+    Net,
+    assert_matches,
+    chain,
+    endless,
+    is_computing,
+    peer,
+    plan_of,
+    wait_until,
+)
 
 
 def engine_threads():
@@ -86,10 +95,12 @@ def test_requests_run_at_once_up_to_the_thread_budget():
         model = engine.load(source)
         with engine.trace() as trace:
             list(model.stream([feed] * 30, max_in_flight=6))
-        arenas = len(engine._runtime.devices[0].arenas._idle)
+        arenas = (
+            engine.device("cpu").memory().pooled / plan_of(model, feed)["memory"]["cpu"]["arena"]
+        )
     running = [sum(s.start <= span.start < s.end for s in trace.spans) for span in trace.spans]
     assert max(running) == 2
-    assert arenas <= 4  # the default for max_requests, whatever is in flight
+    assert 1 <= arenas <= 4  # the default for max_requests, whatever is in flight
 
 
 def test_waiting_requests_go_by_priority():
@@ -210,7 +221,7 @@ def test_an_engine_that_is_dropped_stops_its_threads():
 def test_a_forked_child_is_refused_and_an_abandoned_stream_lets_the_process_exit():
     script = """
 import os, flowengine as fe
-from tests.support import endless
+from tests.support import plan_of, endless
 source, feed = endless()
 engine = fe.Engine(["cpu"])
 model = engine.load(source)

@@ -58,9 +58,9 @@ def test_a_residual_block_is_two_convolutions_in_one_layout(net, optimised):
 
 def test_batch_norm_goes_into_the_weights(net):
     source = net.model(batch_norm(net, conv(net, net.input([1, 4, 5, 5]))))
-    [workload] = [w for w in run_passes(fe.read_graph(source)).workloads if w.op.name == "conv"][
-        -1:
-    ]
+    [workload] = [
+        w for w in run_passes(fe.read_graph(source), True).workloads if w.op.name == "conv"
+    ][-1:]
     assert workload.op.epilogue is None
     assert workload.sources == ("conv0", "batchnormalization1")
 

@@ -32,9 +32,9 @@ def test_loading_leaves_the_callers_graph_as_it_was(cpu):
     assert [(w.name, w.op, w.pin) for w in graph.dag] == before
 
 
-def test_pins_cut_a_model_into_segments_and_transfers(both):
+def test_pins_cut_a_model_into_segments_and_transfers(apart):
     source, feed = chain(3)
-    model = both.load(source, pins={"layer1/*": "opencl"})
+    model = apart.load(source, pins={"layer1/*": "opencl"})
     plan = json.loads(json.dumps(plan_of(model, feed)))
     assert [(w["device"], w["reason"]) for w in plan["workloads"]] == [
         ("cpu", "the first device that supports it"),

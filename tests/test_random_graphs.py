@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from flowengine.devices.memory import BufferPool
 from flowengine.schedulers.serial import run_serially
 from tests.support import Net, assert_matches, peer
+from tests.validator import run_shuffled
 
 
 def random_model(seed):
@@ -37,20 +37,6 @@ def random_model(seed):
     return net.model(*outputs), net.feed, choose
 
 
-@pytest.fixture(autouse=True)
-def poisoned_arenas(monkeypatch):
-    """Fills host arenas with NaN, so that reading what nothing wrote cannot go unnoticed."""
-    take = BufferPool.take
-
-    def take_poisoned(pool, nbytes):
-        buffer = take(pool, nbytes)
-        if buffer.address:
-            buffer.native[:] = 255
-        return buffer
-
-    monkeypatch.setattr(BufferPool, "take", take_poisoned)
-
-
 def check(engine, seed, devices):
     source, feed, choose = random_model(seed)
     pins = {
@@ -59,6 +45,7 @@ def check(engine, seed, devices):
     expected = peer(source, feed)
     for options in ({}, {"optimize": False}, {"pins": pins})[-1 if "opencl" in devices else 0 :]:
         model = engine.load(source, **options)
+        assert_matches(run_shuffled(model, feed, choose), expected, 1e-4)
         for _, outputs in model.stream([feed] * 4):
             assert_matches(outputs, expected, 1e-4)
 
@@ -69,8 +56,8 @@ def test_on_cpu_and_reference(cpu, seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 110))
-def test_on_three_devices(both, seed):
-    check(both, seed, ["cpu", "opencl", "opencl", "reference"])
+def test_on_three_devices(both, apart, seed):
+    check([both, apart][seed % 2], seed, ["cpu", "opencl", "opencl", "reference"])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -78,4 +65,6 @@ def test_the_serial_executor_agrees_with_the_trio_executor(cpu, seed):
     source, feed, choose = random_model(seed)
     pins = {node.name: "reference" for node in source.graph.node if choose.random() < 0.4}
     model = cpu.load(source, pins=pins)
-    assert_matches(run_serially(model._request(feed, 0, None)), model.run(feed), tolerance=0)
+    arguments = model._arguments(feed, None)
+    outputs = run_serially(model._request(arguments, False, 0, None))
+    assert_matches(arguments.results(outputs), model.run(feed), tolerance=0)

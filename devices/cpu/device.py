@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from flowengine.devices.buffers import Buffer, Buffers, Location
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.cpu.jit import InstructionSet, Jit
 from flowengine.devices.cpu.pool import Pool, Step, Table
 from flowengine.devices.cpu.printer import print_kernel
-from flowengine.devices.device import Device, Job, Program
+from flowengine.devices.device import Constants, Device, Job, Program, Store
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.program import STATUS_BUFFER, CallList, KernelProgram, LoweredModel
-from flowengine.devices.memory import Buffer, Buffers, Location
+from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 
@@ -22,27 +23,26 @@ class CpuDevice(Device):
     def __init__(self, threads: int, cache_dir: Path) -> None:
         instructions = InstructionSet.of_host()
         self._target = instructions.target
-        super().__init__("cpu", instructions.description, threads)
+        super().__init__("cpu", instructions.description, threads, Memory("cpu"))
         self._jit = Jit(instructions, cache_dir)
         self._pool = Pool(self._jit, threads)
 
     def refusal(self, workload: Workload) -> str | None:
         return lowering.refusal(workload, self._target)
 
-    def compile(self, segments: Sequence[Sequence[Workload]]) -> list[Program]:
+    def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> list[Program]:
         model = LoweredModel(segments, self._target)
+        constants = model.store_constants(store)
         functions = {
             signature: self._jit.load(
                 repr(signature), partial(print_kernel, signature, self._target)
             )
             for signature in model.signatures
         }
-        constants = {value: Buffer.of_array(data) for value, data in model.constants.items()}
         return [_Program(calls, functions, constants, self._pool) for calls in model.segments]
 
     def close(self) -> None:
         self._pool.close()
-        super().close()
 
 
 class _Program(KernelProgram):
@@ -50,7 +50,7 @@ class _Program(KernelProgram):
         self,
         calls: CallList,
         functions: Mapping[Signature, int],
-        constants: Mapping[Value, Buffer],
+        constants: Constants,
         pool: Pool,
     ) -> None:
         super().__init__(calls)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flowengine.devices.buffers import Buffer
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.jit import InstructionSet, Jit
-from flowengine.devices.memory import Buffer
 from flowengine.ops.types import INT64
 
 _CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core

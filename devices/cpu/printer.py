@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from flowengine.devices.buffers import ALIGNMENT
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.language import BYTE, Builder, Pointer, Target, Var
-from flowengine.devices.memory import ALIGNMENT
 from flowengine.ops.types import FLOAT32, INT32, INT64, DType
 
 _NAMED_TYPES = {"float32": "float", "float16": "half", "bool": "i1"}

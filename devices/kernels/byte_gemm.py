@@ -39,11 +39,11 @@ class ByteForm:
             zero_points[0] + 128 * (a.kind == "i"), zero_points[1] - 128 * (b.kind == "u")
         )
 
-    def tile(self, target: Target, rows: Dim, columns: Dim) -> Tile:
+    def tile(self, target: Target, rows: Dim, columns: Dim, width: int | None) -> Tile:
         # Without a dot product, both operands are held as two halves.
         spare = 1 if target.has_byte_dot else 5
         roomy = replace(target, registers=target.registers - spare)
-        return Tile.choose(roomy, rows, columns, extra=int(self.b_zero != 0))
+        return Tile.choose(roomy, rows, columns, width, extra=int(self.b_zero != 0))
 
     def words(self, matrices: Array, run: int) -> Array:
         """(..., depth, columns) codes as int32 rows: the constant term, then each run's words."""

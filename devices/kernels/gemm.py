@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from flowengine.devices.buffers import Buffer
 from flowengine.devices.kernels.indexing import Grid, dot, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Target, Var
 from flowengine.devices.kernels.writer import Writer
-from flowengine.devices.memory import Buffer
 from flowengine.ops.sizes import Dim, Dims, ceil_div, known_divisor, product
 from flowengine.ops.types import Array
 
@@ -33,10 +33,12 @@ class Tile:
     width: int
 
     @staticmethod
-    def choose(target: Target, rows: Dim, columns: Dim, extra: int = 0) -> "Tile":
+    def choose(
+        target: Target, rows: Dim, columns: Dim, width: int | None, extra: int = 0
+    ) -> "Tile":
         """The tile that covers the result in the fewest cycles, counting what hangs over.
 
-        Each row of the tile has `extra` accumulators besides those for its columns.
+        `width` may be settled already. Each row has `extra` accumulators besides its columns'.
         """
         m, n = _estimate(rows), _estimate(columns)
 
@@ -48,7 +50,8 @@ class Tile:
                 max(height * (vectors + extra), _BUSY_ACCUMULATORS) + _LOAD_COST * loads
             )
 
-        shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))
+        choices = [width // target.lanes] if width else range(1, _MAX_VECTORS + 1)
+        shapes = itertools.product(range(1, _MAX_HEIGHT + 1), choices)
         height, vectors = min(
             ((h, v) for h, v in shapes if h * (v + extra) + v < target.registers), key=cycles
         )

@@ -76,6 +76,11 @@ class Lowering:
     def __init__(self, target: Target) -> None:
         self._dense = DenseLowering(target)
 
+    @property
+    def rearranged(self) -> list[Value]:
+        """The constants that lowering has made."""
+        return list(self._dense.weights.values())
+
     def calls(self, workload: Workload) -> list[Call]:
         inputs, [y] = workload.inputs, workload.outputs
         if workload.is_view or y.type.size == 0:

@@ -65,7 +65,8 @@ class _RightOperand(NamedTuple):
 class DenseLowering:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._weights: dict[Hashable, Value] = {}
+        self.weights: dict[Hashable, Value] = {}
+        self._widths: dict[Value, int] = {}  # so that each B is packed once, whoever reads it
 
     def matmul(self, op: MatMul, inputs: Sequence[Value], y: Value) -> list[Call]:
         a, b, *operands = inputs
@@ -151,14 +152,16 @@ class DenseLowering:
         data = constant_of(b)
         if is_byte(a.dtype) and data is not None:
             form = ByteForm.of(a.dtype, b.dtype, zero_points)
-            tile = form.tile(self._target, rows, columns)
+            tile = form.tile(self._target, rows, columns, self._widths.get(b))
+            self._widths[b] = tile.width
             length = evaluate(run, {})
             packed = self._once(
                 (b, tile.width, form, length), lambda: pack(form.words(data, length), tile.width)
             )
             return _RightOperand([], packed, partial(ByteGemm, tile, form=form))
-        tile = Tile.choose(self._target, rows, columns)
+        tile = Tile.choose(self._target, rows, columns, self._widths.get(b))
         if data is not None:
+            self._widths[b] = tile.width
             packed = self._once((b, tile.width, "packed"), lambda: pack(data, tile.width))
             return _RightOperand([], packed, partial(Gemm, tile))
         packed = _scratch((*batch, ceil_div(columns, tile.width), depth, tile.width), b)
@@ -166,7 +169,7 @@ class DenseLowering:
         return _RightOperand([packing], packed, partial(Gemm, tile))
 
     def _once(self, key: Hashable, arrange: Callable[[], Array]) -> Value:
-        if key not in self._weights:
+        if key not in self.weights:
             data = arrange()
-            self._weights[key] = Value("weights", TensorType(data.dtype, data.shape), data)
-        return self._weights[key]
+            self.weights[key] = Value("weights", TensorType(data.dtype, data.shape), data)
+        return self.weights[key]

@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flowengine.devices.device import Program
+from flowengine.devices.buffers import Buffer, Location
+from flowengine.devices.device import Constants, Program, Store
 from flowengine.devices.kernels.kernel import Call, Place, Signature
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import STATUS, Lowering
-from flowengine.devices.memory import Buffer, Location
-from flowengine.ops.graph import Value, Workload
-from flowengine.ops.movement import Gather, index_problem
+from flowengine.ops.graph import Value, Workload, constants_in
+from flowengine.ops.movement import Concat, Gather, Slice, index_problem
 from flowengine.ops.sizes import Dim, Sizes, evaluate
-from flowengine.ops.types import Array
 
 STATUS_BUFFER = -1  # the key of the status words among a launch's buffers
 _MOVE_COST = 16  # the arithmetic that a core could do in the time that it moves one element
@@ -33,6 +32,7 @@ class _Entry:
     call: Call
     items: Dim
     work: Dim
+    only_copies: bool  # from its second pointer to its first
 
 
 class CallList:
@@ -57,7 +57,7 @@ class CallList:
         if items != 0:
             moved = _MOVE_COST * call.places[0].value.type.size
             work = workload.cost + _MOVE_COST * workload.outputs[0].type.size if is_main else moved
-            self._entries.append(_Entry(call, items, work))
+            self._entries.append(_Entry(call, items, work, isinstance(workload.op, Concat | Slice)))
 
     @property
     def status_words(self) -> int:
@@ -68,21 +68,20 @@ class CallList:
         return [entry.call.signature for entry in self._entries]
 
     @property
-    def constants(self) -> dict[Value, Array]:
-        owners = (place.value.storage for entry in self._entries for place in entry.call.places)
-        return {value: value.data for value in owners if value.data is not None}
+    def values(self) -> list[Value]:
+        return [place.value for entry in self._entries for place in entry.call.places]
 
     def launches(
-        self, sizes: Sizes, locations: Mapping[Value, Location], constants: Mapping[Value, Buffer]
+        self, sizes: Sizes, locations: Mapping[Value, Location], constants: Constants
     ) -> Iterator[Launch]:
         def pointer(place: Place) -> tuple[Buffer | int, int]:
-            owner, skip = (
-                place.value.storage,
-                evaluate(place.offset, sizes) * place.value.dtype.itemsize,
+            owner = place.value.storage
+            skip = evaluate(place.offset, sizes) * place.value.dtype.itemsize
+            buffer, offset = (
+                Location(STATUS_BUFFER)
+                if owner is STATUS
+                else constants.get(owner) or locations[owner]
             )
-            if owner.data is not None:
-                return constants[owner], skip
-            buffer, offset = Location(STATUS_BUFFER) if owner is STATUS else locations[owner]
             return buffer, offset + skip
 
         for number, entry in enumerate(self._entries):
@@ -90,6 +89,8 @@ class CallList:
             if items := evaluate(entry.items, sizes):
                 arguments = [evaluate(size, sizes) for size in call.arguments]
                 pointers = [pointer(place) for place in call.places]
+                if entry.only_copies and pointers[0] == pointers[1]:
+                    continue  # the plan has made it a view
                 yield Launch(number, pointers, arguments, items, evaluate(entry.work, sizes))
 
     def raise_reported(self, status: Sequence[int], sizes: Sizes) -> None:
@@ -113,9 +114,16 @@ class LoweredModel:
     """All of a model's segments on one device, with what they share."""
 
     def __init__(self, segments: Sequence[Sequence[Workload]], target: Target) -> None:
-        lowering = Lowering(target)
-        self.segments = [CallList(workloads, lowering, target) for workloads in segments]
+        self._lowering = Lowering(target)
+        self.segments = [CallList(workloads, self._lowering, target) for workloads in segments]
         self.signatures = list(
             dict.fromkeys(s for calls in self.segments for s in calls.signatures)
         )
-        self.constants = {v: data for calls in self.segments for v, data in calls.constants.items()}
+
+    def store_constants(self, store: Store) -> Constants:
+        """Weights that were rearranged for the kernels then exist only on the device."""
+        values = (value for calls in self.segments for value in calls.values)
+        constants = store(constants_in(values))
+        for value in self._lowering.rearranged:
+            value.data = None
+        return constants

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from flowengine.devices.buffers import Buffer, Buffers, Location
 from flowengine.devices.cancellation import Cancellation
-from flowengine.devices.device import DiscreteDevice, Job, Program
-from flowengine.devices.errors import DeviceError, OutOfMemoryError
+from flowengine.devices.device import Constants, Device, Job, Program, Store
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.program import (
@@ -19,13 +20,13 @@ from flowengine.devices.kernels.program import (
     Launch,
     LoweredModel,
 )
-from flowengine.devices.memory import Buffer, Buffers, Location
 from flowengine.devices.opencl import platforms
+from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.platforms import driver_errors
 from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
-from flowengine.ops.types import INT64, Array
+from flowengine.ops.types import INT64
 
 # Drivers may compile a kernel again for each work-group size, so the size never follows the shape.
 _GPU_GROUP = 64
@@ -40,46 +41,30 @@ class _Dispatch(NamedTuple):
     group: int
 
 
-class OpenClDevice(DiscreteDevice):
+class OpenClDevice(Device):
     """The compute queue has one slot, so no two threads set a kernel's arguments at once."""
 
-    def __init__(self, name: str) -> None:
+    memory: OpenClMemory
+
+    def __init__(self, name: str, discrete: bool) -> None:
         devices = platforms.list_devices()
         if name not in devices:
             raise DeviceError(f"there is no device {name!r}: found only {', '.join(devices)}")
         self._device = devices[name]
-        super().__init__(name, platforms.describe(self._device), slots=1)
         with driver_errors(name):
             self._context = cl.Context([self._device])
             self._target = platforms.target_for(self._context)
-            self._compute, self._up, self._down = (cl.CommandQueue(self._context) for _ in range(3))
+            self._compute = cl.CommandQueue(self._context)
+            memory = OpenClMemory(name, self._context, discrete)
+        super().__init__(name, platforms.describe(self._device), 1, memory)
 
     def refusal(self, workload: Workload) -> str | None:
         return lowering.refusal(workload, self._target)
 
-    def allocate(self, nbytes: int) -> Buffer:
-        limit = self._device.max_mem_alloc_size
-        if nbytes > limit:
-            raise OutOfMemoryError(
-                f"{self.name}: cannot allocate {nbytes} bytes; the limit is {limit}"
-            )
-        with driver_errors(self.name):
-            return Buffer(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1)), nbytes)
-
-    def upload(self, source: Array, target: Buffer, offset: int) -> None:
-        if source.size:
-            with driver_errors(self.name):
-                cl.enqueue_copy(self._up, target.native, source, dst_offset=offset).wait()
-
-    def download(self, source: Buffer, offset: int, target: Array) -> None:
-        if target.size:
-            with driver_errors(self.name):
-                cl.enqueue_copy(self._down, target, source.native, src_offset=offset)
-
-    def compile(self, segments: Sequence[Sequence[Workload]]) -> list[Program]:
+    def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> list[Program]:
         model = LoweredModel(segments, self._target)
+        constants = model.store_constants(store)
         kernels = self._build(model.signatures)
-        constants = {value: self.store(data) for value, data in model.constants.items()}
         return [_Program(calls, kernels, constants, self) for calls in model.segments]
 
     def dispatch(self, kernel: cl.Kernel, launch: Launch) -> _Dispatch:
@@ -109,7 +94,7 @@ class OpenClDevice(DiscreteDevice):
                     cancellation.check()
                     for position, operand in enumerate(operands):
                         buffer = operand if isinstance(operand, Buffer) else buffers[operand]
-                        kernel.set_arg(position, buffer.native)
+                        kernel.set_arg(position, self.memory.native(buffer))
                     kernel.set_arg(len(operands), words)
                     last = cl.enqueue_nd_range_kernel(
                         self._compute, kernel, (work_items,), (group,)
@@ -130,18 +115,13 @@ class OpenClDevice(DiscreteDevice):
             program = cl.Program(self._context, PREAMBLE + source).build(["-cl-std=CL1.2", "-w"])
             return {signature: cl.Kernel(program, name) for signature, name in names.items()}
 
-    def store(self, data: Array) -> Buffer:
-        buffer = self.allocate(data.nbytes)
-        self.upload(np.ascontiguousarray(data), buffer, 0)
-        return buffer
-
 
 class _Program(KernelProgram):
     def __init__(
         self,
         calls: CallList,
         kernels: Mapping[Signature, cl.Kernel],
-        constants: Mapping[Value, Buffer],
+        constants: Constants,
         device: OpenClDevice,
     ) -> None:
         super().__init__(calls)
@@ -158,9 +138,10 @@ class _Program(KernelProgram):
             if not self.calls.status_words:
                 return device.run(dispatches, buffers, cancellation)
             status = np.zeros(self.calls.status_words, INT64)
-            on_device = device.store(status)
-            device.run(dispatches, {**buffers, STATUS_BUFFER: on_device}, cancellation)
-            device.download(on_device, 0, status)
+            words = device.memory.allocate(status.nbytes)
+            device.memory.upload(status, words, 0)
+            device.run(dispatches, {**buffers, STATUS_BUFFER: words}, cancellation)
+            device.memory.download(words, 0, status)
             self.calls.raise_reported(status.tolist(), sizes)
 
         return run

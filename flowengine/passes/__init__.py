@@ -5,7 +5,12 @@ from flowengine.passes.absorb import fold_into_convolutions
 from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues
 from flowengine.passes.layout import sink_transposes, transposes_to_views
 from flowengine.passes.patterns import recognise_patterns
-from flowengine.passes.simplify import fold_constants, merge_duplicates, remove_identities
+from flowengine.passes.simplify import (
+    drop_dead_nodes,
+    fold_constants,
+    merge_duplicates,
+    remove_identities,
+)
 
 PASSES = (
     fold_constants,
@@ -22,7 +27,10 @@ PASSES = (
 )
 
 
-def run_passes(graph: Graph) -> Graph:
-    for run in PASSES:
-        graph = run(graph)
+def run_passes(graph: Graph, optimize: bool) -> Graph:
+    """Uses up the graph that it is given."""
+    passes = (*PASSES, drop_dead_nodes) if optimize else (drop_dead_nodes,)
+    for run in passes:
+        old, graph = graph, run(graph)
+        old.dismantle()
     return graph

@@ -1,0 +1,279 @@
+"""One engine's memory: who holds how much of each device, and who waits for more.
+
+A claim is granted on all its devices at once, so nobody holds one device's bytes while waiting for
+another's. Only a request with deferred nodes claims twice. Under a limit those run one at a time,
+and so never wait for each other.
+
+Claims are served by rank. One that has only running requests in its way holds back those behind
+it. One that is *stuck* behind weights and handles does not, since the requests behind it may be
+what leads to a release. If it stays stuck it fails, since the caller may be who holds them.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+import queue
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import sniffio
+import trio
+
+from flowengine.devices.buffers import Buffer
+from flowengine.devices.cancellation import Cancellation
+from flowengine.devices.errors import OutOfMemoryError
+from flowengine.devices.gate import Rank, threadsafe
+from flowengine.devices.ledger import Ledger, MemoryUsage
+from flowengine.devices.memory import Memory
+
+PATIENCE = 5.0  # seconds for which a stuck request waits
+_FIRST: Rank = (-math.inf, 0)
+
+
+class Need(NamedTuple):
+    key: int
+    memory: Memory
+    nbytes: int
+    is_pooled: bool = True  # or else the buffer may outlive the request
+
+
+@dataclass(eq=False)
+class Account:
+    """What one request, or one allocation, holds."""
+
+    subject: str
+    rank: Rank = _FIRST
+    weights: Mapping[Memory, int] = field(default_factory=dict)  # that it cannot do without
+    claims_again: bool = False
+    buffers: dict[int, Buffer] = field(default_factory=dict)
+    held: Counter[Memory] = field(default_factory=Counter)
+    pooled: list[Need] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Claim:
+    account: Account
+    needs: Sequence[Need]
+    totals: Counter[Memory]
+    wake: Callable[[], object]
+    granted: bool = False
+
+
+class Budget:
+    def __init__(self, memories: Iterable[Memory], limit: int | None) -> None:
+        self.limit = limit
+        self._ledgers = {memory: Ledger(limit or math.inf) for memory in memories}
+        self._waiting: list[_Claim] = []
+        self._growing: Account | None = None
+        self._returned: deque[tuple[Memory, int, bool]] = deque()
+        self._lock = threading.Lock()
+
+    def usage(self, memory: Memory) -> MemoryUsage:
+        ledger = self._ledgers[memory]
+        with self._locked():
+            in_use = ledger.lasting + ledger.running
+            return MemoryUsage(in_use, ledger.pooled, ledger.peak, self.limit, memory.bytes_copied)
+
+    def provide(
+        self,
+        account: Account,
+        needs: Sequence[Need],
+        cancellation: Cancellation,
+        patience: float | None = None,
+    ) -> None:
+        """Blocks until there is room, and puts a buffer for each need into the account."""
+        patience = PATIENCE if patience is None else patience
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        with self._claiming(account, needs, partial(woken.put, None)) as claim:
+            was_stuck = not patience
+            while not claim.granted:
+                was_stuck = self._check_progress(claim, was_stuck)
+                with cancellation.listening(claim.wake), suppress(queue.Empty):
+                    remaining = cancellation.remaining()
+                    pause = patience or PATIENCE
+                    woken.get(timeout=pause if remaining is None else min(pause, remaining))
+                cancellation.check()
+
+    async def async_provide(self, account: Account, needs: Sequence[Need]) -> None:
+        """The same for a trio task, whose own cancellation ends the wait."""
+        woken, was_stuck = trio.Event(), False
+        with self._claiming(account, needs, threadsafe(woken.set)) as claim:
+            while not claim.granted:
+                was_stuck = self._check_progress(claim, was_stuck)
+                with trio.move_on_after(PATIENCE):
+                    await woken.wait()
+
+    def settle(self, account: Account) -> None:
+        """Takes back all that the account holds. No device may be using it any more."""
+        with self._locked():
+            for memory, nbytes in account.held.items():
+                self._ledgers[memory].running -= nbytes
+            for need in account.pooled:
+                if need.key in account.buffers:
+                    self._ledgers[need.memory].idle.append(account.buffers[need.key])
+            for part in (account.held, account.pooled, account.buffers):
+                part.clear()
+            if self._growing is account:
+                self._growing = None
+
+    def allocate(
+        self, subject: str, memory: Memory, sizes: Sequence[int], cancellation: Cancellation
+    ) -> list[Buffer]:
+        """Buffers that count until `give_back`. It waits for running requests, but for no more."""
+        account = Account(subject)
+        needs = [Need(key, memory, nbytes, False) for key, nbytes in enumerate(sizes)]
+        try:
+            if _in_event_loop():  # waiting here would stop the requests that it waits for
+                with self._claiming(account, needs, lambda: None) as claim:
+                    if not claim.granted:
+                        raise self._shortage(claim, memory, self._ledgers[memory].running)
+            else:
+                self.provide(account, needs, cancellation, patience=0)
+            self.keep(account, memory, sum(sizes))
+            return [account.buffers[need.key] for need in needs]
+        finally:
+            self.settle(account)
+
+    def keep(self, account: Account, memory: Memory, nbytes: int) -> None:
+        """Lets some of the account's bytes outlive it, until `give_back`."""
+        ledger = self._ledgers[memory]
+        with self._locked():
+            account.held[memory] -= nbytes
+            ledger.running -= nbytes
+            ledger.lasting += nbytes
+
+    def give_back(self, memory: Memory, nbytes: int, empty_pool: bool = False) -> None:
+        """The collector may call this at any point, even while its thread holds the lock."""
+        self._returned.append((memory, nbytes, empty_pool))
+        self._catch_up()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._take_returns()
+                yield
+                self._admit()
+        finally:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._returned and self._lock.acquire(blocking=False):
+            try:
+                self._take_returns()
+                self._admit()
+            finally:
+                self._lock.release()
+
+    def _take_returns(self) -> None:
+        while self._returned:
+            memory, nbytes, empty_pool = self._returned.popleft()
+            self._ledgers[memory].lasting -= nbytes
+            if empty_pool:
+                self._ledgers[memory].idle.clear()
+
+    @contextmanager
+    def _claiming(
+        self, account: Account, needs: Sequence[Need], wake: Callable[[], object]
+    ) -> Iterator[_Claim]:
+        """Queues a claim. When the block ends with it granted, allocates what the pools lacked."""
+        claim = _Claim(account, needs, Counter(), wake)
+        for need in needs:
+            claim.totals[need.memory] += need.nbytes
+        for memory, nbytes in claim.totals.items():
+            needed, weights = nbytes + account.held[memory], account.weights.get(memory, 0)
+            if self.limit and needed + weights > self.limit:
+                beside = f" beside {weights} bytes of weights" if weights else ""
+                raise OutOfMemoryError(
+                    f"{memory.name}: {account.subject} needs {needed} bytes{beside}, "
+                    f"but memory_limit is {self.limit}"
+                )
+        try:
+            with self._locked():
+                if self._waiting or not self._try_grant(claim):
+                    bisect.insort(self._waiting, claim, key=self._rank)
+            yield claim
+        finally:
+            if not claim.granted:
+                with self._locked(), suppress(ValueError):
+                    self._waiting.remove(claim)
+        for need in needs:
+            if need.key not in account.buffers:
+                account.buffers[need.key] = need.memory.allocate(need.nbytes)
+
+    def _rank(self, claim: _Claim) -> Rank:
+        return _FIRST if claim.account is self._growing else claim.account.rank
+
+    def _admit(self) -> None:
+        for claim in tuple(self._waiting):
+            if self._try_grant(claim):
+                self._waiting.remove(claim)
+                claim.wake()
+            elif not self._awaits_turn(claim) and not self._stuck_on(claim):
+                return
+
+    def _awaits_turn(self, claim: _Claim) -> bool:
+        return claim.account.claims_again and self._growing not in (None, claim.account)
+
+    def _try_grant(self, claim: _Claim) -> bool:
+        account, ledgers = claim.account, self._ledgers
+        if self._awaits_turn(claim) or any(n > ledgers[m].room for m, n in claim.totals.items()):
+            return False
+        if self.limit and account.claims_again:
+            self._growing = account
+        account.held.update(claim.totals)
+        for memory, nbytes in claim.totals.items():
+            ledgers[memory].charge(nbytes)
+        for need in sorted(claim.needs, key=lambda need: -need.nbytes):
+            if need.is_pooled:
+                self._draw_from_pool(account, need)
+        for memory in claim.totals if self.limit else ():
+            ledgers[memory].trim()
+        claim.granted = True
+        return True
+
+    def _draw_from_pool(self, account: Account, need: Need) -> None:
+        ledger = self._ledgers[need.memory]
+        account.pooled.append(need)
+        # Slack would count against the account's later claims.
+        if buffer := ledger.reuse(need.nbytes, 0 if account is self._growing else ledger.room):
+            account.buffers[need.key] = buffer
+            account.held[need.memory] += buffer.nbytes - need.nbytes
+            ledger.charge(buffer.nbytes - need.nbytes)
+
+    def _stuck_on(self, claim: _Claim) -> Memory | None:
+        """A device on which the claim would not fit even if all other requests ended."""
+        for memory, nbytes in claim.totals.items():
+            ledger = self._ledgers[memory]
+            if nbytes + claim.account.held[memory] + ledger.lasting > ledger.limit:
+                return memory
+        return None
+
+    def _check_progress(self, claim: _Claim, was_stuck: bool) -> bool:
+        """Says whether the claim is stuck, and raises if it was at the last check too."""
+        with self._locked():
+            memory = None if claim.granted else self._stuck_on(claim)
+        if memory and was_stuck:
+            raise self._shortage(claim, memory, 0)
+        return memory is not None
+
+    def _shortage(self, claim: _Claim, memory: Memory, running: int) -> OutOfMemoryError:
+        needed = claim.totals[memory] + claim.account.held[memory]
+        others = f", and running requests {running}" if running else ""
+        return OutOfMemoryError(
+            f"{memory.name}: {claim.account.subject} needs {needed} bytes, but memory_limit is "
+            f"{self.limit}, of which weights and handles hold {self._ledgers[memory].lasting}"
+            f"{others}. Release a handle, close a model, or raise the limit."
+        )
+
+
+def _in_event_loop() -> bool:
+    with suppress(sniffio.AsyncLibraryNotFoundError):
+        return bool(sniffio.current_async_library())
+    return False

@@ -1,0 +1,146 @@
+"""Connects one request's arrays and handles to the plan's ports.
+
+The caller's memory is used as it is wherever the devices can. Other inputs are copied in before
+their stage starts, and other outputs are copied out after the last one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flowengine.devices.budget import Need
+from flowengine.devices.buffers import Buffer, Buffers, Data, DeviceArray, layout_problem
+from flowengine.devices.cancellation import Cancellation
+from flowengine.devices.device import Device
+from flowengine.devices.errors import HandleError
+from flowengine.devices.memory import Memory, copy
+from flowengine.ops.sizes import evaluate
+from flowengine.ops.types import format_shape
+from flowengine.schedulers.plan import Plan, Task
+from flowengine.schedulers.schedule import Port, Schedule
+from flowengine.schedulers.stages import memory_of
+
+
+class Result(NamedTuple):
+    """A buffer that the request allocates, and the caller keeps."""
+
+    key: int
+    device: Device
+
+
+@dataclass
+class Provisions:
+    """What one stage takes, besides its steps."""
+
+    given: dict[int, Buffer] = field(default_factory=dict)
+    needs: list[Need] = field(default_factory=list)
+    arrivals: list[Task] = field(default_factory=list)
+    departures: list[Task] = field(default_factory=list)
+
+
+class Boundary:
+    def __init__(
+        self,
+        schedule: Schedule,
+        inputs: Mapping[str, Data],
+        into: Mapping[str, Data],
+        keep_on_device: bool,
+    ) -> None:
+        self.results: dict[str, Result] = {}
+        self.keep_on_device = keep_on_device
+        self._schedule, self._inputs, self._into = schedule, inputs, into
+        self._unplaced = dict.fromkeys(schedule.outputs)
+        self._ports: list[Port] = []
+
+    def provisions(self, plan: Plan) -> Provisions:
+        for name, target in self._into.items():
+            shape = plan.output_shapes.get(name, target.shape)
+            if shape != target.shape:
+                raise HandleError(
+                    f"into[{name!r}] must have shape {format_shape(shape)}, "
+                    f"got {format_shape(target.shape)}"
+                )
+        provisions = Provisions(needs=list(plan.arenas))
+        for port, nbytes in plan.ports:
+            self._ports.append(port)
+            if port.input_name is not None:
+                self._bring_in(self._inputs[port.input_name], port, provisions)
+            elif not any(self._place(name, port, nbytes, provisions) for name in port.output_names):
+                provisions.needs.append(Need(port.key, port.device.memory, nbytes))
+        if not plan.stage.deferred:
+            provisions.departures = [self._copy_out(n, plan, provisions) for n in self._unplaced]
+        return provisions
+
+    def _bring_in(self, source: Data, port: Port, provisions: Provisions) -> None:
+        if self._fits(source, port):
+            provisions.given[port.key] = Buffer.of(source)
+            return
+        memory, dtype = port.device.memory, port.value.dtype
+
+        def job(buffers: Buffers, cancellation: Cancellation) -> None:
+            copy(source, buffers[port.key].data(source.shape, dtype), memory)
+
+        provisions.needs.append(Need(port.key, memory, source.nbytes))
+        provisions.arrivals.append(
+            Task(port.value.name, "transfer", memory.name, memory.upload_queue, job)
+        )
+
+    def _place(self, name: str, port: Port, nbytes: int, provisions: Provisions) -> bool:
+        """Makes the port's buffer the output itself, if it is in the right memory."""
+        if name not in self._unplaced:
+            return False
+        if name in self._into:
+            if self._into[name].nbytes != nbytes or not self._fits(self._into[name], port):
+                return False
+            provisions.given[port.key] = Buffer.of(self._into[name])
+        else:
+            device = self._destination(name)
+            if memory_of(device) is not memory_of(port.device):
+                return False
+            provisions.needs.append(Need(port.key, device.memory, nbytes, is_pooled=False))
+            self.results[name] = Result(port.key, device)
+        del self._unplaced[name]
+        return True
+
+    def _copy_out(self, name: str, plan: Plan, provisions: Provisions) -> Task:
+        value, shape, target = self._schedule.outputs[name], plan.output_shapes[name], None
+        device, key = self._destination(name), self._schedule.result_keys[name]
+        if name in self._into:
+            target = self._into[name]
+            wanted = target.owner if isinstance(target, DeviceArray) else None
+        else:
+            nbytes = evaluate(value.type.nbytes, plan.sizes)
+            provisions.needs.append(Need(key, device.memory, nbytes, is_pooled=False))
+            self.results[name] = Result(key, device)
+            wanted = memory_of(device)
+        ports = [port for port in self._ports if name in port.output_names]
+        port = min(ports, key=lambda port: memory_of(port.device) is not wanted, default=None)
+        given = [self._inputs[n] for n, v in self._schedule.inputs.items() if v is value.storage]
+        memory: Memory = (port.device if port else device).memory
+
+        def job(buffers: Buffers, cancellation: Cancellation) -> None:
+            if given:
+                source = given[0].reshape(shape)
+            elif port:
+                source = buffers[port.key].data(shape, value.dtype)
+            else:
+                source = plan.host_view(value, buffers)
+            copy(
+                source, buffers[key].data(shape, value.dtype) if target is None else target, memory
+            )
+
+        return Task(value.name, "transfer", memory.name, memory.download_queue, job)
+
+    def _destination(self, name: str) -> Device:
+        device = self._schedule.device_of(self._schedule.outputs[name])
+        return device if self.keep_on_device or not memory_of(device) else self._schedule.host
+
+    def _fits(self, data: Data, port: Port) -> bool:
+        """Whether all who use the port can use the memory as it is."""
+        if not isinstance(data, DeviceArray):
+            return not memory_of(port.device) and not layout_problem(data)
+        # A device that shares host memory can hold a driver's buffer too, which no other can read.
+        is_alone = len(self._schedule.devices) == len(self._schedule.stages) == 1
+        return data.owner is port.device.memory and (is_alone or bool(memory_of(port.device)))

@@ -1,0 +1,60 @@
+"""When each tensor of a stage is used, and which ones may never share bytes.
+
+Two tensors are kept apart unless every use of the first is an ancestor of the second's writer.
+Lifetimes read off one topological order would be wrong, since independent steps run at once.
+None of this depends on the sizes, so it is worked out once for a model.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flowengine.ops.graph import Value, Workload
+
+
+class Use(NamedTuple):
+    step: int  # one past the last step means after the stage
+    position: int  # within the step, whose workloads form a chain
+
+
+@dataclass(eq=False)
+class Slot:
+    """A tensor in one memory."""
+
+    value: Value
+    uses: list[Use]  # in the stage's order, so the writer is first
+    writer: Workload | None = None  # None for scratch, and for a copy
+    port: int | None = None  # the key of its buffer, if it is an input or an output
+    conflicts: list["Slot"] = field(default_factory=list, repr=False)
+
+
+def precedes(use: Use, now: Use, ancestors: Sequence[int]) -> bool:
+    """`ancestors` has a bit mask for each step."""
+    if use.step == now.step:
+        return use.position < now.position
+    return bool(ancestors[now.step] >> use.step & 1)
+
+
+def find_conflicts(slots: Sequence[Slot], ancestors: Sequence[int]) -> None:
+    """Fills in `conflicts`. The slots are in their writers' order."""
+    # The steps that precede every writer in a later step. Their tensors need no more attention.
+    settled, common = {}, -1
+    for step in sorted({slot.uses[0].step for slot in slots}, reverse=True):
+        settled[step] = common
+        common &= ancestors[step]
+
+    watched: list[Slot] = []
+    for slot in slots:
+        now = slot.uses[0]
+        slot.conflicts = [
+            other for other in watched if not all(precedes(u, now, ancestors) for u in other.uses)
+        ]
+        for other in slot.conflicts:
+            other.conflicts.append(slot)
+        later = settled[now.step]
+        watched = [
+            other
+            for other in watched
+            if other.conflicts[-1:] == [slot] or not all(later >> u.step & 1 for u in other.uses)
+        ]
+        watched.append(slot)
