@@ -33,7 +33,9 @@ from flowengine.devices.ledger import Ledger, MemoryUsage
 from flowengine.devices.memory import Memory
 
 PATIENCE = 5.0  # seconds for which a stuck request waits
-_FIRST: Rank = (-math.inf, 0)
+# A request's second claim goes before all others, since they may be waiting for it to end.
+_GROWING: Rank = (-math.inf, -2)
+_ALLOCATING: Rank = (-math.inf, -1)
 
 
 class Need(NamedTuple):
@@ -48,9 +50,10 @@ class Account:
     """What one request, or one allocation, holds."""
 
     subject: str
-    rank: Rank = _FIRST
+    rank: Rank = _ALLOCATING
     weights: Mapping[Memory, int] = field(default_factory=dict)  # that it cannot do without
     claims_again: bool = False
+    is_patient: bool = True  # or else it fails as soon as it is stuck
     buffers: dict[int, Buffer] = field(default_factory=dict)
     held: Counter[Memory] = field(default_factory=Counter)
     pooled: list[Need] = field(default_factory=list)
@@ -80,24 +83,16 @@ class Budget:
             in_use = ledger.lasting + ledger.running
             return MemoryUsage(in_use, ledger.pooled, ledger.peak, self.limit, memory.bytes_copied)
 
-    def provide(
-        self,
-        account: Account,
-        needs: Sequence[Need],
-        cancellation: Cancellation,
-        patience: float | None = None,
-    ) -> None:
+    def provide(self, account: Account, needs: Sequence[Need], cancellation: Cancellation) -> None:
         """Blocks until there is room, and puts a buffer for each need into the account."""
-        patience = PATIENCE if patience is None else patience
         woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        was_stuck = False
         with self._claiming(account, needs, partial(woken.put, None)) as claim:
-            was_stuck = not patience
             while not claim.granted:
                 was_stuck = self._check_progress(claim, was_stuck)
                 with cancellation.listening(claim.wake), suppress(queue.Empty):
                     remaining = cancellation.remaining()
-                    pause = patience or PATIENCE
-                    woken.get(timeout=pause if remaining is None else min(pause, remaining))
+                    woken.get(timeout=PATIENCE if remaining is None else min(PATIENCE, remaining))
                 cancellation.check()
 
     async def async_provide(self, account: Account, needs: Sequence[Need]) -> None:
@@ -126,7 +121,7 @@ class Budget:
         self, subject: str, memory: Memory, sizes: Sequence[int], cancellation: Cancellation
     ) -> list[Buffer]:
         """Buffers that count until `give_back`. It waits for running requests, but for no more."""
-        account = Account(subject)
+        account = Account(subject, is_patient=False)
         needs = [Need(key, memory, nbytes, False) for key, nbytes in enumerate(sizes)]
         try:
             if _in_event_loop():  # waiting here would stop the requests that it waits for
@@ -134,7 +129,7 @@ class Budget:
                     if not claim.granted:
                         raise self._shortage(claim, memory, self._ledgers[memory].running)
             else:
-                self.provide(account, needs, cancellation, patience=0)
+                self.provide(account, needs, cancellation)
             self.keep(account, memory, sum(sizes))
             return [account.buffers[need.key] for need in needs]
         finally:
@@ -208,7 +203,7 @@ class Budget:
                 account.buffers[need.key] = need.memory.allocate(need.nbytes)
 
     def _rank(self, claim: _Claim) -> Rank:
-        return _FIRST if claim.account is self._growing else claim.account.rank
+        return _GROWING if claim.account is self._growing else claim.account.rank
 
     def _admit(self) -> None:
         for claim in tuple(self._waiting):
@@ -241,8 +236,10 @@ class Budget:
     def _draw_from_pool(self, account: Account, need: Need) -> None:
         ledger = self._ledgers[need.memory]
         account.pooled.append(need)
-        # Slack would count against the account's later claims.
-        if buffer := ledger.reuse(need.nbytes, 0 if account is self._growing else ledger.room):
+        slack = math.inf
+        if self.limit:  # where slack keeps others waiting, or counts against the next claim
+            slack = 0 if account is self._growing else min(ledger.room, need.nbytes)
+        if buffer := ledger.reuse(need.nbytes, slack):
             account.buffers[need.key] = buffer
             account.held[need.memory] += buffer.nbytes - need.nbytes
             ledger.charge(buffer.nbytes - need.nbytes)
@@ -259,7 +256,7 @@ class Budget:
         """Says whether the claim is stuck, and raises if it was at the last check too."""
         with self._locked():
             memory = None if claim.granted else self._stuck_on(claim)
-        if memory and was_stuck:
+        if memory and (was_stuck or not claim.account.is_patient):
             raise self._shortage(claim, memory, 0)
         return memory is not None
 

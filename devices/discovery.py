@@ -79,4 +79,4 @@ def _open(name: str, threads: int, cache_dir: Path, discrete: bool) -> Device:
 
     from flowengine.devices.opencl.device import OpenClDevice
 
-    return OpenClDevice(name, discrete)
+    return OpenClDevice(name, cache_dir, discrete)

@@ -7,7 +7,7 @@ class DeviceError(FlowError):
     """A device is missing, or its driver reported a failure."""
 
 
-class OutOfMemoryError(FlowError):
+class OutOfMemoryError(DeviceError):
     """A device could not provide the memory that a model, request or handle needs."""
 
 

@@ -56,13 +56,14 @@ class DeviceHandle:
         self._handles.require_open()
         if copy not in (None, True, False):
             raise InputError(f"copy must be None, True or False, got {copy!r}")
+        must_share = copy is not None and not copy
         if isinstance(source, Tensor):
             storage = self._handles.open(source)
-        elif type(source).__module__ == "pyopencl.array":
+        elif is_pyopencl_array(source):
             try:
                 storage = Storage(self._memory.adopt(source), queues={source.queue} - {None})
             except HandleError as obstacle:
-                if copy is False:
+                if must_share:
                     raise self._cannot_share(obstacle) from None
                 storage, copy = Storage(_fetched(source)), True
         else:
@@ -71,7 +72,7 @@ class DeviceHandle:
             raise HandleError(f"a tensor must hold numbers, got {storage.data.dtype}")
 
         problem = self._sharing_problem(storage.data)
-        if problem and copy is False:
+        if problem and must_share:
             raise self._cannot_share(problem)
         if not problem and not copy:
             return Tensor(self, storage)
@@ -116,7 +117,7 @@ class Handles:
 
     def open(self, tensor: Tensor) -> Storage:
         """The storage of a handle that must be this engine's."""
-        storage = tensor._open()
+        storage = tensor._settled()
         if tensor.device._handles is not self:
             raise HandleError(
                 f"{tensor} belongs to another engine: import its export() or its numpy() instead"
@@ -128,6 +129,8 @@ class Handles:
             raise HandleError(f"expected a handle, got {type(tensor).__name__}: use import_tensor")
         self.open(tensor)
         target = device if isinstance(device, DeviceHandle) else self.device(device)
+        if target._handles is not self:
+            raise HandleError(f"{target} belongs to another engine than {tensor}")
         return target.import_tensor(tensor, copy=copy)
 
     def track(self, tensor: Tensor) -> None:
@@ -141,6 +144,10 @@ class Handles:
             self.is_closed = True
             for tensor in list(self._tensors):
                 tensor.release()
+
+
+def is_pyopencl_array(source: object) -> bool:
+    return any(kind.__module__ == "pyopencl.array" for kind in type(source).__mro__)
 
 
 def _host_array(source: Any) -> Array:

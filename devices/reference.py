@@ -40,12 +40,12 @@ class _Interpreter(Program):
             else:
                 key, offset = locations[value.storage]
                 buffer = buffers[key]
-            return buffer.array(offset, value.type.shape_at(sizes), value.dtype)
+            return buffer.array(offset, value.type.shape_at(sizes), value.type.stored)
 
         def run(buffers: Buffers, cancellation: Cancellation) -> None:
             for workload in self._workloads:
                 cancellation.check()
-                inputs = [view(value, buffers) for value in workload.inputs]
+                inputs = [view(v, buffers).astype(v.dtype, copy=False) for v in workload.inputs]
                 try:
                     results = workload.evaluate(inputs, sizes)
                 except MemoryError as error:
@@ -53,6 +53,11 @@ class _Interpreter(Program):
                 for value, result in zip(workload.outputs, results, strict=True):
                     target = view(value, buffers)
                     if not (isinstance(workload.op, Slice) and np.may_share_memory(target, result)):
-                        np.copyto(target, result, casting="no")
+                        _write(target, result, value)
 
         return run
+
+
+def _write(target: Array, result: Array, value: Value) -> None:
+    with np.errstate(over="ignore"):
+        np.copyto(target, result, casting="same_kind" if value.type.is_halved else "no")

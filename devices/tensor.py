@@ -49,7 +49,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A copy."""
-        return memory.to_host(self._open().data, self.device._memory)
+        return memory.to_host(self._settled().data, self.device._memory)
 
     def to(self, device: DeviceHandle | str, *, copy: bool | None = None) -> Tensor:
         """A new handle on `device`. It shares this memory or copies it, as `import_tensor` does."""
@@ -126,6 +126,13 @@ class Tensor:
             raise HandleError(f"{self} cannot be used: {why}")
         for queue in tuple(storage.queues):
             queue.finish()
+        return storage
+
+    def _settled(self) -> Storage:
+        """The storage, with no write still on its way to the device."""
+        storage = self._open()
+        if any("w" in mode for mode in storage.maps):
+            raise HandleError(f"{self} is mapped for writing: leave that block first")
         return storage
 
     def _on_host(self) -> Array:

@@ -8,13 +8,13 @@ import numpy as np
 
 from flowengine.devices.buffers import Data
 from flowengine.devices.errors import HandleError
-from flowengine.devices.handle import Handles
+from flowengine.devices.handle import Handles, is_pyopencl_array
 from flowengine.devices.ledger import Lease
 from flowengine.devices.memory import overlap
 from flowengine.devices.tensor import Storage, Tensor
 from flowengine.inputs import as_array, by_name, listed
 from flowengine.ops.errors import InputError
-from flowengine.ops.types import TensorType
+from flowengine.ops.types import Array, TensorType
 from flowengine.schedulers.request import Outputs
 
 
@@ -52,10 +52,10 @@ class Arguments:
 
     def _input(self, name: str, value: Any, expected: TensorType) -> Data:
         if not isinstance(value, Tensor):
+            if not isinstance(value, np.ndarray) and is_pyopencl_array(value):
+                raise HandleError(f"input {name!r} is a pyopencl array: pass it to import_tensor")
             return as_array(name, value, expected.dtype)
         storage = self._borrow(value)
-        if any("w" in mode for mode in storage.maps):
-            raise HandleError(f"input {name!r} is mapped for writing: leave that block first")
         if value.dtype != expected.dtype:
             raise InputError(f"input {name!r} must have dtype {expected.dtype}, got {value.dtype}")
         return storage.data
@@ -73,6 +73,8 @@ class Arguments:
         storage = self._borrow(value) if isinstance(value, Tensor) else Storage(np.asarray(value))
         if not storage.is_writable:
             raise HandleError(f"{subject} is read-only")
+        if isinstance(value, np.ndarray) and _repeats_elements(value):
+            raise HandleError(f"{subject} is broadcast: each element needs memory of its own")
         if storage.maps:
             raise HandleError(f"{subject} is mapped: leave that block first")
         if value.dtype.newbyteorder("=") != dtype:
@@ -92,3 +94,8 @@ class Arguments:
         for (first, a), (second, b) in pairs:
             if overlap(a, b):
                 raise HandleError(f"{first} overlaps {second}: it needs memory of its own")
+
+
+def _repeats_elements(array: Array) -> bool:
+    axes = zip(array.shape, array.strides, strict=True)
+    return bool(array.size) and any(extent > 1 and not stride for extent, stride in axes)

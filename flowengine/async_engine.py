@@ -98,12 +98,13 @@ class AsyncEngine:
         fallback: bool = True,
         outputs: Sequence[str] | None = None,
         optimize: bool = True,
+        precision: str = "exact",
         signature: str | None = None,
     ) -> AsyncModel:
         """As `Engine.load`. If it is cancelled, the load finishes unseen and is dropped."""
         runtime, options = (
             self._runtime,
-            LoadOptions(placement, pins, fallback, outputs, optimize, signature),
+            LoadOptions(placement, pins, fallback, outputs, optimize, precision, signature),
         )
         loaded = await anyio.to_thread.run_sync(
             runtime.load, source, options, abandon_on_cancel=True

@@ -94,14 +94,16 @@ class Engine:
         fallback: bool = True,
         outputs: Sequence[str] | None = None,
         optimize: bool = True,
+        precision: str = "exact",
         signature: str | None = None,
     ) -> Model:
         """Reads, optimises and compiles a model, once for all its input shapes.
 
         `pins` maps globs on node names to devices. `fallback=False` refuses a model that would need
-        the reference device. `outputs` may name intermediate tensors.
+        the reference device. `outputs` may name intermediate tensors. `precision="fp16"` stores
+        weights and activations as float16.
         """
-        options = LoadOptions(placement, pins, fallback, outputs, optimize, signature)
+        options = LoadOptions(placement, pins, fallback, outputs, optimize, precision, signature)
         return Model(self._runtime, *self._runtime.load(source, options))
 
     def stream(

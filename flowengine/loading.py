@@ -15,12 +15,15 @@ from flowengine.inputs import as_names
 from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.errors import InputError, UnsupportedError
 from flowengine.ops.graph import Graph, Value
+from flowengine.ops.types import TensorType
 from flowengine.passes import run_passes
+from flowengine.passes.precision import store_halves
 from flowengine.schedulers.placement import place_in_order
 from flowengine.schedulers.schedule import Schedule
 from flowengine.schedulers.weights import Weights
 
 _PLACEMENTS = ("auto", "ordered")
+_PRECISIONS = ("exact", "fp16")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class LoadOptions:
     fallback: bool
     outputs: Sequence[str] | None
     optimize: bool
+    precision: str
     signature: str | None
 
 
@@ -41,8 +45,20 @@ def load_schedule(
     weights: Weights,
 ) -> Schedule:
     """`named` are the devices that the user asked for, without the implicit fallback."""
+    graph, types = load_graph(source, options, devices)
+    allowed = [device for device in devices if options.fallback or device.name in named]
+    host = next(device for device in devices if not device.memory.isolation)
+    return Schedule(graph, place_in_order(graph, allowed), types, host, weights)
+
+
+def load_graph(
+    source: Source, options: LoadOptions, devices: Sequence[Device]
+) -> tuple[Graph, dict[str, TensorType]]:
+    """The graph that is ready to be placed, and the outputs' types as the model declares them."""
     if options.placement not in _PLACEMENTS:
         raise UnsupportedError(f"placement {options.placement!r} is not one of {_PLACEMENTS}")
+    if options.precision not in _PRECISIONS:
+        raise UnsupportedError(f"precision {options.precision!r} is not one of {_PRECISIONS}")
     model = read_graph(source, signature=options.signature)
     pins = _match_pins(model, options.pins or {}, [device.name for device in devices])
     outputs = _chosen_outputs(model, options.outputs)
@@ -51,9 +67,9 @@ def load_schedule(
         model.dismantle()
     types = {name: value.type for name, value in outputs.items()}
     graph = run_passes(graph, options.optimize)
-    allowed = [device for device in devices if options.fallback or device.name in named]
-    host = next(device for device in devices if not device.memory.isolation)
-    return Schedule(graph, place_in_order(graph, allowed), types, host, weights)
+    if options.precision == "fp16":
+        store_halves(graph)
+    return graph, types
 
 
 def return_free_memory() -> None:

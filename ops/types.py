@@ -21,6 +21,7 @@ DType: TypeAlias = np.dtype[Any]
 BOOL: DType = np.dtype("bool")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
+FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 
 # Kernels compute in the first group. The second they only load, store and convert.
@@ -47,6 +48,7 @@ class TensorType:
     dtype: DType
     dims: Dims
     quant: Quant | None = None
+    is_halved: bool = False  # float32 that is stored as float16; only within a loaded model
 
     @staticmethod
     def of(
@@ -73,9 +75,13 @@ class TensorType:
     def size(self) -> Dim:
         return sizes.product(self.dims)
 
+    @property
+    def stored(self) -> DType:
+        return FLOAT16 if self.is_halved else self.dtype
+
     @cached_property
     def nbytes(self) -> Dim:
-        return self.size * self.dtype.itemsize
+        return self.size * self.stored.itemsize
 
     @cached_property
     def is_static(self) -> bool:

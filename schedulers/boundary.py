@@ -15,7 +15,7 @@ from flowengine.devices.buffers import Buffer, Buffers, Data, DeviceArray, layou
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
 from flowengine.devices.errors import HandleError
-from flowengine.devices.memory import Memory, copy
+from flowengine.devices.memory import copy
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import format_shape
 from flowengine.schedulers.plan import Plan, Task
@@ -105,33 +105,34 @@ class Boundary:
         return True
 
     def _copy_out(self, name: str, plan: Plan, provisions: Provisions) -> Task:
-        value, shape, target = self._schedule.outputs[name], plan.output_shapes[name], None
+        value, shape = self._schedule.outputs[name], plan.output_shapes[name]
         device, key = self._destination(name), self._schedule.result_keys[name]
-        if name in self._into:
-            target = self._into[name]
-            wanted = target.owner if isinstance(target, DeviceArray) else None
-        else:
+        given, wanted = self._into.get(name), memory_of(device)
+        if given is None:
             nbytes = evaluate(value.type.nbytes, plan.sizes)
             provisions.needs.append(Need(key, device.memory, nbytes, is_pooled=False))
             self.results[name] = Result(key, device)
-            wanted = memory_of(device)
+        else:
+            wanted = given.owner if isinstance(given, DeviceArray) else None
         ports = [port for port in self._ports if name in port.output_names]
-        port = min(ports, key=lambda port: memory_of(port.device) is not wanted, default=None)
-        given = [self._inputs[n] for n, v in self._schedule.inputs.items() if v is value.storage]
-        memory: Memory = (port.device if port else device).memory
+        nearest = min(ports, key=lambda port: memory_of(port.device) is not wanted, default=None)
+        memory = (nearest.device if nearest else device).memory
 
         def job(buffers: Buffers, cancellation: Cancellation) -> None:
-            if given:
-                source = given[0].reshape(shape)
-            elif port:
-                source = buffers[port.key].data(shape, value.dtype)
-            else:
-                source = plan.host_view(value, buffers)
-            copy(
-                source, buffers[key].data(shape, value.dtype) if target is None else target, memory
-            )
+            target = buffers[key].data(shape, value.dtype) if given is None else given
+            copy(self._output_data(name, nearest, plan, buffers), target, memory)
 
         return Task(value.name, "transfer", memory.name, memory.download_queue, job)
+
+    def _output_data(self, name: str, port: Port | None, plan: Plan, buffers: Buffers) -> Data:
+        """An output is an input, or has been computed into a port, or is known to the host."""
+        value, shape = self._schedule.outputs[name], plan.output_shapes[name]
+        for input_name, each in self._schedule.inputs.items():
+            if each is value.storage:
+                return self._inputs[input_name].reshape(shape)
+        return (
+            buffers[port.key].data(shape, value.dtype) if port else plan.host_view(value, buffers)
+        )
 
     def _destination(self, name: str) -> Device:
         device = self._schedule.device_of(self._schedule.outputs[name])

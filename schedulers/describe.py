@@ -68,6 +68,7 @@ def as_dict(schedule: Schedule, sizes: Sizes, layouts: Mapping[Device, Layout]) 
                 "device": device.name,
                 "reason": reason,
                 "sources": list(workload.sources),
+                "stored_as": str(workload.outputs[0].type.stored),
                 "shares": "view" if workload.is_view else shared.get(workload),
             }
             for workload, (device, reason) in schedule.placements.items()

@@ -86,7 +86,7 @@ class Plan:
         else:
             key, offset = self.locations[None][value.storage]
             buffer = buffers[key]
-        return buffer.array(offset, value.type.shape_at(self.sizes), value.dtype)
+        return buffer.array(offset, value.type.shape_at(self.sizes), value.type.stored)
 
     def _task(self, step: Step) -> Task | None:
         if isinstance(step, Transfer):

@@ -55,8 +55,9 @@ class Sharing:
             return
         target, offset = self._groups[whole], 0
         for value in workload.inputs:
-            length, part = evaluate(value.type.nbytes, self._sizes), self._slots.get(value.storage)
-            group = self._groups[part] if part else target
+            length = evaluate(value.type.size, self._sizes) * whole.value.type.stored.itemsize
+            part = self._slots.get(value.storage)
+            group = self._groups[part] if part and _stored_alike(part, whole) else target
             if group is not target and group.port is None and group.nbytes == length:
                 self._move(group, target, offset)
                 self.kinds[workload] = "view"
@@ -65,29 +66,30 @@ class Sharing:
     def _look_into(self, part: Slot, workload: Workload, op: Slice) -> None:
         [x] = workload.inputs
         whole, first = self._slots.get(x.storage), _start_of_run(op, x, self._sizes)
-        if whole and first is not None:
+        if whole and first is not None and _stored_alike(part, whole):
             group = self._groups[whole]
-            self._move(self._groups[part], group, group.offsets[whole] + first * x.dtype.itemsize)
+            offset = group.offsets[whole] + first * x.type.stored.itemsize
+            self._move(self._groups[part], group, offset)
             self.kinds[workload] = "view"
 
     def _overwrite(self, result: Slot, workload: Workload) -> None:
-        candidates = list(self._pointwise(result, workload))
+        candidates, now = list(self._pointwise(result, workload)), result.uses[0]
+
+        def is_finished_with(other: Slot, lines_up: bool) -> bool:
+            """Each use is an ancestor, or is this workload reading in step with its writing."""
+            in_step = lines_up and other in candidates
+            return all(
+                precedes(u, now, self._ancestors) or (in_step and u == now) for u in other.uses
+            )
+
         for slot in candidates:
             group = self._groups[slot]
-            if group.port is not None:
-                continue
-            start, now = group.offsets[slot], result.uses[0]
-            end = start + self.lengths[slot]
             spans = {
                 s: (group.offsets[s], group.offsets[s] + self.lengths[s]) for s in group.current
             }
-            if all(
-                precedes(use, now, self._ancestors)
-                or (use == now and other in candidates and low == start)
-                for other, (low, high) in spans.items()
-                if low < end and start < high
-                for use in other.uses
-            ):
+            start, end = group.offsets[slot], group.offsets[slot] + self.lengths[slot]
+            touched = [(s, a == start) for s, (a, b) in spans.items() if a < end and start < b]
+            if group.port is None and all(is_finished_with(*each) for each in touched):
                 group.current = [s for s, (a, b) in spans.items() if a < start or b > end]
                 self._move(self._groups[result], group, start)
                 self.kinds[workload] = "in place"
@@ -103,7 +105,7 @@ class Sharing:
             if (
                 slot
                 and owner not in others
-                and owner.dtype.itemsize == result.value.dtype.itemsize
+                and owner.type.stored.itemsize == result.value.type.stored.itemsize
                 and self.lengths[slot] == self.lengths[result]
             ):
                 yield slot
@@ -113,6 +115,10 @@ class Sharing:
             target.offsets[slot] = offset + start
             self._groups[slot] = target
         target.current += group.current
+
+
+def _stored_alike(a: Slot, b: Slot) -> bool:
+    return a.value.type.stored == b.value.type.stored
 
 
 def _start_of_run(op: Slice, x: Value, sizes: Sizes) -> int | None:

@@ -26,20 +26,20 @@ def opencl():
 
 
 def open_variant(request):
-    """Each device as it is. `cpu-narrow` and `opencl-gpu` act as other hardware does."""
+    """Each device as it is. A name with a suffix acts as that other kind of hardware does."""
     name, _, variant = request.param.partition("-")
     if name == "opencl":
         request.getfixturevalue("opencl")
     with pytest.MonkeyPatch.context() as patch:
-        if variant == "gpu":
-            patch.setattr(platforms, "target_for", lambda context: platforms.GPU_TARGET)
+        if variant in ("integrated", "discrete"):
+            patch.setattr(platforms, "kind_of", lambda device: variant)
         if variant == "narrow":
             host = InstructionSet.of_host()
             older = "-avx512f" if "+avx512f" in host.features else "-avx"
             features = f"{host.features.replace('+' + older[1:] + ',', '')},{older}"
             narrow = replace(host, features=features) if host.is_x86 else host
             patch.setattr(InstructionSet, "of_host", lambda: narrow)
-        return fe.Engine([name], threads=2, discrete=[name] * (variant in ("gpu", "discrete")))
+        return fe.Engine([name], threads=2, discrete=[name] * (variant == "discrete"))
 
 
 @pytest.fixture(scope="session", params=["reference", "cpu", "opencl"])
@@ -48,7 +48,10 @@ def engine(request):
         yield engine
 
 
-@pytest.fixture(scope="session", params=["reference", "cpu", "cpu-narrow", "opencl", "opencl-gpu"])
+VARIANTS = ["reference", "cpu", "cpu-narrow", "opencl", "opencl-integrated", "opencl-discrete"]
+
+
+@pytest.fixture(scope="session", params=VARIANTS)
 def any_tiling(request):
     with open_variant(request) as engine:
         yield engine

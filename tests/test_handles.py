@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import flowengine as fe
 from flowengine import layers
@@ -100,7 +101,7 @@ def test_awkward_arrays_are_copied_or_refused(any_memory, kind):
     engine, device = any_memory
     array, model = AWKWARD[kind](X), negation(engine)
     with pytest.raises(fe.HandleError, match=r"contiguous|aligned|order|discrete"):
-        device.import_tensor(array, copy=False)
+        device.import_tensor(array, copy=np.False_)
     np.testing.assert_array_equal(device.import_tensor(array).numpy(), X, strict=True)
     np.testing.assert_array_equal(model.run(array)["y"], -X, strict=True)
     target = AWKWARD[kind](np.zeros_like(X))
@@ -118,6 +119,8 @@ def test_read_only_memory_is_shared_but_never_written(any_memory):
             pass
         with pytest.raises(fe.HandleError, match="read-only"):
             model.run(X, into={"y": tensor})
+        with pytest.raises((fe.HandleError, ValueError), match="read-only"):
+            tensor.export().fill(7)
 
 
 def test_dlpack_goes_both_ways_with_pytorch(both, downloads):
@@ -168,12 +171,18 @@ def test_pyopencl_arrays(request, kind):
     with pytest.raises(fe.HandleError, match="overlaps input 'x'"):
         model.run(device.import_tensor(own[:35]), into={"y": x})
 
+    with pytest.raises(fe.HandleError, match="pass it to import_tensor"):
+        model.run(exported)
+
+    wrapper = cl.Buffer(own.context, cl.mem_flags.USE_HOST_PTR, hostbuf=values)
+    part = wrapper.get_sub_region(128, 16)
     foreign = pyopencl.array.to_device(cl.CommandQueue(cl.Context(own.context.devices)), X)
     for target, array, words in [
         (device, own[1:4], "multiple of 128 bytes"),
         (device, own.T, "not C-contiguous"),
         (device, foreign, "another OpenCL context"),
         (engine.device("cpu"), own, "belongs to an OpenCL device"),
+        (device, pyopencl.array.Array(own.queue, 4, "float32", data=part), "could not keep alive"),
     ]:
         with pytest.raises(fe.HandleError, match=words):
             target.import_tensor(array, copy=False)
@@ -314,6 +323,7 @@ def test_tensors_pass_between_two_discrete_devices(opencl):
         ({"y": np.zeros((2, 4), "float32")}, fe.HandleError, r"must have shape \(3, 4\), got"),
         ({"y": np.zeros((3, 4))}, fe.HandleError, "must have dtype float32, got float64"),
         ({"y": read_only(X)}, fe.HandleError, r"into\['y'\] is read-only"),
+        ({"y": as_strided(X.copy(), strides=(0, 4))}, fe.HandleError, "is broadcast"),
         ({"y": X[::-1]}, fe.HandleError, "overlaps input 'x'"),
         ({"y": X.tolist()}, fe.HandleError, "must be a handle or a NumPy array, got list"),
         ({"z": X.copy()}, fe.InputError, "no output 'z': it gives 'y'"),
@@ -330,8 +340,9 @@ def test_misused_handles(any_memory, cpu):
     model, tensor, other = negation(engine), device.import_tensor(X, copy=True), X.copy()
     with pytest.raises(fe.HandleError, match="overlaps input"):
         model.run(tensor, into={"y": tensor.to(device)})
-    with tensor.map("w"), pytest.raises(fe.HandleError, match="mapped for writing"):
-        model.run(tensor)
+    for use in (model.run, fe.Tensor.numpy, device.import_tensor):
+        with tensor.map("w"), pytest.raises(fe.HandleError, match="mapped for writing"):
+            use(tensor)
     with tensor.map("r"), pytest.raises(fe.HandleError, match="is mapped"):
         model.run(other, into={"y": tensor})
     with pytest.raises(fe.InputError, match="must have dtype float32, got int32"):
@@ -348,7 +359,11 @@ def test_misused_handles(any_memory, cpu):
         tensor.to("opencl:7")
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(tensor)
-    for use in (negation(cpu).run, cpu.device("cpu").import_tensor):
+    for use in (
+        negation(cpu).run,
+        cpu.device("cpu").import_tensor,
+        lambda t: t.to(cpu.device("cpu")),
+    ):
         with pytest.raises(fe.HandleError, match="belongs to another engine"):
             use(tensor)
 

@@ -6,18 +6,16 @@ import pytest
 import flowengine as fe
 from flowengine import layers
 from tests import support_tables
-from tests.conftest import open_variant
+from tests.conftest import VARIANTS, open_variant
 from tests.layer_cases import CASES, Trial
 
 ON_THE_HOST = {"batch_matmul with an adjoint", "custom", "debug", "detection_postprocess"}
-NARROWING = {"cast to float16", "fake_quantization", "quantize"}
-OPENCL_TYPES = {"float32", "int32", "int64", "bool"}
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu", "cpu-narrow", "opencl"])
+@pytest.fixture(scope="module", params=VARIANTS)
 def device(request):
     with open_variant(request) as engine:
-        yield request.param, engine
+        yield engine
 
 
 def compare(trial, output, expected, dtype):
@@ -40,19 +38,14 @@ def compare(trial, output, expected, dtype):
 
 @pytest.mark.parametrize("case", CASES, ids=[case.layer for case in CASES])
 def test_layer(device, case):
-    name, engine = device
-    graph, feed, claimed = fe.Graph(), {}, case.layer not in ON_THE_HOST
-    types = case.types
-    if name == "opencl":  # it must take its own types, and the others may fall back
-        types = [t for t in types if t in OPENCL_TYPES and case.layer not in NARROWING]
-        types, claimed = types or case.types[:1], claimed and bool(types)
-    trials = [Trial(case, type_name, graph) for type_name in types]
+    graph, feed, engine = fe.Graph(), {}, device
+    trials = [Trial(case, type_name, graph) for type_name in case.types]
     for trial in trials:
         feed |= trial.feed
         for number, value in enumerate(trial.outputs):
             graph.output(f"{trial.type_name} y{number}", value)
 
-    model = engine.load(graph, fallback=not claimed)
+    model = engine.load(graph, fallback=case.layer in ON_THE_HOST)
     outputs = model.run(feed)
     for trial in trials:
         assert len(trial.outputs) == len(trial.expected)
@@ -99,7 +92,7 @@ def test_minimum(device, quantized, dtype, first, second, expected):
         graph.input(name, array.shape, dtype, quant=quant) for name, array in (("a", a), ("b", b))
     )
     graph.output("y", layers.minimum(x, y))
-    output = device[1].load(graph, fallback=device[0] == "opencl").run({"a": a, "b": b})["y"]
+    output = device.load(graph, fallback=False).run({"a": a, "b": b})["y"]
     np.testing.assert_array_equal(output, np.array(expected, dtype).reshape(a.shape), strict=True)
 
 
@@ -117,7 +110,7 @@ def test_eight_bit_sums_never_saturate(device, x_type, w_type):
         "y",
         layers.fully_connected(value, weights, quant=fe.Quant(2**16, 100 * (x_type == "uint8"))),
     )
-    model = device[1].load(graph)
+    model = device.load(graph)
     exact = (x.astype(int) - 3) @ (w.astype(int) - 2).T
     np.testing.assert_allclose(model.outputs["y"].dequantize(model.run(x)["y"]), exact, 0, 2**15)
 
@@ -135,7 +128,7 @@ def test_a_row_that_ends_in_one_lane_spares_the_next_row(device, dtype):
         eye = graph.constant(np.eye(channels, dtype="int8")[:, None, None], quant=one)
         graph.output(f"depthwise{channels}", layers.depthwise_convolution2d(x, each, quant=one))
         graph.output(f"dense{channels}", layers.convolution2d(x, eye, quant=one))
-    for output in device[1].load(graph).run(feed).values():
+    for output in device.load(graph).run(feed).values():
         np.testing.assert_array_equal(output, feed[f"x{output.shape[-1]}"], strict=True)
 
 
@@ -147,7 +140,7 @@ def test_eight_bit_arithmetic_at_its_extremes(device):
     graph.output("sum", layers.add(high, high, quant=fe.Quant(2)))
     graph.output("difference", layers.subtract(low, high, quant=fe.Quant(3, 200)))
     graph.output("least", layers.minimum(tiny, high))
-    outputs = device[1].load(graph).run({"high": [255], "low": [0], "tiny": [100]})
+    outputs = device.load(graph).run({"high": [255], "low": [0], "tiny": [100]})
     assert [output.item() for output in outputs.values()] == [255, 30, 100]
 
 
@@ -158,7 +151,7 @@ def test_ties_round_away_from_zero(device):
     graph.output("y", layers.quantize(graph.input("x", halves.shape), fe.Quant(1, 10)))
     codes = graph.input("codes", [4], "int8", quant=fe.Quant(1))
     graph.output("sum", layers.add(codes, codes, quant=fe.Quant(4)))
-    model = device[1].load(graph)
+    model = device.load(graph)
     outputs = model.run({"x": halves, "codes": [-3, -1, 1, 5]})
     assert outputs["y"].tolist() == model.outputs["y"].quantize(halves).tolist() == expected
     assert outputs["sum"].tolist() == [-2, -1, 1, 3]

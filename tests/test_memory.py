@@ -13,7 +13,7 @@ import flowengine as fe
 from benchmarks import models
 from flowengine import layers
 from flowengine.devices import budget
-from tests.support import assert_matches, chain, peer, wait_until
+from tests.support import assert_matches, chain, peer, reshaped_by, wait_until
 from tests.test_plans import reshape_by_input
 
 WEIGHTS = 64 * 64 * 4
@@ -161,6 +161,31 @@ def test_requests_that_claim_twice_do_not_wait_for_each_other():
         for _, outputs in engine.load(source).stream([feed] * 200, max_in_flight=4):
             last = outputs
     assert_matches(last, peer(source, feed))
+
+
+def test_a_second_claim_goes_before_an_allocation_that_waits_for_it():
+    entered, go_on, graph = threading.Event(), threading.Event(), fe.Graph()
+    x, shape = graph.input("x", (1000,)), graph.input("shape", (2,), "int64")
+    y = layers.custom(lambda a: (entered.set(), go_on.wait(), a)[2], [x], x.type)
+    graph.output("y", layers.softmax(reshaped_by(y, shape)))
+    with fe.Engine(["reference"], memory_limit=10_000) as engine, ThreadPoolExecutor() as pool:
+        feed = {"x": np.zeros(1000, "float32"), "shape": [10, 100]}
+        running = pool.submit(engine.load(graph).run, feed, timeout=30)
+        entered.wait()
+        allocating = pool.submit(engine.device("reference").allocate, 9000, "uint8")
+        wait_until(lambda: waiters(engine))
+        go_on.set()
+        assert (running.result()["y"].shape, allocating.result().nbytes) == ((10, 100), 9000)
+
+
+def test_under_a_limit_a_small_request_does_not_hold_a_large_idle_arena():
+    source, feed, needed = dense_chain()
+    with fe.Engine(["cpu"], memory_limit=WEIGHTS + 3 * needed) as engine:
+        model, device = engine.load(source), engine.device("cpu")
+        model.run(feed)
+        with device.allocate(needed, "uint8"):
+            model.run(feed["x"][:1])
+        assert device.memory().peak == WEIGHTS + needed + needed // 256
 
 
 @pytest.mark.parametrize(

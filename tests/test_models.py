@@ -10,7 +10,7 @@ import pytest
 import flowengine as fe
 from benchmarks import models
 from flowengine.devices.cpu.jit import Jit
-from flowengine.devices.opencl.device import OpenClDevice
+from flowengine.devices.opencl.compiler import Compiler
 from tests.support import assert_matches, ops_of, peer
 
 
@@ -37,7 +37,7 @@ def test_minilm_at_any_shape_without_compiling(engine, downloads, monkeypatch):
     assert ops_of(model, models.tokens(1, 8)).count("layer_norm") == 13
 
     monkeypatch.delattr(Jit, "load")
-    monkeypatch.delattr(OpenClDevice, "_build")
+    monkeypatch.delattr(Compiler, "build")
     for batch, length in [(1, 128), (1, 1), (3, 17), (8, 5), (2, 64), (1, 512)]:
         feed = models.tokens(batch, length)
         assert_matches(model.run(feed), peer(path, feed), 1e-4)

@@ -37,12 +37,6 @@ CLASSIFIERS = {
 }
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu"])
-def engine(request):
-    with fe.Engine([request.param], threads=2) as engine:
-        yield engine
-
-
 @pytest.mark.parametrize(
     "kind, dtype, make", CASES, ids=[f"{kind}-{dtype}" for kind, dtype, _ in CASES]
 )

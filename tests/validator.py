@@ -57,7 +57,7 @@ class Validator:
         capacity = {need.key: need.nbytes for need in self.plan.arenas}
         capacity |= {port.key: nbytes for port, nbytes in self.plan.ports}
         for tensor in self.tensors:
-            assert tensor.start % tensor.value.dtype.itemsize == 0
+            assert tensor.start % tensor.value.type.stored.itemsize == 0
             assert tensor.buffer not in capacity or tensor.end <= capacity[tensor.buffer]
         earlier = {moment: nx.ancestors(self.order, moment) for moment in self.order}
         for tensor in self.tensors:
@@ -99,7 +99,7 @@ class Validator:
                 assert value.producer is None and value not in self.schedule.inputs.values()
                 return Placed(value, None, 0, 0)
             buffer, start = self.plan.locations[memory][value]
-            nbytes = np.prod(self._shape(value), dtype=int) * value.dtype.itemsize
+            nbytes = np.prod(self._shape(value), dtype=int) * value.type.stored.itemsize
             self._placed[value, memory] = Placed(value, buffer, start, start + nbytes)
         return self._placed[value, memory]
 
@@ -126,10 +126,10 @@ class Validator:
         """Runs a Slice or Concat on its inputs' addresses, to see which elements stay put."""
         if workload.op.name not in ("slice", "concat"):
             return None
-        size = output.value.dtype.itemsize
+        size = output.value.type.stored.itemsize
         addresses = [
             np.arange(tensor.start, tensor.end, size).reshape(self._shape(value))
-            if tensor.buffer == output.buffer
+            if tensor.buffer == output.buffer and value.type.stored == output.value.type.stored
             else np.full(self._shape(value), -1)
             for value, tensor in zip(workload.inputs, inputs, strict=True)
         ]
@@ -149,7 +149,7 @@ class Validator:
             first is not None
             and all(value.storage is not victim.value for value in workload.inputs[:first])
             and (victim.start, victim.end) == (result.start, result.end)
-            and victim.value.dtype.itemsize == result.value.dtype.itemsize
+            and victim.value.type.stored.itemsize == result.value.type.stored.itemsize
         )
 
     def _note_what_outlives_the_stage(self):

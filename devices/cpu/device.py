@@ -14,6 +14,7 @@ from flowengine.devices.device import Constants, Device, Job, Program, Store
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.program import STATUS_BUFFER, CallList, KernelProgram, LoweredModel
+from flowengine.devices.kernels.tiles import core_tiles
 from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
@@ -31,7 +32,7 @@ class CpuDevice(Device):
         return lowering.refusal(workload, self._target)
 
     def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> list[Program]:
-        model = LoweredModel(segments, self._target)
+        model = LoweredModel(segments, self._target, partial(core_tiles, self._target))
         constants = model.store_constants(store)
         functions = {
             signature: self._jit.load(

@@ -11,8 +11,7 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from flowengine import ops
-from flowengine.devices.cpu.cache import ObjectCache
+from flowengine.devices.cache import CodeCache, emitter_version
 from flowengine.devices.kernels.language import Target
 from flowengine.ops.types import NARROW_DTYPES
 
@@ -75,7 +74,7 @@ class Jit:
 
     def __init__(self, instructions: InstructionSet, cache_dir: Path) -> None:
         self.instructions = instructions
-        self._cache = ObjectCache(cache_dir / "cpu")
+        self._cache = CodeCache(cache_dir / "cpu")
         self._machine = instructions.machine()
         # The engine frees the machine that it is given, so it gets one of its own.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), instructions.machine())
@@ -84,7 +83,8 @@ class Jit:
 
     def load(self, description: str, print_function: Callable[[str], str]) -> int:
         """The address of a function. `description` must say all that decides its code."""
-        identity = f"{_version()} {self.instructions} {description}"
+        version = emitter_version("cpu"), llvmlite.__version__, llvm.llvm_version_info
+        identity = f"{version} {self.instructions} {description}"
         name = "f" + hashlib.sha256(identity.encode()).hexdigest()[:32]
         with self._lock:
             if name not in self._addresses:
@@ -123,14 +123,3 @@ def _initialise() -> None:
     for library, names in ((libc, _FROM_C + paired), (ctypes.pythonapi, _FROM_PYTHON)):
         for name in names:
             llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
-
-
-@functools.cache
-def _version() -> str:
-    """Changes whenever LLVM or the source of any emitter does."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
-    here = Path(__file__).parent
-    for folder in (here, here.parent / "kernels", Path(ops.__file__).parent):
-        for path in sorted(folder.glob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

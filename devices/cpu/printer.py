@@ -4,6 +4,7 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,8 +89,8 @@ class LlvmPrinter(Builder):
         self._declarations[f"declare {result} @{name}({types})"] = None
         return f"call {result} @{name}({', '.join(arguments)})"
 
-    def pointer(self, address: Var, dtype: DType = INT64) -> Pointer:
-        return Pointer(self, self.emit(f"inttoptr {typed(address)} to ptr").text, dtype)
+    def pointer(self, address: Var, dtype: DType = INT64, is_halved: bool = False) -> Pointer:
+        return Pointer(self, self.emit(f"inttoptr {typed(address)} to ptr").text, dtype, is_halved)
 
     @contextmanager
     def when(self, condition: Var) -> Iterator[None]:
@@ -110,7 +111,10 @@ class LlvmPrinter(Builder):
         self._jump(self._loop_exits[-1], self._label())
 
     def array(self, dtype: DType, length: int) -> Pointer:
-        return Pointer(self, self._allocate(f"[{length * dtype.itemsize} x i8]"), dtype, True)
+        return Pointer(self, self._allocate(f"[{length * dtype.itemsize} x i8]"), dtype)
+
+    def is_first_to_raise(self, flag: Pointer) -> Var:
+        return self.emit(f"atomicrmw xchg {typed(flag)}, i64 1 monotonic").equals(0)
 
     def prefetch(self, pointer: Pointer) -> None:
         read, second_level, data = "i32 0", "i32 2", "i32 1"
@@ -206,7 +210,7 @@ class LlvmPrinter(Builder):
         moved = self.emit(
             f"getelementptr {_type(pointer.stored)}, {typed(pointer)}, {typed(elements)}"
         )
-        return Pointer(self, moved.text, pointer.dtype, pointer.private)
+        return replace(pointer, text=moved.text)
 
     def print_load(self, pointer: Pointer, lanes: int) -> Var:
         dtype = pointer.stored
@@ -267,9 +271,9 @@ def print_kernel(signature: Signature, target: Target, name: str) -> str:
     k = LlvmPrinter(target, name, 4)
     words, bases = map(k.pointer, k.parameters[:2])
     pointers = [
-        k.pointer(bases.load(words.load(2 * number)) + words.load(2 * number + 1), dtype)
-        for number, dtype in enumerate(signature.dtypes)
+        k.pointer(bases.load(words.load(2 * number)) + words.load(2 * number + 1), *element)
+        for number, element in enumerate(zip(signature.dtypes, signature.halved, strict=True))
     ]
     arguments = [words.load(2 * len(pointers) + n) for n in range(signature.argument_count)]
-    signature.emit(k, pointers, arguments, (k.parameters[2], k.parameters[3]))
+    signature.emit(k, pointers, arguments, k.range(k.parameters[2], k.parameters[3]))
     return k.finish()

@@ -9,16 +9,14 @@ The middle one costs each row of a tile one more accumulator, and only when zb i
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from flowengine.devices.kernels.gemm import LINE, Gemm, Tile
+from flowengine.devices.kernels.gemm import LINE, Block, Gemm
 from flowengine.devices.kernels.indexing import dot
-from flowengine.devices.kernels.language import Builder, Cell, Count, Index, Pointer, Target, Var
-from flowengine.ops.sizes import Dim
+from flowengine.devices.kernels.language import Builder, Cell, Count, Index, Pointer, Var
 from flowengine.ops.types import INT32, Array, DType
 
 _WORD = 4  # bytes that one lane multiplies at a time
@@ -38,12 +36,6 @@ class ByteForm:
         return ByteForm(
             zero_points[0] + 128 * (a.kind == "i"), zero_points[1] - 128 * (b.kind == "u")
         )
-
-    def tile(self, target: Target, rows: Dim, columns: Dim, width: int | None) -> Tile:
-        # Without a dot product, both operands are held as two halves.
-        spare = 1 if target.has_byte_dot else 5
-        roomy = replace(target, registers=target.registers - spare)
-        return Tile.choose(roomy, rows, columns, width, extra=int(self.b_zero != 0))
 
     def words(self, matrices: Array, run: int) -> Array:
         """(..., depth, columns) codes as int32 rows: the constant term, then each run's words."""
@@ -66,10 +58,9 @@ class ByteGemm(Gemm):
     def _panel_depth(self, k: Builder) -> Index:
         return 1 + math.prod(map(k.size, self.taps)) * ((k.size(self.run) + _WORD - 1) // _WORD)
 
-    def _multiply(
-        self, k: Builder, a_rows: Sequence[Pointer], b: Pointer, ahead: Pointer
-    ) -> list[list[Cell]]:
-        columns, run = range(0, self.tile.width, k.lanes), k.size(self.run)
+    def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
+        columns, run, b = self.tile.columns, k.size(self.run), block.b + block.left
+        a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
         sums = [[k.cell(b.load(j, k.lanes), INT32, k.lanes) for j in columns] for _ in a_rows]
         a_sums = [k.cell(0, INT32, k.lanes) for _ in a_rows]
         depth = k.cell(1)
@@ -77,7 +68,7 @@ class ByteGemm(Gemm):
         def accumulate(at: Var, count: Count) -> None:
             b_row = [b.load(depth.get() * self.tile.width + j, k.lanes) for j in columns]
             if self._block(k.target) > 1:
-                k.prefetch(ahead + depth.get() * LINE)
+                k.prefetch(block.ahead + depth.get() * LINE)
             for a_row, row_sums, a_sum in zip(a_rows, sums, a_sums, strict=True):
                 a_word = _unsigned_word(k, a_row + at, count)
                 for b_vector, total in zip(b_row, row_sums, strict=True):

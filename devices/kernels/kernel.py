@@ -1,7 +1,7 @@
 """Kernels, their calls, and the signatures by which compiled code is shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,14 @@ class Kernel(ABC):
 
     A field that is an int is compiled in. One that is a `Size` becomes an argument.
     """
+
+    @property
+    def group(self) -> int:
+        """How many neighbouring items must run together. It divides their number."""
+        return 1
+
+    def lanes(self, target: Target) -> int:
+        return target.lanes
 
     @abstractmethod
     def items(self, target: Target) -> Dim: ...
@@ -39,6 +47,7 @@ class Signature:
 
     kernel: Kernel  # with placeholders for its sizes
     dtypes: tuple[DType, ...]
+    halved: tuple[bool, ...]  # for each pointer, as are the dtypes
     argument_count: int
 
     def emit(
@@ -46,11 +55,12 @@ class Signature:
         k: Builder,
         pointers: Sequence[Pointer],
         arguments: Sequence[Var],
-        items: tuple[Var, Var],
+        items: Iterable[Var],
     ) -> None:
-        """The loop over a range of items."""
+        """`items` is the loop over the items, or just one."""
         k.arguments = {_placeholder(number): value for number, value in enumerate(arguments)}
-        for item in k.range(*items):
+        k.lanes = self.kernel.lanes(k.target)
+        for item in items:
             self.kernel.emit(k, item, pointers)
 
 
@@ -60,7 +70,9 @@ class Call:
         self.places = [Place(x) if isinstance(x, Value) else x for x in operands]
         self.arguments: list[Size] = []
         dtypes = tuple(place.value.dtype for place in self.places)
-        self.signature = Signature(map_sizes(kernel, self._abstract), dtypes, len(self.arguments))
+        halved = tuple(place.value.type.is_halved for place in self.places)
+        abstract = map_sizes(kernel, self._abstract)
+        self.signature = Signature(abstract, dtypes, halved, len(self.arguments))
 
     def _abstract(self, size: Size) -> Size:
         self.arguments.append(size)

@@ -12,12 +12,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from flowengine.ops.sizes import Dim
-from flowengine.ops.types import BOOL, FLOAT32, INT64, DType, compute_dtype
+from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT64, DType, compute_dtype
 
 BYTE: DType = np.dtype("uint8")  # how a bool is stored
 
@@ -85,14 +85,17 @@ class Var:
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
+    """Loads give `dtype`, and stores take it, however the elements are stored."""
+
     k: Builder
     text: str
     dtype: DType
-    private: bool = False  # to the work item
+    is_halved: bool = False
+    space: Literal["global", "local", "private"] = "global"
 
     @property
     def stored(self) -> DType:
-        return BYTE if self.dtype == BOOL else self.dtype
+        return BYTE if self.dtype == BOOL else FLOAT16 if self.is_halved else self.dtype
 
     def __add__(self, elements: Index) -> Pointer:
         return self.k.print_offset(self, self.k.var(elements))
@@ -100,10 +103,15 @@ class Pointer:
     def load(self, at: Index = 0, lanes: int = 1, count: Count = None, fill: Operand = 0) -> Var:
         """Lanes past `count` are not read, and hold `fill`."""
         k = self.k
+        if self.is_halved and count is not None and fill != 0:  # `fill` need not be a half
+            staging = k.array(self.dtype, lanes)
+            staging.store(0, self.load(at, lanes, count))
+            return staging.load(0, lanes, count, fill)
         if count is None:
             loaded = k.print_load(self + at, lanes)
         else:
             loaded = k.print_partial_load(self + at, k.var(count), k.var(fill, self.stored, lanes))
+        loaded = k.widen(loaded) if self.is_halved else loaded
         return ~loaded.equals(0) if self.dtype == BOOL else loaded
 
     def load_strided(self, at: Index, stride: Index, lanes: int, count: Count) -> Var:
@@ -129,6 +137,8 @@ class Pointer:
         k = self.k
         if self.dtype == BOOL:
             value = k.select(value, k.var(1, BYTE, value.lanes), 0)
+        if self.is_halved:
+            value = k.convert(value, FLOAT16)
         if count is None:
             k.print_store(self + at, value)
         else:
@@ -188,10 +198,6 @@ class Builder(ABC):
         x, y, z = self._alike([a, b, c], 1)
         return self.apply("fma", x, y, z) if x.dtype == FLOAT32 else x * y + z
 
-    def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
-        """Adds, in each int32 lane, the four products of the operands' bytes. It is exact."""
-        raise NotImplementedError("only a target with 8-bit types needs this")
-
     def widen(self, value: Var) -> Var:
         """The value in the type in which its arithmetic is done."""
         dtype = compute_dtype(value.dtype)
@@ -242,6 +248,14 @@ class Builder(ABC):
             with self.when(whole < stop):
                 yield whole, extent % lanes
 
+    def vector_at(self, column: Var, extent: Index) -> Iterator[Count]:
+        """Branches on whether a row's vector is whole, or its tail. One past the end is neither."""
+        with self.when(column + self.lanes <= extent):
+            yield None
+        if extent % self.lanes != 0:
+            with self.when((column < extent) & (column + self.lanes > extent)):
+                yield extent % self.lanes
+
     def _alike(self, operands: Sequence[Operand], lanes: int) -> list[Var]:
         values = [operand for operand in operands if isinstance(operand, Var)]
         dtype = values[0].dtype if values else INT64
@@ -251,6 +265,22 @@ class Builder(ABC):
 
     def prefetch(self, pointer: Pointer) -> None:  # noqa: B027
         """A hint that the cache line will be read soon. The address need not be valid."""
+
+    def local_array(self, dtype: DType, length: int) -> Pointer:
+        """Uninitialised memory that the items of a group share."""
+        raise NotImplementedError("only a device with groups has local memory")
+
+    def barrier(self) -> None:
+        """Waits for all the items of the group, and for their writes to local memory."""
+        raise NotImplementedError("only a device with groups has barriers")
+
+    @abstractmethod
+    def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
+        """Adds, in each int32 lane, the four products of the operands' bytes. It is exact."""
+
+    @abstractmethod
+    def is_first_to_raise(self, flag: Pointer) -> Var:
+        """Atomically makes a word non-zero, and says whether it was zero."""
 
     @abstractmethod
     def array(self, dtype: DType, length: int) -> Pointer:

@@ -8,6 +8,7 @@ from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
 from flowengine.devices.kernels.movement import Counting, Map, Numbers, Surround, Take
 from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax
+from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import Pooling
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import Elementwise, EpilogueOp
@@ -45,7 +46,8 @@ def refusal(workload: Workload, target: Target) -> str | None:
     formula = _formula_of(op)
     missing = sorted(formula.unusual_dtypes, key=str) if formula else []
     held = COMPUTE_DTYPES + target.narrow_dtypes
-    missing += [d for d in (*dtypes, *(formula.dtypes if formula else ())) if d not in held]
+    stored = [value.type.stored for value in workload.inputs + workload.outputs]
+    missing += [d for d in (*stored, *(formula.dtypes if formula else ())) if d not in held]
     if isinstance(op, EpilogueOp | Reduce | Softmax) and not _computes_in(workload, dtypes[0]):
         missing.append(dtypes[0])
     return f"no {op.name} kernel for {missing[0]}" if missing else None
@@ -73,8 +75,8 @@ def _computes_in(workload: Workload, dtype: DType) -> bool:
 class Lowering:
     """Lowers the workloads of one model."""
 
-    def __init__(self, target: Target) -> None:
-        self._dense = DenseLowering(target)
+    def __init__(self, target: Target, tiler: Tiler) -> None:
+        self._dense = DenseLowering(target, tiler)
 
     @property
     def rearranged(self) -> list[Value]:

@@ -8,18 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from flowengine.devices.kernels.byte_gemm import ByteForm, ByteGemm
-from flowengine.devices.kernels.gemm import Gemm, Pack, Tile, pack
+from flowengine.devices.kernels.gemm import Gemm, Pack, pack
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.movement import Map, Surround
+from flowengine.devices.kernels.staged_gemm import StagedGemm
+from flowengine.devices.kernels.tiles import Product, Tile, Tiler
 from flowengine.devices.kernels.windows import MAX_DEPTHWISE_WIDTH, Depthwise
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.formula import Formula, Literal, Recorder
 from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, product
-from flowengine.ops.types import Array, DType, TensorType, is_byte
+from flowengine.ops.types import FLOAT16, FLOAT32, Array, DType, TensorType, is_byte
 
 
 def epilogue_writer(epilogue: Formula | None, y: Value, operands: Sequence[Value]) -> Writer:
@@ -39,7 +41,7 @@ def _with_bias(epilogue: Formula | None, dtype: DType) -> Formula:
 
 
 def _scratch(dims: Dims, like: Value) -> Value:
-    return Value("scratch", like.type.with_dims(dims))
+    return Value("scratch", replace(like.type, dims=dims, quant=None))
 
 
 def constant_of(value: Value) -> Array | None:
@@ -63,24 +65,26 @@ class _RightOperand(NamedTuple):
 
 
 class DenseLowering:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, tiler: Tiler) -> None:
+        self._target, self._tiler = target, tiler
         self.weights: dict[Hashable, Value] = {}
-        self._widths: dict[Value, int] = {}  # so that each B is packed once, whoever reads it
+        self._widths: dict[Value, int] = {}  # of each constant B's panels
 
     def matmul(self, op: MatMul, inputs: Sequence[Value], y: Value) -> list[Call]:
         a, b, *operands = inputs
         depth = b.dims[-2]
         # With one B for the whole batch, the batch is just more rows.
         split = 0 if product(b.dims[:-2]) == 1 else y.type.rank - 2
-        right = self._right(a, b, op.zero_points, product(y.dims[split:-1]), depth)
+        extents = product(y.dims[:split]), product(y.dims[split:-1])
+        right = self._right(a, b, op.zero_points, *extents, (depth,))
+        widening, a = self._widened(a)
 
         a_strides = broadcast_strides(a.dims, (*y.dims[:-1], a.dims[-1]))
         b_strides = [step * right.stride for step in broadcast_strides(b.dims[:-2], y.dims[:-2])]
         batch = Grid.merged(y.dims[:split], a_strides[:split], tuple(b_strides[:split]))
         rows = Grid.merged(y.dims[split:-1], a_strides[split:-1])
         kernel = right.kernel(batch, rows, (), (), depth, epilogue_writer(op.epilogue, y, operands))
-        return [*right.calls, Call(kernel, a, right.packed, y, *operands)]
+        return [*widening, *right.calls, Call(kernel, a, right.packed, y, *operands)]
 
     def conv(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x = inputs[0]
@@ -90,10 +94,12 @@ class DenseLowering:
         if depthwise and kernel[1] <= MAX_DEPTHWISE_WIDTH:
             return self._depthwise(op, inputs, y)
         if all(pads == (0, 0) for pads in op.window.padding):
-            return self._implicit_gemm(op, inputs, y)
+            widening, x = self._widened(x)
+            return [*widening, *self._implicit_gemm(op, [x, *inputs[1:]], y)]
         # Padding once costs a copy, and spares the inner loop any test of its bounds.
         padding = ((0, 0), *op.window.padding, (0, 0))
         padded = _scratch(tuple(d + a + b for d, (a, b) in zip(x.dims, padding, strict=True)), x)
+        padded.type = replace(padded.type, is_halved=False) if self._is_core else padded.type
         surround = Surround.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
         return [Call(surround, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
 
@@ -124,7 +130,7 @@ class DenseLowering:
             taps, tap_strides, run = taps[:-1], tap_strides[:-1], taps[-1]
 
         arranging, matrices = self._filters_last(weights, op.groups)
-        right = self._right(x, matrices, op.zero_points, rows.size, run)
+        right = self._right(x, matrices, op.zero_points, op.groups, rows.size, (*taps, run))
         batch = Grid.merged((op.groups,), (channels,), (right.stride,))
         by_group = [(s[-1] * filters, *s) for s in _writer_strides(y, operands)]
         assert op.epilogue is not None
@@ -145,31 +151,50 @@ class DenseLowering:
         )
         return [Call(kernel, result, weights)], result
 
+    @property
+    def _is_core(self) -> bool:
+        return self._target.cache_bytes > 0
+
+    def _widened(self, a: Value) -> tuple[list[Call], Value]:
+        """A core converts A's halves once, beforehand: one by one they would halve its speed."""
+        if not (a.type.is_halved and self._is_core):
+            return [], a
+        wide, strides = Value("scratch", a.type.with_dims(a.dims)), strides_of(a.dims)
+        return [Call(Map.over(Formula((a.dtype,)), a.dims, strides, strides), wide, a)], wide
+
     def _right(
-        self, a: Value, b: Value, zero_points: tuple[int, int], rows: Dim, run: Dim
+        self, a: Value, b: Value, zero_points: tuple[int, int], count: Dim, rows: Dim, depth: Dims
     ) -> _RightOperand:
-        *batch, depth, columns = b.dims
-        data = constant_of(b)
+        *batch, steps, columns = b.dims
+        data, shape = constant_of(b), Product(b.type.stored, count, rows, depth, columns)
         if is_byte(a.dtype) and data is not None:
-            form = ByteForm.of(a.dtype, b.dtype, zero_points)
-            tile = form.tile(self._target, rows, columns, self._widths.get(b))
-            self._widths[b] = tile.width
-            length = evaluate(run, {})
+            form, run = ByteForm.of(a.dtype, b.dtype, zero_points), evaluate(depth[-1], {})
+            tile = self._tile(replace(shape, sums_rows=form.b_zero != 0), b)
             packed = self._once(
-                (b, tile.width, form, length), lambda: pack(form.words(data, length), tile.width)
+                (b, tile.width, form, run), lambda: pack(form.words(data, run), tile.width)
             )
             return _RightOperand([], packed, partial(ByteGemm, tile, form=form))
-        tile = Tile.choose(self._target, rows, columns, self._widths.get(b))
+        tile = self._tile(shape, b)
+        kernel = partial(StagedGemm if tile.staging else Gemm, tile)
         if data is not None:
-            self._widths[b] = tile.width
             packed = self._once((b, tile.width, "packed"), lambda: pack(data, tile.width))
-            return _RightOperand([], packed, partial(Gemm, tile))
-        packed = _scratch((*batch, ceil_div(columns, tile.width), depth, tile.width), b)
-        packing = Call(Pack(product(batch), depth, columns, tile.width), packed, b)
-        return _RightOperand([packing], packed, partial(Gemm, tile))
+            return _RightOperand([], packed, kernel)
+        packed = _scratch((*batch, ceil_div(columns, tile.width), steps, tile.width), b)
+        packing = Call(Pack(product(batch), steps, columns, tile.width, tile.lanes), packed, b)
+        return _RightOperand([packing], packed, kernel)
+
+    def _tile(self, shape: Product, b: Value) -> Tile:
+        """The best tile, or the best that can read B as it has been packed for another reader."""
+        tiles = list(self._tiler(shape))
+        if b.storage.data is None:
+            return tiles[0]
+        width = self._widths.setdefault(b, tiles[0].width)
+        return next((tile for tile in tiles if tile.width == width), tiles[0])
 
     def _once(self, key: Hashable, arrange: Callable[[], Array]) -> Value:
         if key not in self.weights:
             data = arrange()
-            self.weights[key] = Value("weights", TensorType(data.dtype, data.shape), data)
+            is_halved = data.dtype == FLOAT16  # no kernel multiplies any other float16
+            tensor = TensorType(FLOAT32 if is_halved else data.dtype, data.shape, None, is_halved)
+            self.weights[key] = Value("weights", tensor, data)
         return self.weights[key]

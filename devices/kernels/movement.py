@@ -102,7 +102,7 @@ class Surround(Kernel):
 class Take(Kernel):
     """From (outer, extent, width) to (outer, picks, width), by a checked index for each pick.
 
-    A bad index is not followed. It is reported in two status words: a 1, and the index.
+    A bad index is not followed. It is reported in two status words: a flag, and the index.
     """
 
     outer: Dim
@@ -126,9 +126,9 @@ class Take(Kernel):
             source = x + (outer * extent + index) * width
             for column, count in k.vectors(width, span):
                 output.store(row * width + column, source.load(column, k.lanes, count), count)
-        with k.when(~valid):
-            status.store(0, k.var(1))
-            status.store(1, given)
+        with k.when(~valid):  # noqa: SIM117
+            with k.when(k.is_first_to_raise(status)):
+                status.store(1, given)
 
 
 @dataclass(frozen=True)

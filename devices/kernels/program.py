@@ -9,6 +9,7 @@ from flowengine.devices.device import Constants, Program, Store
 from flowengine.devices.kernels.kernel import Call, Place, Signature
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import STATUS, Lowering
+from flowengine.devices.kernels.tiles import Tiler
 from flowengine.ops.graph import Value, Workload, constants_in
 from flowengine.ops.movement import Concat, Gather, Slice, index_problem
 from flowengine.ops.sizes import Dim, Sizes, evaluate
@@ -76,7 +77,7 @@ class CallList:
     ) -> Iterator[Launch]:
         def pointer(place: Place) -> tuple[Buffer | int, int]:
             owner = place.value.storage
-            skip = evaluate(place.offset, sizes) * place.value.dtype.itemsize
+            skip = evaluate(place.offset, sizes) * place.value.type.stored.itemsize
             buffer, offset = (
                 Location(STATUS_BUFFER)
                 if owner is STATUS
@@ -113,8 +114,10 @@ class KernelProgram(Program):
 class LoweredModel:
     """All of a model's segments on one device, with what they share."""
 
-    def __init__(self, segments: Sequence[Sequence[Workload]], target: Target) -> None:
-        self._lowering = Lowering(target)
+    def __init__(
+        self, segments: Sequence[Sequence[Workload]], target: Target, tiler: Tiler
+    ) -> None:
+        self._lowering = Lowering(target, tiler)
         self.segments = [CallList(workloads, self._lowering, target) for workloads in segments]
         self.signatures = list(
             dict.fromkeys(s for calls in self.segments for s in calls.signatures)

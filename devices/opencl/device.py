@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +23,13 @@ from flowengine.devices.kernels.program import (
     Launch,
     LoweredModel,
 )
+from flowengine.devices.kernels.tiles import Product, Tile, Tiler
 from flowengine.devices.opencl import platforms
+from flowengine.devices.opencl.compiler import Compiler
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.platforms import driver_errors
-from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
+from flowengine.devices.opencl.tiling import Tiling
+from flowengine.devices.opencl.tunings import Tunings
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import INT64
@@ -33,12 +39,24 @@ _GPU_GROUP = 64
 _GROUPS_PER_CORE = 16  # on a CPU, where each group is one work-item with many items
 
 
+class _Kernel(NamedTuple):
+    native: cl.Kernel
+    group: int
+
+
 class _Dispatch(NamedTuple):
-    kernel: cl.Kernel
+    kernel: _Kernel
     buffers: list[Buffer | int]
     words: bytes
     work_items: int
-    group: int
+
+
+class GroupTooLargeError(DeviceError):
+    """A kernel needs so many registers that a compute unit cannot hold its whole group."""
+
+    def __init__(self, device: str, group: int, limit: int) -> None:
+        super().__init__(f"{device}: a kernel needs groups of {group}, but may have only {limit}")
+        self.limit = limit
 
 
 class OpenClDevice(Device):
@@ -46,81 +64,90 @@ class OpenClDevice(Device):
 
     memory: OpenClMemory
 
-    def __init__(self, name: str, discrete: bool) -> None:
+    def __init__(self, name: str, cache_dir: Path, discrete: bool) -> None:
         devices = platforms.list_devices()
         if name not in devices:
             raise DeviceError(f"there is no device {name!r}: found only {', '.join(devices)}")
         self._device = devices[name]
         with driver_errors(name):
-            self._context = cl.Context([self._device])
-            self._target = platforms.target_for(self._context)
-            self._compute = cl.CommandQueue(self._context)
-            memory = OpenClMemory(name, self._context, discrete)
-        super().__init__(name, platforms.describe(self._device), 1, memory)
+            context = cl.Context([self._device])
+            self.tiling = platforms.tiling_for(context)
+            self.tunings = Tunings(cache_dir / "opencl", platforms.identify(self._device))
+            self._compiler = Compiler(context, self.tiling.target, cache_dir / "opencl")
+            self._compute = cl.CommandQueue(context)
+            memory = OpenClMemory(name, context, discrete)
+            super().__init__(name, platforms.describe(self._device), 1, memory)
 
     def refusal(self, workload: Workload) -> str | None:
-        return lowering.refusal(workload, self._target)
+        return lowering.refusal(workload, self.tiling.target)
 
     def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> list[Program]:
-        model = LoweredModel(segments, self._target)
+        tiling = self.tiling
+        while True:
+            try:
+                return self.compile_with(partial(self._tiles, tiling), segments, store)
+            except GroupTooLargeError as error:  # only a built kernel knows its own limit
+                tiling = replace(tiling, max_group=error.limit)
+
+    def compile_with(
+        self, tiler: Tiler, segments: Sequence[Sequence[Workload]], store: Store
+    ) -> list[Program]:
+        model = LoweredModel(segments, self.tiling.target, tiler)
+        with driver_errors(self.name):
+            built = self._compiler.build(model.signatures)
+            kernels = {s: _Kernel(native, self._group(s, native)) for s, native in built.items()}
         constants = model.store_constants(store)
-        kernels = self._build(model.signatures)
         return [_Program(calls, kernels, constants, self) for calls in model.segments]
 
-    def dispatch(self, kernel: cl.Kernel, launch: Launch) -> _Dispatch:
+    def dispatch(self, kernel: _Kernel, launch: Launch) -> _Dispatch:
         """Spreads a launch's items over work-items."""
-        if self._target != platforms.GPU_TARGET:
-            group = 1
-            share = math.ceil(launch.items / (_GROUPS_PER_CORE * self._device.max_compute_units))
-        else:
-            limit = kernel.get_work_group_info(
-                cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device
-            )
-            group, share = min(_GPU_GROUP, limit), 1
+        share = 1
+        if self.tiling.kind == "cpu" and kernel.group == 1:
+            share = math.ceil(launch.items / (_GROUPS_PER_CORE * self.tiling.units))
         offsets = [offset for _, offset in launch.pointers]
         words = np.array([launch.items, share, *offsets, *launch.arguments], INT64).tobytes()
-        work_items = math.ceil(launch.items / (share * group)) * group
-        return _Dispatch(
-            kernel, [buffer for buffer, _ in launch.pointers], words, work_items, group
-        )
+        work_items = math.ceil(launch.items / (share * kernel.group)) * kernel.group
+        return _Dispatch(kernel, [buffer for buffer, _ in launch.pointers], words, work_items)
 
     def run(
         self, dispatches: Sequence[_Dispatch], buffers: Buffers, cancellation: Cancellation
     ) -> None:
+        events = []
         with driver_errors(self.name):
             try:
-                last = None
-                for kernel, operands, words, work_items, group in dispatches:
+                for (kernel, group), operands, words, work_items in dispatches:
                     cancellation.check()
                     for position, operand in enumerate(operands):
                         buffer = operand if isinstance(operand, Buffer) else buffers[operand]
                         kernel.set_arg(position, self.memory.native(buffer))
                     kernel.set_arg(len(operands), words)
-                    last = cl.enqueue_nd_range_kernel(
-                        self._compute, kernel, (work_items,), (group,)
-                    )
-                if last is not None:
-                    last.wait()  # unlike finish(), this reports a command that failed
+                    sizes = (work_items,), (group,)
+                    events.append(cl.enqueue_nd_range_kernel(self._compute, kernel, *sizes))
             finally:
                 self._compute.finish()
+            if events:
+                cl.wait_for_events(events)  # unlike finish(), this reports a command that failed
         cancellation.check()
 
-    def _build(self, signatures: Sequence[Signature]) -> dict[Signature, cl.Kernel]:
-        """One program for them all, which builds many times faster than one each."""
-        if not signatures:
-            return {}
-        names = {s: f"{type(s.kernel).__name__}{number}" for number, s in enumerate(signatures)}
-        source = "\n\n".join(print_kernel(s, self._target, name) for s, name in names.items())
-        with driver_errors(self.name):
-            program = cl.Program(self._context, PREAMBLE + source).build(["-cl-std=CL1.2", "-w"])
-            return {signature: cl.Kernel(program, name) for signature, name in names.items()}
+    def _tiles(self, tiling: Tiling, product: Product) -> list[Tile]:
+        winner = self.tunings.tiles.get(str(product))
+        tuned = [t for t in tiling.candidates(product) if str(t) == winner] if winner else []
+        return tuned + tiling.defaults(product)
+
+    def _group(self, signature: Signature, kernel: cl.Kernel) -> int:
+        needed = signature.kernel.group
+        own = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        limit = min(own, self.tiling.max_group)
+        if needed > limit:
+            raise GroupTooLargeError(self.name, needed, limit)
+        return needed if needed > 1 or self.tiling.kind == "cpu" else min(_GPU_GROUP, limit)
 
 
 class _Program(KernelProgram):
     def __init__(
         self,
         calls: CallList,
-        kernels: Mapping[Signature, cl.Kernel],
+        kernels: Mapping[Signature, _Kernel],
         constants: Constants,
         device: OpenClDevice,
     ) -> None:

@@ -69,11 +69,13 @@ class OpenClMemory(Memory):
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
         (first, start), (second, other_start) = _root(a.buffer.native), _root(b.buffer.native)
         end = min(start + a.nbytes, other_start + b.nbytes)
-        return bool(first == second and max(start, other_start) < end)
+        return bool(first.int_ptr == second.int_ptr and max(start, other_start) < end)
 
     def export(self, data: Data) -> Any:
         import pyopencl.array  # it takes longer to import than the rest of pyopencl
 
+        if isinstance(data, np.ndarray) and not data.flags.writeable:
+            raise HandleError("this memory is read-only, and a pyopencl array cannot be")
         with driver_errors(self.name):
             native = self.native(Buffer.of(data)) if data.nbytes else None
             return pyopencl.array.Array(self._callers, data.shape, data.dtype, data=native)
@@ -92,6 +94,8 @@ class OpenClMemory(Memory):
             array.finish()
             if not self.isolation and (host := getattr(native, "hostbuf", None)) is not None:
                 return np.ndarray(array.shape, array.dtype, host, array.offset)
+            if _root(native)[0].flags & cl.mem_flags.USE_HOST_PTR:
+                raise HandleError("it is in host memory that a handle could not keep alive")
             if native.flags & (_READ_ONLY | cl.mem_flags.WRITE_ONLY):
                 raise HandleError("kernels may not both read and write it")
             if array.offset:
@@ -128,6 +132,6 @@ class OpenClMemory(Memory):
         return bool(odd[0] == 22)
 
 
-def _root(native: Any) -> tuple[int, int]:
+def _root(native: Any) -> tuple[Any, int]:
     """The buffer that a buffer is, or is a part of, and where in that it starts."""
-    return (native.associated_memobject or native).int_ptr, native.offset
+    return native.associated_memobject or native, native.offset

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import pyopencl as cl
 
 from flowengine.devices.errors import DeviceError, OutOfMemoryError
 from flowengine.devices.kernels.language import Target
+from flowengine.devices.opencl.tiling import Kind, Tiling
+from flowengine.ops.types import NARROW_DTYPES
 
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's OpenCL driver, or PoCL to run OpenCL on the "
@@ -15,7 +18,7 @@ _NO_DRIVER = (
 
 # A GPU thread gets one short vector of a row, so that neighbouring threads read neighbouring
 # memory, and a tile small enough for many threads to be resident.
-GPU_TARGET = Target(lanes=4, registers=20, span=4, cache_bytes=0)
+GPU_TARGET = Target(lanes=4, registers=20, span=4, cache_bytes=0, narrow_dtypes=NARROW_DTYPES)
 
 # On a CPU that is newer than its compiler, PoCL reports vectors wider than it can compile, and
 # aborts the process when one reaches a built-in function. So the compiler itself is asked.
@@ -38,6 +41,10 @@ def is_cpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.CPU)
 
 
+def is_pocl(device: cl.Device) -> bool:
+    return device.platform.name == "Portable Computing Language"
+
+
 def list_devices() -> dict[str, cl.Device]:
     """Every device by its name in flowengine, GPUs first. Raises DeviceError if there is none."""
     found: list[cl.Device] = []
@@ -56,13 +63,28 @@ def describe(device: cl.Device) -> str:
     return f"{device.name.strip()} ({kind}, {device.platform.name} {device.driver_version})"
 
 
-def target_for(context: cl.Context) -> Target:
+def identify(device: cl.Device) -> str:
+    """All that compiled code and measurements depend on."""
+    return f"{describe(device)}, {device.version}, {device.max_compute_units} units"
+
+
+def kind_of(device: cl.Device) -> Kind:
+    if is_cpu(device) and not is_gpu(device):
+        return "cpu"
+    has_fast_local_memory = device.local_mem_type == cl.device_local_mem_type.LOCAL
+    return "discrete" if has_fast_local_memory and not device.host_unified_memory else "integrated"
+
+
+def tiling_for(context: cl.Context) -> Tiling:
     [device] = context.devices
-    if not is_cpu(device):
-        return GPU_TARGET
-    probe = cl.Program(context, _WIDTH_PROBE).build()
-    compiled_for = int(probe.kernel_names.removeprefix("lanes_"))
-    return Target.for_cpu(max(4, min(device.native_vector_width_float, compiled_for)))
+    kind, target = kind_of(device), GPU_TARGET
+    if kind == "cpu":
+        probe = cl.Program(context, _WIDTH_PROBE).build()
+        compiled_for = int(probe.kernel_names.removeprefix("lanes_"))
+        lanes = max(4, min(device.native_vector_width_float, compiled_for))
+        target = replace(Target.for_cpu(lanes), narrow_dtypes=NARROW_DTYPES)
+    max_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
+    return Tiling(kind, target, device.max_compute_units, max_group, device.local_mem_size)
 
 
 @contextmanager

@@ -1,20 +1,24 @@
 """Prints the kernel language as OpenCL C.
 
 A bool is an int, as C's comparisons give it: 1 for true in a scalar, and -1 in a vector's lane.
+A float16 is a ushort of its bits, so that no device needs `cl_khr_fp16`.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
-from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import BYTE, Builder, Pointer, Target, Var
-from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
+import numpy as np
 
-_TYPES = {FLOAT32: "float", INT32: "int", INT64: "long", BYTE: "uchar", BOOL: "int"}
-_MASKS = {BYTE: "char", INT64: "long"}  # a mask is as wide as what it compares or selects
+from flowengine.devices.kernels.kernel import Signature
+from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_OTHERS = {FLOAT32: "float", FLOAT16: "ushort", BOOL: "int"}
 _SPELLINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -24,6 +28,8 @@ _SPELLINGS = {
     "quotient": "(ulong){} / (ulong){}",
     "remainder": "(ulong){} % (ulong){}",
     "shift_left": "{} << {}",
+    "shift_right": "{} >> {}",
+    "xor": "{} ^ {}",
     "and": "{} & {}",
     "or": "{} | {}",
     "not": "!{}",
@@ -41,8 +47,9 @@ _SPELLINGS = {
     "pow": "pow({}, {})",
 }
 
-# On x86, PoCL cannot always inline vload, vstore and convert, and a call in the inner loop makes
-# GEMM five times slower. Clang's own forms need no call. Everywhere else the standard ones serve.
+# On x86, PoCL cannot always inline vload, vstore, convert and their forms for halves, and a call in
+# the inner loop makes GEMM five times slower. Clang's own forms need no call. Everywhere else the
+# standard ones serve.
 PREAMBLE = """
 #if defined(__clang__) && defined(__SSE2__)
 #define UNALIGNED(space, type, n) \\
@@ -55,19 +62,39 @@ PREAMBLE = """
 #define STORE(space, type, n, p, v) vstore##n(v, 0, p)
 #define CONVERT(type, n, v) convert_##type##n(v)
 #endif
+
+#if defined(__clang__) && defined(__F16C__)
+#define EIGHT(name, from, to, call) \\
+  INLINE to##8 name##8(from##8 v) { return as_##to##8(call); } \\
+  INLINE to name##1(from v) { return name##8((from##8)(v)).s0; } \\
+  INLINE to##4 name##4(from##4 v) { return name##8((from##8)(v, v)).lo; } \\
+  INLINE to##16 name##16(from##16 v) { return (to##16)(name##8(v.lo), name##8(v.hi)); }
+#define INLINE static inline __attribute__((always_inline))
+EIGHT(from_half, ushort, float, __builtin_ia32_vcvtph2ps256(as_short8(v)))
+EIGHT(to_half, float, ushort, __builtin_ia32_vcvtps2ph256(v, 0))
+#else
+#define HALVES(lanes, n) \\
+  float##n from_half##lanes(ushort##n v) { return vload_half##n(0, (private half *)&v); } \\
+  ushort##n to_half##lanes(float##n v) { \\
+    ushort##n h; vstore_half##n##_rte(v, 0, (private half *)&h); return h; }
+HALVES(1, ) HALVES(4, 4) HALVES(8, 8) HALVES(16, 16)
+#endif
 """
-
-
-def _space(pointer: Pointer) -> str:
-    return "private" if pointer.private else "global"
+_ALIGNED = "__attribute__((aligned(64)))"
 
 
 def _vector_at(pointer: Pointer, lanes: int) -> str:
-    return f"{_space(pointer)}, {_TYPES[pointer.stored]}, {lanes}, {pointer.text}"
+    return f"{pointer.space}, {_type(pointer.stored)}, {lanes}, {pointer.text}"
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
-    return _TYPES[dtype] + (str(lanes) if lanes > 1 else "")
+    scalar = _OTHERS.get(dtype) or "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
+    return scalar + (str(lanes) if lanes > 1 else "")
+
+
+def _mask_type(dtype: DType) -> str:
+    """A vector's mask is as wide as what it compares or selects."""
+    return "int" if dtype == BOOL else _INTEGERS[dtype.itemsize]
 
 
 class OpenClPrinter(Builder):
@@ -82,11 +109,10 @@ class OpenClPrinter(Builder):
         self._line(f"{_type(dtype, lanes)} {name} = {expression};")
         return Var(self, name, dtype, lanes)
 
-    def let_pointer(self, expression: str, dtype: DType, private: bool = False) -> Pointer:
-        pointer = Pointer(self, self._name(), dtype, private)
-        kind = f"{_space(pointer)} {_type(pointer.stored)} *"
-        self._line(f"{kind}{pointer.text} = ({kind})({expression});")
-        return pointer
+    def let_pointer(self, expression: str, like: Pointer) -> Pointer:
+        name, kind = self._name(), f"{like.space} {_type(like.stored)} *"
+        self._line(f"{kind}{name} = ({kind})({expression});")
+        return replace(like, text=name)
 
     def when(self, condition: Var) -> AbstractContextManager[None]:
         return self._block(f"if ({condition.text})")
@@ -98,24 +124,48 @@ class OpenClPrinter(Builder):
         self._line("break;")
 
     def array(self, dtype: DType, length: int) -> Pointer:
-        pointer = Pointer(self, self._name(), dtype, private=True)
-        self._line(
-            f"{_type(pointer.stored)} {pointer.text}[{length}] __attribute__((aligned(64)));"
+        pointer = Pointer(self, self._name(), dtype, space="private")
+        self._line(f"{_type(pointer.stored)} {pointer.text}[{length}] {_ALIGNED};")
+        return pointer
+
+    def local_array(self, dtype: DType, length: int) -> Pointer:
+        pointer = Pointer(self, self._name(), dtype, space="local")
+        # It must be declared in the kernel's outermost block.
+        self.lines.insert(
+            0, f"  local {_type(pointer.stored)} {pointer.text}[{length}] {_ALIGNED};"
         )
         return pointer
 
+    def barrier(self) -> None:
+        self._line("barrier(CLK_LOCAL_MEM_FENCE);")
+
+    def is_first_to_raise(self, flag: Pointer) -> Var:
+        return self.let(f"atomic_xchg((volatile global int *){flag.text}, 1)", INT32).equals(0)
+
+    def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
+        for shift in (0, 8, 16, 24):
+            a = self.apply("shift_right", unsigned, shift) & 255
+            total = total + a * self.apply("shift_right", signed << (24 - shift), 24)
+        return total
+
     def convert(self, value: Var, dtype: DType) -> Var:
-        if value.lanes == 1:
-            return self.let(f"convert_{_TYPES[dtype]}({value.text})", dtype)
-        return self.let(
-            f"CONVERT({_TYPES[dtype]}, {value.lanes}, {value.text})", dtype, value.lanes
-        )
+        lanes, scalar = value.lanes, _type(dtype)
+        if value.dtype == FLOAT16:
+            return self.let(f"from_half{lanes}({value.text})", dtype, lanes)
+        if dtype == FLOAT16:
+            return self.let(f"to_half{lanes}({value.text})", dtype, lanes)
+        if lanes == 1:
+            return self.let(f"({scalar}){value.text}", dtype)
+        return self.let(f"CONVERT({scalar}, {lanes}, {value.text})", dtype, lanes)
 
     def reinterpret(self, value: Var, dtype: DType) -> Var:
-        return self.let(f"as_{_type(dtype, value.lanes)}({value.text})", dtype, value.lanes)
+        lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
+        return self.let(f"as_{_type(dtype, lanes)}({value.text})", dtype, lanes)
 
     def print_literal(self, value: Any, dtype: DType) -> Var:
-        if dtype != FLOAT32:
+        if dtype == FLOAT16:
+            text = str(np.float16(value).view(np.uint16))
+        elif dtype != FLOAT32:
             text = "LONG_MIN" if int(value) == -(2**63) else f"{int(value)}L"
         elif math.isfinite(value):
             text = f"{float(value).hex()}f"
@@ -133,14 +183,14 @@ class OpenClPrinter(Builder):
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         lanes = operands[0].lanes
         expression = _SPELLINGS[name].format(*(operand.text for operand in operands))
-        if dtype == BOOL and lanes > 1 and operands[0].dtype in _MASKS:
+        if dtype == BOOL and lanes > 1 and _mask_type(operands[0].dtype) != "int":
             expression = f"CONVERT(int, {lanes}, {expression})"
         return self.let(expression, dtype, lanes)
 
     def print_select(self, condition: Var, chosen: Var, otherwise: Var) -> Var:
         mask = condition.text
-        if condition.lanes > 1 and chosen.dtype in _MASKS:
-            mask = f"CONVERT({_MASKS[chosen.dtype]}, {condition.lanes}, {mask})"
+        if condition.lanes > 1 and _mask_type(chosen.dtype) != "int":
+            mask = f"CONVERT({_mask_type(chosen.dtype)}, {condition.lanes}, {mask})"
         return self.let(f"{mask} ? {chosen.text} : {otherwise.text}", chosen.dtype, chosen.lanes)
 
     def print_variable(self, dtype: DType, lanes: int) -> Var:
@@ -155,7 +205,7 @@ class OpenClPrinter(Builder):
         self._line(f"{variable.text} = {value.text};")
 
     def print_offset(self, pointer: Pointer, elements: Var) -> Pointer:
-        return self.let_pointer(f"{pointer.text} + {elements.text}", pointer.dtype, pointer.private)
+        return self.let_pointer(f"{pointer.text} + {elements.text}", pointer)
 
     def print_load(self, pointer: Pointer, lanes: int) -> Var:
         text = f"*{pointer.text}" if lanes == 1 else f"LOAD({_vector_at(pointer, lanes)})"
@@ -208,16 +258,19 @@ def print_kernel(signature: Signature, target: Target, name: str) -> str:
         k.let(f"words.at[{n}]") for n in range(2 + count + signature.argument_count)
     )
     pointers = [
-        k.let_pointer(f"buffer{number} + {words[number].text}", dtype)
-        for number, dtype in enumerate(signature.dtypes)
+        k.let_pointer(f"buffer{number} + {words[number].text}", Pointer(k, "", *element))
+        for number, element in enumerate(zip(signature.dtypes, signature.halved, strict=True))
     ]
-    first = k.let("get_global_id(0)") * share
-    signature.emit(k, pointers, words[count:], (first, k.minimum(first + share, items)))
+    group, own = signature.kernel.group, k.let("get_global_id(0)")
+    # The items of a group are all real, and must all reach each barrier.
+    loop = [own] if group > 1 else k.range(own * share, k.minimum((own + 1) * share, items))
+    signature.emit(k, pointers, words[count:], loop)
+    required = f"__attribute__((reqd_work_group_size({group}, 1, 1))) " if group > 1 else ""
     buffers = "".join(f"global char *buffer{number}, " for number in range(count))
     return "\n".join(
         [
             f"typedef struct {{ long at[{2 + len(words)}]; }} {name}_words;",
-            f"kernel void {name}({buffers}{name}_words words) {{",
+            f"{required}kernel void {name}({buffers}{name}_words words) {{",
             *k.lines,
             "}",
         ]

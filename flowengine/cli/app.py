@@ -45,6 +45,9 @@ Devices = Annotated[
     typer.Option(metavar="cpu,opencl", help="In order of preference. Default: cpu and each GPU."),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="On cpu. Default: one for each core.")]
+Precision = Annotated[
+    str, typer.Option(metavar="exact|fp16", help="fp16 stores weights and activations as float16.")
+]
 
 
 @app.command()
@@ -58,6 +61,7 @@ def run(
     seed: Seed = 0,
     devices: Devices = None,
     threads: Threads = None,
+    precision: Precision = "exact",
     mean: Annotated[
         str | None, typer.Option(metavar="M[,M,M]", help="Subtracted from pixels of 0 to 255.")
     ] = None,
@@ -72,7 +76,7 @@ def run(
     normalisation = pictures.Normalisation.parse(mean, std)
     names = None if labels is None else pictures.read_labels(labels)
     with _engine(devices, threads) as engine:
-        model = engine.load(path)
+        model = engine.load(path, precision=precision)
         arrays = _inputs(model, inputs, shapes, seed, normalisation)
         outputs = model.run(arrays)
         _say_placement(model, arrays)
@@ -93,12 +97,13 @@ def bench(
     seed: Seed = 0,
     devices: Devices = None,
     threads: Threads = None,
+    precision: Precision = "exact",
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure each figure.")] = 2.0,
 ) -> None:
     """Measure a model's latency, and its throughput as a stream."""
     with _engine(devices, threads) as engine:
         start = time.perf_counter()
-        model = engine.load(path)
+        model = engine.load(path, precision=precision)
         loaded = time.perf_counter() - start
         arrays = _inputs(model, inputs, shapes, seed, pictures.Normalisation())
         first = _time(model, arrays)
@@ -120,6 +125,24 @@ def bench(
         _say(
             f"Throughput: {count / (time.perf_counter() - start):.1f} requests/s ({count} streamed)"
         )
+
+
+@app.command()
+def tune(
+    path: ModelPath,
+    shapes: Shapes = None,
+    devices: Annotated[
+        str, typer.Option(metavar="opencl,opencl:1", help="The OpenCL devices to tune.")
+    ] = "opencl",
+    precision: Precision = "exact",
+    candidates: Annotated[int, typer.Option(min=1, help="Tiles to try for each product.")] = 16,
+) -> None:
+    """Search for the fastest tiles for a model's products and convolutions, and store them."""
+    from flowengine.cli.tuning import tune_model
+
+    for name in devices.split(","):
+        for line in tune_model(path, name.strip(), shapes or (), precision, candidates):
+            _say(line)
 
 
 @app.command("devices")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,10 +71,14 @@ class Term:
         return Term(self.recorder, self.recorder.call(function, positions))
 
 
-def trace(function: Callable[..., Term], *values: Value, quant: Quant | None = None) -> Value:
-    """Applies a function of terms to the values' elements as they are stored."""
+def record(function: Callable[..., Term], values: Sequence[Value]) -> Elementwise:
+    """The op that applies a function of terms to the values' elements as they are stored."""
     recorder = Recorder([value.dtype for value in values])
     result = function(*(Term(recorder, position) for position in range(len(values))))
     if result.position != len(recorder.formula().dtypes) - 1:  # a formula's result is its last step
         recorder.call("cast", [result.position], result.dtype)
-    return values[0].graph.emit(Elementwise(recorder.formula()), *values, quant=quant)
+    return Elementwise(recorder.formula())
+
+
+def trace(function: Callable[..., Term], *values: Value, quant: Quant | None = None) -> Value:
+    return values[0].graph.emit(record(function, values), *values, quant=quant)

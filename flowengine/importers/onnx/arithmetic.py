@@ -134,10 +134,14 @@ def gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
 
 @converts("MatMul")
 def matmul(node: Node, a: Value, b: Value) -> Value:
+    return multiply_matrices(node, MatMul(None), a, b)
+
+
+def multiply_matrices(node: Node, op: MatMul, a: Value, b: Value) -> Value:
     """A vector takes part as a matrix of one row or column, and that axis is dropped again."""
     left = node.reshape(a, (1, *a.dims), "row") if a.type.rank == 1 else a
     right = node.reshape(b, (*b.dims, 1), "column") if b.type.rank == 1 else b
-    y = node.add(MatMul(None), left, right)
+    y = node.add(op, left, right)
     rows = y.dims[-2:-1] if left is a else ()
     columns = y.dims[-1:] if right is b else ()
     return node.reshape(y, y.dims[:-2] + rows + columns, "squeeze")

@@ -71,15 +71,29 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
+    window = convolution_window(x, weights, kernel_shape, strides, dilations, pads, auto_pad)
+    bias = bias or node.constant(np.zeros(evaluate(weights.dims[0], {})), weights.dtype)
+    return convolve(node, Conv(None, window, group), x, weights, bias)
+
+
+def convolution_window(
+    x: Value,
+    weights: Value,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    auto_pad: str,
+) -> Window:
     if not weights.type.is_static:
         raise UnsupportedError("weights whose shape varies are not supported")
     require(weights.type.rank == x.type.rank, f"weights {weights.type} do not fit {x.type}")
-    window = _window(
-        x, kernel_shape or weights.type.shape_at({})[2:], strides, dilations, pads, auto_pad
-    )
-    bias = bias or node.constant(np.zeros(evaluate(weights.dims[0], {})), weights.dtype)
+    return _window(x, kernel or weights.type.shape_at({})[2:], strides, dilations, pads, auto_pad)
+
+
+def convolve(node: Node, op: Conv, x: Value, weights: Value, bias: Value) -> Value:
     weights = node.transpose(weights, axis_last(weights.type.rank, 1), "weights")
-    return _along_axis(node, Conv(None, window, group), 1, x, weights, bias)
+    return _along_axis(node, op, 1, x, weights, bias)
 
 
 @converts("MaxPool")

@@ -12,6 +12,7 @@ import numpy as np
 
 from flowengine.importers.operands import SourceNode
 from flowengine.layers.graph import Value
+from flowengine.layers.terms import Term, record
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula
 from flowengine.ops.movement import Reshape, Transpose
@@ -48,6 +49,10 @@ class Node(SourceNode):
         dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
         values = [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
         return self.add(Elementwise(Formula.of(function, [v.dtype for v in values])), *values)
+
+    def trace(self, function: Callable[..., Term], *values: Value) -> Value:
+        """Applies a function of terms."""
+        return self.add(record(function, values), *values)
 
     def cast(self, x: Value, dtype: DType) -> Value:
         if x.dtype == dtype:

@@ -1,6 +1,7 @@
 """Walks an ONNX model, and hands each node to its converter."""
 
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto
 
-from flowengine.importers.onnx.node import CONVERTERS, Node
+from flowengine.importers.onnx.node import CONVERTERS, Converter, Node
 from flowengine.importers.onnx.protos import array_of, attribute_value, input_type
 from flowengine.importers.operands import unsupported_operators
 from flowengine.layers.graph import Graph, Value
@@ -78,11 +79,13 @@ class _Reader:
 
     def _convert(self, proto: NodeProto) -> None:
         attributes = {a.name: attribute_value(a, self._folder) for a in proto.attribute}
-        converter = CONVERTERS[proto.op_type]
+        converter = CONVERTERS[_operator(proto)]
         parameters = inspect.signature(converter).parameters
         if unknown := [name for name in attributes if name not in parameters]:
             raise UnsupportedError(f"attribute {unknown[0]!r} is not supported")
-        if proto.op_type != "Constant":  # the checker would copy its tensor, and has nothing to add
+        if proto.domain not in _DEFAULT_DOMAINS:  # the checker does not know it
+            _require_inputs(proto, converter)
+        elif proto.op_type != "Constant":  # the checker would only copy its tensor
             try:
                 onnx.checker.check_node(proto, self._checker)
             except onnx.checker.ValidationError as error:
@@ -112,6 +115,21 @@ def _name(node: NodeProto) -> str:
     return str(node.name or next(iter(node.output), node.op_type))
 
 
+def _operator(node: NodeProto) -> str:
+    return str(node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}")
+
+
+def _require_inputs(node: NodeProto, converter: Converter) -> None:
+    """An input may be left out only if the converter takes None for it."""
+    _, *parameters = inspect.signature(converter).parameters.values()
+    positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    for name, parameter in itertools.zip_longest(node.input, positional):
+        if parameter is None:
+            raise ModelError(f"it takes at most {len(positional)} inputs")
+        if not name and parameter.annotation is Value:
+            raise ModelError(f"input {parameter.name!r} is missing")
+
+
 def _opset(model: ModelProto) -> int:
     versions = [int(o.version) for o in model.opset_import if o.domain in _DEFAULT_DOMAINS]
     if not versions:
@@ -127,10 +145,8 @@ def _opset(model: ModelProto) -> int:
 def _require_converters(nodes: Sequence[NodeProto]) -> None:
     missing = defaultdict(list)
     for node in nodes:
-        if node.domain not in _DEFAULT_DOMAINS:
-            missing[f"{node.domain}.{node.op_type}"].append(_name(node))
-        elif node.op_type not in CONVERTERS:
-            missing[str(node.op_type)].append(_name(node))
+        if _operator(node) not in CONVERTERS:
+            missing[_operator(node)].append(_name(node))
     if missing:
         raise unsupported_operators(missing)
 

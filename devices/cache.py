@@ -1,0 +1,58 @@
+"""Compiled code on disk. Loading a damaged entry could kill the process, so each has a checksum."""
+
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from flowengine import ops
+
+_CHECKSUM_BYTES = 32
+
+
+class CodeCache:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def get(self, key: str) -> bytes | None:
+        """The entry, unless it is missing or damaged."""
+        try:
+            entry = (self._folder / key).read_bytes()
+        except OSError:
+            return None
+        checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        return code if checksum == _checksum(key, code) else None
+
+    def put(self, key: str, code: bytes) -> None:
+        try:
+            write_atomically(self._folder / key, _checksum(key, code) + code)
+        except OSError as error:
+            problem = f"cannot write to the kernel cache {os.fspath(self._folder)!r}"
+            warnings.warn(
+                f"{problem} ({error.strerror}): kernels will be compiled again", stacklevel=1
+            )
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Other processes may be reading."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        partial = Path(staging, path.name)
+        partial.write_bytes(data)
+        partial.replace(path)
+
+
+@functools.cache
+def emitter_version(device: str) -> str:
+    """Changes whenever the source of anything that emits the device's kernels does."""
+    digest, here = hashlib.sha256(), Path(__file__).parent
+    for folder in (here / device, here / "kernels", Path(ops.__file__).parent):
+        for path in sorted(folder.glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()

@@ -1,0 +1,109 @@
+"""How a matrix product is cut into tiles, and the tiles that suit a CPU core."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from flowengine.devices.kernels.language import Target
+from flowengine.ops.sizes import Dim, Dims, known_divisor
+from flowengine.ops.types import DType, format_shape, is_byte
+
+_MAX_HEIGHT = 8  # each row of a tile holds a pointer in a general register
+_MAX_VECTORS = 4
+_BUSY_ACCUMULATORS = 8  # with fewer, a multiply-add waits for the one before
+_LOAD_COST = 0.25  # relative to a multiply-add
+_TYPICAL_EXTENT = 128  # stands in for an extent about which too little is known
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One work item keeps `height` rows of `vectors` vectors in registers.
+
+    A `group` of items, so many down and so many across, covers a block of the result. With
+    `staging`, they load that many steps of the depth into local memory together.
+    """
+
+    height: int
+    vectors: int
+    lanes: int
+    group: tuple[int, int] = (1, 1)
+    staging: int = 0
+
+    @property
+    def members(self) -> int:
+        return self.group[0] * self.group[1]
+
+    @property
+    def rows(self) -> int:
+        """Of the group's block."""
+        return self.height * self.group[0]
+
+    @property
+    def width(self) -> int:
+        """Of the group's block, and so of a panel of B."""
+        return self.vectors * self.lanes * self.group[1]
+
+    @property
+    def columns(self) -> range:
+        """Where an item's vectors start. They alternate with its neighbours', to coalesce loads."""
+        return range(0, self.width, self.lanes * self.group[1])
+
+    def __str__(self) -> str:
+        group = f" in groups of {self.group[0]}x{self.group[1]}" if self.members > 1 else ""
+        staging = f", staging {self.staging}" if self.staging else ""
+        return f"{self.height}x{self.vectors}x{self.lanes}{group}{staging}"
+
+
+@dataclass(frozen=True)
+class Product:
+    """All that the choice of a tile may depend on."""
+
+    dtype: DType  # in which B is stored
+    batch: Dim
+    rows: Dim
+    depth: Dims  # a convolution's taps, then the contiguous run
+    columns: Dim
+    sums_rows: bool = False  # whether each row needs one more accumulator
+
+    def blocks(self, tile: Tile) -> int:
+        """Roughly how many groups it takes."""
+        down = math.ceil(estimate(self.rows) / tile.rows)
+        across = math.ceil(estimate(self.columns) / tile.width)
+        return known_divisor(self.batch) * down * across
+
+    def __str__(self) -> str:
+        extents = format_shape((self.batch, self.rows, self.columns))
+        return f"{self.dtype}{'+' * self.sums_rows}{extents} over {format_shape(self.depth)}"
+
+
+# The tiles that can compute a product, best first.
+Tiler: TypeAlias = Callable[[Product], Iterable[Tile]]
+
+
+def core_tiles(target: Target, product: Product, widths: Iterable[int] = ()) -> list[Tile]:
+    """Those that fit the registers, by the cycles they take, counting what hangs over the edge.
+
+    `widths` are lane counts to consider besides the target's own.
+    """
+    registers = target.registers
+    if is_byte(product.dtype):  # without a dot product, both operands are held in pieces
+        registers -= 1 if target.has_byte_dot else 5
+
+    def accumulators(tile: Tile) -> int:
+        return tile.height * (tile.vectors + product.sums_rows)
+
+    def cycles(tile: Tile) -> float:
+        loads = tile.height + tile.vectors
+        each = max(accumulators(tile), _BUSY_ACCUMULATORS) + _LOAD_COST * loads
+        return product.blocks(tile) * each
+
+    shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))
+    tiles = [Tile(*shape, n) for n, shape in itertools.product((target.lanes, *widths), shapes)]
+    return sorted((t for t in tiles if accumulators(t) + t.vectors < registers), key=cycles)
+
+
+def estimate(extent: Dim) -> int:
+    divisor = known_divisor(extent)
+    return divisor if isinstance(extent, int) or divisor >= _MAX_HEIGHT else _TYPICAL_EXTENT

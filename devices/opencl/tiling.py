@@ -1,0 +1,84 @@
+"""Which tiles an OpenCL device may use for a matrix product, and which it is likely to run best."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.staged_gemm import local_bytes
+from flowengine.devices.kernels.tiles import Product, Tile, core_tiles
+from flowengine.ops.types import is_byte
+
+Kind: TypeAlias = Literal["cpu", "integrated", "discrete"]
+
+# Mobile and integrated GPUs have few registers, and local memory that is no faster than the cache.
+_DIRECT = (
+    *(Tile(4, 1, 4, group) for group in ((8, 8), (16, 4), (4, 16), (32, 2))),
+    *(Tile(4, 2, 4, group) for group in ((8, 8), (16, 4))),
+    Tile(2, 1, 4, (4, 16)),
+    Tile(1, 1, 4, (1, 64)),
+    Tile(4, 1, 4, (4, 4)),
+    Tile(4, 1, 4),  # fits any device
+)
+_STAGED = (
+    Tile(8, 2, 4, (16, 16), 8),
+    Tile(8, 1, 4, (16, 16), 8),
+    *(Tile(4, 1, 4, group, 16) for group in ((16, 16), (16, 8), (32, 4), (8, 8))),
+    Tile(2, 1, 4, (8, 16), 16),
+)
+# No default, since they win only on some devices.
+_FOR_TUNING = (
+    Tile(8, 1, 4, (8, 8)),
+    Tile(8, 2, 4, (8, 8)),
+    Tile(4, 1, 8, (8, 8)),
+    Tile(2, 1, 16, (16, 4)),
+    Tile(8, 2, 4, (16, 16), 16),
+    Tile(8, 2, 4, (16, 8), 8),
+    Tile(8, 2, 4, (8, 8), 8),
+    Tile(4, 2, 4, (16, 16), 16),
+    Tile(4, 1, 4, (16, 16), 32),
+)
+GPU_TILES = _DIRECT + _STAGED + _FOR_TUNING
+
+_BUSY_ITEMS = 128  # with fewer resident, a compute unit waits for memory
+_GLOBAL_LOAD, _LOCAL_LOAD = 2.0, 0.5  # the cost of an element, relative to a multiply-add
+
+
+@dataclass(frozen=True)
+class Tiling:
+    kind: Kind
+    target: Target
+    units: int
+    max_group: int  # work items
+    local_memory: int  # bytes
+
+    def defaults(self, product: Product) -> list[Tile]:
+        """Best first."""
+        if self.kind == "cpu":
+            return core_tiles(self.target, product)
+        return self._ranked(product, _DIRECT + _STAGED * (self.kind == "discrete"))
+
+    def candidates(self, product: Product) -> list[Tile]:
+        """All that the device can run, the most promising first."""
+        if self.kind == "cpu":
+            narrower = [lanes for lanes in (8, 4) if lanes < self.target.lanes]
+            return core_tiles(self.target, product, narrower)
+        return self._ranked(product, GPU_TILES)
+
+    def _ranked(self, product: Product, tiles: tuple[Tile, ...]) -> list[Tile]:
+        def fits(tile: Tile) -> bool:
+            if tile.staging and is_byte(product.dtype):
+                return False
+            return tile.members <= self.max_group and local_bytes(tile) <= self.local_memory
+
+        def time(tile: Tile) -> float:
+            """Each unit runs its share of the groups, padded to whole subgroups."""
+            items = math.ceil(product.blocks(tile) / self.units) * max(tile.members, 32)
+            width = tile.vectors * tile.lanes
+            loading = _GLOBAL_LOAD * (tile.height + width)
+            if tile.staging:
+                shared = _GLOBAL_LOAD * (tile.rows + tile.width) / tile.members
+                loading = shared + _LOCAL_LOAD * (tile.height + width)
+            return max(items, _BUSY_ITEMS) * (tile.height * width + loading)
+
+        return sorted(filter(fits, tiles), key=lambda tile: (time(tile), -tile.members))

@@ -1,0 +1,52 @@
+"""The tiles that won a search, in one file for each device and driver."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from flowengine.devices.cache import write_atomically
+from flowengine.devices.errors import DeviceError
+
+_VERSION = 1  # raise it when old measurements no longer say anything about the kernels
+
+
+class Tunings:
+    """`tiles` maps products to tiles, both as text. Text that names no candidate is never used."""
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self._device = device
+        self.path = folder / f"tuning-{hashlib.sha256(device.encode()).hexdigest()[:16]}.json"
+        self.tiles = self._read()
+
+    def update(self, tiles: Mapping[str, str]) -> None:
+        """Keeps what the file has for other products, though another process wrote it."""
+        self.tiles = {**self._read(), **tiles}
+        contents = {"version": _VERSION, "device": self._device, "tiles": self.tiles}
+        try:
+            write_atomically(self.path, json.dumps(contents, indent=1).encode())
+        except OSError as error:
+            raise DeviceError(f"cannot write {str(self.path)!r}: {error.strerror}") from None
+
+    def _read(self) -> dict[str, str]:
+        try:
+            contents = json.loads(self.path.read_bytes())
+            if contents["version"] == _VERSION:
+                return dict(contents["tiles"])
+            problem = "is from another version"
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except OSError as error:
+            problem = f"cannot be read ({error.strerror})"
+        except (ValueError, KeyError, TypeError):
+            problem = "is damaged"
+        warnings.warn(
+            f"the tuning file {str(self.path)!r} {problem}, and starts afresh: "
+            "default tiles are used until `flowengine tune` runs again",
+            stacklevel=1,
+        )
+        with suppress(OSError):
+            self.path.unlink()
+        return {}

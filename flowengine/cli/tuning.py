@@ -1,0 +1,49 @@
+"""The `tune` command: its progress bar, and its report."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from flowengine.cli import files
+from flowengine.devices import discovery
+from flowengine.devices.opencl.device import OpenClDevice
+from flowengine.devices.opencl.tuner import tune
+from flowengine.inputs import sizes_of
+from flowengine.loading import LoadOptions, load_graph
+from flowengine.ops.errors import InputError
+
+
+def tune_model(
+    path: Path, name: str, shapes: Sequence[str], precision: str, candidates: int
+) -> Iterator[str]:
+    """Yields the lines of the report."""
+    name = discovery.canonical_name(name)
+    if not name.startswith("opencl"):
+        raise InputError(f"only OpenCL devices are tuned, not {name!r}")
+    with closing(OpenClDevice(name, discovery.default_cache_dir(), discrete=False)) as device:
+        options = LoadOptions("ordered", None, True, None, True, precision, None)
+        graph, _ = load_graph(path, options, [device])
+        types = {input_name: value.type for input_name, value in graph.inputs.items()}
+        arrays = files.seeded_inputs(types, shapes, seed=0)
+        sizes = sizes_of({input_name: array.shape for input_name, array in arrays.items()}, types)
+        yield f"Tuning {name}: {device.description}"
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*columns, console=Console(stderr=True)) as bar:
+            task = bar.add_task("Trying tiles", total=None)
+
+            def advance(done: int, total: int) -> None:
+                bar.update(task, completed=done, total=total)
+
+            findings = tune(device, graph.workloads, sizes, candidates, advance)
+
+    width = max((len(str(finding.product)) for finding in findings), default=0)
+    for finding in findings:
+        gain = f"{finding.speedup:.2f} times as fast as {finding.default}"
+        verdict = "the default" if finding.best == finding.default else gain
+        yield f"{finding.product!s:{width}}  {finding.best}: {verdict}"
+        for tile, reason in finding.rejected.items():
+            yield f"  rejected {tile}: {reason}"
+    yield f"Saved to {device.tunings.path}" if findings else "The model has no product to tune."
