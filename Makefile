@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gemm gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -23,6 +23,12 @@ lint: .venv/has-lint
 
 bench: .venv/has-bench .venv/has-pocl
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gemm: .venv/has-test .venv/has-pocl
+	$(BIN)/python -m benchmarks.gemm $(ARGS)
+
+gpu: .venv/has-bench .venv/has-test
+	FLOWENGINE_TEST_DOWNLOADS=1 $(BIN)/python -m benchmarks.gpu
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	@echo "Installing flowengine[$*] into .venv"

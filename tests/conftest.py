@@ -5,8 +5,13 @@ from pathlib import Path
 import pytest
 
 import flowengine as fe
+from flowengine.devices import discovery
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.opencl import platforms
+
+
+def pytest_report_header():
+    return [f"{name}: {text}" for name, text in discovery.describe_all().items()]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,7 +36,7 @@ def open_variant(request):
     if name == "opencl":
         request.getfixturevalue("opencl")
     with pytest.MonkeyPatch.context() as patch:
-        if variant in ("integrated", "discrete"):
+        if name == "opencl" and variant:
             patch.setattr(platforms, "kind_of", lambda device: variant)
         if variant == "narrow":
             host = InstructionSet.of_host()
@@ -48,7 +53,7 @@ def engine(request):
         yield engine
 
 
-VARIANTS = ["reference", "cpu", "cpu-narrow", "opencl", "opencl-integrated", "opencl-discrete"]
+VARIANTS = ["reference", "cpu", "cpu-narrow", "opencl-cpu", "opencl-integrated", "opencl-discrete"]
 
 
 @pytest.fixture(scope="session", params=VARIANTS)

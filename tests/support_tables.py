@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import flowengine as fe
+from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import refusal
 from flowengine.devices.opencl.platforms import GPU_TARGET
 from flowengine.ops.op import DeferredOp
@@ -18,7 +19,7 @@ from tests.test_operators import FAMILIES
 from tests.tflite_support import describe, serialise
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
-TARGETS = {"cpu": replace(GPU_TARGET, narrow_dtypes=NARROW_DTYPES), "opencl": GPU_TARGET}
+TARGETS = {"cpu": replace(Target.for_cpu(8), narrow_dtypes=NARROW_DTYPES), "opencl": GPU_TARGET}
 SHORT = {
     "float32": "f32",
     "float16": "f16",
@@ -29,6 +30,8 @@ SHORT = {
     "qint8": "qi8",
     "qint8 per axis": "qi8/axis",
     "qint16": "qi16",
+    "uint8": "u8",
+    "int8": "i8",
 }
 INTRODUCTION = """\
 # Layers and operators by device and type

@@ -20,6 +20,14 @@ def test_public_model(engine, model_folder, name):
     assert_matches(engine.load(path, fallback=False).run(feed), peer(path, feed), 1e-4)
 
 
+def test_a_quantized_onnx_classifier(engine, model_folder):
+    path = model_folder / "shufflenet_v2_int8.onnx"
+    feed = dict(np.load(path.with_suffix(".npz")))
+    [scores] = engine.load(path, fallback=False).run(feed).values()
+    [expected] = peer(path, feed).values()
+    assert scores.argmax() == expected.argmax() == 285
+
+
 @pytest.mark.parametrize("fetch", [models.resnet50, models.mobilenet_v2])
 def test_image_classifier(engine, downloads, fetch):
     path = fetch()

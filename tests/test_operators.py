@@ -219,6 +219,49 @@ def older_opsets(net):
     yield from net.Split(x, axis=2, split=[1, 3], outputs=2)
 
 
+@family()
+def long_rows(net):
+    """Around the lengths at which a GPU's team of items takes a second turn."""
+    for width in (32, 131, ("open", 3), ("wide", 260)):
+        x = net.input([2, width])
+        extent = net.feed[x].shape[1]
+        yield net.Softmax(net.Neg(x))
+        yield net.ReduceMax(net.Cast(x, to=7), axes=[1])
+        yield net.ReduceMean(net.Abs(x))
+        if isinstance(width, int):
+            yield net.LayerNormalization(net.Exp(x), net.weights(extent))
+
+
+@family(opset=19)
+def quantized(net):
+    """The scales are powers of two, so that every engine must give the same codes."""
+
+    def codes(dtype, *shape):  # small enough that ONNX Runtime's 16-bit pairs cannot saturate
+        return net.random.integers(-60 * (dtype == "int8"), 60, shape).astype(dtype)
+
+    def at(scale, zero, dtype="uint8"):
+        return np.array(scale, "float32"), np.array(zero, dtype)
+
+    ties = net.input([2, 3, 5], values=np.arange(-15, 15) * 10.25)
+    per_channel = at([0.5, 1, 2], [-3, 0, 100], "int8")
+    yield net.QuantizeLinear(ties, *at(0.5, 101))
+    yield net.QuantizeLinear(ties, np.array(0.5, "float32"))
+    yield net.DequantizeLinear(net.QuantizeLinear(ties, *per_channel), *per_channel)
+    yield net.DequantizeLinear(net.input([4], "int32"), np.array(0.25, "float32"))
+
+    x = net.input([("n", 2), 4, 5, 6], "uint8", values=codes("uint8", 2, 4, 5, 6) * 4)
+    bias, slices = codes("int8", 6).astype("int32") * 50, at(2.0 ** -np.arange(6), [0] * 6, "int8")
+    given, result = (x, *at(0.5, 120)), at(64, 128)
+    yield net.QLinearConv(*given, codes("int8", 6, 4, 3, 3), *slices, *result, bias, pads=[1] * 4)
+    yield net.QLinearConv(*given, codes("uint8", 4, 1, 3, 3), *at(1, 30), *result, group=4)
+    weights = net.input([3, 4, 1, 2], "int8", values=codes("int8", 3, 4, 1, 2))
+    yield net.QLinearConv(*given, weights, *at(1, 5, "int8"), *result, strides=[2, 1])
+    yield net.QLinearMatMul(*given, codes("int8", 6, 3), *at(1, -2, "int8"), *result)
+    yield net.QLinearMatMul(*given, codes("uint8", 6, 3), *at([1, 2, 1], [9, 30, 0]), *result)
+    for operator in (net.QLinearAdd, net.QLinearMul):
+        yield operator(*given, codes("uint8", 6), *at(1, 7), *at(4, 100), domain="com.microsoft")
+
+
 def check(name, engine, **options):
     opset, build = FAMILIES[name]
     net = Net(opset)

@@ -103,6 +103,22 @@ def test_ssd_finds_the_same_best_box(engine, model_folder):
     assert count == expected[3]
 
 
+@pytest.mark.filterwarnings("ignore:.*experimental_preserve_all_tensors")
+def test_ssd_needs_no_fallback_before_its_post_processing(engine, model_folder):
+    path = model_folder / "ssd_mobilenet_v1_uint8.tflite"
+    feed, cut = dict(np.load(path.with_suffix(".npz"))), ["Squeeze", "convert_scores"]
+    outputs = engine.load(path, outputs=cut, fallback=False).run(feed)
+    interpreter = Interpreter(str(path), experimental_preserve_all_tensors=True)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], *feed.values())
+    interpreter.invoke()
+    places = {entry["name"]: entry["index"] for entry in interpreter.get_tensor_details()}
+    for name in cut:  # LiteRT's own two sets of kernels differ by as many steps
+        expected = interpreter.get_tensor(places[name])
+        np.testing.assert_allclose(outputs[name].astype(int), expected, rtol=0, atol=19)
+    assert outputs["convert_scores"].argmax() == expected.argmax()
+
+
 def test_eight_bit_layers_stay_in_eight_bits(cpu, model_folder):
     plan = cpu.load(model_folder / "mobilenet_v2_224_int8.tflite").plan()
     convolutions = [w for w in plan.schedule.placements if w.op.name == "conv"]

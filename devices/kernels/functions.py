@@ -59,12 +59,16 @@ def exp(x: Var) -> Var:
 
 
 def maximum(a: Var, b: Var) -> Var:
-    """Keeps a NaN from either side. The compiler drops the second test where `b` is a literal."""
-    return a.k.select(b.equals(b), a.k.maximum(a, b), b)
+    return _keeping_nan(a.k.maximum(a, b), b)
 
 
 def minimum(a: Var, b: Var) -> Var:
-    return a.k.select(b.equals(b), a.k.minimum(a, b), b)
+    return _keeping_nan(a.k.minimum(a, b), b)
+
+
+def _keeping_nan(result: Var, b: Var) -> Var:
+    """A NaN in `a` is there already. The compiler drops the test where `b` is a literal."""
+    return b.k.select(b.equals(b), result, b) if b.dtype == FLOAT32 else result
 
 
 def _divide(a: Var, b: Var) -> Var:

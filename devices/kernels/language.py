@@ -37,6 +37,7 @@ class Target:
     cache_bytes: int  # what one core can keep close while it streams through something else
     narrow_dtypes: tuple[DType, ...] = ()  # those that it can load, store and convert
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction
+    team: int = 1  # items that reduce a long row together
 
     @staticmethod
     def for_cpu(lanes: int) -> Target:

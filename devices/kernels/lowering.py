@@ -7,7 +7,7 @@ from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
 from flowengine.devices.kernels.movement import Counting, Map, Numbers, Surround, Take
-from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax
+from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax, team_for
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import Pooling
 from flowengine.ops.dense import Conv, MatMul
@@ -76,6 +76,7 @@ class Lowering:
     """Lowers the workloads of one model."""
 
     def __init__(self, target: Target, tiler: Tiler) -> None:
+        self._target = target
         self._dense = DenseLowering(target, tiler)
 
     @property
@@ -95,10 +96,10 @@ class Lowering:
             case Concat(axis):
                 return _concat(axis, inputs, y)
             case _:
-                return [_single_call(workload)]
+                return [_single_call(workload, self._target)]
 
 
-def _single_call(workload: Workload) -> Call:
+def _single_call(workload: Workload, target: Target) -> Call:
     inputs, [y] = workload.inputs, workload.outputs
     if isinstance(workload.op, Shape):
         return Call(Numbers(workload.op.dims), y)
@@ -127,13 +128,13 @@ def _single_call(workload: Workload) -> Call:
             writer = epilogue_writer(op.epilogue, y, inputs[1:])
             return Call(Pooling(op, x.dims, y.dims, writer), x, y, *inputs[1:])
         case Reduce() as op:
-            return Call(_reducing(op, x.dims), y, x)
+            return Call(_reducing(op, x.dims, target), y, x)
         case Softmax():
-            return Call(RowSoftmax(product(x.dims[:-1]), x.dims[-1]), y, x)
+            team = team_for(target, x.dims[-1])
+            return Call(RowSoftmax(team, product(x.dims[:-1]), x.dims[-1]), y, x)
         case LayerNorm(epilogue, epsilon):
-            return Call(
-                RowNorm(epsilon, epilogue_writer(epilogue, y, inputs[1:])), x, y, *inputs[1:]
-            )
+            writer = epilogue_writer(epilogue, y, inputs[1:])
+            return Call(RowNorm(team_for(target, x.dims[-1]), epsilon, writer), x, y, *inputs[1:])
     raise AssertionError(f"no lowering for {workload}")
 
 
@@ -151,7 +152,7 @@ def _concat(axis: int, inputs: tuple[Value, ...], y: Value) -> list[Call]:
     return calls
 
 
-def _reducing(op: Reduce, dims: Dims) -> Reducing:
+def _reducing(op: Reduce, dims: Dims, target: Target) -> Reducing:
     # The contiguous row is the longest run of trailing axes that are all kept, or all reduced.
     axes = [axis for axis, dim in enumerate(dims) if dim != 1]
     keeps_width = not axes or axes[-1] not in op.axes
@@ -164,4 +165,5 @@ def _reducing(op: Reduce, dims: Dims) -> Reducing:
         return Grid.merged(tuple(dims[a] for a in chosen), tuple(strides[a] for a in chosen))
 
     kept, reduced = [a for a in axes if a not in op.axes], [a for a in axes if a in op.axes]
-    return Reducing(op.kind, grid(kept), grid(reduced), width, keeps_width)
+    team = 1 if keeps_width else team_for(target, width)
+    return Reducing(team, op.kind, grid(kept), grid(reduced), width, keeps_width)

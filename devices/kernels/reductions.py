@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from flowengine.devices.kernels import functions
-from flowengine.devices.kernels.indexing import Grid, dot, split_spans
+from flowengine.devices.kernels.indexing import Grid, dot, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Target, Var
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.reductions import Reduction, identity_of
 from flowengine.ops.sizes import Dim, ceil_div
@@ -22,6 +22,50 @@ _COMBINE: dict[Reduction, Callable[[Var, Var], Var]] = {
     "min": functions.minimum,
 }
 _BLOCK = 512
+
+
+def team_for(target: Target, width: Dim) -> int:
+    is_short = isinstance(width, int) and width < target.team
+    return 1 if is_short else target.team
+
+
+class _Team:
+    """The items that share a row. They take its vectors in turn, so that their loads coalesce."""
+
+    def __init__(self, item: Var, size: int) -> None:
+        self.row, self.member = unravel(item, [size])
+        self._k, self._size = item.k, size
+
+    def vectors(self, width: Index) -> Iterator[tuple[Var, Count]]:
+        k = self._k
+        if self._size == 1:
+            yield from k.vectors(width)
+            return
+        for column in k.range(self.member * k.lanes, width, self._size * k.lanes):
+            for count in k.vector_at(column, width):
+                yield column, count
+
+    def fold(self, vector: Var, combine: Callable[[Var, Var], Var]) -> Var:
+        """Gives every member all the lanes of all the members, combined."""
+        k, own = self._k, self._k.fold(vector, combine)
+        if self._size == 1:
+            return own
+        shared = k.local_array(own.dtype, self._size)
+        shared.store(self.member, own)
+        k.barrier()
+        total = k.cell(shared.load(0), own.dtype)
+        for other in k.range(1, self._size):
+            total.set(combine(total.get(), shared.load(other)))
+        return total.get()
+
+
+@dataclass(frozen=True)
+class _ByTeams(Kernel):
+    team: int
+
+    @property
+    def group(self) -> int:
+        return self.team
 
 
 class _Accumulator:
@@ -43,12 +87,12 @@ class _Accumulator:
     def vector(self) -> Var:
         return self._combine(self._total.get(), self._block.get())
 
-    def scalar(self) -> Var:
-        return self._k.fold(self.vector(), self._combine)
+    def scalar(self, team: _Team) -> Var:
+        return team.fold(self.vector(), self._combine)
 
 
 @dataclass(frozen=True)
-class Reducing(Kernel):
+class Reducing(_ByTeams):
     """Reduces over the `reduced` axes, at each place of the `kept` ones.
 
     Vectors run along the input's last `width` elements, which are kept or else reduced too.
@@ -61,7 +105,9 @@ class Reducing(Kernel):
     keeps_width: bool
 
     def items(self, target: Target) -> Dim:
-        return self.kept.size * (ceil_div(self.width, target.span) if self.keeps_width else 1)
+        return self.kept.size * (
+            ceil_div(self.width, target.span) if self.keeps_width else self.team
+        )
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         output, x = pointers
@@ -77,73 +123,76 @@ class Reducing(Kernel):
                     total.add(x.load(dot(k, place, *self.reduced.strides) + column, k.lanes, count))
                 output.store(row * width + column, self._finish(total.vector(), terms), count)
         else:
-            x += self.kept.offsets(k, item)[0]
+            team = _Team(item, self.team)
+            x += self.kept.offsets(k, team.row)[0]
             total = _Accumulator(k, self.kind, x.dtype)
             for place in k.nested(bounds):
                 start = dot(k, place, *self.reduced.strides)
-                for column, count in k.vectors(width):
+                for column, count in team.vectors(width):
                     total.add(x.load(start + column, k.lanes, count, total.identity))
-            output.store(item, self._finish(total.scalar(), terms * width))
+            result = self._finish(total.scalar(team), terms * width)
+            with k.when(team.member.equals(0)):
+                output.store(team.row, result)
 
     def _finish(self, total: Var, terms: Var) -> Var:
         return total / total.k.convert(terms, FLOAT32) if self.kind == "mean" else total
 
 
 @dataclass(frozen=True)
-class RowSoftmax(Kernel):
-    """An item is a row."""
+class RowSoftmax(_ByTeams):
+    """A team takes a row."""
 
     rows: Dim
     width: Dim
 
     def items(self, target: Target) -> Dim:
-        return self.rows
+        return self.rows * self.team
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        width = k.size(self.width)
-        output, x = (pointer + item * width for pointer in pointers)
+        width, team = k.size(self.width), _Team(item, self.team)
+        output, x = (pointer + team.row * width for pointer in pointers)
 
         peaks = k.cell(-math.inf, FLOAT32, k.lanes)
-        for column, count in k.vectors(width):
+        for column, count in team.vectors(width):
             peaks.set(k.maximum(peaks.get(), x.load(column, k.lanes, count, -math.inf)))
-        peak = k.fold(peaks.get(), k.maximum)
+        peak = team.fold(peaks.get(), k.maximum)
 
         total = _Accumulator(k, "sum", FLOAT32)
-        for column, count in k.vectors(width):
+        for column, count in team.vectors(width):
             power = functions.exp(x.load(column, k.lanes, count, -math.inf) - peak)
             output.store(column, power, count)
             total.add(power)
 
-        scale = 1 / total.scalar()
-        for column, count in k.vectors(width):
+        scale = 1 / total.scalar(team)
+        for column, count in team.vectors(width):
             output.store(column, output.load(column, k.lanes, count) * scale, count)
 
 
 @dataclass(frozen=True)
-class RowNorm(Kernel):
-    """LayerNorm. An item is a row. The pointers are x, then the writer's."""
+class RowNorm(_ByTeams):
+    """LayerNorm. A team takes a row. The pointers are x, then the writer's."""
 
     epsilon: float
     writer: Writer
 
     def items(self, target: Target) -> Dim:
-        return self.writer.rows.size
+        return self.writer.rows.size * self.team
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        width = k.size(self.writer.width)
-        x, terms = pointers[0] + item * width, k.convert(k.var(width), FLOAT32)
+        width, team = k.size(self.writer.width), _Team(item, self.team)
+        x, terms = pointers[0] + team.row * width, k.convert(k.var(width), FLOAT32)
 
         total = _Accumulator(k, "sum", FLOAT32)
-        for column, count in k.vectors(width):
+        for column, count in team.vectors(width):
             total.add(x.load(column, k.lanes, count))
-        mean = total.scalar() / terms
+        mean = total.scalar(team) / terms
 
         squares = _Accumulator(k, "sum", FLOAT32)
-        for column, count in k.vectors(width):
+        for column, count in team.vectors(width):
             centred = x.load(column, k.lanes, count, mean) - mean
             squares.add(centred * centred)
-        scale = 1 / k.apply("sqrt", squares.scalar() / terms + self.epsilon)
+        scale = 1 / k.apply("sqrt", squares.scalar(team) / terms + self.epsilon)
 
-        row = self.writer.row(k, pointers[1:], item)
-        for column, count in k.vectors(width):
+        row = self.writer.row(k, pointers[1:], team.row)
+        for column, count in team.vectors(width):
             row.write(column, count, (x.load(column, k.lanes, count) - mean) * scale)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from flowengine.devices.device import Constants, Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
+from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.program import (
     STATUS_BUFFER,
     CallList,
@@ -85,14 +85,16 @@ class OpenClDevice(Device):
         tiling = self.tiling
         while True:
             try:
-                return self.compile_with(partial(self._tiles, tiling), segments, store)
+                return self.compile_with(
+                    tiling.target, partial(self._tiles, tiling), segments, store
+                )
             except GroupTooLargeError as error:  # only a built kernel knows its own limit
-                tiling = replace(tiling, max_group=error.limit)
+                tiling = tiling.limited_to(error.limit)
 
     def compile_with(
-        self, tiler: Tiler, segments: Sequence[Sequence[Workload]], store: Store
+        self, target: Target, tiler: Tiler, segments: Sequence[Sequence[Workload]], store: Store
     ) -> list[Program]:
-        model = LoweredModel(segments, self.tiling.target, tiler)
+        model = LoweredModel(segments, target, tiler)
         with driver_errors(self.name):
             built = self._compiler.build(model.signatures)
             kernels = {s: _Kernel(native, self._group(s, native)) for s, native in built.items()}

@@ -18,7 +18,9 @@ _NO_DRIVER = (
 
 # A GPU thread gets one short vector of a row, so that neighbouring threads read neighbouring
 # memory, and a tile small enough for many threads to be resident.
-GPU_TARGET = Target(lanes=4, registers=20, span=4, cache_bytes=0, narrow_dtypes=NARROW_DTYPES)
+GPU_TARGET = Target(
+    lanes=4, registers=20, span=4, cache_bytes=0, narrow_dtypes=NARROW_DTYPES, team=32
+)
 
 # On a CPU that is newer than its compiler, PoCL reports vectors wider than it can compile, and
 # aborts the process when one reaches a built-in function. So the compiler itself is asked.
@@ -84,7 +86,8 @@ def tiling_for(context: cl.Context) -> Tiling:
         lanes = max(4, min(device.native_vector_width_float, compiled_for))
         target = replace(Target.for_cpu(lanes), narrow_dtypes=NARROW_DTYPES)
     max_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
-    return Tiling(kind, target, device.max_compute_units, max_group, device.local_mem_size)
+    tiling = Tiling(kind, target, device.max_compute_units, max_group, device.local_mem_size)
+    return tiling.limited_to(max_group)
 
 
 @contextmanager

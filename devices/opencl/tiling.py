@@ -1,7 +1,7 @@
 """Which tiles an OpenCL device may use for a matrix product, and which it is likely to run best."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from flowengine.devices.kernels.language import Target
@@ -51,6 +51,10 @@ class Tiling:
     units: int
     max_group: int  # work items
     local_memory: int  # bytes
+
+    def limited_to(self, max_group: int) -> "Tiling":
+        target = replace(self.target, team=min(self.target.team, max_group))
+        return replace(self, target=target, max_group=max_group)
 
     def defaults(self, product: Product) -> list[Tile]:
         """Best first."""

@@ -168,7 +168,7 @@ def _build(
         return {value: (buffer, 0) for value, buffer in buffers.items()}
 
     segments = [[subjects[product].workload] for product in tiles]
-    programs = device.compile_with(lambda product: [tiles[product]], segments, store)
+    programs = device.compile_with(device.tiling.target, lambda p: [tiles[p]], segments, store)
     return {p: subjects[p].bind(program) for p, program in zip(tiles, programs, strict=True)}
 
 

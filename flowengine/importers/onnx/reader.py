@@ -1,5 +1,6 @@
 """Walks an ONNX model, and hands each node to its converter."""
 
+import functools
 import inspect
 import itertools
 from collections import defaultdict
@@ -20,6 +21,7 @@ from flowengine.ops.partial import PartialEvaluator
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7
+_signature = functools.cache(inspect.signature)
 
 
 def read_bytes(data: bytes, path: Path | None) -> Graph:
@@ -80,7 +82,7 @@ class _Reader:
     def _convert(self, proto: NodeProto) -> None:
         attributes = {a.name: attribute_value(a, self._folder) for a in proto.attribute}
         converter = CONVERTERS[_operator(proto)]
-        parameters = inspect.signature(converter).parameters
+        parameters = _signature(converter).parameters
         if unknown := [name for name in attributes if name not in parameters]:
             raise UnsupportedError(f"attribute {unknown[0]!r} is not supported")
         if proto.domain not in _DEFAULT_DOMAINS:  # the checker does not know it
@@ -121,7 +123,7 @@ def _operator(node: NodeProto) -> str:
 
 def _require_inputs(node: NodeProto, converter: Converter) -> None:
     """An input may be left out only if the converter takes None for it."""
-    _, *parameters = inspect.signature(converter).parameters.values()
+    _, *parameters = _signature(converter).parameters.values()
     positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     for name, parameter in itertools.zip_longest(node.input, positional):
         if parameter is None:
