@@ -219,7 +219,7 @@ def older_opsets(net):
     yield from net.Split(x, axis=2, split=[1, 3], outputs=2)
 
 
-@family()
+@family(opset=17)
 def long_rows(net):
     """Around the lengths at which a GPU's team of items takes a second turn."""
     for width in (32, 131, ("open", 3), ("wide", 260)):
