@@ -18,7 +18,7 @@ test: .venv/has-test .venv/has-pocl
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy flowengine
+	$(BIN)/mypy flowengine pytest_flowengine.py
 	$(BIN)/lint-imports
 
 bench: .venv/has-bench .venv/has-pocl

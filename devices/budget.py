@@ -11,30 +11,26 @@ what leads to a release. If it stays stuck it fails, since the caller may be who
 
 from __future__ import annotations
 
-import bisect
 import math
-import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import sniffio
-import trio
 
 from flowengine.devices.buffers import Buffer
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.errors import OutOfMemoryError
-from flowengine.devices.gate import Rank, threadsafe
 from flowengine.devices.ledger import Ledger, MemoryUsage
+from flowengine.devices.line import Line
 from flowengine.devices.memory import Memory
+from flowengine.devices.signals import TaskSignal, ThreadSignal
+from flowengine.devices.turn import Rank
 
 PATIENCE = 5.0  # seconds for which a stuck request waits
-# A request's second claim goes before all others, since they may be waiting for it to end.
-_GROWING: Rank = (-math.inf, -2)
 _ALLOCATING: Rank = (-math.inf, -1)
 
 
@@ -72,7 +68,7 @@ class Budget:
     def __init__(self, memories: Iterable[Memory], limit: int | None) -> None:
         self.limit = limit
         self._ledgers = {memory: Ledger(limit or math.inf) for memory in memories}
-        self._waiting: list[_Claim] = []
+        self._waiting: Line[_Claim] = Line()
         self._growing: Account | None = None
         self._returned: deque[tuple[Memory, int, bool]] = deque()
         self._lock = threading.Lock()
@@ -83,26 +79,30 @@ class Budget:
             in_use = ledger.lasting + ledger.running
             return MemoryUsage(in_use, ledger.pooled, ledger.peak, self.limit, memory.bytes_copied)
 
-    def provide(self, account: Account, needs: Sequence[Need], cancellation: Cancellation) -> None:
-        """Blocks until there is room, and puts a buffer for each need into the account."""
-        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
-        was_stuck = False
-        with self._claiming(account, needs, partial(woken.put, None)) as claim:
-            while not claim.granted:
-                was_stuck = self._check_progress(claim, was_stuck)
-                with cancellation.listening(claim.wake), suppress(queue.Empty):
-                    remaining = cancellation.remaining()
-                    woken.get(timeout=PATIENCE if remaining is None else min(PATIENCE, remaining))
-                cancellation.check()
+    def provide(self, account: Account, needs: Sequence[Need], cancellation: Cancellation) -> bool:
+        """Blocks until there is room, and puts a buffer for each need into the account.
 
-    async def async_provide(self, account: Account, needs: Sequence[Need]) -> None:
-        """The same for a trio task, whose own cancellation ends the wait."""
-        woken, was_stuck = trio.Event(), False
-        with self._claiming(account, needs, threadsafe(woken.set)) as claim:
+        Says whether it had to wait.
+        """
+        signal, was_stuck = ThreadSignal(), False
+        with self._claiming(account, needs, signal.set) as claim:
+            waits = not claim.granted
             while not claim.granted:
                 was_stuck = self._check_progress(claim, was_stuck)
-                with trio.move_on_after(PATIENCE):
-                    await woken.wait()
+                signal.wait(cancellation, PATIENCE)
+        return waits
+
+    async def async_provide(
+        self, account: Account, needs: Sequence[Need], cancellation: Cancellation
+    ) -> bool:
+        """The same for a task, whose own cancellation ends the wait too."""
+        signal, was_stuck = TaskSignal(), False
+        with self._claiming(account, needs, signal.set) as claim:
+            waits = not claim.granted
+            while not claim.granted:
+                was_stuck = self._check_progress(claim, was_stuck)
+                await signal.wait(cancellation, PATIENCE)
+        return waits
 
     def settle(self, account: Account) -> None:
         """Takes back all that the account holds. No device may be using it any more."""
@@ -154,7 +154,8 @@ class Budget:
             with self._lock:
                 self._take_returns()
                 yield
-                self._admit()
+                if self._waiting:
+                    self._admit()
         finally:
             self._catch_up()
 
@@ -192,23 +193,21 @@ class Budget:
         try:
             with self._locked():
                 if self._waiting or not self._try_grant(claim):
-                    bisect.insort(self._waiting, claim, key=self._rank)
+                    self._waiting.add(claim, account.rank)
             yield claim
         finally:
             if not claim.granted:
-                with self._locked(), suppress(ValueError):
-                    self._waiting.remove(claim)
+                with self._locked():
+                    self._waiting.discard(claim)
         for need in needs:
             if need.key not in account.buffers:
                 account.buffers[need.key] = need.memory.allocate(need.nbytes)
 
-    def _rank(self, claim: _Claim) -> Rank:
-        return _GROWING if claim.account is self._growing else claim.account.rank
-
     def _admit(self) -> None:
-        for claim in tuple(self._waiting):
+        # A request's second claim goes before all others, since they may be waiting for it to end.
+        for claim in sorted(self._waiting, key=lambda claim: claim.account is not self._growing):
             if self._try_grant(claim):
-                self._waiting.remove(claim)
+                self._waiting.serve(claim)
                 claim.wake()
             elif not self._awaits_turn(claim) and not self._stuck_on(claim):
                 return

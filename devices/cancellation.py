@@ -15,10 +15,12 @@ class Interrupted(BaseException):
 class Cancellation:
     """Says that some work should stop, and with which exception."""
 
-    def __init__(self, timeout: float | None = None) -> None:
+    def __init__(
+        self, timeout: float | None = None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.flag = ctypes.c_int64(0)
         self.timeout = timeout
-        self._started = time.monotonic()
+        self._clock, self._started = clock, clock()
         self._reason: Callable[[], BaseException] | None = None
         self._lock = threading.RLock()  # a signal handler may cancel while its thread holds it
         self._listeners: list[Callable[[], object]] = []
@@ -40,7 +42,7 @@ class Cancellation:
         """Seconds until the timeout, if there is one."""
         if self.timeout is None:
             return None
-        return min(max(self._started + self.timeout - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        return min(max(self._started + self.timeout - self._clock(), 0), threading.TIMEOUT_MAX)
 
     def check(self) -> None:
         if self.remaining() == 0:

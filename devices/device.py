@@ -1,24 +1,27 @@
 """The interface through which schedulers see every device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from flowengine.devices.buffers import Buffer, Buffers, Location
-from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.gate import Gate
 from flowengine.devices.memory import Memory
+from flowengine.devices.turn import Turn
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
 
 # A job runs on one request's buffers, and returns or raises only once the device has finished with
-# them. Many threads may call it at once, each holding a slot of the job's queue.
-Job: TypeAlias = Callable[[Buffers, Cancellation], None]
+# them. Many threads may call it at once, each holding a slot of the job's queue. A simulated
+# device's jobs are async functions.
+Job: TypeAlias = Callable[[Buffers, Turn], Awaitable[None] | None]
 
 # Where each constant is on a device: a buffer, and a byte offset.
 Constants: TypeAlias = Mapping[Value, tuple[Buffer, int]]
 Store: TypeAlias = Callable[[Mapping[Value, Array]], Constants]
+
+Routine: TypeAlias = Any  # a compiled workload, in the device's own form
 
 
 class Program(ABC):
@@ -38,22 +41,35 @@ class Program(ABC):
 
 
 class Device(ABC):
-    def __init__(self, name: str, description: str, slots: int, memory: Memory) -> None:
+    is_simulated = False
+    is_slow_to_compile = False
+
+    def __init__(self, name: str, description: str, queue: Gate, memory: Memory) -> None:
         self.name = name
         self.description = description
-        self.compute_queue = Gate("compute", slots)
+        self.compute_queue = queue
         self.memory = memory
+
+    @property
+    def identity(self) -> str:
+        """All that the device's speed depends on."""
+        return f"{self.description}, {self.compute_queue.slots} slots"
 
     @abstractmethod
     def refusal(self, workload: Workload) -> str | None:
         """Why the device cannot run the workload, or None if it can."""
 
     @abstractmethod
-    def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> Sequence[Program]:
-        """A program for each of one model's segments.
+    def compile(self, workloads: Sequence[Workload], store: Store) -> Mapping[Workload, Routine]:
+        """None of them is a view. `store` copies constants into the device's memory."""
 
-        `store` copies constants into the device's memory. Their `data` is gone after this call.
-        """
+    @abstractmethod
+    def link(self, routines: Sequence[Routine]) -> Program:
+        """This is quick, so that one compilation serves any way of cutting a model."""
+
+    def seconds(self, workload: Workload) -> float:
+        """How long a simulated device takes. Real ones are measured."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
         """Stops the device's threads. No job is running, and none will start."""

@@ -11,9 +11,13 @@ import platformdirs
 from flowengine.devices.device import Device
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.reference import ReferenceDevice
+from flowengine.devices.simulated import SimulatedDevice, Simulator
 
 
-def canonical_name(name: object) -> str:
+def canonical_name(name: object, known: Collection[str] = ()) -> str:
+    """`known` are an engine's devices, among which simulated ones may have any name."""
+    if isinstance(name, str) and name in known:
+        return name
     if not isinstance(name, str) or not re.fullmatch(r"cpu|reference|opencl(:(0|[1-9]\d*))?", name):
         raise DeviceError(
             f"unknown device {name!r}: use 'cpu', 'opencl', 'opencl:N' or 'reference'"
@@ -57,13 +61,19 @@ def describe_all() -> dict[str, str]:
 
 
 def open_devices(
-    names: Sequence[str], threads: int, cache_dir: Path, discrete: Collection[str]
+    wanted: Sequence[str | SimulatedDevice],
+    threads: int,
+    cache_dir: Path,
+    discrete: Collection[str],
 ) -> list[Device]:
-    """The named devices in order, with reference last unless it is named."""
-    devices = []
+    """The devices in order, with reference last unless it is named."""
+    devices: list[Device] = []
     with ExitStack() as on_failure:
-        for name in dict.fromkeys([*map(canonical_name, names), "reference"]):
-            devices.append(_open(name, threads, cache_dir, name in discrete))
+        for each in dict.fromkeys([*wanted, "reference"]):
+            if isinstance(each, SimulatedDevice):
+                devices.append(Simulator(each))
+            else:
+                devices.append(_open(each, threads, cache_dir, each in discrete))
             on_failure.callback(devices[-1].close)
         on_failure.pop_all()
     return devices

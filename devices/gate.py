@@ -1,98 +1,115 @@
-"""A semaphore that threads and trio tasks share, and that admits waiters in order of rank."""
+"""A semaphore that threads and tasks share, and that admits waiters in order of rank."""
 
-import bisect
-import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
+from contextlib import asynccontextmanager, contextmanager
 
-import trio
-
-from flowengine.devices.cancellation import Cancellation
-
-Rank: TypeAlias = tuple[float, int]  # lowest first
-
-
-@dataclass(eq=False)
-class _Ticket:
-    rank: Rank
-    wake: Callable[[], object] | None = None  # set only while the holder waits
-    granted: bool = False
+from flowengine.devices.line import Line
+from flowengine.devices.signals import TaskSignal, ThreadSignal
+from flowengine.devices.turn import Turn
 
 
 class Gate:
-    def __init__(self, name: str, slots: int) -> None:
-        self.name = name
-        self.slots = slots
-        self._free = slots
-        self._waiting: list[_Ticket] = []
+    """With `reserve`, that many more may enter, if fewer than `slots` holders are as urgent.
+
+    A `preemptive` gate belongs to the highest priority that wants it. It asks the other holders to
+    leave, even if a slot is free, since the device's threads would be shared with them. A holder
+    that got in by ageing is left to finish.
+    """
+
+    def __init__(self, name: str, slots: int, reserve: int = 0, preemptive: bool = False) -> None:
+        self.name, self.slots = name, slots
+        self._reserve, self._preemptive = reserve, preemptive
+        self._holders: dict[Turn, bool] = {}  # with whether it got in by ageing
+        self._line: Line[Turn] = Line()
+        self._wakers: dict[Turn, Callable[[], object]] = {}
         self._lock = threading.Lock()
 
+    @property
+    def holders(self) -> int:
+        return len(self._holders)
+
+    @property
+    def waiters(self) -> int:
+        return len(self._line)
+
     @contextmanager
-    def slot(self, rank: Rank, cancellation: Cancellation) -> Iterator[None]:
-        """Blocks until a slot is free. Cancellation, or its timeout, ends the wait."""
-        ticket = _Ticket(rank)
+    def slot(self, turn: Turn) -> Iterator[None]:
+        """Blocks until it is the turn's time. Cancellation, or its timeout, ends the wait."""
         try:
-            if not self._enter(ticket):
-                # Unlike an Event, this queue may be used by a signal handler on the same thread.
-                woken: queue.SimpleQueue[None] = queue.SimpleQueue()
-                wake = partial(woken.put, None)
-                self._enter(ticket, wake)
-                with cancellation.listening(wake):
-                    while not ticket.granted:
-                        cancellation.check()
-                        with suppress(queue.Empty):
-                            woken.get(timeout=cancellation.remaining())
-            cancellation.check()
+            if not self._enter_if_empty(turn):
+                signal = ThreadSignal()
+                self._join(turn, signal.set)
+                while turn not in self._holders:
+                    signal.wait(turn.cancellation)
+            turn.cancellation.check()
             yield
         finally:
-            self._leave(ticket)
+            self._leave(turn)
 
     @asynccontextmanager
-    async def async_slot(self, rank: Rank) -> AsyncIterator[None]:
-        """The same for a trio task, whose own cancellation ends the wait."""
-        ticket, woken = _Ticket(rank), trio.Event()
+    async def async_slot(self, turn: Turn) -> AsyncIterator[None]:
+        """The same for a task, whose own cancellation ends the wait too."""
         try:
-            if not self._enter(ticket, threadsafe(woken.set)):
-                await woken.wait()
+            if not self._enter_if_empty(turn):
+                signal = TaskSignal()
+                self._join(turn, signal.set)
+                while turn not in self._holders:
+                    await signal.wait(turn.cancellation)
+            turn.cancellation.check()
             yield
         finally:
-            self._leave(ticket)
+            self._leave(turn)
 
-    def _enter(self, ticket: _Ticket, wake: Callable[[], object] | None = None) -> bool:
-        """Takes a free slot. If there is none, joins the queue, provided `wake` is given."""
+    def _enter_if_empty(self, turn: Turn) -> bool:
+        turn.outranked.value, turn.company, turn.has_waited = 0, 1, False
         with self._lock:
-            if self._free:
-                self._free -= 1
-                ticket.granted = True
-            elif wake is not None:
-                ticket.wake = wake
-                bisect.insort(self._waiting, ticket, key=lambda waiter: waiter.rank)
-            return ticket.granted
+            if not self._holders:
+                self._holders[turn] = False
+            return turn in self._holders
 
-    def _leave(self, ticket: _Ticket) -> None:
+    def _join(self, turn: Turn, wake: Callable[[], object]) -> None:
         with self._lock:
-            if not ticket.granted:
-                if ticket.wake is not None:
-                    self._waiting.remove(ticket)
-            elif self._waiting:
-                heir = self._waiting.pop(0)
-                heir.granted = True
-                assert heir.wake is not None
-                heir.wake()
-            else:
-                self._free += 1
+            self._line.add(turn, turn.rank)
+            self._admit()
+            if turn not in self._holders:
+                self._wakers[turn], turn.has_waited = wake, True
 
+    def _leave(self, turn: Turn) -> None:
+        with self._lock:
+            if self._holders.pop(turn, None) is None:
+                self._line.discard(turn)
+                self._wakers.pop(turn, None)
+            if self._line:
+                self._admit()
 
-def threadsafe(function: Callable[[], object]) -> Callable[[], None]:
-    """A function that any thread may call to have `function` run in the current trio loop."""
-    token = trio.lowlevel.current_trio_token()
+    def _admit(self) -> None:
+        while self._line:
+            turn = next(iter(self._line))
+            is_aged = turn is self._line.aged
+            if not self._has_room(turn, is_aged):
+                break
+            self._line.serve(turn)
+            self._holders[turn] = is_aged
+            for holder in self._holders if self._preemptive else ():
+                holder.company = max(holder.company, len(self._holders))
+            if wake := self._wakers.pop(turn, None):
+                wake()
+        if self._preemptive and (ordinary := self._ordinary()):
+            best = min(
+                *(turn.rank for turn in ordinary),
+                self._line.best_rank if self._line else ordinary[0].rank,
+            )
+            for turn in ordinary:
+                turn.outranked.value |= turn.rank[0] > best[0]
 
-    def schedule() -> None:
-        with suppress(trio.RunFinishedError):
-            token.run_sync_soon(function)
+    def _has_room(self, turn: Turn, is_aged: bool) -> bool:
+        if len(self._holders) >= self.slots:
+            as_urgent = sum(holder.rank[0] <= turn.rank[0] for holder in self._holders)
+            return len(self._holders) < self.slots + self._reserve and as_urgent < self.slots
+        if is_aged or not self._preemptive:
+            return True
+        return all(holder.rank[0] >= turn.rank[0] for holder in self._ordinary())
 
-    return schedule
+    def _ordinary(self) -> list[Turn]:
+        return [turn for turn, is_aged in self._holders.items() if not is_aged]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import threading
 import weakref
@@ -107,9 +108,10 @@ class Handles:
         self._lock = threading.RLock()  # the collector may close an engine from anywhere
 
     def device(self, name: str) -> DeviceHandle:
-        if canonical_name(name) not in self._devices:
+        known = canonical_name(name, self._devices)
+        if known not in self._devices:
             raise DeviceError(f"the engine has no {name!r}, only {', '.join(self._devices)}")
-        return self._devices[canonical_name(name)]
+        return self._devices[known]
 
     def require_open(self) -> None:
         if self.is_closed:
@@ -138,6 +140,12 @@ class Handles:
             self._tensors.add(tensor)
             if self.is_closed:
                 tensor.release()
+
+    def unreleased(self) -> list[Tensor]:
+        """The handles that something still refers to, and that hold memory of the engine's."""
+        gc.collect()
+        with self._lock:
+            return [tensor for tensor in self._tensors if tensor._storage and tensor._storage.lease]
 
     def close(self) -> None:
         with self._lock:

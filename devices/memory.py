@@ -16,6 +16,7 @@ class Memory:
     """As it stands this is host memory. Every copy blocks until it is done."""
 
     isolation: str | None = None  # why the device cannot compute in host memory, if it cannot
+    simulated_bandwidth: float | None = None  # bytes a second
     largest = sys.maxsize  # bytes in one buffer
 
     def __init__(self, name: str) -> None:

@@ -1,9 +1,9 @@
 """The async interface, for trio and asyncio. Computing, loading and compiling happen in threads."""
 
 import os
+import time
 from collections.abc import (
     AsyncIterable,
-    AsyncIterator,
     Awaitable,
     Callable,
     Iterable,
@@ -17,19 +17,23 @@ from typing import Any, Self, TypeAlias, TypeVar
 import anyio
 import trio
 
-from flowengine.async_streams import open_stream
+from flowengine.async_streams import AsyncFlow, open_stream
+from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.handle import DeviceHandle
+from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.tensor import Tensor
 from flowengine.importers import Source
+from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
-from flowengine.model import LoadedModel
+from flowengine.model import LoadedModel, Shapes
 from flowengine.runtime import EngineOptions, Runtime
-from flowengine.schedulers.concurrent import run_concurrently
+from flowengine.schedulers.offload import in_thread
+from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.trace import Trace
 
 T = TypeVar("T")
-AsyncStream: TypeAlias = AbstractAsyncContextManager[AsyncIterator[tuple[T, Any]]]
+AsyncStream: TypeAlias = AbstractAsyncContextManager[AsyncFlow[T]]
 
 
 class AsyncModel(LoadedModel):
@@ -51,10 +55,20 @@ class AsyncModel(LoadedModel):
         """
         arguments = self._arguments(inputs, into)
         request = self._request(arguments, keep_on_device, priority, timeout)
-        with self._running(request, arguments):
-            if trio.lowlevel.in_trio_task():
-                return arguments.results(await run_concurrently(request))
-            return arguments.results(await self._runtime.bridge.run_from_asyncio(request))
+        with self._working(request.cancellation, arguments.leases):
+            return arguments.results(await self._runtime.entrance.run_async(request))
+
+    async def prepare(self, shapes: Shapes = None) -> None:
+        """As `Model.prepare`."""
+        stop = Cancellation()
+        work = partial(self._prepare, self._sizes(shapes), stop)
+        if self._runtime.surroundings.is_threadless:
+            return work()
+        await in_thread(work, stop)
+
+    def plan(self, shapes: Shapes = None) -> Plan:
+        """What an idle engine would run now. Await `prepare` first, or this may have to block."""
+        return self._plan(self._sizes(shapes), Cancellation())
 
     def stream(
         self,
@@ -62,6 +76,7 @@ class AsyncModel(LoadedModel):
         *,
         max_in_flight: int | None = None,
         ordered: bool = True,
+        when_full: WhenFull = "wait",
         return_exceptions: bool = False,
         priority: float = 0,
         timeout: float | None = None,
@@ -69,7 +84,7 @@ class AsyncModel(LoadedModel):
         """`AsyncEngine.stream`, with `run` as the function. It yields (inputs, outputs)."""
         run = partial(self.run, priority=priority, timeout=timeout)
         window = self._runtime.window(max_in_flight)
-        return open_stream(run, items, window, ordered, return_exceptions)
+        return open_stream(run, items, window, ordered, drops_oldest(when_full), return_exceptions)
 
 
 class AsyncEngine:
@@ -77,7 +92,7 @@ class AsyncEngine:
 
     def __init__(
         self,
-        devices: Sequence[str] | None = None,
+        devices: Sequence[str | SimulatedDevice] | None = None,
         *,
         threads: int | None = None,
         max_requests: int | None = None,
@@ -85,8 +100,9 @@ class AsyncEngine:
         cache_dir: str | os.PathLike[str] | None = None,
         discrete: Sequence[str] = (),
     ) -> None:
-        options = EngineOptions(devices, threads, max_requests, memory_limit, cache_dir, discrete)
-        self._open = partial(Runtime, options)
+        self._options = EngineOptions(
+            devices, threads, max_requests, memory_limit, cache_dir, discrete
+        )
         self._opened: Runtime | None = None
 
     async def load(
@@ -106,10 +122,7 @@ class AsyncEngine:
             self._runtime,
             LoadOptions(placement, pins, fallback, outputs, optimize, precision, signature),
         )
-        loaded = await anyio.to_thread.run_sync(
-            runtime.load, source, options, abandon_on_cancel=True
-        )
-        return AsyncModel(runtime, *loaded)
+        return AsyncModel(runtime, await self._call(runtime.load, source, options, abandon=True))
 
     def stream(
         self,
@@ -118,11 +131,17 @@ class AsyncEngine:
         *,
         max_in_flight: int | None = None,
         ordered: bool = True,
+        when_full: WhenFull = "wait",
         return_exceptions: bool = False,
     ) -> AsyncStream[T]:
         """As `Engine.stream`, with tasks in place of threads. Use it with `async with`."""
         return open_stream(
-            fn, items, self._runtime.window(max_in_flight), ordered, return_exceptions
+            fn,
+            items,
+            self._runtime.window(max_in_flight),
+            ordered,
+            drops_oldest(when_full),
+            return_exceptions,
         )
 
     def device(self, name: str) -> DeviceHandle:
@@ -133,25 +152,44 @@ class AsyncEngine:
         self, tensor: Tensor, device: DeviceHandle | str, *, copy: bool | None = None
     ) -> Tensor:
         """`tensor.to(device, copy=copy)`, in a thread. A copy that has begun is not cancelled."""
-        return await anyio.to_thread.run_sync(self._runtime.handles.transfer, tensor, device, copy)
+        return await self._call(self._runtime.handles.transfer, tensor, device, copy)
 
-    def trace(self) -> AbstractContextManager[Trace]:
+    def trace(self, *, per_workload: bool = False) -> AbstractContextManager[Trace]:
         """Records what the devices do during a plain `with` block."""
-        return self._runtime.tracer.trace()
+        return self._runtime.tracer.trace(per_workload)
 
     async def aclose(self) -> None:
         """Makes running requests raise ClosedError, and waits until the devices have stopped."""
         if self._opened is not None:
             with anyio.CancelScope(shield=True):
                 # With a limiter of its own, closing never queues behind loads.
-                await anyio.to_thread.run_sync(self._opened.close, limiter=anyio.CapacityLimiter(1))
+                await self._call(self._opened.close, limiter=anyio.CapacityLimiter(1))
+                while self._opened.is_busy:  # with no thread, `close` cannot wait for this loop
+                    await anyio.lowlevel.checkpoint()
 
     async def __aenter__(self) -> Self:
-        self._opened = self._opened or await anyio.to_thread.run_sync(self._open)
+        is_virtual = any(self._options.simulated) and trio.lowlevel.in_trio_task()
+        clock = trio.lowlevel.current_clock().current_time if is_virtual else time.perf_counter
+        self._opened = self._opened or await self._call(Runtime, self._options, clock)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    async def _call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        abandon: bool = False,
+        limiter: anyio.CapacityLimiter | None = None,
+    ) -> T:
+        """An engine of simulated devices starts no thread, so that a virtual clock can jump."""
+        if all(self._options.simulated) and trio.lowlevel.in_trio_task():
+            await trio.lowlevel.checkpoint()
+            return function(*arguments)
+        return await anyio.to_thread.run_sync(
+            function, *arguments, abandon_on_cancel=abandon, limiter=limiter
+        )
 
     @property
     def _runtime(self) -> Runtime:

@@ -29,10 +29,11 @@ async def open_stream(
     items: Iterable[T] | AsyncIterable[T],
     max_in_flight: int,
     ordered: bool,
+    drops: bool,
     return_exceptions: bool,
-) -> AsyncIterator[AsyncIterator[tuple[T, Any]]]:
+) -> AsyncIterator["AsyncFlow[T]"]:
     """Leaving the block cancels the work that is in flight, and waits for it to stop."""
-    flow = _Flow(function, max_in_flight, ordered, return_exceptions)
+    flow = AsyncFlow(function, max_in_flight, ordered, drops, return_exceptions)
     with ungrouped(), flow.sender, flow.receiver:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(flow.feed, items)
@@ -40,17 +41,22 @@ async def open_stream(
             tasks.cancel_scope.cancel()
 
 
-class _Flow(Generic[T]):
+class AsyncFlow(Generic[T]):
+    """An async iterator of (item, result). `dropped` counts items that a newer one replaced."""
+
     def __init__(
         self,
         function: Callable[[T], Awaitable[Any]],
         max_in_flight: int,
         ordered: bool,
+        drops: bool,
         return_exceptions: bool,
     ) -> None:
         self._function, self._ordered = function, ordered
         self._return_exceptions = return_exceptions
-        self._room = anyio.Semaphore(max_in_flight)
+        self._room, self._drops = anyio.Semaphore(max_in_flight), drops
+        self._newest: _Entry[T] | None = None  # read, and waiting for room
+        self.dropped = 0
         self.sender, self.receiver = anyio.create_memory_object_stream[_Entry[T]](math.inf)
         self._next: _Entry[T] | None = None  # kept, so that a cancelled wait loses nothing
         self._lent = False  # whether the consumer holds an item's room
@@ -80,21 +86,42 @@ class _Flow(Generic[T]):
     async def feed(self, items: Iterable[T] | AsyncIterable[T]) -> None:
         async with anyio.create_task_group() as workers:
 
-            async def start(item: T) -> None:
-                entry = _Entry(item)
+            async def start_newest() -> None:
+                await self._room.acquire()
+                assert self._newest is not None
+                start(self._newest)
+                self._newest = None
+
+            def start(entry: _Entry[T]) -> None:
                 workers.start_soon(self._work, entry)
                 if self._ordered:
                     self.sender.send_nowait(entry)
-                await self._room.acquire()
+
+            async def offer(item: T) -> None:
+                """A stream that waits has taken the item's room before reading it."""
+                if not self._drops:
+                    start(_Entry(item))
+                    return await self._room.acquire()
+                if self._newest is not None:
+                    self._newest = _Entry(item)
+                    self.dropped += 1
+                elif self._room.value:
+                    self._room.acquire_nowait()
+                    start(_Entry(item))
+                else:
+                    self._newest = _Entry(item)
+                    workers.start_soon(start_newest)
+                await anyio.lowlevel.checkpoint()
 
             try:
-                await self._room.acquire()
+                if not self._drops:
+                    await self._room.acquire()
                 if isinstance(items, AsyncIterable):
                     async for item in items:
-                        await start(item)
+                        await offer(item)
                 else:
                     for item in items:
-                        await start(item)
+                        await offer(item)
             except Exception as error:
                 self._ending = error
         self.sender.close()

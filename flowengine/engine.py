@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from flowengine.devices.cancellation import ctrl_c_cancels
+from flowengine.devices.cancellation import Cancellation, ctrl_c_cancels
 from flowengine.devices.handle import DeviceHandle
+from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.tensor import Tensor
 from flowengine.importers import Source
+from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
-from flowengine.model import LoadedModel
+from flowengine.model import LoadedModel, Shapes
 from flowengine.runtime import EngineOptions, Runtime
-from flowengine.schedulers.serial import run_serially
+from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.trace import Trace
 from flowengine.streams import Stream, within_stream
 
@@ -42,10 +44,21 @@ class Model(LoadedModel):
         arguments = self._arguments(inputs, into)
         request = self._request(arguments, keep_on_device, priority, timeout)
         stop = request.cancellation
-        with ctrl_c_cancels(stop), self._running(request, arguments), within_stream(stop):
-            if len(request.planner.schedule.devices) > 1:
-                return arguments.results(self._runtime.bridge.run(request))
-            return arguments.results(run_serially(request))
+        with ctrl_c_cancels(stop), self._working(stop, arguments.leases), within_stream(stop):
+            return arguments.results(self._runtime.entrance.run(request))
+
+    def prepare(self, shapes: Shapes = None) -> None:
+        """Waits until the model has been compiled, measured and placed on all its devices.
+
+        The shapes are those at which it is measured. Inputs of fixed shape may be left out.
+        """
+        with ctrl_c_cancels(stop := Cancellation()):
+            self._prepare(self._sizes(shapes), stop)
+
+    def plan(self, shapes: Shapes = None) -> Plan:
+        """What an idle engine would run for these input shapes, once the model is prepared."""
+        self.prepare(shapes)
+        return self._plan(self._sizes(shapes), Cancellation())
 
     def stream(
         self,
@@ -53,13 +66,21 @@ class Model(LoadedModel):
         *,
         max_in_flight: int | None = None,
         ordered: bool = True,
+        when_full: WhenFull = "wait",
         return_exceptions: bool = False,
         priority: float = 0,
         timeout: float | None = None,
     ) -> Stream[T]:
         """`Engine.stream`, with `run` as the function. It yields (inputs, outputs)."""
         run = partial(self.run, priority=priority, timeout=timeout)
-        return Stream(run, items, self._runtime.window(max_in_flight), ordered, return_exceptions)
+        return Stream(
+            run,
+            items,
+            self._runtime.window(max_in_flight),
+            ordered,
+            drops_oldest(when_full),
+            return_exceptions,
+        )
 
 
 class Engine:
@@ -73,7 +94,7 @@ class Engine:
 
     def __init__(
         self,
-        devices: Sequence[str] | None = None,
+        devices: Sequence[str | SimulatedDevice] | None = None,
         *,
         threads: int | None = None,
         max_requests: int | None = None,
@@ -104,7 +125,7 @@ class Engine:
         weights and activations as float16.
         """
         options = LoadOptions(placement, pins, fallback, outputs, optimize, precision, signature)
-        return Model(self._runtime, *self._runtime.load(source, options))
+        return Model(self._runtime, self._runtime.load(source, options))
 
     def stream(
         self,
@@ -113,15 +134,23 @@ class Engine:
         *,
         max_in_flight: int | None = None,
         ordered: bool = True,
+        when_full: WhenFull = "wait",
         return_exceptions: bool = False,
     ) -> Stream[T]:
         """Calls `fn` on several items at once, in threads, and yields (item, result).
 
-        At most `max_in_flight` items have been read but not consumed. A failure is raised in its
-        turn, or with `return_exceptions` yielded as the result. Leaving the stream cancels the runs
-        that `fn` has in flight.
+        At most `max_in_flight` items have been started but not consumed. Then reading waits, or
+        with "drop_oldest" goes on and keeps only the newest item. A failure is raised in its turn,
+        or with `return_exceptions` yielded as the result. Leaving the stream cancels `fn`'s runs.
         """
-        return Stream(fn, items, self._runtime.window(max_in_flight), ordered, return_exceptions)
+        return Stream(
+            fn,
+            items,
+            self._runtime.window(max_in_flight),
+            ordered,
+            drops_oldest(when_full),
+            return_exceptions,
+        )
 
     def device(self, name: str) -> DeviceHandle:
         """One of the engine's devices, on which to allocate and import tensors."""
@@ -133,9 +162,9 @@ class Engine:
         """The same as `tensor.to(device, copy=copy)`."""
         return self._runtime.handles.transfer(tensor, device, copy)
 
-    def trace(self) -> AbstractContextManager[Trace]:
+    def trace(self, *, per_workload: bool = False) -> AbstractContextManager[Trace]:
         """Records what the devices do during a `with` block."""
-        return self._runtime.tracer.trace()
+        return self._runtime.tracer.trace(per_workload)
 
     def close(self) -> None:
         """Makes running requests raise ClosedError, and waits until the devices have stopped."""

@@ -1,12 +1,14 @@
 """Checks what a caller passes against a model's inputs, and finds the named sizes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, DType, TensorType, format_shape
+
+WhenFull: TypeAlias = Literal["wait", "drop_oldest"]
 
 
 def by_name(given: Any, expected: Mapping[str, TensorType]) -> dict[str, Any]:
@@ -47,6 +49,12 @@ def as_count(option: str, value: object) -> int | None:
     if not (isinstance(value, int | np.integer) and value > 0):
         raise InputError(f"{option} must be a positive integer, or None, got {value!r}")
     return int(value)
+
+
+def drops_oldest(when_full: WhenFull) -> bool:
+    if when_full not in get_args(WhenFull):
+        raise InputError(f"when_full must be one of {get_args(WhenFull)}, got {when_full!r}")
+    return when_full == "drop_oldest"
 
 
 def as_names(option: str, value: object) -> list[str]:

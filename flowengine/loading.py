@@ -1,9 +1,9 @@
-"""The way from a model's source to its schedule: choose outputs, pin, optimise, place, compile."""
+"""The way from a model's source to the graph that is placed: choose outputs, pin, optimise."""
 
 import ctypes
 import difflib
 import platform
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -18,11 +18,8 @@ from flowengine.ops.graph import Graph, Value
 from flowengine.ops.types import TensorType
 from flowengine.passes import run_passes
 from flowengine.passes.precision import store_halves
-from flowengine.schedulers.placement import place_in_order
-from flowengine.schedulers.schedule import Schedule
-from flowengine.schedulers.weights import Weights
+from flowengine.schedulers.policies import POLICIES
 
-_PLACEMENTS = ("auto", "ordered")
 _PRECISIONS = ("exact", "fp16")
 
 
@@ -37,26 +34,12 @@ class LoadOptions:
     signature: str | None
 
 
-def load_schedule(
-    source: Source,
-    options: LoadOptions,
-    devices: Sequence[Device],
-    named: Collection[str],
-    weights: Weights,
-) -> Schedule:
-    """`named` are the devices that the user asked for, without the implicit fallback."""
-    graph, types = load_graph(source, options, devices)
-    allowed = [device for device in devices if options.fallback or device.name in named]
-    host = next(device for device in devices if not device.memory.isolation)
-    return Schedule(graph, place_in_order(graph, allowed), types, host, weights)
-
-
 def load_graph(
     source: Source, options: LoadOptions, devices: Sequence[Device]
 ) -> tuple[Graph, dict[str, TensorType]]:
     """The graph that is ready to be placed, and the outputs' types as the model declares them."""
-    if options.placement not in _PLACEMENTS:
-        raise UnsupportedError(f"placement {options.placement!r} is not one of {_PLACEMENTS}")
+    if options.placement not in POLICIES:
+        raise UnsupportedError(f"placement {options.placement!r} is not one of {POLICIES}")
     if options.precision not in _PRECISIONS:
         raise UnsupportedError(f"precision {options.precision!r} is not one of {_PRECISIONS}")
     model = read_graph(source, signature=options.signature)
@@ -96,7 +79,7 @@ def _match_pins(
         raise InputError(f"pins must be a dict from globs on node names to devices, got {pins!r}")
     matched: dict[str, tuple[str, str]] = {}
     for pattern, given in pins.items():
-        device = canonical_name(given)
+        device = canonical_name(given, devices)
         if device not in devices:
             raise DeviceError(f"pin {pattern!r} needs {device!r}: list it in the engine's devices")
         nodes = [node for node in graph.node_names if node == pattern or fnmatchcase(node, pattern)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,48 +13,60 @@ from flowengine.devices.errors import ClosedError
 from flowengine.devices.ledger import Lease
 from flowengine.inputs import sizes_of
 from flowengine.ops.errors import InputError
+from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import TensorType
-from flowengine.runtime import Runtime
-from flowengine.schedulers.boundary import Boundary
-from flowengine.schedulers.plan import Plan, Planner
+from flowengine.runtime import Loaded, Runtime
+from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.request import Request
+from flowengine.schedulers.router import Router
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
 
 
 class LoadedModel:
-    def __init__(self, runtime: Runtime, planner: Planner, weights: Lease) -> None:
-        schedule = planner.schedule
+    def __init__(self, runtime: Runtime, loaded: Loaded) -> None:
+        inputs = loaded.router.library.graph.inputs
         self.inputs: Mapping[str, TensorType] = MappingProxyType(
-            {n: v.type for n, v in schedule.inputs.items()}
+            {n: v.type for n, v in inputs.items()}
         )
-        self.outputs: Mapping[str, TensorType] = MappingProxyType(dict(schedule.output_types))
+        self.outputs: Mapping[str, TensorType] = MappingProxyType(dict(loaded.output_types))
         self._runtime = runtime
-        self._planner: Planner | None = planner
-        self._weights = weights
-        weights.hold(self)
+        self._router: Router | None = loaded.router
+        self._weights, self._background = loaded.lease, loaded.background
         runtime.adopt(self)
 
-    def plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Plan:
-        """What a run with these input shapes would do. Inputs of fixed shape may be left out."""
+    def close(self) -> None:
+        """Frees the model's memory once its running requests end. It does not wait for them."""
+        self._router = None
+        self._background.cancel()
+        self._weights.let_go(self._background)
+
+    def _open_router(self) -> Router:
+        router = self._router
+        if router is None:
+            raise ClosedError("the model, or its engine, is closed")
+        return router
+
+    def _sizes(self, shapes: Shapes) -> Sizes:
         if not isinstance(shapes, Mapping | None):
             raise InputError(f"shapes must be a dict from input names to shapes, got {shapes!r}")
         fixed = {
             name: tensor.shape_at({}) for name, tensor in self.inputs.items() if tensor.is_static
         }
-        return self._open_planner().plan(sizes_of({**fixed, **(shapes or {})}, self.inputs))
+        return sizes_of({**fixed, **(shapes or {})}, self.inputs)
 
-    def close(self) -> None:
-        """Frees the model's memory once its running requests end. It does not wait for them."""
-        self._planner = None
-        self._weights.let_go(self)
+    def _prepare(self, sizes: Sizes, cancellation: Cancellation) -> None:
+        with self._working(cancellation):
+            self._open_router().prepare(sizes, cancellation)
 
-    def _open_planner(self) -> Planner:
-        planner = self._planner
-        if planner is None:
-            raise ClosedError("the model, or its engine, is closed")
-        return planner
+    def _plan(self, sizes: Sizes, cancellation: Cancellation) -> Plan:
+        with self._working(cancellation):
+            router = self._open_router()
+            router.start(sizes, (0, -1), cancellation)
+            return router.choose(sizes, None, 0).route.planner.plan(sizes)
 
     def _arguments(self, inputs: Any, into: Any) -> Arguments:
-        self._open_planner()
+        self._open_router()
         return Arguments(self._runtime.handles, inputs, into, self.inputs, self.outputs)
 
     def _request(
@@ -66,34 +78,33 @@ class LoadedModel:
             isinstance(timeout, int | float | np.number) and timeout >= 0
         ):
             raise InputError(f"timeout must be a number of seconds, or None, got {timeout!r}")
-        runtime, planner = self._runtime, self._open_planner()
+        runtime, router = self._runtime, self._open_router()
         shapes = {name: data.shape for name, data in arguments.inputs.items()}
         sizes = sizes_of(shapes, self.inputs)
         return Request(
             next(runtime.numbers),
             float(priority),
-            planner,
-            Boundary(planner.schedule, arguments.inputs, arguments.into, bool(keep_on_device)),
+            router,
+            arguments.inputs,
+            arguments.into,
+            bool(keep_on_device),
             sizes,
-            Cancellation(None if timeout is None else float(timeout)),
-            runtime.admission,
-            runtime.budget,
-            runtime.tracer,
+            Cancellation(None if timeout is None else float(timeout), runtime.tracer.clock),
         )
 
     @contextmanager
-    def _running(self, request: Request, arguments: Arguments) -> Iterator[None]:
+    def _working(self, cancellation: Cancellation, handles: Sequence[Lease] = ()) -> Iterator[None]:
         """Keeps the weights and the handles' memory, whoever closes or releases them meanwhile."""
-        leases = [self._weights, *arguments.leases]
-        with self._runtime.working(request.cancellation):
+        leases = [self._weights, *handles]
+        with self._runtime.working(cancellation):
             try:
                 for lease in leases:
-                    lease.hold(request)
-                self._open_planner()  # or else the weights may have gone before they were held
+                    lease.hold(cancellation)
+                self._open_router()  # or else the weights may have gone before they were held
                 yield
             finally:
                 for lease in leases:
-                    lease.let_go(request)
+                    lease.let_go(cancellation)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {dict(self.inputs)} -> {dict(self.outputs)}>"

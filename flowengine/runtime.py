@@ -3,29 +3,36 @@
 import itertools
 import os
 import threading
+import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from flowengine.devices import discovery
 from flowengine.devices.budget import Budget
-from flowengine.devices.cancellation import Cancellation
+from flowengine.devices.cache import CodeCache
+from flowengine.devices.cancellation import Cancellation, Interrupted
 from flowengine.devices.device import Device
 from flowengine.devices.errors import ClosedError
-from flowengine.devices.gate import Gate
 from flowengine.devices.handle import Handles
 from flowengine.devices.ledger import Lease
+from flowengine.devices.simulated import SimulatedDevice
 from flowengine.importers import Source
 from flowengine.inputs import as_count, as_names
-from flowengine.loading import LoadOptions, load_schedule, return_free_memory
+from flowengine.loading import LoadOptions, load_graph, return_free_memory
 from flowengine.ops.errors import InputError
+from flowengine.ops.types import TensorType
+from flowengine.schedulers.backlog import Backlog
 from flowengine.schedulers.bridge import Bridge
-from flowengine.schedulers.plan import Planner
+from flowengine.schedulers.entrance import Entrance
+from flowengine.schedulers.library import Library
+from flowengine.schedulers.placement import Options
+from flowengine.schedulers.router import Router, Surroundings
 from flowengine.schedulers.trace import Tracer
-from flowengine.schedulers.weights import Weights
 
 
 class _Closable(Protocol):
@@ -34,64 +41,118 @@ class _Closable(Protocol):
 
 @dataclass(frozen=True)
 class EngineOptions:
-    devices: Sequence[str] | None
+    devices: Sequence[str | SimulatedDevice] | None
     threads: int | None
     max_requests: int | None
     memory_limit: int | None
     cache_dir: str | os.PathLike[str] | None
     discrete: Sequence[str]
 
+    @property
+    def listed(self) -> list[object]:
+        is_several = isinstance(self.devices, Iterable) and not isinstance(self.devices, str)
+        return list(self.devices or ()) if is_several else [self.devices]
+
+    @property
+    def simulated(self) -> list[bool]:
+        return [isinstance(each, SimulatedDevice) for each in self.listed]
+
+
+class Loaded(NamedTuple):
+    router: Router
+    output_types: Mapping[str, TensorType]
+    lease: Lease  # on the weights
+    background: Cancellation  # of what the model does by itself
+
 
 class Runtime:
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(
+        self, options: EngineOptions, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         threads = as_count("threads", options.threads) or discovery.default_threads()
         max_requests = as_count("max_requests", options.max_requests)
         memory_limit = as_count("memory_limit", options.memory_limit)
-        given = options.devices
-        names = discovery.default_names() if given is None else as_names("devices", given)
-        if not names:
-            raise InputError("an engine needs at least one device")
-        self.named = [discovery.canonical_name(name) for name in names]
+        wanted = _wanted_devices(options)
         discrete = list(map(discovery.canonical_name, as_names("discrete", options.discrete)))
         for name in discrete:
-            if name not in self.named or not name.startswith("opencl"):
+            if name not in wanted or not name.startswith("opencl"):
                 raise InputError(f"discrete must list OpenCL devices of the engine, got {name!r}")
         cache = Path(options.cache_dir or discovery.default_cache_dir())
-        self.devices = discovery.open_devices(names, threads, cache, discrete)
+        self.devices = discovery.open_devices(wanted, threads, cache, discrete)
+        self._named = self.devices[: len(wanted)]
         self.budget = Budget([device.memory for device in self.devices], memory_limit)
         self.handles = Handles(self.devices, self.budget)
         # Enough for every device to be busy, with as many again transferring or ready to follow.
-        slots = sum(d.compute_queue.slots for d in self.devices if d.name in self.named)
-        self.admission = Gate("admission", max_requests or 2 * slots)
-        self.tracer = Tracer()
-        self.bridge = Bridge()
+        usual = 2 * sum(device.compute_queue.slots for device in self._named)
+        self.entrance = Entrance(max_requests or usual, reserve=0 if max_requests else usual)
+        self.tracer = Tracer(clock)
+        self.surroundings = Surroundings(
+            Backlog(clock) if len(wanted) > 1 else None,
+            CodeCache(cache / "costs"),
+            any(options.simulated),
+            all(options.simulated),
+        )
         self.numbers = itertools.count()
         self._models: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._active: dict[Cancellation, int] = {}  # with the thread that waits for each
+        self._threads: list[threading.Thread] = []
         self._process = os.getpid()
         self._release_when_idle = False
         self._changed = threading.Condition()
         self._closed = False
         # An engine that is never closed stops its threads when it is collected, or at exit.
-        self._release = weakref.finalize(
-            self, _release, self._active, self.bridge, self.devices, self.budget
-        )
+        parts = self._active, self._threads, self.entrance.bridge, self.devices, self.budget
+        self._release = weakref.finalize(self, _release, *parts)
 
-    def load(self, source: Source, options: LoadOptions) -> tuple[Planner, Lease]:
-        """The lease is on the model's weights."""
-        cancellation = Cancellation()
-        weights = Weights(self.budget, cancellation)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._active)
+
+    def leftovers(self) -> list[str]:
+        """What a finished test should not have."""
+        requests = self.entrance.gate.holders + self.entrance.gate.waiters
+        tensors = [f"{tensor} unreleased" for tensor in self.handles.unreleased()]
+        return [f"{requests} requests in flight"] * bool(requests) + tensors
+
+    def load(self, source: Source, options: LoadOptions) -> Loaded:
+        cancellation, background = Cancellation(), Cancellation()
         with self.working(cancellation), ExitStack() as on_failure:
-            on_failure.callback(weights.free)
-            schedule = load_schedule(source, options, self.devices, self.named, weights)
+            graph, types = load_graph(source, options, self.devices)
+            choices = Options(graph, self.devices if options.fallback else self._named, self._named)
+            host = next(device for device in self.devices if not device.memory.isolation)
+            library = Library(graph, host, self.budget, self.tracer)
+            lease = Lease(library.free)
+            lease.hold(background)  # which stands for the model
+            on_failure.callback(lease.let_go, background)
+            spawn = partial(self._in_background, lease, background)
+            router = Router(
+                options.placement, choices, library, self.surroundings, spawn, cancellation
+            )
             cancellation.check()
             on_failure.pop_all()
         return_free_memory()
-        return Planner(schedule), Lease(weights.free)
+        return Loaded(router, types, lease, background)
 
     def window(self, max_in_flight: int | None) -> int:
         """How many items a stream may have in flight."""
-        return as_count("max_in_flight", max_in_flight) or self.admission.slots
+        return as_count("max_in_flight", max_in_flight) or self.entrance.gate.slots
+
+    def _in_background(
+        self, lease: Lease, cancellation: Cancellation, work: Callable[[Cancellation], object]
+    ) -> None:
+        def run() -> None:
+            try:
+                with suppress(ClosedError, Interrupted), self.working(cancellation):
+                    work(cancellation)
+                    return_free_memory()
+            finally:
+                lease.let_go(thread)
+
+        thread = threading.Thread(target=run, name="flowengine-prepare", daemon=True)
+        lease.hold(thread)
+        with self._changed:
+            self._threads[:] = [*(each for each in self._threads if each.is_alive()), thread]
+            thread.start()
 
     def adopt(self, model: _Closable) -> None:
         with self._changed:
@@ -133,6 +194,20 @@ class Runtime:
         self._release()
 
 
+def _wanted_devices(options: EngineOptions) -> list[str | SimulatedDevice]:
+    listed = discovery.default_names() if options.devices is None else options.listed
+    if not all(isinstance(each, str | SimulatedDevice) for each in listed):
+        raise InputError(f"devices must be a list of names, got {options.devices!r}")
+    given = [d if isinstance(d, SimulatedDevice) else discovery.canonical_name(d) for d in listed]
+    wanted: list[str | SimulatedDevice] = list(dict.fromkeys(given))
+    names = [each if isinstance(each, str) else each.name for each in wanted]
+    if not wanted:
+        raise InputError("an engine needs at least one device")
+    if len(set(names)) < len(names):
+        raise InputError(f"each device needs a name of its own, got {names}")
+    return wanted
+
+
 def _closed_error() -> ClosedError:
     return ClosedError("the engine is closed")
 
@@ -143,9 +218,16 @@ def _cancel(active: Iterable[Cancellation]) -> None:
 
 
 def _release(
-    active: Iterable[Cancellation], bridge: Bridge, devices: Sequence[Device], budget: Budget
+    active: Iterable[Cancellation],
+    threads: Sequence[threading.Thread],
+    bridge: Bridge,
+    devices: Sequence[Device],
+    budget: Budget,
 ) -> None:
     _cancel(active)
+    for thread in threads:  # a driver must not be compiling while the process exits
+        if thread is not threading.current_thread():
+            thread.join()
     bridge.close()
     for device in devices:
         device.close()

@@ -41,11 +41,17 @@ class Stream(Generic[T]):
         items: Iterable[T],
         max_in_flight: int,
         ordered: bool,
+        drops: bool,
         return_exceptions: bool,
     ) -> None:
-        self._flow = _Flow(function, iter(items), max_in_flight, ordered)
+        self._flow = _Flow(function, iter(items), max_in_flight, ordered, drops)
         self._return_exceptions = return_exceptions
         weakref.finalize(self, self._flow.stop)
+
+    @property
+    def dropped(self) -> int:
+        """How many items a newer one has replaced, under `when_full="drop_oldest"`."""
+        return self._flow.dropped
 
     def __iter__(self) -> Self:
         return self
@@ -76,6 +82,7 @@ class Stream(Generic[T]):
 @dataclass
 class _Entry(Generic[T]):
     item: T
+    context: contextvars.Context
     done: bool = False
     result: Any = None
     error: BaseException | None = None
@@ -85,13 +92,20 @@ class _Flow(Generic[T]):
     """The state that a stream's threads share. One condition guards all of it."""
 
     def __init__(
-        self, function: Callable[[T], Any], items: Iterator[T], max_in_flight: int, ordered: bool
+        self,
+        function: Callable[[T], Any],
+        items: Iterator[T],
+        max_in_flight: int,
+        ordered: bool,
+        drops: bool,
     ) -> None:
         self._function, self._items, self._ordered = function, items, ordered
         self._changed = threading.Condition()
         self._cancellation = Cancellation()
         self._entries: deque[_Entry[T]] = deque()  # in the order in which they will be taken
-        self._room = max_in_flight
+        self._room, self._drops = max_in_flight, drops
+        self._newest: _Entry[T] | None = None  # read, and waiting for room
+        self.dropped = 0
         self._running = 0
         self._started = self._stopped = False
         self._ending: BaseException | None = None  # what the items ended with
@@ -102,6 +116,7 @@ class _Flow(Generic[T]):
         with within_stream(waiting), waiting.listening(self.stop), self._changed:
             if self._started:
                 self._room += 1
+                self._start_newest()
                 self._changed.notify_all()
             else:
                 self._started = True
@@ -135,31 +150,33 @@ class _Flow(Generic[T]):
 
     def _feed(self) -> None:
         try:
-            while self._claim_room():
-                self._start(_Entry(next(self._items)))
+            while self._may_read():
+                entry = _Entry(next(self._items), contextvars.copy_context())
+                with self._changed:
+                    self.dropped += self._newest is not None
+                    self._newest = entry
+                    self._start_newest()
         except BaseException as error:
             with self._changed:
                 self._ending = error
                 self._changed.notify_all()
 
-    def _claim_room(self) -> bool:
+    def _may_read(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._room or self._stopped)
-            self._room -= 1
+            self._changed.wait_for(lambda: self._drops or self._room or self._stopped)
             return not self._stopped
 
-    def _start(self, entry: _Entry[T]) -> None:
-        with self._changed:
-            if self._stopped:
-                return
-            # These are cached daemon threads, so an abandoned stream does not hold up the exit.
-            work = partial(contextvars.copy_context().run, self._work, entry)
-            trio.lowlevel.start_thread_soon(
-                work, lambda _: self._finish(entry), "flowengine-stream"
-            )
-            self._running += 1
-            if self._ordered:
-                self._entries.append(entry)
+    def _start_newest(self) -> None:
+        if self._newest is None or not self._room or self._stopped:
+            return
+        entry, self._newest = self._newest, None
+        # These are cached daemon threads, so an abandoned stream does not hold up the exit.
+        work = partial(entry.context.run, self._work, entry)
+        trio.lowlevel.start_thread_soon(work, lambda _: self._finish(entry), "flowengine-stream")
+        self._room -= 1
+        self._running += 1
+        if self._ordered:
+            self._entries.append(entry)
 
     def _work(self, entry: _Entry[T]) -> None:
         _enclosing.set((*_enclosing.get(), self._cancellation))

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import networkx as nx
@@ -24,6 +25,8 @@ from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import Dim, Sizes
 from flowengine.ops.types import Array, DType, TensorType, require
 
+MOVE_COST = 16  # the arithmetic that a core could do in the time that it moves one element
+
 
 @dataclass(eq=False)
 class Value:
@@ -33,6 +36,15 @@ class Value:
     type: TensorType
     data: Array | None = field(default=None, repr=False)
     producer: Workload | None = field(default=None, repr=False)
+    _had_data: bool = field(default=False, init=False, repr=False)
+
+    @property
+    def is_constant(self) -> bool:
+        return self._had_data or self.data is not None
+
+    def drop_data(self) -> None:
+        """For a constant that the devices have stored."""
+        self._had_data, self.data = self.is_constant, None
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -71,9 +83,11 @@ class Workload:
     def is_view(self) -> bool:
         return isinstance(self.op, Reshape)
 
-    @property
-    def cost(self) -> Dim:
-        return self.op.cost([v.type for v in self.inputs], [v.type for v in self.outputs])
+    @cached_property
+    def work(self) -> Dim:
+        """Its arithmetic, and the writing of its results counted as arithmetic too."""
+        inputs, outputs = ([v.type for v in values] for values in (self.inputs, self.outputs))
+        return self.op.cost(inputs, outputs) + MOVE_COST * sum(tensor.size for tensor in outputs)
 
     def check(self, sizes: Sizes) -> None:
         """Applies the op's type rule to real extents: named ones leave some questions open."""

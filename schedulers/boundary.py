@@ -1,7 +1,7 @@
 """Connects one request's arrays and handles to the plan's ports.
 
-The caller's memory is used as it is wherever the devices can. Other inputs are copied in before
-their stage starts, and other outputs are copied out after the last one.
+The caller's memory is used as it is wherever the devices can. Other inputs are copied in for
+their stage, and other outputs are copied out in the last one.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 from flowengine.devices.budget import Need
 from flowengine.devices.buffers import Buffer, Buffers, Data, DeviceArray, layout_problem
-from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
 from flowengine.devices.errors import HandleError
 from flowengine.devices.memory import copy
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import format_shape
-from flowengine.schedulers.plan import Plan, Task
+from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.schedule import Port, Schedule
-from flowengine.schedulers.stages import memory_of
+from flowengine.schedulers.stages import Step, memory_of
+from flowengine.schedulers.task import Task, transfer_task
 
 
 class Result(NamedTuple):
@@ -36,8 +36,8 @@ class Provisions:
 
     given: dict[int, Buffer] = field(default_factory=dict)
     needs: list[Need] = field(default_factory=list)
-    arrivals: list[Task] = field(default_factory=list)
-    departures: list[Task] = field(default_factory=list)
+    arrivals: dict[int, Task] = field(default_factory=dict)  # by the port that each fills
+    departures: dict[Task, Step | None] = field(default_factory=dict)  # with what each follows
 
 
 class Boundary:
@@ -49,7 +49,7 @@ class Boundary:
         keep_on_device: bool,
     ) -> None:
         self.results: dict[str, Result] = {}
-        self.keep_on_device = keep_on_device
+        self._keep_on_device = keep_on_device
         self._schedule, self._inputs, self._into = schedule, inputs, into
         self._unplaced = dict.fromkeys(schedule.outputs)
         self._ports: list[Port] = []
@@ -70,7 +70,8 @@ class Boundary:
             elif not any(self._place(name, port, nbytes, provisions) for name in port.output_names):
                 provisions.needs.append(Need(port.key, port.device.memory, nbytes))
         if not plan.stage.deferred:
-            provisions.departures = [self._copy_out(n, plan, provisions) for n in self._unplaced]
+            for name in self._unplaced:
+                self._copy_out(name, plan, provisions)
         return provisions
 
     def _bring_in(self, source: Data, port: Port, provisions: Provisions) -> None:
@@ -79,13 +80,12 @@ class Boundary:
             return
         memory, dtype = port.device.memory, port.value.dtype
 
-        def job(buffers: Buffers, cancellation: Cancellation) -> None:
+        def job(buffers: Buffers) -> None:
             copy(source, buffers[port.key].data(source.shape, dtype), memory)
 
         provisions.needs.append(Need(port.key, memory, source.nbytes))
-        provisions.arrivals.append(
-            Task(port.value.name, "transfer", memory.name, memory.upload_queue, job)
-        )
+        task = transfer_task(port.value.name, port.device, True, source.nbytes, job)
+        provisions.arrivals[port.key] = task
 
     def _place(self, name: str, port: Port, nbytes: int, provisions: Provisions) -> bool:
         """Makes the port's buffer the output itself, if it is in the right memory."""
@@ -104,25 +104,26 @@ class Boundary:
         del self._unplaced[name]
         return True
 
-    def _copy_out(self, name: str, plan: Plan, provisions: Provisions) -> Task:
+    def _copy_out(self, name: str, plan: Plan, provisions: Provisions) -> None:
         value, shape = self._schedule.outputs[name], plan.output_shapes[name]
         device, key = self._destination(name), self._schedule.result_keys[name]
         given, wanted = self._into.get(name), memory_of(device)
+        nbytes = evaluate(value.type.nbytes, plan.sizes)
         if given is None:
-            nbytes = evaluate(value.type.nbytes, plan.sizes)
             provisions.needs.append(Need(key, device.memory, nbytes, is_pooled=False))
             self.results[name] = Result(key, device)
         else:
             wanted = given.owner if isinstance(given, DeviceArray) else None
         ports = [port for port in self._ports if name in port.output_names]
         nearest = min(ports, key=lambda port: memory_of(port.device) is not wanted, default=None)
-        memory = (nearest.device if nearest else device).memory
+        copier = nearest.device if nearest else device
 
-        def job(buffers: Buffers, cancellation: Cancellation) -> None:
+        def job(buffers: Buffers) -> None:
             target = buffers[key].data(shape, value.dtype) if given is None else given
-            copy(self._output_data(name, nearest, plan, buffers), target, memory)
+            copy(self._output_data(name, nearest, plan, buffers), target, copier.memory)
 
-        return Task(value.name, "transfer", memory.name, memory.download_queue, job)
+        task = transfer_task(value.name, copier, False, nbytes, job)
+        provisions.departures[task] = nearest.first_step if nearest else None
 
     def _output_data(self, name: str, port: Port | None, plan: Plan, buffers: Buffers) -> Data:
         """An output is an input, or has been computed into a port, or is known to the host."""
@@ -136,7 +137,7 @@ class Boundary:
 
     def _destination(self, name: str) -> Device:
         device = self._schedule.device_of(self._schedule.outputs[name])
-        return device if self.keep_on_device or not memory_of(device) else self._schedule.host
+        return device if self._keep_on_device or not memory_of(device) else self._schedule.host
 
     def _fits(self, data: Data, port: Port) -> bool:
         """Whether all who use the port can use the memory as it is."""

@@ -1,15 +1,14 @@
 """The thread through which blocking and asyncio callers reach the trio executor."""
 
-import asyncio
-import concurrent.futures
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
 
-import anyio
+import outcome
 import trio
 
 from flowengine.schedulers.concurrent import run_concurrently
+from flowengine.schedulers.offload import Deliver
+from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.request import Outputs, Request
 
 
@@ -21,29 +20,28 @@ class Bridge:
         self._thread: threading.Thread | None = None
         self._loop: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
 
-    def run(self, request: Request) -> Outputs:
+    def run(self, request: Request, plan: Plan) -> Outputs:
         """Blocks. If the wait is interrupted it stops the request, and waits for the devices."""
-        future = self._submit(request)
+        future: Future[outcome.Outcome[Outputs]] = Future()
+        self.submit(request, plan, future.set_result)
         try:
-            return future.result()
+            return future.result().unwrap()
         finally:
             request.cancellation.cancel()
-            concurrent.futures.wait([future])
+            future.result()
 
-    async def run_from_asyncio(self, request: Request) -> Outputs:
-        """On cancellation it stops the request, and waits for the devices to let go of it."""
-        waiter = asyncio.wrap_future(self._submit(request))
-        try:
-            await asyncio.wait([waiter])
-        except asyncio.CancelledError:
-            request.cancellation.cancel()
-            with anyio.CancelScope(shield=True):
-                while not waiter.done():
-                    with suppress(asyncio.CancelledError):
-                        await asyncio.wait([waiter])
-            waiter.exception()  # or asyncio would log it as forgotten
-            raise
-        return waiter.result()
+    def submit(self, request: Request, plan: Plan, deliver: Deliver[Outputs]) -> None:
+        async def run() -> None:
+            deliver(await outcome.acapture(run_concurrently, request, plan))
+
+        with self._lock:
+            if not self._loop.done():
+                self._thread = threading.Thread(
+                    target=trio.run, args=[self._serve], name="flowengine-trio", daemon=True
+                )
+                self._thread.start()
+            token, nursery = self._loop.result()
+        token.run_sync_soon(nursery.start_soon, run)
 
     def close(self) -> None:
         with self._lock:
@@ -54,26 +52,7 @@ class Bridge:
             if thread is not threading.current_thread():  # the collector may close from anywhere
                 thread.join()
 
-    def _submit(self, request: Request) -> Future[Outputs]:
-        with self._lock:
-            if not self._loop.done():
-                self._thread = threading.Thread(
-                    target=trio.run, args=[self._serve], name="flowengine-trio", daemon=True
-                )
-                self._thread.start()
-            token, nursery = self._loop.result()
-        future: Future[Outputs] = Future()
-        token.run_sync_soon(nursery.start_soon, _settle, request, future)
-        return future
-
     async def _serve(self) -> None:
         async with trio.open_nursery() as nursery:
             self._loop.set_result((trio.lowlevel.current_trio_token(), nursery))
             await trio.sleep_forever()
-
-
-async def _settle(request: Request, future: Future[Outputs]) -> None:
-    try:
-        future.set_result(await run_concurrently(request))
-    except BaseException as error:
-        future.set_exception(error)

@@ -1,119 +1,114 @@
 """The trio executor: a task for each step, which waits for its predecessors, then for its device.
 
-So independent branches, transfers and different requests all overlap. Whatever stops a request (a
-failed step, a timeout, the engine closing, the caller's cancellation) stops new steps at once,
-but the executor returns only when the devices have finished with the request's memory.
+So independent branches and transfers overlap. Whatever stops a request (a failed step, a timeout,
+the engine closing, the caller's cancellation) stops new steps at once, but the executor returns
+only when the devices have finished with the request's memory.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import trio
 
-from flowengine.devices.cancellation import Cancellation, Interrupted
-from flowengine.devices.gate import threadsafe
-from flowengine.schedulers.plan import Plan, Task
+from flowengine.devices.cancellation import Interrupted
+from flowengine.devices.gate import Gate
+from flowengine.schedulers.boundary import Provisions
+from flowengine.schedulers.offload import in_thread
+from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.request import Outputs, Request
-from flowengine.schedulers.stages import Step
+from flowengine.schedulers.task import Task
 
 T = TypeVar("T")
 
 
-async def run_concurrently(request: Request) -> Outputs:
+async def run_concurrently(request: Request, plan: Plan) -> Outputs:
     cancellation, remaining = request.cancellation, request.cancellation.remaining()
+    token = trio.lowlevel.current_trio_token()
+
+    def stop() -> None:
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(stopping.cancel)
+
     with (
         trio.move_on_after(math.inf if remaining is None else remaining) as timeout,
-        trio.CancelScope() as stop,
-        cancellation.listening(threadsafe(stop.cancel)),
+        trio.CancelScope() as stopping,
+        cancellation.listening(stop),
     ):
-        async with request.admission.async_slot(request.rank):
-            with request.memory():
-                return await _run_stages(request)
+        while True:
+            extra, since = request.provisions(plan), request.tracer.clock()
+            if await request.budget.async_provide(request.account, extra.needs, cancellation):
+                request.note_wait("memory", "host", "memory", since)
+            await _run_stage(request, plan, extra)
+            if not plan.stage.deferred:
+                return request.outputs(plan)
+            plan = await off_the_loop(request, partial(request.next_plan, plan))
     if timeout.cancelled_caught:
         raise cancellation.timeout_error()
     cancellation.check()
     raise AssertionError("the request stopped without a reason")
 
 
-async def _run_stages(request: Request) -> Outputs:
-    planner, cancellation = request.planner, request.cancellation
-    await trio.lowlevel.checkpoint_if_cancelled()
-    plan = planner.cached(request.sizes) or await _in_thread(
-        partial(planner.plan, request.sizes), cancellation
-    )
-    while True:
-        extra = request.provisions(plan)
-        await request.budget.async_provide(request.account, extra.needs)
-        await _run_together(request, [partial(_perform, request, task) for task in extra.arrivals])
-        await _run_steps(request, plan)
-        await _run_together(request, [partial(_perform, request, t) for t in extra.departures])
-        if not plan.stage.deferred:
-            return request.outputs(plan)
-        plan = await _in_thread(partial(request.next_plan, plan), cancellation)
+async def off_the_loop(request: Request, function: Callable[[], T]) -> T:
+    """An engine of simulated devices starts no thread, so that a virtual clock can jump."""
+    if request.router.is_threadless:
+        return function()
+    return await in_thread(function, request.cancellation)
 
 
-async def _run_steps(request: Request, plan: Plan) -> None:
-    done = {step: trio.Event() for step in plan.tasks}
+async def _run_stage(request: Request, plan: Plan, extra: Provisions) -> None:
+    done: dict[Hashable, trio.Event] = defaultdict(trio.Event)  # steps, and the ports that arrive
 
-    async def run(step: Step) -> None:
-        for earlier in step.after:
+    async def run(name: Hashable, task: Task | None, after: Iterable[Hashable]) -> None:
+        for earlier in after:
             await done[earlier].wait()
-        if task := plan.tasks[step]:
-            await _perform(request, task)
-        done[step].set()
-
-    await _run_together(request, [partial(run, step) for step in plan.tasks])
-
-
-async def _perform(request: Request, task: Task) -> None:
-    async with task.queue.async_slot(request.rank):
-        await _in_thread(partial(request.perform, task), request.cancellation)
-
-
-async def _run_together(request: Request, parts: Sequence[Callable[[], Awaitable[None]]]) -> None:
-    async def run(part: Callable[[], Awaitable[None]]) -> None:
         try:
-            await part()
+            if task:
+                await _perform(request, task)
+            done[name].set()
         except (Exception, Interrupted) as error:
             # The first failure becomes the reason for which the whole request stops.
             request.cancellation.cancel(partial(_itself, error))
 
-    if parts:
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                for part in parts:
-                    nursery.start_soon(run, part)
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            last: dict[Gate, list[int]] = {}  # inputs arrive in the order in which they are needed
+            for key, arrival in extra.arrivals.items():
+                nursery.start_soon(run, key, arrival, last.get(arrival.queue, []))
+                last[arrival.queue] = [key]
+            for step, task in plan.tasks.items():
+                ports = plan.schedule.ports_read[step] & extra.arrivals.keys()
+                nursery.start_soon(run, step, task, [*step.after, *ports])
+            for departure, writer in extra.departures.items():
+                nursery.start_soon(run, departure, departure, plan.tasks.keys() & {writer})
     request.cancellation.check()
+
+
+async def _perform(request: Request, task: Task) -> None:
+    turn, buffers = request.turn(), request.account.buffers
+
+    def work() -> None:
+        with request.performing(task, turn, since):
+            task.job(buffers, turn)
+
+    while True:
+        since = turn.clock()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        async with task.queue.async_slot(turn):
+            if task.is_simulated:
+                with request.performing(task, turn, since):
+                    await cast(Awaitable[None], task.job(buffers, turn))
+            else:
+                await off_the_loop(request, work)
+        if turn.is_finished:
+            return
 
 
 def _itself(error: BaseException) -> BaseException:
     return error
-
-
-@trio.lowlevel.enable_ki_protection
-async def _in_thread(function: Callable[[], T], cancellation: Cancellation) -> T:
-    """If the task is cancelled, tells the function to stop, and waits until it has."""
-    finished, outcomes = trio.Event(), []
-    notify = threadsafe(finished.set)
-
-    def deliver(outcome: Any) -> None:
-        outcomes.append(outcome)
-        notify()
-
-    await trio.lowlevel.checkpoint_if_cancelled()
-    trio.lowlevel.start_thread_soon(function, deliver, "flowengine-queue")
-    try:
-        await finished.wait()
-    except BaseException:
-        cancellation.cancel()
-        with trio.CancelScope(shield=True):
-            await finished.wait()
-        raise
-    result: T = outcomes.pop().unwrap()
-    return result
 
 
 @contextmanager

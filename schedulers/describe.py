@@ -61,6 +61,7 @@ def as_dict(schedule: Schedule, sizes: Sizes, layouts: Mapping[Device, Layout]) 
     used = [device for device, layout in layouts.items() if layout.spans]
     shared = {w: kind for layout in layouts.values() for w, kind in layout.shared.items()}
     return {
+        "placement": schedule.placement.policy,
         "workloads": [
             {
                 "name": workload.name,
@@ -71,7 +72,7 @@ def as_dict(schedule: Schedule, sizes: Sizes, layouts: Mapping[Device, Layout]) 
                 "stored_as": str(workload.outputs[0].type.stored),
                 "shares": "view" if workload.is_view else shared.get(workload),
             }
-            for workload, (device, reason) in schedule.placements.items()
+            for workload, (device, reason) in schedule.placement.choices.items()
         ],
         "segments": [
             {

@@ -1,7 +1,11 @@
-"""Decides which device runs each workload, and records why."""
+"""Which devices may run each workload, and placements that put a reason beside each choice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
+
+import networkx as nx
 
 from flowengine.devices.device import Device
 from flowengine.ops.errors import UnsupportedError
@@ -9,38 +13,92 @@ from flowengine.ops.graph import Graph, Workload
 from flowengine.ops.op import DeferredOp
 
 
-class Placement(NamedTuple):
+class Choice(NamedTuple):
     device: Device
     reason: str
 
 
-def place_in_order(graph: Graph, devices: Sequence[Device]) -> dict[Workload, Placement]:
-    """Each workload goes to its pin, or else to the first device that supports it.
+@dataclass(frozen=True)
+class Placement:
+    policy: str
+    order: list[Workload]  # all of them, each after those that it needs
+    choices: dict[Workload, Choice]  # for all but the deferred ones, which the host runs
+    is_timetabled: bool = False  # whether each device must keep to `order`
 
-    Deferred workloads get no device: the executor reads their values on the host.
-    """
-    placements: dict[Workload, Placement] = {}
-    problems = []
-    for workload in graph.workloads:
-        if isinstance(workload.op, DeferredOp):
-            continue
-        producer = workload.inputs[0].producer if workload.is_view else None
-        if workload.pin is None and producer in placements:
-            placements[workload] = Placement(placements[producer].device, "a view of its input")
-            continue
-        refusals: list[str] = []
-        for device in devices:
-            if workload.pin not in (None, device.name):
+
+class Options:
+    """The devices that may run each workload: its pin, or the named ones, or else the fallback."""
+
+    def __init__(self, graph: Graph, allowed: Sequence[Device], named: Collection[Device]) -> None:
+        self.graph, self._allowed = graph, allowed
+        self.devices: dict[Workload, list[Device]] = {}
+        self._refusals: dict[Workload, dict[Device, str]] = {}
+        problems = []
+        for workload in graph.workloads:
+            if isinstance(workload.op, DeferredOp):
                 continue
-            if (refusal := device.refusal(workload)) is None:
-                usual = "pinned" if workload.pin else "the first device that supports it"
-                placements[workload] = Placement(device, "; ".join(refusals) or usual)
-                break
-            refusals.append(f"{device.name} has {refusal}")
-        else:
-            pinned = f" is pinned to {workload.pin}" if workload.pin else ""
-            why = "; ".join(refusals) or "fallback=False rules that out"
-            problems.append(f"  {workload.name!r}{pinned}: {why}")
-    if problems:
-        raise UnsupportedError("\n".join(["no allowed device can run these nodes:", *problems]))
-    return placements
+            asked = [device for device in allowed if workload.pin in (None, device.name)]
+            refusals = {d: f"{d.name} has {why}" for d in asked if (why := d.refusal(workload))}
+            able = [device for device in asked if device not in refusals]
+            self.devices[workload] = [device for device in able if device in named] or able
+            self._refusals[workload] = refusals
+            if not able:
+                pinned = f" is pinned to {workload.pin}" if workload.pin else ""
+                why = "; ".join(refusals.values()) or "fallback=False rules that out"
+                problems.append(f"  {workload.name!r}{pinned}: {why}")
+        if problems:
+            raise UnsupportedError("\n".join(["no allowed device can run these nodes:", *problems]))
+        self.computing = [workload for workload in self.devices if not workload.is_view]
+
+    @cached_property
+    def rivals(self) -> list[Device]:
+        """The devices between which there is something to decide."""
+        contested = {d for w in self.computing if len(self.devices[w]) > 1 for d in self.devices[w]}
+        return [device for device in self._allowed if device in contested]
+
+    def on(self, device: Device) -> list[Workload]:
+        return [workload for workload in self.computing if device in self.devices[workload]]
+
+    def nearest(self, workload: Workload, wanted: Device | None) -> Device:
+        devices = self.devices[workload]
+        return wanted if wanted is not None and wanted in devices else devices[0]
+
+    def preferring(self, device: Device | None, policy: str, reason: str) -> Placement:
+        """Everything on one device where that can be, and otherwise on the first that is able."""
+        assigned = {workload: self.nearest(workload, device) for workload in self.computing}
+        return self.placement(policy, assigned, lambda workload: reason)
+
+    def placement(
+        self,
+        policy: str,
+        assigned: Mapping[Workload, Device],
+        reason: Callable[[Workload], str],
+        starts: Mapping[Workload, float] | None = None,
+    ) -> Placement:
+        """Completes an assignment of the computing workloads. `starts` makes it a timetable."""
+        order = self.graph.workloads
+        if starts is not None:
+            order = list(
+                nx.lexicographical_topological_sort(self.graph.dag, lambda w: starts.get(w, -1.0))
+            )
+        readers = {v.storage: assigned[w] for w in reversed(self.computing) for v in w.inputs}
+        choices: dict[Workload, Choice] = {}
+        for workload in order:
+            if workload in assigned:
+                device = assigned[workload]
+                choices[workload] = Choice(device, self._forced(workload) or reason(workload))
+            elif workload.is_view:
+                viewed = workload.inputs[0].storage
+                beside = assigned.get(viewed.producer) if viewed.producer else readers.get(viewed)
+                why = "pinned" if workload.pin else "a view of its input"
+                choices[workload] = Choice(self.nearest(workload, beside), why)
+        return Placement(policy, order, choices, starts is not None)
+
+    def _forced(self, workload: Workload) -> str | None:
+        if workload.pin:
+            return "pinned"
+        return (
+            "; ".join(self._refusals[workload].values())
+            if len(self.devices[workload]) == 1
+            else None
+        )

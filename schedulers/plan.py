@@ -5,16 +5,12 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import networkx as nx
 
 from flowengine.devices.budget import Need
 from flowengine.devices.buffers import Buffers, Location
-from flowengine.devices.cancellation import Cancellation
-from flowengine.devices.device import Job
-from flowengine.devices.gate import Gate
 from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Sizes, evaluate, names_in
@@ -22,19 +18,9 @@ from flowengine.ops.types import Array
 from flowengine.schedulers import describe
 from flowengine.schedulers.schedule import Schedule
 from flowengine.schedulers.stages import Segment, Step, Transfer, memory_of
+from flowengine.schedulers.task import Task, transfer_task
 
 _CACHED_PLANS = 256  # for each model
-
-
-@dataclass(frozen=True)
-class Task:
-    """A step that has something to do, and the queue in which it waits for its turn."""
-
-    name: str
-    kind: Literal["compute", "transfer"]
-    device: str
-    queue: Gate
-    job: Job
 
 
 class Plan:
@@ -89,23 +75,24 @@ class Plan:
         return buffer.array(offset, value.type.shape_at(self.sizes), value.type.stored)
 
     def _task(self, step: Step) -> Task | None:
-        if isinstance(step, Transfer):
-            return self._copy(step) if step.is_planned_copy else None
-        return None if all(workload.is_view for workload in step.workloads) else self._compute(step)
+        if not step.has_work:
+            return None
+        return self._copy(step) if isinstance(step, Transfer) else self._compute(step)
 
     def _compute(self, segment: Segment) -> Task:
         device, first, last = segment.device, segment.workloads[0], segment.workloads[-1]
         job = self.schedule.programs[segment].bind(self.sizes, self.locations[memory_of(device)])
         name = first.name if first is last else f"{first.name} .. {last.name}"
-        return Task(name, "compute", device.name, device.compute_queue, job)
+        return Task(name, "compute", device, device.compute_queue, job)
 
     def _copy(self, transfer: Transfer) -> Task:
-        memory, value = memory_of(transfer.source) or memory_of(transfer.target), transfer.value
-        assert memory is not None
+        is_upload, value = memory_of(transfer.target) is not None, transfer.value
+        device = transfer.target if is_upload else transfer.source
+        assert device is not None
+        memory = device.memory
         key, offset = self.locations[memory][value]
-        is_upload = memory is memory_of(transfer.target)
 
-        def job(buffers: Buffers, cancellation: Cancellation) -> None:
+        def copy(buffers: Buffers) -> None:
             array = self.host_view(value, buffers)
             if is_upload:
                 memory.upload(array, buffers[key], offset)
@@ -113,8 +100,8 @@ class Plan:
                 memory.download(buffers[key], offset, array)
             memory.count_copy(array.nbytes)
 
-        queue = memory.upload_queue if is_upload else memory.download_queue
-        return Task(value.name, "transfer", memory.name, queue, job)
+        nbytes = evaluate(value.type.nbytes, self.sizes)
+        return transfer_task(value.name, device, is_upload, nbytes, copy)
 
 
 class Planner:

@@ -1,23 +1,25 @@
 """One run of a model: its buffers, and the parts of running it that both executors share."""
 
-import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from flowengine.devices.budget import Account, Budget
+from flowengine.devices.budget import Account
 from flowengine.devices.buffers import Buffer, Data
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
-from flowengine.devices.gate import Gate, Rank
 from flowengine.devices.ledger import Lease
+from flowengine.devices.turn import Rank, Turn
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.boundary import Boundary, Provisions
-from flowengine.schedulers.plan import Plan, Planner, Task
-from flowengine.schedulers.trace import Tracer
+from flowengine.schedulers.plan import Plan
+from flowengine.schedulers.route import Route
+from flowengine.schedulers.router import Booking, Router
+from flowengine.schedulers.task import Task
 
 
 class Output(NamedTuple):
@@ -33,47 +35,76 @@ Outputs: TypeAlias = dict[str, Output]  # all but those that went into the calle
 class Request:
     number: int
     priority: float
-    planner: Planner
-    boundary: Boundary
+    router: Router
+    inputs: Mapping[str, Data]
+    into: Mapping[str, Data]
+    keep_on_device: bool
     sizes: Sizes
     cancellation: Cancellation
-    admission: Gate
-    budget: Budget
-    tracer: Tracer
 
     def __post_init__(self) -> None:
-        schedule = self.planner.schedule
-        self.account = Account(
-            "the request", self.rank, schedule.weights.nbytes, len(schedule.stages) > 1
-        )
-
-    @property
-    def rank(self) -> Rank:
-        """Among equal priorities the older request goes first, so started work drains."""
-        return -self.priority, self.number
+        library = self.router.library
+        self.budget, self.tracer = library.budget, library.tracer
+        # Among equal priorities the older request goes first, so started work drains.
+        self.rank: Rank = -self.priority, self.number
+        self.account = Account("the request", self.rank, library.weights)
+        self._booking: Booking | None = None
+        self._busy: dict[Device, float] = defaultdict(float)
+        self._has_succeeded = False
 
     @contextmanager
-    def memory(self) -> Iterator[None]:
-        """Holds the request's memory. No device may be using it when the block ends."""
+    def resources(self) -> Iterator[None]:
+        """Holds the request's route and memory. No device may be using them when the block ends."""
         try:
             yield
         finally:
             self.budget.settle(self.account)
+            self.router.settle(self, self._booking, self._busy if self._has_succeeded else {})
+
+    def known_plan(self) -> Plan | None:
+        """The first plan, if that takes no measuring, predicting or laying out."""
+        return (
+            self._route().planner.cached(self.sizes)
+            if self.router.is_ready_for(self.sizes)
+            else None
+        )
+
+    def first_plan(self) -> Plan:
+        return self._route().planner.plan(self.sizes)
 
     def provisions(self, plan: Plan) -> Provisions:
         """The budget has yet to provide for their `needs`."""
-        provisions = self.boundary.provisions(plan)
+        if not plan.depth:
+            self._boundary = Boundary(plan.schedule, self.inputs, self.into, self.keep_on_device)
+            self.account.claims_again = bool(plan.stage.deferred)
+        provisions = self._boundary.provisions(plan)
         self.account.buffers.update(provisions.given)
         return provisions
 
-    def perform(self, task: Task) -> None:
-        """Blocks until the task is done. The caller holds a slot of the task's queue."""
-        start = time.perf_counter()
+    def turn(self) -> Turn:
+        tracer = self.tracer
+        return Turn(self.rank, self.cancellation, tracer.clock, None, tracer.per_workload)
+
+    def note_wait(self, name: str, device: str, queue: str, since: float) -> None:
+        self.tracer.record(name, "wait", device, queue, self.number, since)
+
+    @contextmanager
+    def performing(self, task: Task, turn: Turn, since: float) -> Iterator[None]:
+        """Surrounds one turn of the task's job. `since` is when it asked for the slot."""
+        tracer = self.tracer
+        if turn.has_waited:
+            self.note_wait(task.name, task.device.name, task.queue.name, since)
+        turn.timings = [] if tracer.is_on else None
+        start, position = tracer.clock(), turn.position
         try:
-            task.job(self.account.buffers, self.cancellation)
+            yield
         finally:
-            names = task.name, task.kind, task.device, task.queue.name
-            self.tracer.record(*names, self.number, start)
+            if task.kind == "compute":
+                self._busy[task.device] += (tracer.clock() - start) / turn.company
+            has_run = turn.timings or turn.is_finished or turn.position > position
+            if turn.timings is not None and has_run:
+                names = task.name, task.kind, task.device.name, task.queue.name
+                tracer.record(*names, self.number, start, turn.timings)
 
     def next_plan(self, plan: Plan) -> Plan:
         """Runs a finished plan's deferred nodes, and gets the child plan that they decide."""
@@ -85,16 +116,25 @@ class Request:
             sizes |= workload.op.sizes_from(outputs)
             for value, array in zip(workload.outputs, outputs, strict=True):
                 buffers[plan.schedule.decided[value]] = Buffer.of(array)
-        return self.planner.plan(sizes, plan)
+        return self._route().planner.plan(sizes, plan)
 
     def outputs(self, plan: Plan) -> Outputs:
         """They share memory with nothing else: no input, no constant and no other output."""
         outputs = {}
-        for name, (key, device) in self.boundary.results.items():
+        for name, (key, device) in self._boundary.results.items():
             buffer, lease = self.account.buffers[key], None
-            if self.boundary.keep_on_device:
+            if self.keep_on_device:
                 self.budget.keep(self.account, device.memory, buffer.nbytes)
                 lease = Lease(partial(self.budget.give_back, device.memory, buffer.nbytes))
             data = buffer.data(plan.output_shapes[name], plan.schedule.outputs[name].dtype)
             outputs[name] = Output(data, device, lease)
+        self._has_succeeded = True
         return outputs
+
+    def _route(self) -> Route:
+        """A request keeps the route that it starts on."""
+        if self._booking is None:
+            self.router.start(self.sizes, self.rank, self.cancellation)
+            data = [*self.inputs.values(), *self.into.values()]
+            self._booking = self.router.choose(self.sizes, self, self.priority, data)
+        return self._booking.route

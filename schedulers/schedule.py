@@ -2,19 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
-from flowengine.devices.device import Device, Program
+from flowengine.devices.device import Device
 from flowengine.devices.memory import Memory
-from flowengine.ops.graph import Graph, Value, Workload, constants_in
-from flowengine.ops.types import TensorType
+from flowengine.ops.graph import Value, Workload
 from flowengine.schedulers.arena import Arena
+from flowengine.schedulers.library import Library
 from flowengine.schedulers.lifetimes import Slot, Use
 from flowengine.schedulers.placement import Placement
 from flowengine.schedulers.stages import Segment, Stage, Step, cut_into_stages, memory_of
-from flowengine.schedulers.weights import Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,37 +24,20 @@ class Port:
     device: Device  # the first to use it there
     input_name: str | None
     output_names: tuple[str, ...]
+    first_step: Step | None
 
 
 class Schedule:
-    def __init__(
-        self,
-        graph: Graph,
-        placements: Mapping[Workload, Placement],
-        output_types: Mapping[str, TensorType],
-        host: Device,
-        weights: Weights,
-    ) -> None:
-        """Takes over the graph, whose constants lose their data once the devices have stored it.
-
-        `host` provides the host memory that no computing device does.
-        """
-        self.output_types = output_types  # as the model declares them: passes drop quantization
-        self.inputs, self.outputs = graph.inputs, graph.outputs
-        self.placements, self.host, self.weights = placements, host, weights
-        self.stages = cut_into_stages(graph, placements)
+    def __init__(self, library: Library, placement: Placement) -> None:
+        """The library must have compiled every workload on the device that it is placed on."""
+        self.inputs, self.outputs = library.graph.inputs, library.graph.outputs
+        self.placement, self.host = placement, library.host
+        self.host_constants = library.host_constants
+        self.stages = cut_into_stages(library.graph, placement)
         self.segments = [s for stage in self.stages for s in stage.steps if isinstance(s, Segment)]
         self.devices = list(dict.fromkeys(segment.device for segment in self.segments))
-
-        self.programs: dict[Segment, Program] = {}
-        for device in self.devices:
-            segments = [segment for segment in self.segments if segment.device is device]
-            store = partial(weights.store, device.memory)
-            programs = device.compile([segment.workloads for segment in segments], store)
-            self.programs.update(zip(segments, programs, strict=True))
-        deciding = [v for stage in self.stages for w in stage.deferred for v in w.inputs]
-        read_by_host = constants_in([*self.outputs.values(), *deciding])
-        self.host_constants = weights.store(host.memory, read_by_host)
+        self.programs = {s: library.program(s.device, s.workloads) for s in self.segments}
+        self.is_serial = all(map(_is_chain, self.stages))
 
         self._keys = itertools.count()
         # The host gives each deferred node's result a buffer, as it computes it.
@@ -64,19 +45,14 @@ class Schedule:
             v: next(self._keys) for s in self.stages for w in s.deferred for v in w.outputs
         }
         self.ports: dict[Stage, list[Port]] = {stage: [] for stage in self.stages}
+        self.ports_read: dict[Step, set[int]] = {s: set() for g in self.stages for s in g.steps}
         self.arenas: dict[Stage, dict[Device, Arena]] = {}
         self._plan_memory()
         self.result_keys = {name: next(self._keys) for name in self.outputs}  # for outputs' copies
-        for value in [*read_by_host, *constants_in(v for w in graph.workloads for v in w.inputs)]:
-            value.data = None
 
     def device_of(self, value: Value) -> Device:
-        producer = value.storage.producer
-        return (
-            self.placements[producer].device
-            if producer and producer in self.placements
-            else self.host
-        )
+        producer, choices = value.storage.producer, self.placement.choices
+        return choices[producer].device if producer and producer in choices else self.host
 
     def _plan_memory(self) -> None:
         inputs = {value: name for name, value in self.inputs.items()}
@@ -89,19 +65,22 @@ class Schedule:
         for stage in self.stages:
             for value, device, use, writer in self._accesses(stage):
                 memory = memory_of(device)
-                if value.data is not None or (memory is None and value in self.decided):
+                if value.is_constant or (memory is None and value in self.decided):
                     continue
+                step = stage.steps[use.step] if use.step < len(stage.steps) else None
                 if (value, memory) in homes:
                     home, slot = homes[value, memory]
                     slot.uses.append(use if home is stage else Use(len(home.steps), 0))
-                    continue
-                slot = Slot(value, [use], writer)
-                if value in inputs or value in outputs:
-                    slot.port = next(self._keys)
-                    names = inputs.get(value), outputs[value]
-                    self.ports[stage].append(Port(slot.port, value, device, *names))
-                homes[value, memory] = stage, slot
-                slots[stage][device].append(slot)
+                else:
+                    slot = Slot(value, [use], writer)
+                    if value in inputs or value in outputs:
+                        slot.port = next(self._keys)
+                        names = inputs.get(value), outputs[value]
+                        self.ports[stage].append(Port(slot.port, value, device, *names, step))
+                    homes[value, memory] = stage, slot
+                    slots[stage][device].append(slot)
+                if step and slot.port is not None:
+                    self.ports_read[step].add(slot.port)
         for stage in self.stages:
             ancestors = _ancestors(stage)
             self.arenas[stage] = {
@@ -120,12 +99,19 @@ class Schedule:
                             yield value.storage, step.device, use, None
                         for value in workload.outputs:
                             yield value, step.device, use, workload
-            elif step.is_planned_copy:
+            elif step.has_work:
                 for device in (step.source, step.target):
                     yield step.value, device or self.host, Use(number, 0), None
         for workload in stage.deferred:
             for value in workload.inputs:
                 yield value.storage, self.host, Use(len(stage.steps), 0), None
+
+
+def _is_chain(stage: Stage) -> bool:
+    """Whether no two steps that have something to do could run at once."""
+    ancestors = _ancestors(stage)
+    working = [number for number, step in enumerate(stage.steps) if step.has_work]
+    return all(ancestors[later] >> earlier & 1 for earlier, later in itertools.pairwise(working))
 
 
 def _ancestors(stage: Stage) -> list[int]:

@@ -3,6 +3,7 @@
 A segment is a run of workloads on one device, submitted in one call. It ends where another device
 needs one of its results, and where its next workload would have to wait for another device. So a
 model on one device is one segment, and branches on different devices can overlap.
+Under a timetable it also ends where an input or an output could be copied meanwhile.
 
 A stage is all the steps whose sizes become known at the same time. It ends with the deferred
 workloads that decide the next stage's sizes. Most models have one stage.
@@ -10,8 +11,9 @@ workloads that decide the next stage's sizes. Most models have one stage.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -26,6 +28,10 @@ class Segment:
     device: Device
     workloads: list[Workload] = field(default_factory=list)
     after: list[Step] = field(default_factory=list, repr=False)
+
+    @property
+    def has_work(self) -> bool:
+        return not all(workload.is_view for workload in self.workloads)
 
 
 @dataclass(eq=False)
@@ -48,7 +54,7 @@ class Transfer:
         return next(filter(None, reasons), "both devices compute in host memory")
 
     @property
-    def is_planned_copy(self) -> bool:
+    def has_work(self) -> bool:
         return self.kind == "copy" and not self.at_boundary
 
 
@@ -67,23 +73,25 @@ def memory_of(device: Device | None) -> Memory | None:
     return device.memory if device and device.memory.isolation else None
 
 
-def cut_into_stages(graph: Graph, placements: Mapping[Workload, Placement]) -> list[Stage]:
+def cut_into_stages(graph: Graph, placement: Placement) -> list[Stage]:
     numbers: dict[Workload, int] = {}
+    placements = placement.choices
     stages: dict[int, Stage] = defaultdict(Stage, {0: Stage()})
-    for workload in graph.workloads:
+    for workload in placement.order:
         earlier = graph.predecessors(workload)
         numbers[workload] = max((numbers[w] + (w not in placements) for w in earlier), default=0)
         stages[numbers[workload]].workloads.append(workload)
     ordered = [stages[number] for number in range(len(stages))]
-    cutter = _Cutter({workload: device for workload, (device, _) in placements.items()})
+    cutter = _Cutter(placement, graph.outputs.values())
     for stage in ordered:
         cutter.cut(stage, graph.outputs.values() if stage is ordered[-1] else ())
     return ordered
 
 
 class _Cutter:
-    def __init__(self, devices: Mapping[Workload, Device]) -> None:
-        self._devices = devices
+    def __init__(self, placement: Placement, outputs: Iterable[Value]) -> None:
+        self._devices = devices = {w: choice.device for w, choice in placement.choices.items()}
+        self._is_timetabled = placement.is_timetabled
         self._segments: dict[Workload | None, Segment] = {}
         self._transfers: dict[tuple[Value, Device | None], Transfer] = {}
         self._open: dict[Device, Segment] = {}
@@ -95,6 +103,8 @@ class _Cutter:
             for value in _reads(workload)
             if (producer := value.storage.producer) and devices.get(producer) is not device
         }
+        if self._is_timetabled:
+            self._exported |= {value.storage for value in outputs}
 
     def cut(self, stage: Stage, outputs: Iterable[Value]) -> None:
         self._open, self._steps = {}, {}
@@ -122,6 +132,13 @@ class _Cutter:
                 segment = viewed
         if segment is None or any(self._would_delay(segment, step) for step in needs):
             segment = self._open[device] = Segment(device)
+            if self._is_timetabled:
+                own = (
+                    s
+                    for s in reversed(self._steps)
+                    if isinstance(s, Segment) and s.device is device
+                )
+                segment.after += itertools.islice(own, 1)
             self._steps[segment] = None
         segment.workloads.append(workload)
         segment.after += [
@@ -131,15 +148,15 @@ class _Cutter:
         if not self._exported.isdisjoint(workload.outputs):
             del self._open[device]
 
-    @staticmethod
-    def _would_delay(segment: Segment, step: Step) -> bool:
-        return isinstance(step, Transfer) and bool(step.after) and step not in segment.after
+    def _would_delay(self, segment: Segment, step: Step) -> bool:
+        is_new = isinstance(step, Transfer) and step not in segment.after
+        return is_new and (bool(step.after) or self._is_timetabled)
 
     def _fetch(self, value: Value, target: Device | None) -> Step | None:
         """The step after which `target` can read the value. None means at once."""
         producer = self._segments.get(value.producer)
         source = producer.device if producer else None
-        if value.data is not None or source is target:
+        if value.is_constant or source is target:
             return producer
         if memory_of(source) and memory_of(target):
             return self._transfer((value, target), None, target, self._fetch(value, None))

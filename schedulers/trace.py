@@ -1,30 +1,31 @@
 """Records which request held which device queue, and when."""
 
 import itertools
-import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from flowengine.devices.turn import Timing
 
 
 @dataclass(frozen=True)
 class Span:
-    """Times are in seconds since the trace began, on the host's clock."""
+    """Times are in seconds since the trace began."""
 
     name: str
-    kind: str
+    kind: str  # compute, transfer, compile or wait
     device: str
     queue: str
-    request: int
+    request: int | None  # compiling belongs to none
     start: float
     end: float
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, origin: float, per_workload: bool) -> None:
         self.spans: list[Span] = []
-        self._origin = time.perf_counter()
+        self._origin, self._per_workload = origin, per_workload
 
     def overlap(self, first: str, second: str) -> float:
         """The seconds in which both devices were computing."""
@@ -46,22 +47,41 @@ class Trace:
 class Tracer:
     """Hands each span to the traces that are open."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.is_on = self.per_workload = False
         self._open: list[Trace] = []
 
     @contextmanager
-    def trace(self) -> Iterator[Trace]:
-        trace = Trace()
+    def trace(self, per_workload: bool) -> Iterator[Trace]:
+        trace = Trace(self.clock(), per_workload)
         self._open.append(trace)
+        self._refresh()
         try:
             yield trace
         finally:
             self._open.remove(trace)
+            self._refresh()
 
     def record(
-        self, name: str, kind: str, device: str, queue: str, request: int, start: float
+        self,
+        name: str,
+        kind: str,
+        device: str,
+        queue: str,
+        request: int | None,
+        start: float,
+        timings: Sequence[Timing] = (),
     ) -> None:
-        """Notes a span that began at `start`, by `time.perf_counter`, and ends now."""
+        """Notes a span from `start` until now, unless the device's own `timings` know better."""
         for trace in tuple(self._open):
-            times = start - trace._origin, time.perf_counter() - trace._origin
-            trace.spans.append(Span(name, kind, device, queue, request, *times))
+            whole = (timings[0].start, timings[-1].end) if timings else (start, self.clock())
+            parts = timings if timings and trace._per_workload else [Timing(None, *whole)]
+            for workload, *times in parts:
+                label = workload.name if workload else name
+                first, last = (moment - trace._origin for moment in times)
+                trace.spans.append(Span(label, kind, device, queue, request, first, last))
+
+    def _refresh(self) -> None:
+        self.is_on = bool(self._open)
+        self.per_workload = any(trace._per_workload for trace in self._open)

@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -75,15 +76,21 @@ def cpu():
         yield engine
 
 
+def in_order(engine):
+    """Makes `ordered` its default, so that where things run does not depend on measurements."""
+    engine.load = partial(engine.load, placement="ordered")
+    return engine
+
+
 @pytest.fixture(scope="session")
 def both(opencl):
-    with fe.Engine(["cpu", "opencl"], threads=2) as engine:
+    with in_order(fe.Engine(["cpu", "opencl"], threads=2)) as engine:
         yield engine
 
 
 @pytest.fixture(scope="session")
 def apart(opencl):
-    with fe.Engine(["cpu", "opencl"], threads=2, discrete=["opencl"]) as engine:
+    with in_order(fe.Engine(["cpu", "opencl"], threads=2, discrete=["opencl"])) as engine:
         yield engine
 
 

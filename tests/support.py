@@ -64,7 +64,9 @@ class Net:
     def model(self, *outputs):
         declared = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, declared, self.constants)
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [helper.make_opsetid("", self.opset)]
+        if any(node.domain == "com.microsoft" for node in self.nodes):
+            opsets.append(helper.make_opsetid("com.microsoft", 1))
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
@@ -98,8 +100,11 @@ def ops_of(model, feed):
     return [workload["op"] for workload in plan_of(model, feed)["workloads"]]
 
 
-def chain(layers=2, width=16, rows=4):
-    """Dense layers named layer0, layer1 and so on, for any number of rows."""
+def chain(layers=2, width=16, rows=4, branch=False):
+    """Dense layers named layer0, layer1 and so on, for any number of rows.
+
+    With `branch` there is a second output, from a node named side that needs only the input.
+    """
     net = Net()
     x = net.input([("rows", rows), width], name="x")
     weights = net._name(net.weights(width, width) / np.float32(width**0.5))
@@ -107,7 +112,7 @@ def chain(layers=2, width=16, rows=4):
         x = net.Tanh(
             net.MatMul(x, weights, name=f"layer{number}/dense"), name=f"layer{number}/tanh"
         )
-    return net.model(x), net.feed
+    return net.model(x, *[net.Neg("x", name="side") for _ in range(branch)]), net.feed
 
 
 def reshaped_by(x, shape):
@@ -119,11 +124,11 @@ def reshaped_by(x, shape):
 
 def endless():
     """A model that would run for minutes, in steps of a fraction of a second."""
-    return chain(layers=1000, width=1024, rows=4096)
+    return chain(layers=1000, width=1024, rows=4096, branch=True)
 
 
 def is_computing(engine):
-    return any(d.compute_queue._free < d.compute_queue.slots for d in engine._runtime.devices)
+    return any(device.compute_queue.holders for device in engine._runtime.devices)
 
 
 def wait_until(condition):

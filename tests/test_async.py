@@ -32,7 +32,7 @@ async def test_cpu_and_opencl_compute_different_requests_at_once(opencl):
     source, _ = chain(8, width=256)
     inputs = [np.random.default_rng(n).standard_normal((1024, 256), "f") for n in range(12)]
     async with fe.AsyncEngine(["cpu", "opencl"], threads=1) as engine:
-        model = await engine.load(source, pins={"layer[4-7]/*": "opencl"})
+        model = await engine.load(source, placement="ordered", pins={"layer[4-7]/*": "opencl"})
         await model.run(inputs[0])  # the driver finishes compiling on first use
         with engine.trace() as trace:
             async with model.stream(inputs, max_in_flight=4) as results:
@@ -172,3 +172,20 @@ def test_an_item_that_asyncio_cancels_fails_alone():
 
     first, failure, last = asyncio.run(main())
     assert (first, type(failure), last) == (0, fe.FlowError, 2)
+
+
+@on_both_loops
+async def test_drop_oldest_reads_on_and_keeps_only_the_newest(engine):
+    all_read = anyio.Event()
+
+    def items():
+        yield from range(100)
+        all_read.set()
+
+    async def work(number):
+        await all_read.wait()
+        return -number
+
+    async with engine.stream(work, items(), max_in_flight=2, when_full="drop_oldest") as results:
+        assert [pair async for pair in results] == [(0, 0), (1, -1), (99, -99)]
+    assert results.dropped == 97

@@ -48,7 +48,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, compiled, damage):
 def test_another_version_does_not_use_the_cache(tmp_path, compiled, monkeypatch):
     run(tmp_path)
     count = len(compiled)
-    monkeypatch.setattr(jit, "_version", lambda: "next")
+    monkeypatch.setattr(jit, "emitter_version", lambda device: "next")
     run(tmp_path)
     assert len(compiled) == 2 * count
 

@@ -98,7 +98,8 @@ def test_requests_run_at_once_up_to_the_thread_budget():
         arenas = (
             engine.device("cpu").memory().pooled / plan_of(model, feed)["memory"]["cpu"]["arena"]
         )
-    running = [sum(s.start <= span.start < s.end for s in trace.spans) for span in trace.spans]
+    spans = [span for span in trace.spans if span.kind == "compute"]
+    running = [sum(s.start <= span.start < s.end for s in spans) for span in spans]
     assert max(running) == 2
     assert 1 <= arenas <= 4  # the default for max_requests, whatever is in flight
 
@@ -114,14 +115,14 @@ def test_waiting_requests_go_by_priority():
             waiters = []
             for priority in (0, 5, 1):
                 waiters.append(pool.submit(model.run, feed, priority=priority))
-                wait_until(lambda: len(engine._runtime.admission._waiting) == len(waiters))
+                wait_until(lambda: engine._runtime.entrance.gate.waiters == len(waiters))
             running.cancel(TimeoutError)
             assert isinstance(blocker.exception(), TimeoutError)
             assert all(waiter.result() for waiter in waiters)
-    assert [span.request for span in trace.spans] == [0, 2, 3, 1]
+    assert [span.request for span in trace.spans if span.kind == "compute"] == [0, 2, 3, 1]
 
 
-@pytest.mark.parametrize("pins", [None, {"layer0/*": "reference"}], ids=["serial", "trio"])
+@pytest.mark.parametrize("pins", [None, {"side": "reference"}], ids=["serial", "trio"])
 class TestStopping:
     @pytest.fixture
     def engine(self):
@@ -174,7 +175,7 @@ class TestStopping:
         assert not is_computing(engine)
 
     def test_ctrl_c_at_any_moment_leaves_the_engine_whole(self, engine, pins):
-        source, feed = chain()
+        source, feed = chain(branch=True)
         model = engine.load(source, pins=pins)
         with signal_handler(signal.SIGINT, signal.default_int_handler):
             for delay in np.random.default_rng(0).uniform(0, 0.002, 300):
@@ -207,9 +208,9 @@ def test_a_closed_model_refuses_and_others_go_on(cpu):
 
 
 def test_an_engine_that_is_dropped_stops_its_threads():
-    source, feed = chain()
+    source, feed = chain(branch=True)
     before = engine_threads()
-    model = fe.Engine(["cpu"], threads=3).load(source, pins={"layer0/*": "reference"})
+    model = fe.Engine(["cpu"], threads=3).load(source, pins={"side": "reference"})
     gc.collect()
     assert_matches(model.run(feed), peer(source, feed))
     assert len(engine_threads() - before) == 3

@@ -310,7 +310,7 @@ def test_tensors_pass_between_two_discrete_devices(opencl):
         pytest.skip("needs two OpenCL devices")
     source, feed = chain(2)
     with fe.Engine(names, discrete=names) as engine:
-        model = engine.load(source, pins={"layer1/*": names[1]})
+        model = engine.load(source, placement="ordered", pins={"layer1/*": names[1]})
         x = engine.device(names[1]).import_tensor(feed["x"])
         [(name, y)] = model.run(x, keep_on_device=True).items()
         assert y.device.name == names[1]

@@ -16,7 +16,7 @@ from benchmarks import clblast, gemm
 from flowengine import layers
 from flowengine.cli.tuning import tune_model
 from flowengine.devices.kernels.gemm import Gemm
-from flowengine.devices.opencl import compiler, tuner
+from flowengine.devices.opencl import compiler, platforms, tuner
 from tests.support import Net, assert_matches, chain, is_computing, peer, wait_until
 
 
@@ -114,7 +114,7 @@ def test_transfers_go_on_while_the_compute_queue_is_busy(fresh):
     model, device, queue = (
         fresh.load(source),
         fresh.device("opencl"),
-        fresh._runtime.devices[0]._compute,
+        fresh._runtime.devices[0].queue.native,
     )
     long_kernel = cl.UserEvent(queue.context)
     cl.enqueue_barrier(queue, wait_for=[long_kernel])
@@ -142,8 +142,8 @@ def tunable(opencl, tmp_path, monkeypatch):
         with fe.Engine(["opencl"]) as engine:
             model = engine.load(source)
             assert_matches(model.run(feed), peer(source, feed))
-            [program] = model._planner.schedule.programs.values()
-            return {str(signature.kernel.tile) for signature in program.calls.signatures}
+            [program] = model.plan({"x": (1, 24)}).schedule.programs.values()
+            return {str(r.entries[-1].call.kernel.tile) for r in program.routines.values()}
 
     return tmp_path / "model.onnx", tiles
 
@@ -183,6 +183,15 @@ def test_the_tune_command_and_a_damaged_file(tunable, text):
     with pytest.warns(UserWarning, match="starts afresh"):
         assert tiles() == default
     assert not file.exists()
+
+
+def test_the_tuner_on_a_rounding_epilogue_and_a_kernel_short_of_registers(tunable, monkeypatch):
+    net, path = Net(), tunable[0]
+    onnx.save(net.model(net.Floor(net.MatMul(net.input([256, 512]), net.weights(512, 256)))), path)
+    monkeypatch.setattr(platforms, "kind_of", lambda device: "discrete")
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 64)
+    report = list(tune_model(path, "opencl", [], "exact", 1))
+    assert "may have groups of only 64" in report[2] and report[3].startswith("Saved")
 
 
 def test_the_tune_command_shows_progress(tunable):

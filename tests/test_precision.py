@@ -63,9 +63,14 @@ def test_numbers_that_need_their_range_keep_it(cpu):
     net = Net()
     x, positions = net.input([2, 4]), net.input([2], "int64", values=[70_001, 2049])
     heat = net.MatMul(x, np.eye(4, dtype="float32"))
+    ones = net.input([2, 1], values=[1, 1])
+    large = net.MatMul(ones, np.float32([[300, 400]]))
     outputs = [
         net.MatMul(x, np.full((4, 2), 1e6, "float32")),
         net.Neg(net.Slice(net.Cast(positions, to=1), [1], [-3], [0], [-1])),
+        net.Div(large, net.Sqrt(net.ReduceMean(net.Mul(large, large), axes=[1]))),
+        net.MatMul(x, np.full((4, 2), 1e-8, "float32")),
+        net.Log(net.Transpose(net.Softmax(net.MatMul(ones, np.float32([[0, 30]]))))),
         net.Equal(heat, net.ReduceMax(heat, axes=[1])),
     ]
     source = net.model(*outputs)

@@ -66,5 +66,7 @@ def test_the_serial_executor_agrees_with_the_trio_executor(cpu, seed):
     pins = {node.name: "reference" for node in source.graph.node if choose.random() < 0.4}
     model = cpu.load(source, pins=pins)
     arguments = model._arguments(feed, None)
-    outputs = run_serially(model._request(arguments, False, 0, None))
+    request = model._request(arguments, False, 0, None)
+    with request.resources():
+        outputs = run_serially(request, request.first_plan())
     assert_matches(arguments.results(outputs), model.run(feed), tolerance=0)

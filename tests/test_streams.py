@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+import flowengine as fe
 from tests.support import wait_until
 
 
@@ -103,3 +104,19 @@ def test_another_thread_may_close_a_stream_whose_nested_stream_is_waiting(cpu):
 def test_a_nested_function_may_close_the_outer_stream(cpu):
     outer = cpu.stream(lambda _: list(cpu.stream(lambda _: outer.close(), [1])), [1])
     assert list(outer) == []
+
+
+def test_drop_oldest_reads_on_and_keeps_only_the_newest(cpu):
+    all_read = threading.Event()
+
+    def items():
+        yield from range(100)
+        all_read.set()
+
+    with cpu.stream(
+        lambda n: all_read.wait(60), items(), max_in_flight=2, when_full="drop_oldest"
+    ) as stream:
+        assert list(stream) == [(0, True), (1, True), (99, True)]
+    assert stream.dropped == 97
+    with pytest.raises(fe.InputError, match="when_full must be one of"):
+        cpu.stream(abs, [], when_full="drop")

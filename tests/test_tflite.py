@@ -121,7 +121,7 @@ def test_ssd_needs_no_fallback_before_its_post_processing(engine, model_folder):
 
 def test_eight_bit_layers_stay_in_eight_bits(cpu, model_folder):
     plan = cpu.load(model_folder / "mobilenet_v2_224_int8.tflite").plan()
-    convolutions = [w for w in plan.schedule.placements if w.op.name == "conv"]
+    convolutions = [w for w in plan.schedule.placement.choices if w.op.name == "conv"]
     assert len(convolutions) == 53  # the ten sums are in their epilogues
     assert {v.dtype.name for w in convolutions for v in w.inputs[:2]} == {"int8"}
 

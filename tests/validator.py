@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 import numpy as np
 
+from flowengine.schedulers.serial import perform
 from flowengine.schedulers.stages import Segment, Transfer
 
 
@@ -175,25 +176,25 @@ def run_shuffled(model, feed, choose):
     """Finishes the steps in a random order. Between them, every byte that is not live is NaN."""
     arguments = model._arguments(feed, None)
     request = model._request(arguments, False, 0, None)
-    with request.memory():
-        plan = request.planner.plan(request.sizes)
+    with request.resources():
+        plan = request.first_plan()
         while True:
             validator, extra = Validator(plan), request.provisions(plan)
             validator.check()
             request.budget.provide(request.account, extra.needs, request.cancellation)
-            for task in extra.arrivals:
-                request.perform(task)
+            for task in extra.arrivals.values():
+                perform(request, task)
             waiting, done = list(plan.tasks), {"start"}
             while waiting:
                 poison(validator, done, request.account.buffers)
                 step = choose.choice([s for s in waiting if not set(s.after) & set(waiting)])
                 if plan.tasks[step]:
-                    request.perform(plan.tasks[step])
+                    perform(request, plan.tasks[step])
                 waiting.remove(step)
                 done.update(validator.parts[step])
             poison(validator, done, request.account.buffers)
             for task in extra.departures:
-                request.perform(task)
+                perform(request, task)
             if not plan.stage.deferred:
                 return arguments.results(request.outputs(plan))
             plan = request.next_plan(plan)

@@ -6,79 +6,82 @@ from functools import partial
 from pathlib import Path
 
 from flowengine.devices.buffers import Buffer, Buffers, Location
-from flowengine.devices.cancellation import Cancellation
+from flowengine.devices.cache import emitter_version
 from flowengine.devices.cpu.jit import InstructionSet, Jit
-from flowengine.devices.cpu.pool import Pool, Step, Table
+from flowengine.devices.cpu.pool import Call, Pool, Table
 from flowengine.devices.cpu.printer import print_kernel
-from flowengine.devices.device import Constants, Device, Job, Program, Store
+from flowengine.devices.device import Device, Job, Program, Store
+from flowengine.devices.gate import Gate
 from flowengine.devices.kernels import lowering
-from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.program import STATUS_BUFFER, CallList, KernelProgram, LoweredModel
+from flowengine.devices.kernels.program import (
+    STATUS_BUFFER,
+    KernelProgram,
+    KernelRoutine,
+    LoweredModel,
+)
 from flowengine.devices.kernels.tiles import core_tiles
 from flowengine.devices.memory import Memory
+from flowengine.devices.turn import Turn
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 
 
 class CpuDevice(Device):
     def __init__(self, threads: int, cache_dir: Path) -> None:
-        instructions = InstructionSet.of_host()
+        instructions, queue = InstructionSet.of_host(), Gate("compute", threads, preemptive=True)
         self._target = instructions.target
-        super().__init__("cpu", instructions.description, threads, Memory("cpu"))
+        super().__init__("cpu", instructions.description, queue, Memory("cpu"))
         self._jit = Jit(instructions, cache_dir)
         self._pool = Pool(self._jit, threads)
+
+    @property
+    def identity(self) -> str:
+        return f"{super().identity}, {emitter_version('cpu')}"
 
     def refusal(self, workload: Workload) -> str | None:
         return lowering.refusal(workload, self._target)
 
-    def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> list[Program]:
-        model = LoweredModel(segments, self._target, partial(core_tiles, self._target))
-        constants = model.store_constants(store)
+    def compile(self, workloads: Sequence[Workload], store: Store) -> dict[Workload, KernelRoutine]:
+        model = LoweredModel(workloads, self._target, partial(core_tiles, self._target))
         functions = {
             signature: self._jit.load(
                 repr(signature), partial(print_kernel, signature, self._target)
             )
             for signature in model.signatures
         }
-        return [_Program(calls, functions, constants, self._pool) for calls in model.segments]
+        return model.routines(functions, store)
+
+    def link(self, routines: Sequence[KernelRoutine]) -> Program:
+        return _Program(routines, self._pool)
 
     def close(self) -> None:
         self._pool.close()
 
 
 class _Program(KernelProgram):
-    def __init__(
-        self,
-        calls: CallList,
-        functions: Mapping[Signature, int],
-        constants: Constants,
-        pool: Pool,
-    ) -> None:
-        super().__init__(calls)
-        self._functions = [functions[signature] for signature in calls.signatures]
-        self._constants = constants
+    def __init__(self, routines: Sequence[KernelRoutine], pool: Pool) -> None:
+        super().__init__(routines)
         self._pool = pool
 
     def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
         # Base 0 is null, so that a constant's offset from it is its address.
         bases = {STATUS_BUFFER: 1}
-        steps = []
-        for launch in self.calls.launches(sizes, locations, self._constants):
+        calls = []
+        for workload, function, pointers, arguments, items, work in self.launches(sizes, locations):
             words = []
-            for buffer, offset in launch.pointers:
+            for buffer, offset in pointers:
                 if isinstance(buffer, Buffer):
                     words += [0, buffer.address + offset]
                 else:
                     words += [bases.setdefault(buffer, len(bases) + 1), offset]
-            function = self._functions[launch.number]
-            steps.append(Step(function, words + launch.arguments, launch.items, launch.work))
-        table, keys = Table(steps, self._pool.threads), list(bases)[1:]
-        status_words = ctypes.c_int64 * self.calls.status_words
+            calls.append(Call(workload, function, words + arguments, items, work))
+        table, keys = Table(calls, self._pool.threads), list(bases)[1:]
+        status_words = ctypes.c_int64 * self.status_words
 
-        def run(buffers: Buffers, cancellation: Cancellation) -> None:
+        def run(buffers: Buffers, turn: Turn) -> None:
             status = status_words()
             addresses = [0, ctypes.addressof(status), *(buffers[key].address for key in keys)]
-            self._pool.run(table, addresses, cancellation)
-            self.calls.raise_reported(list(status), sizes)
+            self._pool.run(table, addresses, turn)
+            self.raise_reported(list(status), sizes)
 
         return run

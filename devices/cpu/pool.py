@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowengine.devices.buffers import Buffer
-from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.jit import InstructionSet, Jit
+from flowengine.devices.turn import Timing, Turn
+from flowengine.ops.graph import Workload
 from flowengine.ops.types import INT64
 
 _CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core
 _CHUNKS_PER_THREAD = 16  # more even out the threads' ends, and cost more claims
+_STEP_WORK = 64_000_000  # under 1 ms: a longer call is cut up, since only a step's end can stop it
+_MAX_PARTS = 4096
 _SLICE_WORK = 1_000_000_000  # about 10 ms between chances to notice Ctrl-C or a timeout
 
 # Python's own locks are portable semaphores, and native code can wait on one without the GIL.
@@ -28,7 +31,8 @@ _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 
 
-class Step(NamedTuple):
+class Call(NamedTuple):
+    workload: Workload
     function: int
     words: list[int]
     items: int
@@ -36,19 +40,24 @@ class Step(NamedTuple):
 
 
 class Table:
-    """Steps in the form that native code reads. Requests share it, and never change it."""
+    """Calls as steps that native code can read. Requests share it, and never change it."""
 
-    def __init__(self, steps: Sequence[Step], threads: int) -> None:
-        self.length = len(steps)
-        self._words = np.array([word for step in steps for word in step.words], INT64)
-        self._steps = np.empty((len(steps), runner.STEP_WORDS), INT64)
+    def __init__(self, calls: Sequence[Call], threads: int) -> None:
+        self._words = np.array([word for call in calls for word in call.words], INT64)
+        words, steps, totals = self._words.ctypes.data, [], [0]
+        self.workloads: dict[Workload, int] = {}  # with the position at which each ends
+        for call in calls:
+            parts = max(min(call.work // _STEP_WORK, call.items // threads, _MAX_PARTS), 1)
+            work = call.work // parts
+            for first, end in itertools.pairwise(n * call.items // parts for n in range(parts + 1)):
+                chunks = min(end - first, work // _CHUNK_WORK, threads * _CHUNKS_PER_THREAD)
+                steps.append((call.function, words, first, end - first, chunks))
+                totals.append(totals[-1] + work)
+            words += 8 * len(call.words)
+            self.workloads[call.workload] = len(steps)
+        self.length, self._steps = len(steps), np.array(steps, INT64)
         self.address = self._steps.ctypes.data
-        words = self._words.ctypes.data
-        for row, step in zip(self._steps, steps, strict=True):
-            chunks = min(step.items, step.work // _CHUNK_WORK, threads * _CHUNKS_PER_THREAD)
-            row[:] = step.function, words, step.items, chunks
-            words += 8 * len(step.words)
-        slices = [work // _SLICE_WORK for work in itertools.accumulate(s.work for s in steps)]
+        slices = [total // _SLICE_WORK for total in totals]
         self.pauses = [n for n in range(1, len(steps)) if slices[n] != slices[n - 1]]
 
 
@@ -56,7 +65,7 @@ class Pool:
     def __init__(self, jit: Jit, threads: int) -> None:
         self.threads = threads
         self._jit = jit
-        self._lead = self._load(runner.print_lead, 7)
+        self._lead = self._load(runner.print_lead, 8)
         self._close = self._load(runner.print_close, 1)
         run_helper = self._load(runner.print_help, 2)
 
@@ -79,22 +88,34 @@ class Pool:
             helper.start()
             self._helpers.append(helper)
 
-    def run(self, table: Table, bases: Sequence[int], cancellation: Cancellation) -> None:
-        """Leads a table to its end. At most `threads` callers may be in here at once."""
-        addresses = (ctypes.c_int64 * len(bases))(*bases)
-        pointers = ctypes.addressof(addresses), ctypes.addressof(cancellation.flag)
+    def run(self, table: Table, bases: Sequence[int], turn: Turn) -> None:
+        """Leads a table from the turn's position. At most `threads` callers may be here at once."""
+        addresses, cancellation = (ctypes.c_int64 * len(bases))(*bases), turn.cancellation
+        pointers = [
+            ctypes.addressof(each) for each in (addresses, cancellation.flag, turn.outranked)
+        ]
         # Coming back to Python means waiting for the GIL, so only those who need to do it.
         polls = (
             cancellation.timeout is not None
             or threading.current_thread() is threading.main_thread()
         )
-        lane, position = self._lanes.pop(), 0
-        try:
-            for end in (*(table.pauses if polls else ()), table.length):
-                position = self._lead(
-                    self._state.address, lane, table.address, position, end, *pointers
-                )
+        lane = self._lanes.pop()
+
+        def lead_until(end: int) -> None:
+            pauses = [n for n in table.pauses if turn.position < n < end] if polls else []
+            for stop in (*pauses, end):
+                start = self._state.address, lane, table.address, turn.position
+                turn.stop_at(self._lead(*start, stop, *pointers), table.length)
                 cancellation.check()
+
+        try:
+            if turn.timings is None or not turn.per_workload:
+                return lead_until(table.length)
+            for workload, end in table.workloads.items():
+                position, began = turn.position, turn.clock()
+                lead_until(end)
+                if turn.position > position:
+                    turn.timings.append(Timing(workload, began, turn.clock()))
         finally:
             self._lanes.append(lane)
 

@@ -18,7 +18,7 @@ from flowengine.devices.kernels.language import Cell, Index, Pointer, Var
 from flowengine.ops.types import BOOL
 
 # A step in the table.
-FUNCTION, WORDS, ITEMS, CHUNKS = range(STEP_WORDS := 4)
+FUNCTION, WORDS, FIRST, ITEMS, CHUNKS = range(STEP_WORDS := 5)
 
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
@@ -62,8 +62,8 @@ class _Printer(LlvmPrinter):
         return self.state + LINE * (self.threads + number * (self.threads + 1))
 
     def call_kernel(self, step: Pointer, bases: Var, first: Index, end: Var) -> None:
-        function = self.pointer(step.load(FUNCTION))
-        arguments = ", ".join(map(typed, (step.load(WORDS), bases, self.var(first), end)))
+        function, skipped = self.pointer(step.load(FUNCTION)), step.load(FIRST)
+        arguments = ", ".join(map(typed, (step.load(WORDS), bases, skipped + first, skipped + end)))
         self.emit(f"call i64 {function.text}({arguments})")
 
     def work(self, lane: Pointer, thread: Var, may_go_on: Callable[[], Var]) -> Var:
@@ -112,14 +112,15 @@ class _Printer(LlvmPrinter):
 
 
 def print_lead(instructions: InstructionSet, name: str) -> str:
-    """Runs steps from `position` up to `end`, unless the flag is raised. Returns where it is."""
-    k = _Printer(instructions, name, 7)
-    _, lane_number, table, start, end, bases, flag = k.parameters
+    """Runs steps from `position` up to `end`, unless a flag is raised. Returns where it is."""
+    k = _Printer(instructions, name, 8)
+    _, lane_number, table, start, end, bases, *flags = k.parameters
     lane, position = k.lane(lane_number), k.cell(start)
     lane.store(_BASES, bases)
     k.update("add", k.state + LEADERS, 1)
     with k.forever():
-        with k.when((position.get() >= end) | (k.read(k.pointer(flag)) > 0)):
+        cancelled, outranked = (k.read(k.pointer(flag)) > 0 for flag in flags)
+        with k.when((position.get() >= end) | cancelled | outranked):
             k.leave()
         address = table + position.get() * (8 * STEP_WORDS)
         step = k.pointer(address)

@@ -37,13 +37,16 @@ class Target:
     cache_bytes: int  # what one core can keep close while it streams through something else
     narrow_dtypes: tuple[DType, ...] = ()  # those that it can load, store and convert
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction
+    widens_first: bool = False  # whether a product converts A's halves beforehand, not one by one
     team: int = 1  # items that reduce a long row together
 
     @staticmethod
     def for_cpu(lanes: int) -> Target:
         """x86 has 16 vector registers, or 32 with AVX-512. Arm has 32."""
         few = platform.machine() in ("x86_64", "AMD64") and lanes < 16
-        return Target(lanes, 16 if few else 32, span=2048, cache_bytes=256 * 1024)
+        return Target(
+            lanes, 16 if few else 32, span=2048, cache_bytes=256 * 1024, widens_first=True
+        )
 
 
 def _binary(primitive: str, swapped: bool = False) -> Callable[[Var, Operand], Var]:

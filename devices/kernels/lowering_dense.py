@@ -99,7 +99,8 @@ class DenseLowering:
         # Padding once costs a copy, and spares the inner loop any test of its bounds.
         padding = ((0, 0), *op.window.padding, (0, 0))
         padded = _scratch(tuple(d + a + b for d, (a, b) in zip(x.dims, padding, strict=True)), x)
-        padded.type = replace(padded.type, is_halved=False) if self._is_core else padded.type
+        if self._target.widens_first:
+            padded.type = replace(padded.type, is_halved=False)
         surround = Surround.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
         return [Call(surround, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
 
@@ -151,13 +152,8 @@ class DenseLowering:
         )
         return [Call(kernel, result, weights)], result
 
-    @property
-    def _is_core(self) -> bool:
-        return self._target.cache_bytes > 0
-
     def _widened(self, a: Value) -> tuple[list[Call], Value]:
-        """A core converts A's halves once, beforehand: one by one they would halve its speed."""
-        if not (a.type.is_halved and self._is_core):
+        if not (a.type.is_halved and self._target.widens_first):
             return [], a
         wide, strides = Value("scratch", a.type.with_dims(a.dims)), strides_of(a.dims)
         return [Call(Map.over(Formula((a.dtype,)), a.dims, strides, strides), wide, a)], wide

@@ -1,8 +1,8 @@
-"""What the cpu and opencl programs share: a segment as a list of kernel calls."""
+"""What the cpu and opencl programs share: workloads as lists of kernel calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flowengine.devices.buffers import Buffer, Location
 from flowengine.devices.device import Constants, Program, Store
@@ -10,123 +10,108 @@ from flowengine.devices.kernels.kernel import Call, Place, Signature
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import STATUS, Lowering
 from flowengine.devices.kernels.tiles import Tiler
-from flowengine.ops.graph import Value, Workload, constants_in
+from flowengine.ops.graph import MOVE_COST, Value, Workload, constants_in
 from flowengine.ops.movement import Concat, Gather, Slice, index_problem
 from flowengine.ops.sizes import Dim, Sizes, evaluate
 
 STATUS_BUFFER = -1  # the key of the status words among a launch's buffers
-_MOVE_COST = 16  # the arithmetic that a core could do in the time that it moves one element
 
 
 class Launch(NamedTuple):
     """A call with numbers for its sizes."""
 
-    number: int  # the call's position in its list
+    workload: Workload
+    code: Any  # the device's compiled kernel
     pointers: list[tuple[Buffer | int, int]]  # a constant's buffer or a key, and a byte offset
     arguments: list[int]
     items: int
     work: int
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     call: Call
+    code: Any
     items: Dim
     work: Dim
-    only_copies: bool  # from its second pointer to its first
 
 
-class CallList:
-    """The calls of one segment, in order."""
-
-    def __init__(self, workloads: Sequence[Workload], lowering: Lowering, target: Target) -> None:
-        self._entries: list[_Entry] = []
-        self._checks: list[Workload] = []
-        self.scratch: dict[Workload, list[Value]] = {}
-        for workload in workloads:
-            calls = lowering.calls(workload)
-            for call in calls:
-                self._append(workload, call, call.kernel.items(target), call is calls[-1])
-            used = dict.fromkeys(place.value for call in calls for place in call.places)
-            known = (*workload.inputs, *workload.outputs, STATUS)
-            self.scratch[workload] = [v for v in used if v.data is None and v not in known]
-
-    def _append(self, workload: Workload, call: Call, items: Dim, is_main: bool) -> None:
-        if call.places[-1].value is STATUS:
-            call.places[-1] = Place(STATUS, self.status_words)
-            self._checks.append(workload)
-        if items != 0:
-            moved = _MOVE_COST * call.places[0].value.type.size
-            work = workload.cost + _MOVE_COST * workload.outputs[0].type.size if is_main else moved
-            self._entries.append(_Entry(call, items, work, isinstance(workload.op, Concat | Slice)))
-
-    @property
-    def status_words(self) -> int:
-        return 2 * len(self._checks)
-
-    @property
-    def signatures(self) -> list[Signature]:
-        return [entry.call.signature for entry in self._entries]
-
-    @property
-    def values(self) -> list[Value]:
-        return [place.value for entry in self._entries for place in entry.call.places]
-
-    def launches(
-        self, sizes: Sizes, locations: Mapping[Value, Location], constants: Constants
-    ) -> Iterator[Launch]:
-        def pointer(place: Place) -> tuple[Buffer | int, int]:
-            owner = place.value.storage
-            skip = evaluate(place.offset, sizes) * place.value.type.stored.itemsize
-            buffer, offset = (
-                Location(STATUS_BUFFER)
-                if owner is STATUS
-                else constants.get(owner) or locations[owner]
-            )
-            return buffer, offset + skip
-
-        for number, entry in enumerate(self._entries):
-            call = entry.call
-            if items := evaluate(entry.items, sizes):
-                arguments = [evaluate(size, sizes) for size in call.arguments]
-                pointers = [pointer(place) for place in call.places]
-                if entry.only_copies and pointers[0] == pointers[1]:
-                    continue  # the plan has made it a view
-                yield Launch(number, pointers, arguments, items, evaluate(entry.work, sizes))
-
-    def raise_reported(self, status: Sequence[int], sizes: Sizes) -> None:
-        """Raises InputError for the first bad index that a kernel reported."""
-        for workload, failed, index in zip(self._checks, status[::2], status[1::2], strict=True):
-            if failed:
-                assert isinstance(workload.op, Gather)
-                extent = evaluate(workload.inputs[0].dims[workload.op.axis], sizes)
-                raise workload.input_error(index_problem(index, extent))
-
-
-class KernelProgram(Program):
-    def __init__(self, calls: CallList) -> None:
-        self.calls = calls
-
-    def scratch(self, workload: Workload) -> Sequence[Value]:
-        return self.calls.scratch[workload]
+@dataclass(frozen=True)
+class KernelRoutine:
+    workload: Workload
+    entries: list[_Entry]
+    scratch: list[Value]
+    constants: Constants
 
 
 class LoweredModel:
-    """All of a model's segments on one device, with what they share."""
+    """Workloads of one model on one device, on their way to being compiled."""
 
-    def __init__(
-        self, segments: Sequence[Sequence[Workload]], target: Target, tiler: Tiler
-    ) -> None:
-        self._lowering = Lowering(target, tiler)
-        self.segments = [CallList(workloads, self._lowering, target) for workloads in segments]
-        self.signatures = list(
-            dict.fromkeys(s for calls in self.segments for s in calls.signatures)
-        )
+    def __init__(self, workloads: Sequence[Workload], target: Target, tiler: Tiler) -> None:
+        self._lowering, self._target = Lowering(target, tiler), target
+        self._calls = {
+            workload: [c for c in self._lowering.calls(workload) if c.kernel.items(target) != 0]
+            for workload in workloads
+        }
+        self._all = [call for calls in self._calls.values() for call in calls]
+        self.signatures = list(dict.fromkeys(call.signature for call in self._all))
 
-    def store_constants(self, store: Store) -> Constants:
+    def routines(
+        self, code: Mapping[Signature, Any], store: Store
+    ) -> dict[Workload, KernelRoutine]:
         """Weights that were rearranged for the kernels then exist only on the device."""
-        values = (value for calls in self.segments for value in calls.values)
-        constants = store(constants_in(values))
+        constants = store(constants_in(p.value for call in self._all for p in call.places))
         for value in self._lowering.rearranged:
-            value.data = None
-        return constants
+            value.drop_data()
+        return {workload: self._routine(workload, code, constants) for workload in self._calls}
+
+    def _routine(
+        self, workload: Workload, code: Mapping[Signature, Any], constants: Constants
+    ) -> KernelRoutine:
+        calls, entries = self._calls[workload], []
+        for call in calls:
+            is_main = call is calls[-1]
+            work = workload.work if is_main else MOVE_COST * call.places[0].value.type.size
+            entries.append(
+                _Entry(call, code[call.signature], call.kernel.items(self._target), work)
+            )
+        used = dict.fromkeys(place.value for call in calls for place in call.places)
+        known = (*workload.inputs, *workload.outputs, STATUS)
+        scratch = [value for value in used if not value.is_constant and value not in known]
+        return KernelRoutine(workload, entries, scratch, constants)
+
+
+class KernelProgram(Program):
+    def __init__(self, routines: Sequence[KernelRoutine]) -> None:
+        self.routines = {routine.workload: routine for routine in routines}
+        # Each of these has two status words.
+        checked = [workload for workload in self.routines if isinstance(workload.op, Gather)]
+        self._status = {workload: 2 * number for number, workload in enumerate(checked)}
+        self.status_words = 2 * len(checked)
+
+    def scratch(self, workload: Workload) -> Sequence[Value]:
+        return self.routines[workload].scratch
+
+    def launches(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Iterator[Launch]:
+        def pointer(place: Place, routine: KernelRoutine) -> tuple[Buffer | int, int]:
+            owner = place.value.storage
+            if owner is STATUS:
+                return STATUS_BUFFER, self._status[routine.workload] * owner.dtype.itemsize
+            buffer, offset = routine.constants.get(owner) or locations[owner]
+            return buffer, offset + evaluate(place.offset, sizes) * owner.type.stored.itemsize
+
+        for workload, routine in self.routines.items():
+            for call, code, count, work in routine.entries:
+                if items := evaluate(count, sizes):
+                    pointers = [pointer(place, routine) for place in call.places]
+                    if isinstance(workload.op, Concat | Slice) and pointers[0] == pointers[1]:
+                        continue  # the plan has made it a view
+                    arguments = [evaluate(size, sizes) for size in call.arguments]
+                    yield Launch(workload, code, pointers, arguments, items, evaluate(work, sizes))
+
+    def raise_reported(self, status: Sequence[int], sizes: Sizes) -> None:
+        """Raises InputError for the first bad index that a kernel reported."""
+        for workload, first in self._status.items():
+            if status[first]:
+                assert isinstance(workload.op, Gather)
+                extent = evaluate(workload.inputs[0].dims[workload.op.axis], sizes)
+                raise workload.input_error(index_problem(status[first + 1], extent))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from flowengine.devices.kernels.language import Target
-from flowengine.ops.sizes import Dim, Dims, known_divisor
+from flowengine.ops.sizes import Dim, Dims, Size, known_divisor, map_sizes
 from flowengine.ops.types import DType, format_shape, is_byte
 
 _MAX_HEIGHT = 8  # each row of a tile holds a pointer in a general register
@@ -72,6 +72,11 @@ class Product:
         down = math.ceil(estimate(self.rows) / tile.rows)
         across = math.ceil(estimate(self.columns) / tile.width)
         return known_divisor(self.batch) * down * across
+
+    @property
+    def key(self) -> str:
+        """Its text, without the names that one model gives to its open axes."""
+        return str(map_sizes(self, lambda size: known_divisor(size) * Size.named("n")))
 
     def __str__(self) -> str:
         extents = format_shape((self.batch, self.rows, self.columns))

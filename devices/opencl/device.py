@@ -1,7 +1,7 @@
 """The opencl device, and its programs: lists of kernel launches on one in-order queue."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,27 +9,29 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from flowengine.devices.buffers import Buffer, Buffers, Location
-from flowengine.devices.cancellation import Cancellation
-from flowengine.devices.device import Constants, Device, Job, Program, Store
+from flowengine.devices.buffers import Buffers, Location
+from flowengine.devices.cache import emitter_version
+from flowengine.devices.device import Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
+from flowengine.devices.gate import Gate
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.program import (
     STATUS_BUFFER,
-    CallList,
     KernelProgram,
+    KernelRoutine,
     Launch,
     LoweredModel,
 )
-from flowengine.devices.kernels.tiles import Product, Tile, Tiler
+from flowengine.devices.kernels.tiles import Product, Tile
 from flowengine.devices.opencl import platforms
 from flowengine.devices.opencl.compiler import Compiler
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.platforms import driver_errors
+from flowengine.devices.opencl.queue import ComputeQueue, Dispatch, in_batches
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.opencl.tunings import Tunings
+from flowengine.devices.turn import Turn
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import INT64
@@ -37,6 +39,8 @@ from flowengine.ops.types import INT64
 # Drivers may compile a kernel again for each work-group size, so the size never follows the shape.
 _GPU_GROUP = 64
 _GROUPS_PER_CORE = 16  # on a CPU, where each group is one work-item with many items
+# A few milliseconds. Smaller batches stop sooner, but run dry while Python waits for the GIL.
+_BATCH_WORK = {"cpu": 4e8, "integrated": 1e9, "discrete": 2e10}
 
 
 class _Kernel(NamedTuple):
@@ -44,25 +48,9 @@ class _Kernel(NamedTuple):
     group: int
 
 
-class _Dispatch(NamedTuple):
-    kernel: _Kernel
-    buffers: list[Buffer | int]
-    words: bytes
-    work_items: int
-
-
-class GroupTooLargeError(DeviceError):
-    """A kernel needs so many registers that a compute unit cannot hold its whole group."""
-
-    def __init__(self, device: str, group: int, limit: int) -> None:
-        super().__init__(f"{device}: a kernel needs groups of {group}, but may have only {limit}")
-        self.limit = limit
-
-
 class OpenClDevice(Device):
-    """The compute queue has one slot, so no two threads set a kernel's arguments at once."""
-
     memory: OpenClMemory
+    is_slow_to_compile = True
 
     def __init__(self, name: str, cache_dir: Path, discrete: bool) -> None:
         devices = platforms.list_devices()
@@ -74,103 +62,89 @@ class OpenClDevice(Device):
             self.tiling = platforms.tiling_for(context)
             self.tunings = Tunings(cache_dir / "opencl", platforms.identify(self._device))
             self._compiler = Compiler(context, self.tiling.target, cache_dir / "opencl")
-            self._compute = cl.CommandQueue(context)
             memory = OpenClMemory(name, context, discrete)
-            super().__init__(name, platforms.describe(self._device), 1, memory)
+            self.queue = ComputeQueue(context, memory)
+            gate = Gate("compute", 1, preemptive=True)
+            super().__init__(name, platforms.describe(self._device), gate, memory)
+
+    @property
+    def identity(self) -> str:
+        driver, tiles = platforms.identify(self._device), sorted(self.tunings.tiles.items())
+        return f"{driver}, {emitter_version('opencl')}, {self.tiling}, {tiles}"
 
     def refusal(self, workload: Workload) -> str | None:
         return lowering.refusal(workload, self.tiling.target)
 
-    def compile(self, segments: Sequence[Sequence[Workload]], store: Store) -> list[Program]:
-        tiling = self.tiling
-        while True:
-            try:
-                return self.compile_with(
-                    tiling.target, partial(self._tiles, tiling), segments, store
-                )
-            except GroupTooLargeError as error:  # only a built kernel knows its own limit
-                tiling = tiling.limited_to(error.limit)
+    def compile(self, workloads: Sequence[Workload], store: Store) -> dict[Workload, KernelRoutine]:
+        return self.compile_with(self._tiles, workloads, store)
 
     def compile_with(
-        self, target: Target, tiler: Tiler, segments: Sequence[Sequence[Workload]], store: Store
-    ) -> list[Program]:
-        model = LoweredModel(segments, target, tiler)
-        with driver_errors(self.name):
-            built = self._compiler.build(model.signatures)
-            kernels = {s: _Kernel(native, self._group(s, native)) for s, native in built.items()}
-        constants = model.store_constants(store)
-        return [_Program(calls, kernels, constants, self) for calls in model.segments]
+        self,
+        tiles: Callable[[Tiling, Product], Iterable[Tile]],
+        workloads: Sequence[Workload],
+        store: Store,
+    ) -> dict[Workload, KernelRoutine]:
+        tiling = self.tiling
+        while True:
+            model = LoweredModel(workloads, tiling.target, partial(tiles, tiling))
+            with driver_errors(self.name):
+                built = self._compiler.build(model.signatures)
+                # Only a built kernel knows its limit, which is lower if it needs many registers.
+                limits = {s: min(self._limit(k), tiling.max_group) for s, k in built.items()}
+            exceeded = [limit for s, limit in limits.items() if s.kernel.group > limit]
+            if not exceeded:
+                kernels = {s: _Kernel(built[s], self._group(s, n)) for s, n in limits.items()}
+                return model.routines(kernels, store)
+            if min(exceeded) == tiling.max_group:
+                raise DeviceError(f"{self.name}: a kernel may have groups of only {min(exceeded)}")
+            tiling = tiling.limited_to(min(exceeded))
 
-    def dispatch(self, kernel: _Kernel, launch: Launch) -> _Dispatch:
-        """Spreads a launch's items over work-items."""
-        share = 1
-        if self.tiling.kind == "cpu" and kernel.group == 1:
-            share = math.ceil(launch.items / (_GROUPS_PER_CORE * self.tiling.units))
-        offsets = [offset for _, offset in launch.pointers]
-        words = np.array([launch.items, share, *offsets, *launch.arguments], INT64).tobytes()
-        work_items = math.ceil(launch.items / (share * kernel.group)) * kernel.group
-        return _Dispatch(kernel, [buffer for buffer, _ in launch.pointers], words, work_items)
-
-    def run(
-        self, dispatches: Sequence[_Dispatch], buffers: Buffers, cancellation: Cancellation
-    ) -> None:
-        events = []
-        with driver_errors(self.name):
-            try:
-                for (kernel, group), operands, words, work_items in dispatches:
-                    cancellation.check()
-                    for position, operand in enumerate(operands):
-                        buffer = operand if isinstance(operand, Buffer) else buffers[operand]
-                        kernel.set_arg(position, self.memory.native(buffer))
-                    kernel.set_arg(len(operands), words)
-                    sizes = (work_items,), (group,)
-                    events.append(cl.enqueue_nd_range_kernel(self._compute, kernel, *sizes))
-            finally:
-                self._compute.finish()
-            if events:
-                cl.wait_for_events(events)  # unlike finish(), this reports a command that failed
-        cancellation.check()
+    def link(self, routines: Sequence[KernelRoutine]) -> Program:
+        return _Program(routines, self)
 
     def _tiles(self, tiling: Tiling, product: Product) -> list[Tile]:
-        winner = self.tunings.tiles.get(str(product))
+        winner = self.tunings.tiles.get(product.key)
         tuned = [t for t in tiling.candidates(product) if str(t) == winner] if winner else []
         return tuned + tiling.defaults(product)
 
-    def _group(self, signature: Signature, kernel: cl.Kernel) -> int:
+    def _limit(self, kernel: cl.Kernel) -> int:
+        return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+
+    def _group(self, signature: Signature, limit: int) -> int:
         needed = signature.kernel.group
-        own = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
-        limit = min(own, self.tiling.max_group)
-        if needed > limit:
-            raise GroupTooLargeError(self.name, needed, limit)
         return needed if needed > 1 or self.tiling.kind == "cpu" else min(_GPU_GROUP, limit)
 
 
 class _Program(KernelProgram):
-    def __init__(
-        self,
-        calls: CallList,
-        kernels: Mapping[Signature, _Kernel],
-        constants: Constants,
-        device: OpenClDevice,
-    ) -> None:
-        super().__init__(calls)
-        self._kernels = [kernels[signature] for signature in calls.signatures]
-        self._constants = constants
+    def __init__(self, routines: Sequence[KernelRoutine], device: OpenClDevice) -> None:
+        super().__init__(routines)
         self._device = device
 
     def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
-        device = self._device
-        launches = self.calls.launches(sizes, locations, self._constants)
-        dispatches = [device.dispatch(self._kernels[launch.number], launch) for launch in launches]
+        queue, memory = self._device.queue, self._device.memory
+        dispatches = [self._dispatch(launch) for launch in self.launches(sizes, locations)]
+        batches = in_batches(dispatches, _BATCH_WORK[self._device.tiling.kind])
 
-        def run(buffers: Buffers, cancellation: Cancellation) -> None:
-            if not self.calls.status_words:
-                return device.run(dispatches, buffers, cancellation)
-            status = np.zeros(self.calls.status_words, INT64)
-            words = device.memory.allocate(status.nbytes)
-            device.memory.upload(status, words, 0)
-            device.run(dispatches, {**buffers, STATUS_BUFFER: words}, cancellation)
-            device.memory.download(words, 0, status)
-            self.calls.raise_reported(status.tolist(), sizes)
+        def run(buffers: Buffers, turn: Turn) -> None:
+            if not self.status_words:
+                return queue.run(batches, buffers, turn)
+            status = np.zeros(self.status_words, INT64)
+            words = memory.allocate(status.nbytes)
+            memory.upload(status, words, 0)
+            queue.run(batches, {**buffers, STATUS_BUFFER: words}, turn)
+            memory.download(words, 0, status)
+            self.raise_reported(status.tolist(), sizes)
 
         return run
+
+    def _dispatch(self, launch: Launch) -> Dispatch:
+        """Spreads a launch's items over work-items."""
+        (kernel, group), tiling, share = launch.code, self._device.tiling, 1
+        if tiling.kind == "cpu" and group == 1:
+            share = math.ceil(launch.items / (_GROUPS_PER_CORE * tiling.units))
+        buffers, offsets = zip(*launch.pointers, strict=True)
+        words = np.array([launch.items, share, *offsets, *launch.arguments], INT64).tobytes()
+        work_items = math.ceil(launch.items / (share * group)) * group
+        return Dispatch(
+            launch.workload, kernel, list(buffers), words, work_items, group, launch.work
+        )

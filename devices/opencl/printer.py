@@ -74,9 +74,11 @@ EIGHT(from_half, ushort, float, __builtin_ia32_vcvtph2ps256(as_short8(v)))
 EIGHT(to_half, float, ushort, __builtin_ia32_vcvtps2ph256(v, 0))
 #else
 #define HALVES(lanes, n) \\
-  float##n from_half##lanes(ushort##n v) { return vload_half##n(0, (private half *)&v); } \\
+  typedef union { ushort##n bits; uchar bytes[2 * lanes]; } halves##lanes; \\
+  float##n from_half##lanes(ushort##n v) { \\
+    halves##lanes h = {v}; return vload_half##n(0, (private half *)h.bytes); } \\
   ushort##n to_half##lanes(float##n v) { \\
-    ushort##n h; vstore_half##n##_rte(v, 0, (private half *)&h); return h; }
+    halves##lanes h; vstore_half##n##_rte(v, 0, (private half *)h.bytes); return h.bits; }
 HALVES(1, ) HALVES(4, 4) HALVES(8, 8) HALVES(16, 16)
 #endif
 """

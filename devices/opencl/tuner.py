@@ -7,7 +7,7 @@ the op's NumPy result, and is then timed in turns with the best so far, since sp
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,15 +18,18 @@ from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.lowering import Lowering
 from flowengine.devices.kernels.tiles import Product, Tile
 from flowengine.devices.opencl.device import OpenClDevice
+from flowengine.devices.opencl.tiling import Tiling
+from flowengine.devices.turn import Turn
 from flowengine.ops.dense import Conv, MatMul
-from flowengine.ops.graph import Value, Workload
+from flowengine.ops.elementwise import EpilogueOp
+from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.sizes import Sizes, evaluate, names_in
 from flowengine.ops.types import Array
 
 _TURNS = 7
 _TURN_SECONDS = 0.002  # at least, so that a short kernel is run many times
 _MARGIN = 1.03  # a smaller gain may be noise
-_TOLERANCES = {"float32": 1e-4, "float16": 2e-3}  # of the largest output
+_TOLERANCE = 1e-4  # of the largest output
 
 
 @dataclass
@@ -54,8 +57,7 @@ class _Subject:
         inputs = [arrays[v.storage].reshape(v.type.shape_at(sizes)) for v in workload.inputs]
         inputs = [array.astype(v.dtype) for array, v in zip(inputs, workload.inputs, strict=True)]
         [output] = workload.outputs
-        with np.errstate(over="ignore"):
-            self._expected = workload.evaluate(inputs, sizes)[0].astype(output.type.stored)
+        [self._expected] = workload.evaluate(inputs, sizes)
         self._output = self._place(output)
 
     def bind(self, program: Program) -> Callable[[], None]:
@@ -64,7 +66,11 @@ class _Subject:
             locations[value] = Location(key)
             buffers[key] = self._memory.allocate(evaluate(value.type.nbytes, self._sizes))
         job = program.bind(self._sizes, locations)
-        return lambda: job(buffers, Cancellation())
+
+        def run() -> None:
+            job(buffers, Turn((0, 0), Cancellation()))
+
+        return run
 
     def is_right(self, run: Callable[[], None]) -> bool:
         expected, result = self._expected, np.empty(self._expected.shape, self._expected.dtype)
@@ -72,17 +78,16 @@ class _Subject:
         self._memory.upload(result, self._output, 0)
         run()
         self._memory.download(self._output, 0, result)
-        tolerance = float(expected.dtype.kind != "b")  # a code may round the other way
-        if expected.dtype.kind == "f":
-            peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-            tolerance = _TOLERANCES[expected.dtype.name] * peak
-        return np.allclose(result.astype(float), expected, 0, tolerance, equal_nan=True)
+        if expected.dtype.kind != "f":
+            return np.array_equal(result, expected)
+        peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        return np.allclose(result, expected, 0, _TOLERANCE * peak, equal_nan=True)
 
     def _noise(self, value: Value) -> Array:
         random, shape = np.random.default_rng(len(self._buffers)), value.type.shape_at(self._sizes)
         if value.dtype.kind == "f":
             return np.asarray(random.standard_normal(shape), value.type.stored)
-        return np.asarray(random.integers(0, 2 if value.dtype == bool else 128, shape), value.dtype)
+        return np.asarray(random.integers(0, 128, shape), value.dtype)
 
     def _place(self, value: Value) -> Buffer:
         key = len(self._buffers)
@@ -98,35 +103,29 @@ def tune(
     rounds: int,
     progress: Callable[[int, int], object],
 ) -> list[Finding]:
-    """Stores the winners. `progress` is told how many trials are done, and how many there are."""
-    subjects = {
-        p: _Subject(device, w, sizes) for p, w in _products(device, workloads, sizes).items()
-    }
-    defaults = {product: device.tiling.defaults(product)[0] for product in subjects}
-    findings = {product: Finding(product, tile, tile) for product, tile in defaults.items()}
-    queues = {
-        product: [tile for tile in device.tiling.candidates(product) if tile != default][:rounds]
-        for product, default in defaults.items()
-    }
-    done, total = 0, sum(map(len, queues.values()))
-    progress(done, total)
-    first = _build(device, subjects, defaults)
+    """`progress` is told how many trials are done, and how many there are."""
+    products = _products(device, workloads, sizes)
+    subjects = {product: _Subject(device, w, sizes) for product, w in products.items()}
+    defaults: dict[Product, Tile] = {}
+
+    def default(tiling: Tiling, product: Product) -> list[Tile]:
+        defaults[product] = tiling.defaults(product)[0]
+        return [defaults[product]]
+
+    first = _build(device, subjects, default)
     for product, run in first.items():
         if not subjects[product].is_right(run):
             raise DeviceError(f"{device.name} computes {subjects[product].workload} wrongly")
-
-    best = dict(first)
+    findings = {product: Finding(product, tile, tile) for product, tile in defaults.items()}
+    queues = {p: _challengers(device, p, tile)[:rounds] for p, tile in defaults.items()}
+    done, total, best = 0, sum(map(len, queues.values())), dict(first)
+    progress(done, total)
     while tiles := {product: queue.pop(0) for product, queue in queues.items() if queue}:
-        for product, outcome in _try_to_build(device, subjects, tiles).items():
-            try:
-                if isinstance(outcome, DeviceError):
-                    raise outcome
-                if not subjects[product].is_right(outcome):
-                    raise DeviceError("its result is wrong")
-                if _speedup(best[product], outcome) > _MARGIN:
-                    best[product], findings[product].best = outcome, tiles[product]
-            except DeviceError as error:
-                findings[product].rejected[tiles[product]] = str(error)
+        for product, trial in _try(device, subjects, tiles).items():
+            if isinstance(trial, str):
+                findings[product].rejected[tiles[product]] = trial
+            elif _speedup(best[product], trial) > _MARGIN:
+                best[product], findings[product].best = trial, tiles[product]
             progress(done := done + 1, total)
 
     # The winner of many comparisons has been lucky, so it must beat the default afresh.
@@ -135,7 +134,6 @@ def tune(
             finding.speedup = _speedup(first[product], best[product])
         if finding.speedup <= _MARGIN:
             finding.best, finding.speedup = finding.default, 1.0
-    device.tunings.update({str(product): str(f.best) for product, f in findings.items()})
     return list(findings.values())
 
 
@@ -146,7 +144,7 @@ def _products(
     found: dict[Product, Workload] = {}
 
     def note(product: Product) -> list[Tile]:
-        found.setdefault(product, workload)
+        found.setdefault(product, _bare(workload))
         return device.tiling.defaults(product)
 
     for workload in workloads:
@@ -158,8 +156,24 @@ def _products(
     return found
 
 
+def _bare(workload: Workload) -> Workload:
+    """Without its epilogue, which might round a last digit up into a whole step."""
+    assert isinstance(workload.op, EpilogueOp)
+    op, inputs = replace(workload.op, epilogue=None), workload.inputs[: workload.op.arity]
+    return Graph().add(op, inputs, workload.name)
+
+
+def _challengers(device: OpenClDevice, product: Product, default: Tile) -> list[Tile]:
+    """An earlier winner goes first, so that a shorter search does not lose it."""
+    earlier = device.tunings.tiles.get(product.key)
+    others = [tile for tile in device.tiling.candidates(product) if tile != default]
+    return sorted(others, key=lambda tile: str(tile) != earlier)
+
+
 def _build(
-    device: OpenClDevice, subjects: Mapping[Product, _Subject], tiles: Mapping[Product, Tile]
+    device: OpenClDevice,
+    subjects: Mapping[Product, _Subject],
+    tiles: Callable[[Tiling, Product], list[Tile]],
 ) -> dict[Product, Callable[[], None]]:
     def store(arrays: Mapping[Value, Array]) -> Constants:
         buffers = {value: device.memory.allocate(array.nbytes) for value, array in arrays.items()}
@@ -167,21 +181,24 @@ def _build(
             device.memory.upload(arrays[value], buffer, 0)
         return {value: (buffer, 0) for value, buffer in buffers.items()}
 
-    segments = [[subjects[product].workload] for product in tiles]
-    programs = device.compile_with(device.tiling.target, lambda p: [tiles[p]], segments, store)
-    return {p: subjects[p].bind(program) for p, program in zip(tiles, programs, strict=True)}
+    routines = device.compile_with(tiles, [each.workload for each in subjects.values()], store)
+    return {p: each.bind(device.link([routines[each.workload]])) for p, each in subjects.items()}
 
 
-def _try_to_build(
+def _try(
     device: OpenClDevice, subjects: Mapping[Product, _Subject], tiles: Mapping[Product, Tile]
-) -> Mapping[Product, Callable[[], None] | DeviceError]:
-    """If the driver refuses the round, each candidate gets a program of its own."""
+) -> dict[Product, Callable[[], None] | str]:
+    """Each candidate's run, or why it is rejected. If the round fails, each is tried alone."""
     try:
-        return _build(device, subjects, tiles)
+        runs = _build(device, {p: subjects[p] for p in tiles}, lambda _, product: [tiles[product]])
+        return {
+            p: run if subjects[p].is_right(run) else "its result is wrong"
+            for p, run in runs.items()
+        }
     except DeviceError as error:
         if len(tiles) == 1:
-            return dict.fromkeys(tiles, error)
-    return {p: _try_to_build(device, subjects, {p: tile})[p] for p, tile in tiles.items()}
+            return dict.fromkeys(tiles, str(error))
+    return {p: _try(device, subjects, {p: tile})[p] for p, tile in tiles.items()}
 
 
 def _speedup(old: Callable[[], None], new: Callable[[], None]) -> float:

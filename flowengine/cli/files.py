@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from flowengine.cli.pictures import Normalisation, read_picture
-from flowengine.inputs import sizes_of
+from flowengine.inputs import listed, sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, TensorType
 
@@ -72,6 +72,8 @@ def seeded_inputs(
 ) -> dict[str, Array]:
     """Normal floats, and integers that are 0 or 1, which any table or mask accepts."""
     shapes = dict(_shape(argument, expected) for argument in shape_arguments)
+    if unknown := [name for name in shapes if name not in expected]:
+        raise InputError(f"the model has no input {listed(unknown)}: it takes {listed(expected)}")
     sizes = sizes_of(shapes, {name: t for name, t in expected.items() if name in shapes})
     random = np.random.default_rng(seed)
     inputs = {}

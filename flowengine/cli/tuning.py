@@ -29,6 +29,7 @@ def tune_model(
         types = {input_name: value.type for input_name, value in graph.inputs.items()}
         arrays = files.seeded_inputs(types, shapes, seed=0)
         sizes = sizes_of({input_name: array.shape for input_name, array in arrays.items()}, types)
+        device.tunings.update({})  # so that a folder that cannot be written fails at once
         yield f"Tuning {name}: {device.description}"
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(*columns, console=Console(stderr=True)) as bar:
@@ -46,4 +47,5 @@ def tune_model(
         yield f"{finding.product!s:{width}}  {finding.best}: {verdict}"
         for tile, reason in finding.rejected.items():
             yield f"  rejected {tile}: {reason}"
+    device.tunings.update({finding.product.key: str(finding.best) for finding in findings})
     yield f"Saved to {device.tunings.path}" if findings else "The model has no product to tune."

@@ -1,10 +1,11 @@
 """Half precision: some float32 tensors are stored as float16. All arithmetic stays in float32.
 
-Halved are the weights and results of float products, and whatever is computed from those. So
-masks, positions and other numbers that do not come from a product keep their range, as do sums,
-the model's inputs and outputs, and weights that would overflow.
+Halved are the weights and results of float products, and whatever is computed from those. Left as
+they are: the model's inputs and outputs, weights that do not fit, and the tensors that most often
+leave float16's range, which are those on either side of a reduction, and probabilities.
 """
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from flowengine.ops.formula import Formula
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Reshape
-from flowengine.ops.reductions import Reduce
+from flowengine.ops.reductions import Reduce, Softmax
 from flowengine.ops.types import FLOAT16, FLOAT32
 
 _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
@@ -23,39 +24,60 @@ _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
 
 def store_halves(graph: Graph) -> None:
     """Changes the graph in place. No pass may follow, since passes know nothing of storage."""
-    outputs = {value.storage for value in graph.outputs.values()}
-    twins: dict[Value, Value] = {}
+    kept = {value.storage for value in graph.outputs.values()}
+    _view_float16_as_halves(graph, kept)
+    kept |= _kept_for_their_range(graph)
+    halved_weights = functools.cache(_halved)
+    computed: set[Value] = set()  # the halves that come from products
     for workload in graph.workloads:
-        is_product = isinstance(workload.op, Conv | MatMul) and workload.inputs[0].dtype == FLOAT32
+        is_product = _is_product(workload)
         if is_product:
             x, weights, *others = workload.inputs
-            workload.inputs = (
-                x,
-                twins.get(weights) or twins.setdefault(weights, _halved(weights)),
-                *others,
-            )
+            workload.inputs = (x, halved_weights(weights), *others)
+        if workload.is_view:
+            if workload.inputs[0].type.is_halved:
+                _halve(workload.outputs[0])
+        elif is_product or not computed.isdisjoint(value.storage for value in workload.inputs):
+            for value in workload.outputs:
+                if value.dtype == FLOAT32 and value not in kept:
+                    computed.add(_halve(value))
+
+
+def _is_product(workload: Workload) -> bool:
+    return isinstance(workload.op, Conv | MatMul) and workload.inputs[0].dtype == FLOAT32
+
+
+def _halve(value: Value) -> Value:
+    value.type = replace(value.type, is_halved=True)
+    return value
+
+
+def _view_float16_as_halves(graph: Graph, outputs: set[Value]) -> None:
+    """A cast from float16 has nothing to do, if its result is stored as halves."""
+    for workload in graph.workloads:
         if workload.op == _WIDENING and workload.outputs[0] not in outputs:
-            workload.op = Reshape(workload.outputs[0].dims)  # the bytes are right as they are
-        for value in workload.outputs:
-            wanted = is_product or _follows_halves(workload)
-            if wanted and value.dtype == FLOAT32 and value not in outputs:
-                value.type = replace(value.type, is_halved=True)
+            workload.op = Reshape(_halve(workload.outputs[0]).dims)
 
 
-def _follows_halves(workload: Workload) -> bool:
-    if isinstance(workload.op, Reduce | HostFunction):
-        return False
-    if workload.is_view:
-        return workload.inputs[0].type.stored == FLOAT16
-    return any(value.type.is_halved for value in workload.inputs)
+def _kept_for_their_range(graph: Graph) -> set[Value]:
+    kept: set[Value] = set()
+    for workload in graph.workloads:
+        for value in (value.storage for value in workload.inputs):
+            source = value.producer.op if value.producer else None
+            is_squared = isinstance(workload.op, Reduce) and isinstance(source, Elementwise)
+            if is_squared or (isinstance(source, Softmax) and not _is_product(workload)):
+                kept.add(value)
+        if isinstance(workload.op, Reduce | HostFunction):
+            kept.update(workload.outputs)
+    return kept
 
 
 def _halved(weights: Value) -> Value:
     data = weights.storage.data
     if data is None or not weights.type.is_static:
         return weights
-    with np.errstate(over="ignore"):
-        halves = data.astype(FLOAT16).reshape(weights.type.shape_at({}))
-    if np.isinf(halves).any():
+    limits = np.finfo(FLOAT16)
+    if not float(limits.smallest_normal) <= np.abs(data).max(initial=0) <= float(limits.max):
         return weights
+    halves = data.astype(FLOAT16).reshape(weights.type.shape_at({}))
     return Value(weights.name, replace(weights.type, is_halved=True), halves)

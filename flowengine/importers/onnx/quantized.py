@@ -26,10 +26,17 @@ def _along(node: Node, numbers: Value, like: Value, axis: int) -> Value:
     """One number, or one for each slice of `like` along `axis`, shaped to broadcast."""
     if numbers.type.size == 1:
         return node.reshape(numbers, ())
+    if numbers.rank > 1:
+        raise UnsupportedError(f"a scale or zero point may vary along one axis, got {numbers.type}")
     axis = axis_in(axis, like.rank)
-    fits = numbers.rank == 1 and may_equal(numbers.dims[0], like.dims[axis])
+    fits = may_equal(numbers.dims[0], like.dims[axis])
     require(fits, f"{numbers.type} does not fit axis {axis} of {like.type}")
     return node.reshape(numbers, (*numbers.dims, *[1] * (like.rank - 1 - axis)))
+
+
+def _refuse_blocks(block_size: int) -> None:
+    if block_size:
+        raise UnsupportedError("blocked quantization is not supported")
 
 
 def _scalar(node: Node, number: Value) -> Value:
@@ -62,10 +69,12 @@ def quantize_linear(
     zero_point: Value | None = None,
     *,
     axis: int = 1,
+    block_size: int = 0,
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Value:
     """`saturate` concerns only 8-bit floats."""
+    _refuse_blocks(block_size)
     if scale.dtype != FLOAT32:
         raise UnsupportedError(f"scales of {scale.dtype} are not supported")
     usual = zero_point.dtype if zero_point else np.dtype("uint8")
@@ -76,11 +85,18 @@ def quantize_linear(
 
 @converts("DequantizeLinear")
 def dequantize_linear(
-    node: Node, x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1
+    node: Node,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
 ) -> Value:
     def real(codes: Term, step: Term, zero: Term) -> Term:
         return (_centred(codes, zero).cast(FLOAT32) * step.cast(FLOAT32)).cast(scale.dtype)
 
+    _refuse_blocks(block_size)
     require(x.dtype.kind in "iu" and x.dtype.itemsize <= 4, f"{x.dtype} holds no codes")
     operands = (_along(node, n, x, axis) for n in (scale, _zero(node, zero_point, x.dtype)))
     return node.trace(real, x, *operands)

@@ -1,0 +1,97 @@
+"""The in-order compute queue. It is fed a batch at a time, so that a job can stop between them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from flowengine.devices.buffers import Buffer, Buffers
+from flowengine.devices.opencl.memory import OpenClMemory
+from flowengine.devices.opencl.platforms import driver_errors
+from flowengine.devices.turn import Timing, Turn
+from flowengine.ops.graph import Workload
+
+_BATCH_KERNELS = 32
+
+
+class Dispatch(NamedTuple):
+    workload: Workload
+    kernel: cl.Kernel
+    buffers: list[Buffer | int]
+    words: bytes
+    work_items: int
+    group: int
+    work: int
+
+
+def in_batches(dispatches: Sequence[Dispatch], work: float) -> list[list[Dispatch]]:
+    """Each batch ends with the kernel that brings it to that much work."""
+    batches: list[list[Dispatch]] = []
+    total = work
+    for dispatch in dispatches:
+        if total >= work or len(batches[-1]) == _BATCH_KERNELS:
+            batches.append([])
+            total = 0
+        batches[-1].append(dispatch)
+        total += dispatch.work
+    return batches
+
+
+class ComputeQueue:
+    """One thread at a time may use it, since a kernel's arguments are set in the kernel itself."""
+
+    def __init__(self, context: cl.Context, memory: OpenClMemory) -> None:
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self.native = cl.CommandQueue(context, properties=profiling)
+        self._memory = memory
+
+    def run(self, batches: Sequence[Sequence[Dispatch]], buffers: Buffers, turn: Turn) -> None:
+        """While one batch runs the next is queued, and no more."""
+        events: list[cl.Event] = []
+        first = position = turn.position
+        began = turn.clock()
+        with driver_errors(self._memory.name):
+            try:
+                while position < len(batches) and not turn.outranked.value:
+                    turn.cancellation.check()
+                    running = events[-1:]
+                    events += [self._enqueue(dispatch, buffers) for dispatch in batches[position]]
+                    position += 1
+                    if running and position < len(batches):
+                        self.native.flush()
+                        running[0].wait()
+            finally:
+                self.native.finish()
+            if events:
+                cl.wait_for_events(events)  # unlike finish(), this reports a command that failed
+                if turn.timings is not None:
+                    dispatches = list(itertools.chain(*batches[first:position]))
+                    turn.timings += _timings(dispatches, events, began, turn.per_workload)
+        turn.stop_at(position, len(batches))
+        turn.cancellation.check()
+
+    def _enqueue(self, dispatch: Dispatch, buffers: Buffers) -> cl.Event:
+        kernel = dispatch.kernel
+        for position, operand in enumerate(dispatch.buffers):
+            buffer = operand if isinstance(operand, Buffer) else buffers[operand]
+            kernel.set_arg(position, self._memory.native(buffer))
+        kernel.set_arg(len(dispatch.buffers), dispatch.words)
+        sizes = (dispatch.work_items,), (dispatch.group,)
+        return cl.enqueue_nd_range_kernel(self.native, kernel, *sizes)
+
+
+def _timings(
+    dispatches: Sequence[Dispatch], events: Sequence[cl.Event], began: float, per_workload: bool
+) -> list[Timing]:
+    """The device's clock is tied to the host's at the moment when the first kernel was queued."""
+    origin = events[0].profile.queued
+
+    def timing(workload: Workload | None, own: Sequence[cl.Event]) -> Timing:
+        ticks = own[0].profile.start, own[-1].profile.end
+        return Timing(workload, *(began + 1e-9 * (tick - origin) for tick in ticks))
+
+    if not per_workload:
+        return [timing(None, events)]
+    groups = itertools.groupby(zip(dispatches, events, strict=True), lambda pair: pair[0].workload)
+    return [timing(workload, [event for _, event in pairs]) for workload, pairs in groups]

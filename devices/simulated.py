@@ -1,0 +1,133 @@
+"""A device that computes real results, but takes the time that it is told to, on trio's clock."""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
+
+import trio
+
+from flowengine.devices.buffers import Buffer, Buffers, Data, DeviceArray, Location
+from flowengine.devices.device import Device, Job, Program, Store
+from flowengine.devices.errors import DeviceError
+from flowengine.devices.gate import Gate
+from flowengine.devices.memory import Memory
+from flowengine.devices.reference import Evaluation, evaluations
+from flowengine.devices.turn import Timing, Turn
+from flowengine.ops.errors import InputError
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class SimulatedDevice:
+    """Describes a device for an engine's `devices`. Any number of engines may use one.
+
+    `seconds` is a workload's duration: a number, or a function of the workload. With `bandwidth`,
+    in bytes a second, the device has memory of its own. `supports` and `fail` are predicates on a
+    workload; `fail` is asked at each execution, and true raises DeviceError in that request alone.
+    With `seed`, each execution takes a random multiple of its duration, from 0.1 to 10.
+    """
+
+    name: str
+    _: KW_ONLY
+    seconds: float | Callable[[Workload], float]
+    supports: Callable[[Workload], bool] | None = None
+    bandwidth: float | None = None
+    fail: Callable[[Workload], bool] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or self.name in ("", "reference", "host"):
+            raise InputError(f"a simulated device cannot be named {self.name!r}")
+        if not callable(self.seconds):
+            _duration(self.seconds)
+        if not (
+            self.bandwidth is None or (isinstance(self.bandwidth, Real) and self.bandwidth > 0)
+        ):
+            raise InputError(f"bandwidth must be bytes a second, or None, got {self.bandwidth!r}")
+        if not all(each is None or callable(each) for each in (self.supports, self.fail)):
+            raise InputError("supports and fail must be functions of a workload, or None")
+
+
+def _duration(seconds: Any) -> float:
+    if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
+        raise InputError(f"a duration must be a number of seconds, got {seconds!r}")
+    return float(seconds)
+
+
+class Simulator(Device):
+    is_simulated = True
+
+    def __init__(self, spec: SimulatedDevice) -> None:
+        name, queue = spec.name, Gate("compute", 1, preemptive=True)
+        memory = Memory(name) if spec.bandwidth is None else _OwnMemory(name, spec.bandwidth)
+        super().__init__(name, "simulated", queue, memory)
+        self._spec = spec
+
+    def refusal(self, workload: Workload) -> str | None:
+        supports = self._spec.supports
+        is_supported = workload.is_view or supports is None or supports(workload)
+        return None if is_supported else f"no support for {workload.op.name}"
+
+    def compile(self, workloads: Sequence[Workload], store: Store) -> dict[Workload, Evaluation]:
+        return evaluations(workloads, store)
+
+    def link(self, routines: Sequence[Evaluation]) -> Program:
+        return _Program(self, routines)
+
+    def seconds(self, workload: Workload) -> float:
+        seconds = self._spec.seconds
+        return _duration(seconds(workload) if callable(seconds) else seconds)
+
+    async def take_time(self, workload: Workload, request: int) -> None:
+        seconds, spec = self.seconds(workload), self._spec
+        if spec.seed is not None:  # the same whatever order trio runs its tasks in
+            chance = random.Random(f"{spec.seed} {self.name} {request} {workload.name}")
+            seconds *= 10 ** chance.uniform(-1, 1)
+        await trio.sleep(seconds)
+        if spec.fail and spec.fail(workload):
+            raise DeviceError(f"{self.name}: simulated failure in {workload.name!r}")
+
+
+class _Program(Program):
+    def __init__(self, device: Simulator, routines: Sequence[Evaluation]) -> None:
+        self._device, self._routines = device, routines
+
+    def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
+        async def run(buffers: Buffers, turn: Turn) -> None:
+            for routine in self._routines[turn.position :]:
+                start = turn.clock()
+                try:
+                    await self._device.take_time(routine.workload, turn.rank[1])
+                    routine.run(sizes, locations, buffers)
+                finally:
+                    if turn.timings is not None:
+                        turn.timings.append(Timing(routine.workload, start, turn.clock()))
+                turn.stop_at(turn.position + 1, len(self._routines))
+                if turn.outranked.value:
+                    return
+
+        return run
+
+
+class _OwnMemory(Memory):
+    def __init__(self, name: str, bandwidth: float) -> None:
+        super().__init__(name)
+        self.isolation = f"{name} has memory of its own"
+        self.simulated_bandwidth = bandwidth
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return Buffer(Buffer.on_host(nbytes).native, nbytes, owner=self)
+
+    def export(self, data: Data) -> Any:
+        assert isinstance(data, DeviceArray)
+        return data.buffer.array(0, data.shape, data.dtype)
+
+    def duplicate(self, source: Buffer, target: Buffer, nbytes: int) -> None:
+        target.native[:nbytes] = source.native[:nbytes]
+
+    def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
+        return a.buffer is b.buffer and a.nbytes > 0

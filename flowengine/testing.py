@@ -1,0 +1,69 @@
+"""A kit for testing programs that use flowengine: simulated devices, and assertions."""
+
+import gc
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from flowengine.async_engine import AsyncEngine
+from flowengine.devices.simulated import SimulatedDevice
+from flowengine.engine import Engine
+from flowengine.schedulers.trace import Trace
+
+__all__ = ["SimulatedDevice", "assert_no_leaks", "assert_order", "assert_overlap", "finish_order"]
+
+
+def assert_overlap(trace: Trace, first: str, second: str, *, at_least: float = 0) -> None:
+    """The two devices computed at the same time, and for `at_least` seconds."""
+    __tracebackhide__ = True
+    seconds = trace.overlap(first, second)
+    if not seconds or seconds < at_least * (1 - 1e-9):
+        used = sorted({span.device for span in trace.spans if span.kind == "compute"})
+        wanted = f"at least {at_least:g} s" if at_least else "some overlap"
+        raise AssertionError(
+            f"{first} and {second} computed together for {seconds:g} s, but {wanted} was "
+            f"expected. The devices that computed: {', '.join(used) or 'none'}"
+        )
+
+
+def finish_order(trace: Trace) -> list[int]:
+    """The requests' numbers, by when each last computed."""
+    ends = sorted(
+        (span.end, span.request)
+        for span in trace.spans
+        if span.kind == "compute" and span.request is not None
+    )
+    return list(dict.fromkeys(request for _, request in reversed(ends)))[::-1]
+
+
+def assert_order(trace: Trace, requests: Sequence[int]) -> None:
+    """These requests finished computing in this order. An engine numbers them from 0, as called."""
+    __tracebackhide__ = True
+    order = finish_order(trace)
+    places = [order.index(request) for request in requests if request in order]
+    if len(places) < len(requests) or any(a >= b for a, b in itertools.pairwise(places)):
+        raise AssertionError(f"expected the order {list(requests)}, but the trace has {order}")
+
+
+@contextmanager
+def assert_no_leaks(engine: Engine | AsyncEngine) -> Iterator[None]:
+    """The block leaves no request running, and no more memory in use than it found.
+
+    Load models before it, or close them within it. A handle that is still referred to is a leak.
+    """
+    __tracebackhide__ = True
+    runtime = engine._runtime
+
+    def in_use() -> dict[str, int]:
+        gc.collect()
+        return {d.name: runtime.budget.usage(d.memory).in_use for d in runtime.devices}
+
+    before = in_use()
+    yield
+    problems = [
+        f"{n - before[d]} more bytes in use on {d}" for d, n in in_use().items() if n > before[d]
+    ]
+    if running := runtime.entrance.gate.holders + runtime.entrance.gate.waiters:
+        problems.append(f"{running} requests in flight")
+    if problems:
+        raise AssertionError(f"the block left {', and '.join(problems)}")

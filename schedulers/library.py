@@ -1,0 +1,75 @@
+"""A model's compiled workloads and its weights, on each device. All its schedules share them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from flowengine.devices.budget import Budget
+from flowengine.devices.buffers import Buffer, aligned
+from flowengine.devices.cancellation import Cancellation
+from flowengine.devices.device import Constants, Device, Program, Routine
+from flowengine.devices.memory import Memory
+from flowengine.ops.graph import Graph, Value, Workload, constants_in
+from flowengine.ops.op import DeferredOp
+from flowengine.ops.types import Array
+from flowengine.schedulers.trace import Tracer
+
+
+class Library:
+    def __init__(self, graph: Graph, host: Device, budget: Budget, tracer: Tracer) -> None:
+        """`host` provides the host memory that no computing device does."""
+        self.graph, self.host, self.budget, self.tracer = graph, host, budget, tracer
+        self.weights: Counter[Memory] = Counter()  # in bytes
+        self.host_constants: Constants = {}  # outputs, and what deferred nodes read
+        self._routines: dict[Device, dict[Workload, Routine]] = defaultdict(dict)
+        self._buffers: list[Buffer] = []
+
+    def store_host_constants(self, cancellation: Cancellation) -> None:
+        deferred = [w for w in self.graph.workloads if isinstance(w.op, DeferredOp)]
+        values = [*self.graph.outputs.values(), *(v for w in deferred for v in w.inputs)]
+        self.host_constants = self._store(self.host.memory, cancellation, constants_in(values))
+
+    def compile(
+        self, device: Device, workloads: Iterable[Workload], cancellation: Cancellation
+    ) -> None:
+        """Those that the device has not compiled yet."""
+        routines, start = self._routines[device], self.tracer.clock()
+        if missing := [w for w in workloads if not w.is_view and w not in routines]:
+            cancellation.check()
+            routines |= device.compile(missing, partial(self._store, device.memory, cancellation))
+            self.tracer.record("compile", "compile", device.name, "compiler", None, start)
+
+    def program(self, device: Device, workloads: Sequence[Workload]) -> Program:
+        return device.link([self._routines[device][w] for w in workloads if not w.is_view])
+
+    def seal(self) -> None:
+        """Drops the graph's own copy of the weights. Nothing more can be compiled."""
+        values = [v for workload in self.graph.workloads for v in workload.inputs]
+        for value in constants_in([*values, *self.graph.outputs.values()]):
+            value.drop_data()
+
+    def free(self) -> None:
+        """Idle arenas go too, since they may have been sized for this model."""
+        self.seal()
+        while self._buffers:
+            self._buffers.pop().discard()
+        while self.weights:
+            self.budget.give_back(*self.weights.popitem(), empty_pool=True)
+
+    def _store(
+        self, memory: Memory, cancellation: Cancellation, arrays: Mapping[Value, Array]
+    ) -> Constants:
+        """Copies the arrays into as few buffers as the device allows."""
+        sizes: list[int] = []
+        places = {}
+        for value, array in arrays.items():
+            if not sizes or aligned(sizes[-1]) + array.nbytes > memory.largest:
+                sizes.append(0)
+            places[value] = len(sizes) - 1, aligned(sizes[-1])
+            sizes[-1] = aligned(sizes[-1]) + array.nbytes
+        buffers = self.budget.allocate("storing the weights", memory, sizes, cancellation)
+        self._buffers += buffers
+        self.weights[memory] += sum(sizes)
+        for value, (number, offset) in places.items():
+            memory.upload(arrays[value], buffers[number], offset)
+        return {value: (buffers[number], offset) for value, (number, offset) in places.items()}
