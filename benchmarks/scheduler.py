@@ -24,7 +24,7 @@ from benchmarks.peers import in_new_process, timed, turn
 from flowengine import layers
 
 DEVICES = ["cpu", "opencl"]
-STREAM_SECONDS = 1.5
+STREAM_SECONDS = 2.5
 CLASSIFIERS = {"ResNet-50": models.resnet50, "MobileNetV2": models.mobilenet_v2}
 
 

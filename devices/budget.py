@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -51,7 +51,7 @@ class Account:
     claims_again: bool = False
     is_patient: bool = True  # or else it fails as soon as it is stuck
     buffers: dict[int, Buffer] = field(default_factory=dict)
-    held: Counter[Memory] = field(default_factory=Counter)
+    held: dict[Memory, int] = field(default_factory=lambda: defaultdict(int))
     pooled: list[Need] = field(default_factory=list)
 
 
@@ -84,6 +84,8 @@ class Budget:
 
         Says whether it had to wait.
         """
+        if not self.limit:
+            return self._provide_at_once(account, needs)
         signal, was_stuck = ThreadSignal(), False
         with self._claiming(account, needs, signal.set) as claim:
             waits = not claim.granted
@@ -96,6 +98,8 @@ class Budget:
         self, account: Account, needs: Sequence[Need], cancellation: Cancellation
     ) -> bool:
         """The same for a task, whose own cancellation ends the wait too."""
+        if not self.limit:
+            return self._provide_at_once(account, needs)
         signal, was_stuck = TaskSignal(), False
         with self._claiming(account, needs, signal.set) as claim:
             waits = not claim.granted
@@ -199,9 +203,14 @@ class Budget:
             if not claim.granted:
                 with self._locked():
                     self._waiting.discard(claim)
-        for need in needs:
-            if need.key not in account.buffers:
-                account.buffers[need.key] = need.memory.allocate(need.nbytes)
+        _allocate_the_rest(account, needs)
+
+    def _provide_at_once(self, account: Account, needs: Sequence[Need]) -> bool:
+        with self._lock:
+            self._take_returns()
+            self._grant(account, needs)
+        _allocate_the_rest(account, needs)
+        return False
 
     def _admit(self) -> None:
         # A request's second claim goes before all others, since they may be waiting for it to end.
@@ -221,16 +230,19 @@ class Budget:
             return False
         if self.limit and account.claims_again:
             self._growing = account
-        account.held.update(claim.totals)
-        for memory, nbytes in claim.totals.items():
-            ledgers[memory].charge(nbytes)
-        for need in sorted(claim.needs, key=lambda need: -need.nbytes):
-            if need.is_pooled:
-                self._draw_from_pool(account, need)
-        for memory in claim.totals if self.limit else ():
+        self._grant(account, claim.needs)
+        for memory in claim.totals:
             ledgers[memory].trim()
         claim.granted = True
         return True
+
+    def _grant(self, account: Account, needs: Sequence[Need]) -> None:
+        for need in needs:
+            account.held[need.memory] += need.nbytes
+            self._ledgers[need.memory].charge(need.nbytes)
+        for need in sorted(needs, key=lambda need: -need.nbytes):
+            if need.is_pooled:
+                self._draw_from_pool(account, need)
 
     def _draw_from_pool(self, account: Account, need: Need) -> None:
         ledger = self._ledgers[need.memory]
@@ -267,6 +279,12 @@ class Budget:
             f"{self.limit}, of which weights and handles hold {self._ledgers[memory].lasting}"
             f"{others}. Release a handle, close a model, or raise the limit."
         )
+
+
+def _allocate_the_rest(account: Account, needs: Sequence[Need]) -> None:
+    for need in needs:
+        if need.key not in account.buffers:
+            account.buffers[need.key] = need.memory.allocate(need.nbytes)
 
 
 def _in_event_loop() -> bool:

@@ -43,6 +43,7 @@ class Program(ABC):
 class Device(ABC):
     is_simulated = False
     is_slow_to_compile = False
+    uses_our_threads = False  # so that feeding other devices takes time from it
 
     def __init__(self, name: str, description: str, queue: Gate, memory: Memory) -> None:
         self.name = name

@@ -1,8 +1,8 @@
 """A semaphore that threads and tasks share, and that admits waiters in order of rank."""
 
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from flowengine.devices.line import Line
 from flowengine.devices.signals import TaskSignal, ThreadSignal
@@ -33,33 +33,34 @@ class Gate:
     def waiters(self) -> int:
         return len(self._line)
 
+    def enter(self, turn: Turn) -> None:
+        """Blocks until it is the turn's time. Cancellation, or its timeout, ends the wait.
+
+        However this ends, `leave` must follow.
+        """
+        if not self._enter_if_empty(turn):
+            signal = ThreadSignal()
+            self._join(turn, signal.set)
+            while turn not in self._holders:
+                signal.wait(turn.cancellation)
+        turn.cancellation.check()
+
+    async def async_enter(self, turn: Turn) -> None:
+        """The same for a task, whose own cancellation ends the wait too."""
+        if not self._enter_if_empty(turn):
+            signal = TaskSignal()
+            self._join(turn, signal.set)
+            while turn not in self._holders:
+                await signal.wait(turn.cancellation)
+        turn.cancellation.check()
+
     @contextmanager
     def slot(self, turn: Turn) -> Iterator[None]:
-        """Blocks until it is the turn's time. Cancellation, or its timeout, ends the wait."""
         try:
-            if not self._enter_if_empty(turn):
-                signal = ThreadSignal()
-                self._join(turn, signal.set)
-                while turn not in self._holders:
-                    signal.wait(turn.cancellation)
-            turn.cancellation.check()
+            self.enter(turn)
             yield
         finally:
-            self._leave(turn)
-
-    @asynccontextmanager
-    async def async_slot(self, turn: Turn) -> AsyncIterator[None]:
-        """The same for a task, whose own cancellation ends the wait too."""
-        try:
-            if not self._enter_if_empty(turn):
-                signal = TaskSignal()
-                self._join(turn, signal.set)
-                while turn not in self._holders:
-                    await signal.wait(turn.cancellation)
-            turn.cancellation.check()
-            yield
-        finally:
-            self._leave(turn)
+            self.leave(turn)
 
     def _enter_if_empty(self, turn: Turn) -> bool:
         turn.outranked.value, turn.company, turn.has_waited = 0, 1, False
@@ -75,7 +76,8 @@ class Gate:
             if turn not in self._holders:
                 self._wakers[turn], turn.has_waited = wake, True
 
-    def _leave(self, turn: Turn) -> None:
+    def leave(self, turn: Turn) -> None:
+        """A job may give its slot up before it returns."""
         with self._lock:
             if self._holders.pop(turn, None) is None:
                 self._line.discard(turn)

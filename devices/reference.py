@@ -50,6 +50,8 @@ def evaluations(workloads: Sequence[Workload], store: Store) -> dict[Workload, E
 
 
 class ReferenceDevice(Device):
+    uses_our_threads = True
+
     def __init__(self, slots: int) -> None:
         description = f"NumPy {np.__version__}"
         super().__init__("reference", description, Gate("compute", slots), Memory("reference"))

@@ -56,6 +56,7 @@ class AsyncModel(LoadedModel):
         arguments = self._arguments(inputs, into)
         request = self._request(arguments, keep_on_device, priority, timeout)
         with self._working(request.cancellation, arguments.leases):
+            self._open_router()
             return arguments.results(await self._runtime.entrance.run_async(request))
 
     async def prepare(self, shapes: Shapes = None) -> None:

@@ -45,6 +45,7 @@ class Model(LoadedModel):
         request = self._request(arguments, keep_on_device, priority, timeout)
         stop = request.cancellation
         with ctrl_c_cancels(stop), self._working(stop, arguments.leases), within_stream(stop):
+            self._open_router()
             return arguments.results(self._runtime.entrance.run(request))
 
     def prepare(self, shapes: Shapes = None) -> None:

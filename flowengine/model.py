@@ -1,7 +1,7 @@
 """What the blocking and async models share: their types, plans, requests, and closing."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -92,19 +92,14 @@ class LoadedModel:
             Cancellation(None if timeout is None else float(timeout), runtime.tracer.clock),
         )
 
-    @contextmanager
-    def _working(self, cancellation: Cancellation, handles: Sequence[Lease] = ()) -> Iterator[None]:
-        """Keeps the weights and the handles' memory, whoever closes or releases them meanwhile."""
-        leases = [self._weights, *handles]
-        with self._runtime.working(cancellation):
-            try:
-                for lease in leases:
-                    lease.hold(cancellation)
-                self._open_router()  # or else the weights may have gone before they were held
-                yield
-            finally:
-                for lease in leases:
-                    lease.let_go(cancellation)
+    def _working(
+        self, cancellation: Cancellation, handles: Sequence[Lease] = ()
+    ) -> AbstractContextManager[None]:
+        """Keeps the weights and the handles' memory, whoever closes or releases them meanwhile.
+
+        The block must first see that the model is open, or the weights may have gone already.
+        """
+        return self._runtime.working(cancellation, [self._weights, *handles])
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {dict(self.inputs)} -> {dict(self.outputs)}>"

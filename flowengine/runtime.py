@@ -98,7 +98,8 @@ class Runtime:
         self._threads: list[threading.Thread] = []
         self._process = os.getpid()
         self._release_when_idle = False
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._closed = False
         # An engine that is never closed stops its threads when it is collected, or at exit.
         parts = self._active, self._threads, self.entrance.bridge, self.devices, self.budget
@@ -150,29 +151,34 @@ class Runtime:
 
         thread = threading.Thread(target=run, name="flowengine-prepare", daemon=True)
         lease.hold(thread)
-        with self._changed:
+        with self._lock:
             self._threads[:] = [*(each for each in self._threads if each.is_alive()), thread]
             thread.start()
 
     def adopt(self, model: _Closable) -> None:
-        with self._changed:
+        with self._lock:
             self._models.add(model)
 
     @contextmanager
-    def working(self, cancellation: Cancellation) -> Iterator[None]:
-        """Marks work that closing must cancel, and wait for."""
+    def working(self, cancellation: Cancellation, leases: Sequence[Lease] = ()) -> Iterator[None]:
+        """Marks work that closing must cancel, and wait for. Meanwhile it holds the leases."""
         if os.getpid() != self._process:
             raise ClosedError("an engine's threads do not survive fork: open one in this process")
         try:
-            with self._changed:
+            with self._lock:
                 self._active[cancellation] = threading.get_ident()
                 if self._closed:
                     raise _closed_error()
+            for lease in leases:
+                lease.hold(cancellation)
             yield
         finally:
-            with self._changed:
+            for lease in leases:
+                lease.let_go(cancellation)
+            with self._lock:
                 self._active.pop(cancellation, None)
-                self._changed.notify_all()
+                if self._closed:
+                    self._changed.notify_all()
                 is_last = self._release_when_idle and not self._active
             if is_last:
                 self._release()
@@ -180,7 +186,7 @@ class Runtime:
     def close(self) -> None:
         if os.getpid() != self._process:
             return
-        with self._changed:
+        with self._lock:
             self._closed = True
             for model in list(self._models):
                 model.close()

@@ -89,7 +89,7 @@ class _Entry(Generic[T]):
 
 
 class _Flow(Generic[T]):
-    """The state that a stream's threads share. One condition guards all of it."""
+    """The state that a stream's threads share. One lock guards all of it."""
 
     def __init__(
         self,
@@ -100,7 +100,9 @@ class _Flow(Generic[T]):
         drops: bool,
     ) -> None:
         self._function, self._items, self._ordered = function, items, ordered
-        self._changed = threading.Condition()
+        # Waking a thread for nothing takes time from a core that is computing.
+        lock = threading.RLock()
+        self._changed, self._has_room = threading.Condition(lock), threading.Condition(lock)
         self._cancellation = Cancellation()
         self._entries: deque[_Entry[T]] = deque()  # in the order in which they will be taken
         self._room, self._drops = max_in_flight, drops
@@ -117,7 +119,7 @@ class _Flow(Generic[T]):
             if self._started:
                 self._room += 1
                 self._start_newest()
-                self._changed.notify_all()
+                self._has_room.notify()
             else:
                 self._started = True
                 # The feeder is never waited for: it may be blocked inside the caller's iterator.
@@ -135,6 +137,7 @@ class _Flow(Generic[T]):
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
+            self._has_room.notify()
             self._changed.notify_all()
         self._cancellation.cancel()
 
@@ -163,7 +166,7 @@ class _Flow(Generic[T]):
 
     def _may_read(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._drops or self._room or self._stopped)
+            self._has_room.wait_for(lambda: self._drops or self._room or self._stopped)
             return not self._stopped
 
     def _start_newest(self) -> None:
@@ -194,4 +197,5 @@ class _Flow(Generic[T]):
             self._running -= 1
             if not self._ordered:
                 self._entries.append(entry)
-            self._changed.notify_all()
+            if self._has_news():
+                self._changed.notify_all()

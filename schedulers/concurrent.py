@@ -16,6 +16,7 @@ import trio
 
 from flowengine.devices.cancellation import Interrupted
 from flowengine.devices.gate import Gate
+from flowengine.devices.turn import Turn
 from flowengine.schedulers.boundary import Provisions
 from flowengine.schedulers.offload import in_thread
 from flowengine.schedulers.plan import Plan
@@ -39,10 +40,7 @@ async def run_concurrently(request: Request, plan: Plan) -> Outputs:
         cancellation.listening(stop),
     ):
         while True:
-            extra, since = request.provisions(plan), request.tracer.clock()
-            if await request.budget.async_provide(request.account, extra.needs, cancellation):
-                request.note_wait("memory", "host", "memory", since)
-            await _run_stage(request, plan, extra)
+            await _run_stage(request, plan, await request.async_provide(plan))
             if not plan.stage.deferred:
                 return request.outputs(plan)
             plan = await off_the_loop(request, partial(request.next_plan, plan))
@@ -88,23 +86,28 @@ async def _run_stage(request: Request, plan: Plan, extra: Provisions) -> None:
 
 
 async def _perform(request: Request, task: Task) -> None:
-    turn, buffers = request.turn(), request.account.buffers
-
-    def work() -> None:
-        with request.performing(task, turn, since):
-            task.job(buffers, turn)
-
+    turn = request.turn()
     while True:
         since = turn.clock()
         await trio.lowlevel.checkpoint_if_cancelled()
-        async with task.queue.async_slot(turn):
+        try:
+            await task.queue.async_enter(turn)
             if task.is_simulated:
-                with request.performing(task, turn, since):
-                    await cast(Awaitable[None], task.job(buffers, turn))
+                await _simulate(request, task, turn, since)
             else:
-                await off_the_loop(request, work)
+                await off_the_loop(request, partial(request.perform, task, turn, since))
+        finally:
+            task.queue.leave(turn)
         if turn.is_finished:
             return
+
+
+async def _simulate(request: Request, task: Task, turn: Turn, since: float) -> None:
+    begun = request.begin(task, turn, since)
+    try:
+        await cast(Awaitable[None], task.job(request.account.buffers, turn))
+    finally:
+        request.end(task, turn, *begun)
 
 
 def _itself(error: BaseException) -> BaseException:

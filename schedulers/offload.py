@@ -1,6 +1,8 @@
 """Lets a trio or asyncio task await work that happens on another thread."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
@@ -17,7 +19,8 @@ Deliver = Callable[[outcome.Outcome[T]], None]
 @trio.lowlevel.enable_ki_protection
 async def awaited(start: Callable[[Deliver[T]], object], cancellation: Cancellation) -> T:
     """If the task is cancelled, this tells the work to stop, and waits until it has."""
-    finished, outcomes = TaskSignal(), list[outcome.Outcome[T]]()
+    finished = TaskSignal()
+    outcomes: list[outcome.Outcome[T]] = []
 
     def deliver(result: outcome.Outcome[T]) -> None:
         outcomes.append(result)
@@ -31,6 +34,6 @@ async def awaited(start: Callable[[Deliver[T]], object], cancellation: Cancellat
         outcomes.clear()  # an exception's traceback leads back here
 
 
-async def in_thread(function: Callable[[], T], cancellation: Cancellation) -> T:
+def in_thread(function: Callable[[], T], cancellation: Cancellation) -> Awaitable[T]:
     start = partial(trio.lowlevel.start_thread_soon, function, name="flowengine-queue")
-    return await awaited(start, cancellation)
+    return awaited(start, cancellation)

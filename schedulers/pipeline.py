@@ -1,11 +1,13 @@
 """The `pipeline` policy: a stage for each device, cut so that the slowest is as quick as can be.
 
 Stages are runs of the model's own order. A stage's copies overlap its computing, so it is as slow
-as the slowest of the three.
+as the slowest of the three. Launches overlap the request before, but they keep one of our threads
+busy, and so count against a device that computes on those.
 """
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,7 +36,7 @@ def place_in_stages(problem: Problem) -> Placement:
         reason = f"in stage {number + 1} of {len(devices)}, which takes {format_seconds(seconds)}"
         assigned |= stage
         reasons |= dict.fromkeys(stage, reason)
-    return options.placement("pipeline", assigned, reasons.__getitem__)
+    return replace(options.placement("pipeline", assigned, reasons.__getitem__), is_staged=True)
 
 
 def _best_cuts(problem: Problem, devices: Sequence[Device]) -> tuple[float, list[int]]:
@@ -44,13 +46,14 @@ def _best_cuts(problem: Problem, devices: Sequence[Device]) -> tuple[float, list
     starts = []
     for device in devices:
         forced = sum(s.get(device, 0) for s in problem.seconds.values() if len(s) == 1)
+        if device.uses_our_threads:
+            forced += sum(map(problem.costs.launch, devices))
         own = [s.get(device, 0) * (len(s) > 1) for s in problem.seconds.values()]
         totals, copies = np.r_[0, np.cumsum(own)], _copies_at_cuts(problem, device)
-        fixed = forced + problem.costs.launch(device)
         before, slowest = np.maximum(slowest, copies), np.full(count + 1, np.inf)
         starts.append(np.zeros(count + 1, int))
         for end in range(1, count + 1):
-            times = np.maximum(before[:end], totals[end] - totals[:end] + fixed)
+            times = np.maximum(before[:end], totals[end] - totals[:end] + forced)
             starts[-1][end] = times.argmin()
             slowest[end] = max(times.min(), copies[end])
     cuts = [count]

@@ -24,6 +24,9 @@ class Placement:
     order: list[Workload]  # all of them, each after those that it needs
     choices: dict[Workload, Choice]  # for all but the deferred ones, which the host runs
     is_timetabled: bool = False  # whether each device must keep to `order`
+    is_staged: bool = (
+        False  # whether a device's run in `order` is one segment, whoever waits for it
+    )
 
 
 class Options:

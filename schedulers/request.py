@@ -1,8 +1,7 @@
 """One run of a model: its buffers, and the parts of running it that both executors share."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -51,15 +50,12 @@ class Request:
         self._booking: Booking | None = None
         self._busy: dict[Device, float] = defaultdict(float)
         self._has_succeeded = False
+        self._called = self.tracer.clock()
 
-    @contextmanager
-    def resources(self) -> Iterator[None]:
-        """Holds the request's route and memory. No device may be using them when the block ends."""
-        try:
-            yield
-        finally:
-            self.budget.settle(self.account)
-            self.router.settle(self, self._booking, self._busy if self._has_succeeded else {})
+    def settle(self) -> None:
+        """Gives back the route and the memory. No device may be using them any more."""
+        self.budget.settle(self.account)
+        self.router.settle(self, self._booking, self._busy if self._has_succeeded else {})
 
     def known_plan(self) -> Plan | None:
         """The first plan, if that takes no measuring, predicting or laying out."""
@@ -72,39 +68,50 @@ class Request:
     def first_plan(self) -> Plan:
         return self._route().planner.plan(self.sizes)
 
-    def provisions(self, plan: Plan) -> Provisions:
-        """The budget has yet to provide for their `needs`."""
-        if not plan.depth:
-            self._boundary = Boundary(plan.schedule, self.inputs, self.into, self.keep_on_device)
-            self.account.claims_again = bool(plan.stage.deferred)
-        provisions = self._boundary.provisions(plan)
-        self.account.buffers.update(provisions.given)
+    def provide(self, plan: Plan) -> Provisions:
+        """Blocks until the stage has its memory."""
+        provisions, since = self._provisions(plan), self.tracer.clock()
+        if self.budget.provide(self.account, provisions.needs, self.cancellation):
+            self._note_wait("memory", "host", "memory", since)
+        return provisions
+
+    async def async_provide(self, plan: Plan) -> Provisions:
+        provisions, since = self._provisions(plan), self.tracer.clock()
+        if await self.budget.async_provide(self.account, provisions.needs, self.cancellation):
+            self._note_wait("memory", "host", "memory", since)
         return provisions
 
     def turn(self) -> Turn:
         tracer = self.tracer
         return Turn(self.rank, self.cancellation, tracer.clock, None, tracer.per_workload)
 
-    def note_wait(self, name: str, device: str, queue: str, since: float) -> None:
-        self.tracer.record(name, "wait", device, queue, self.number, since)
-
-    @contextmanager
-    def performing(self, task: Task, turn: Turn, since: float) -> Iterator[None]:
-        """Surrounds one turn of the task's job. `since` is when it asked for the slot."""
-        tracer = self.tracer
+    def note_admission(self, turn: Turn) -> None:
         if turn.has_waited:
-            self.note_wait(task.name, task.device.name, task.queue.name, since)
-        turn.timings = [] if tracer.is_on else None
-        start, position = tracer.clock(), turn.position
+            self._note_wait("admission", "host", "admission", self._called)
+
+    def begin(self, task: Task, turn: Turn, since: float) -> tuple[float, int]:
+        """Comes before one turn of the task's job. `since` is when it asked for the slot."""
+        if turn.has_waited:
+            self._note_wait(task.name, task.device.name, task.queue.name, since)
+        turn.timings = [] if self.tracer.is_on else None
+        return turn.clock(), turn.position
+
+    def end(self, task: Task, turn: Turn, start: float, position: int) -> None:
+        """Comes after it, however it ended, with what `begin` returned."""
+        if task.kind == "compute":
+            self._busy[task.device] += (turn.clock() - start) / turn.company
+        has_run = turn.timings or turn.is_finished or turn.position > position
+        if turn.timings is not None and has_run:
+            names = task.name, task.kind, task.device.name, task.queue.name
+            self.tracer.record(*names, self.number, start, turn.timings)
+
+    def perform(self, task: Task, turn: Turn, since: float) -> None:
+        """One turn of a job that blocks. The caller holds the slot."""
+        begun = self.begin(task, turn, since)
         try:
-            yield
+            task.job(self.account.buffers, turn)
         finally:
-            if task.kind == "compute":
-                self._busy[task.device] += (tracer.clock() - start) / turn.company
-            has_run = turn.timings or turn.is_finished or turn.position > position
-            if turn.timings is not None and has_run:
-                names = task.name, task.kind, task.device.name, task.queue.name
-                tracer.record(*names, self.number, start, turn.timings)
+            self.end(task, turn, *begun)
 
     def next_plan(self, plan: Plan) -> Plan:
         """Runs a finished plan's deferred nodes, and gets the child plan that they decide."""
@@ -130,6 +137,17 @@ class Request:
             outputs[name] = Output(data, device, lease)
         self._has_succeeded = True
         return outputs
+
+    def _note_wait(self, name: str, device: str, queue: str, since: float) -> None:
+        self.tracer.record(name, "wait", device, queue, self.number, since)
+
+    def _provisions(self, plan: Plan) -> Provisions:
+        if not plan.depth:
+            self._boundary = Boundary(plan.schedule, self.inputs, self.into, self.keep_on_device)
+            self.account.claims_again = bool(plan.stage.deferred)
+        provisions = self._boundary.provisions(plan)
+        self.account.buffers.update(provisions.given)
+        return provisions
 
     def _route(self) -> Route:
         """A request keeps the route that it starts on."""

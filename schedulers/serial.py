@@ -1,5 +1,10 @@
 """The serial executor: cheap for a plan with no branches, and the trio executor's oracle."""
 
+from collections.abc import Iterable
+from functools import partial
+
+from flowengine.schedulers.boundary import Provisions
+from flowengine.schedulers.offload import in_thread
 from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.request import Outputs, Request
 from flowengine.schedulers.task import Task
@@ -8,22 +13,38 @@ from flowengine.schedulers.task import Task
 def run_serially(request: Request, plan: Plan) -> Outputs:
     """Walks the plan on the calling thread, entering each device through its queue."""
     while True:
-        extra, since = request.provisions(plan), request.tracer.clock()
-        if request.budget.provide(request.account, extra.needs, request.cancellation):
-            request.note_wait("memory", "host", "memory", since)
-        for task in (*extra.arrivals.values(), *plan.tasks.values(), *extra.departures):
-            if task:
-                perform(request, task)
+        perform(request, _in_order(plan, request.provide(plan)))
         if not plan.stage.deferred:
             return request.outputs(plan)
         plan = request.next_plan(plan)
 
 
-def perform(request: Request, task: Task) -> None:
-    turn = request.turn()
+async def await_serially(request: Request, plan: Plan) -> Outputs:
+    """The same, with one hand-off for each stage.
+
+    Only the tasks go to the thread. Python objects that two cores take turns with are slow.
+    """
     while True:
-        since = turn.clock()
-        with task.queue.slot(turn), request.performing(task, turn, since):
-            task.job(request.account.buffers, turn)
-        if turn.is_finished:
-            return
+        tasks = _in_order(plan, await request.async_provide(plan))
+        await in_thread(partial(perform, request, tasks), request.cancellation)
+        if not plan.stage.deferred:
+            return request.outputs(plan)
+        plan = await in_thread(partial(request.next_plan, plan), request.cancellation)
+
+
+def perform(request: Request, tasks: Iterable[Task]) -> None:
+    for task in tasks:
+        turn = request.turn()
+        while True:
+            since = turn.clock()
+            try:
+                task.queue.enter(turn)
+                request.perform(task, turn, since)
+            finally:
+                task.queue.leave(turn)
+            if turn.is_finished:
+                break
+
+
+def _in_order(plan: Plan, extra: Provisions) -> list[Task]:
+    return [*extra.arrivals.values(), *filter(None, plan.tasks.values()), *extra.departures]

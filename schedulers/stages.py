@@ -3,7 +3,8 @@
 A segment is a run of workloads on one device, submitted in one call. It ends where another device
 needs one of its results, and where its next workload would have to wait for another device. So a
 model on one device is one segment, and branches on different devices can overlap.
-Under a timetable it also ends where an input or an output could be copied meanwhile.
+Under a timetable it also ends where an input or an output could be copied meanwhile. In a
+pipeline it ends only with its stage, since there the overlap is between requests.
 
 A stage is all the steps whose sizes become known at the same time. It ends with the deferred
 workloads that decide the next stage's sizes. Most models have one stage.
@@ -16,6 +17,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+
+import networkx as nx
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory import Memory
@@ -91,7 +94,7 @@ def cut_into_stages(graph: Graph, placement: Placement) -> list[Stage]:
 class _Cutter:
     def __init__(self, placement: Placement, outputs: Iterable[Value]) -> None:
         self._devices = devices = {w: choice.device for w, choice in placement.choices.items()}
-        self._is_timetabled = placement.is_timetabled
+        self._is_timetabled, self._is_staged = placement.is_timetabled, placement.is_staged
         self._segments: dict[Workload | None, Segment] = {}
         self._transfers: dict[tuple[Value, Device | None], Transfer] = {}
         self._open: dict[Device, Segment] = {}
@@ -118,9 +121,15 @@ class _Cutter:
         self._is_finishing = not stage.deferred
         for value in outputs:
             self._fetch(value.storage, None)
-        # A segment may have taken on a transfer that was made after it, but that waits for nothing.
-        stage.steps = sorted(
-            self._steps, key=lambda step: isinstance(step, Segment) or bool(step.after)
+        # A segment may have taken on a transfer that was made after it.
+        numbers = {step: number for number, step in enumerate(self._steps)}
+        dag: nx.DiGraph[Step] = nx.DiGraph()
+        dag.add_nodes_from(numbers)
+        dag.add_edges_from((earlier, step) for step in numbers for earlier in step.after)
+        stage.steps = list(
+            nx.lexicographical_topological_sort(
+                dag, lambda step: (bool(step.after) or isinstance(step, Segment), numbers[step])
+            )
         )
 
     def _assign(self, workload: Workload, device: Device) -> None:
@@ -145,12 +154,14 @@ class _Cutter:
             step for step in needs if step is not segment and step not in segment.after
         ]
         self._segments[workload] = segment
-        if not self._exported.isdisjoint(workload.outputs):
+        if self._is_staged:
+            self._open = self._open if workload.is_view else {device: segment}
+        elif not self._exported.isdisjoint(workload.outputs):
             del self._open[device]
 
     def _would_delay(self, segment: Segment, step: Step) -> bool:
         is_new = isinstance(step, Transfer) and step not in segment.after
-        return is_new and (bool(step.after) or self._is_timetabled)
+        return is_new and not self._is_staged and (bool(step.after) or self._is_timetabled)
 
     def _fetch(self, value: Value, target: Device | None) -> Step | None:
         """The step after which `target` can read the value. None means at once."""

@@ -85,7 +85,7 @@ async def test_a_failure_in_any_execution_touches_no_other_request(autojump_cloc
 POINTS = [
     (Gate, "_enter_if_empty"),
     (Planner, "plan"),
-    (Request, "provisions"),
+    (Request, "_provisions"),
     (Request, "next_plan"),
     (Request, "outputs"),
     (Memory, "allocate"),

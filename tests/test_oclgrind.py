@@ -35,7 +35,7 @@ def complaints(selection, fault=""):
     )
     assert re.search(r"^opencl: Oclgrind Simulator", run.stdout, re.MULTILINE), run.stdout
     assert fault or (run.returncode == 0 and " skipped" not in run.stdout), run.stdout
-    return run.stderr
+    return re.sub(r"(?m)^\d+ warnings? generated.\n", "", run.stderr)  # its compiler ignores -w
 
 
 @pytest.mark.timeout(1800)

@@ -67,6 +67,6 @@ def test_the_serial_executor_agrees_with_the_trio_executor(cpu, seed):
     model = cpu.load(source, pins=pins)
     arguments = model._arguments(feed, None)
     request = model._request(arguments, False, 0, None)
-    with request.resources():
-        outputs = run_serially(request, request.first_plan())
+    outputs = run_serially(request, request.first_plan())
+    request.settle()
     assert_matches(arguments.results(outputs), model.run(feed), tolerance=0)

@@ -5,6 +5,7 @@ already writes nothing; any other write must come after every use of what it des
 """
 
 import itertools
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -176,25 +177,22 @@ def run_shuffled(model, feed, choose):
     """Finishes the steps in a random order. Between them, every byte that is not live is NaN."""
     arguments = model._arguments(feed, None)
     request = model._request(arguments, False, 0, None)
-    with request.resources():
+    with ExitStack() as stack:
+        stack.callback(request.settle)
         plan = request.first_plan()
         while True:
-            validator, extra = Validator(plan), request.provisions(plan)
+            validator, extra = Validator(plan), request.provide(plan)
             validator.check()
-            request.budget.provide(request.account, extra.needs, request.cancellation)
-            for task in extra.arrivals.values():
-                perform(request, task)
+            perform(request, extra.arrivals.values())
             waiting, done = list(plan.tasks), {"start"}
             while waiting:
                 poison(validator, done, request.account.buffers)
                 step = choose.choice([s for s in waiting if not set(s.after) & set(waiting)])
-                if plan.tasks[step]:
-                    perform(request, plan.tasks[step])
+                perform(request, filter(None, [plan.tasks[step]]))
                 waiting.remove(step)
                 done.update(validator.parts[step])
             poison(validator, done, request.account.buffers)
-            for task in extra.departures:
-                perform(request, task)
+            perform(request, extra.departures)
             if not plan.stage.deferred:
                 return arguments.results(request.outputs(plan))
             plan = request.next_plan(plan)

@@ -27,6 +27,8 @@ from flowengine.ops.sizes import Sizes
 
 
 class CpuDevice(Device):
+    uses_our_threads = True
+
     def __init__(self, threads: int, cache_dir: Path) -> None:
         instructions, queue = InstructionSet.of_host(), Gate("compute", threads, preemptive=True)
         self._target = instructions.target

@@ -13,7 +13,6 @@ from flowengine.devices.buffers import Buffers, Location
 from flowengine.devices.cache import emitter_version
 from flowengine.devices.device import Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
-from flowengine.devices.gate import Gate
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.program import (
@@ -64,8 +63,7 @@ class OpenClDevice(Device):
             self._compiler = Compiler(context, self.tiling.target, cache_dir / "opencl")
             memory = OpenClMemory(name, context, discrete)
             self.queue = ComputeQueue(context, memory)
-            gate = Gate("compute", 1, preemptive=True)
-            super().__init__(name, platforms.describe(self._device), gate, memory)
+            super().__init__(name, platforms.describe(self._device), self.queue.gate, memory)
 
     @property
     def identity(self) -> str:

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyopencl as cl
 
 from flowengine.devices.buffers import Buffer, Buffers
+from flowengine.devices.gate import Gate
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.platforms import driver_errors
 from flowengine.devices.turn import Timing, Turn
@@ -39,15 +41,17 @@ def in_batches(dispatches: Sequence[Dispatch], work: float) -> list[list[Dispatc
 
 
 class ComputeQueue:
-    """One thread at a time may use it, since a kernel's arguments are set in the kernel itself."""
+    """Only the holder of `gate` may queue kernels, whose arguments are set in the kernel itself."""
 
     def __init__(self, context: cl.Context, memory: OpenClMemory) -> None:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self.native = cl.CommandQueue(context, properties=profiling)
+        self.gate = Gate("compute", 1, preemptive=True)
         self._memory = memory
+        self._last: cl.Event | None = None  # the end of the newest batch, whoever queued it
 
     def run(self, batches: Sequence[Sequence[Dispatch]], buffers: Buffers, turn: Turn) -> None:
-        """While one batch runs the next is queued, and no more."""
+        """While one batch runs the next is queued, and no more. That may be the next job's."""
         events: list[cl.Event] = []
         first = position = turn.position
         began = turn.clock()
@@ -55,19 +59,24 @@ class ComputeQueue:
             try:
                 while position < len(batches) and not turn.outranked.value:
                     turn.cancellation.check()
-                    running = events[-1:]
-                    events += [self._enqueue(dispatch, buffers) for dispatch in batches[position]]
-                    position += 1
-                    if running and position < len(batches):
-                        self.native.flush()
-                        running[0].wait()
-            finally:
+                    running = self._last
+                    for dispatch in batches[position]:
+                        events.append(self._enqueue(dispatch, buffers))
+                    self._last, position = events[-1], position + 1
+                    self.native.flush()
+                    if running is not None:
+                        with suppress(cl.Error):  # the job that it belongs to reports it
+                            running.wait()
+                self.gate.leave(turn)
+                if events:
+                    events[-1].wait()
+                    cl.wait_for_events(events)  # an earlier command may have failed alone
+            except BaseException:
                 self.native.finish()
-            if events:
-                cl.wait_for_events(events)  # unlike finish(), this reports a command that failed
-                if turn.timings is not None:
-                    dispatches = list(itertools.chain(*batches[first:position]))
-                    turn.timings += _timings(dispatches, events, began, turn.per_workload)
+                raise
+            if events and turn.timings is not None:
+                dispatches = list(itertools.chain(*batches[first:position]))
+                turn.timings += _timings(dispatches, events, began, turn.per_workload)
         turn.stop_at(position, len(batches))
         turn.cancellation.check()
 
@@ -76,7 +85,8 @@ class ComputeQueue:
         for position, operand in enumerate(dispatch.buffers):
             buffer = operand if isinstance(operand, Buffer) else buffers[operand]
             kernel.set_arg(position, self._memory.native(buffer))
-        kernel.set_arg(len(dispatch.buffers), dispatch.words)
+        # For bytes, `set_arg` comes here after trying other types, which takes 50 times as long.
+        kernel._set_arg_buf(len(dispatch.buffers), dispatch.words)  # type: ignore[attr-defined]
         sizes = (dispatch.work_items,), (dispatch.group,)
         return cl.enqueue_nd_range_kernel(self.native, kernel, *sizes)
 
