@@ -8,6 +8,7 @@ demo: export MODEL_PATH := $(value MODEL)
 demo: .venv/has-demo
 ifdef MODEL
 	@$(BIN)/flowengine bench -- "$$MODEL_PATH"
+	@$(BIN)/flowengine inspect --html report.html -- "$$MODEL_PATH"
 else
 	@$(BIN)/python examples/nearest_sentence.py
 endif

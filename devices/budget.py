@@ -79,6 +79,12 @@ class Budget:
             in_use = ledger.lasting + ledger.running
             return MemoryUsage(in_use, ledger.pooled, ledger.peak, self.limit, memory.bytes_copied)
 
+    def could_fit(self, needs: Iterable[Need]) -> bool:
+        """Whether there would be room once the running requests have ended."""
+        claim = _Claim(Account(""), (), _totals(needs), lambda: None)
+        with self._locked():
+            return self._stuck_on(claim) is None
+
     def provide(self, account: Account, needs: Sequence[Need], cancellation: Cancellation) -> bool:
         """Blocks until there is room, and puts a buffer for each need into the account.
 
@@ -183,9 +189,7 @@ class Budget:
         self, account: Account, needs: Sequence[Need], wake: Callable[[], object]
     ) -> Iterator[_Claim]:
         """Queues a claim. When the block ends with it granted, allocates what the pools lacked."""
-        claim = _Claim(account, needs, Counter(), wake)
-        for need in needs:
-            claim.totals[need.memory] += need.nbytes
+        claim = _Claim(account, needs, _totals(needs), wake)
         for memory, nbytes in claim.totals.items():
             needed, weights = nbytes + account.held[memory], account.weights.get(memory, 0)
             if self.limit and needed + weights > self.limit:
@@ -279,6 +283,13 @@ class Budget:
             f"{self.limit}, of which weights and handles hold {self._ledgers[memory].lasting}"
             f"{others}. Release a handle, close a model, or raise the limit."
         )
+
+
+def _totals(needs: Iterable[Need]) -> Counter[Memory]:
+    totals: Counter[Memory] = Counter()
+    for need in needs:
+        totals[need.memory] += need.nbytes
+    return totals
 
 
 def _allocate_the_rest(account: Account, needs: Sequence[Need]) -> None:

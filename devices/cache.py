@@ -27,6 +27,7 @@ class CodeCache:
 
     def put(self, key: str, code: bytes) -> None:
         try:
+            self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self._folder / key, _checksum(key, code) + code)
         except OSError as error:
             problem = f"cannot write to the kernel cache {os.fspath(self._folder)!r}"
@@ -37,7 +38,6 @@ class CodeCache:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Other processes may be reading."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         partial = Path(staging, path.name)
         partial.write_bytes(data)

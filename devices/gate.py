@@ -79,7 +79,9 @@ class Gate:
     def leave(self, turn: Turn) -> None:
         """A job may give its slot up before it returns."""
         with self._lock:
-            if self._holders.pop(turn, None) is None:
+            if turn in self._holders:
+                del self._holders[turn]
+            else:
                 self._line.discard(turn)
                 self._wakers.pop(turn, None)
             if self._line:
@@ -87,9 +89,10 @@ class Gate:
 
     def _admit(self) -> None:
         while self._line:
-            turn = next(iter(self._line))
-            is_aged = turn is self._line.aged
-            if not self._has_room(turn, is_aged):
+            turn = self._line.aged
+            if not (is_aged := turn is not None and self._has_room(turn, True)):
+                turn = self._line.best  # which may fit in the reserve
+            if turn is None or not self._has_room(turn, is_aged):
                 break
             self._line.serve(turn)
             self._holders[turn] = is_aged
@@ -98,10 +101,7 @@ class Gate:
             if wake := self._wakers.pop(turn, None):
                 wake()
         if self._preemptive and (ordinary := self._ordinary()):
-            best = min(
-                *(turn.rank for turn in ordinary),
-                self._line.best_rank if self._line else ordinary[0].rank,
-            )
+            best = min(turn.rank for turn in (*ordinary, self._line.best) if turn)
             for turn in ordinary:
                 turn.outranked.value |= turn.rank[0] > best[0]
 

@@ -14,7 +14,7 @@ PASSES = 16
 
 
 class Line(Generic[T]):
-    """Once higher priorities have passed the oldest waiter `PASSES` times, it goes first."""
+    """The oldest waiter goes first once higher priorities pass it `PASSES` times in a row."""
 
     def __init__(self) -> None:
         self._ranks: OrderedDict[T, Rank] = OrderedDict()  # oldest first
@@ -35,15 +35,16 @@ class Line(Generic[T]):
         return next(iter(self._ranks), None) if self._passes >= PASSES else None
 
     @property
-    def best_rank(self) -> Rank:
-        return self._ranks[self._ranked[0]]
+    def best(self) -> T | None:
+        return self._ranked[0] if self._ranked else None
 
     def add(self, waiter: T, rank: Rank) -> None:
         self._ranks[waiter] = rank
         bisect.insort(self._ranked, waiter, key=self._ranks.__getitem__)
 
     def serve(self, waiter: T) -> None:
-        self._passes += self._ranks[waiter][0] < next(iter(self._ranks.values()))[0]
+        is_passing = self._ranks[waiter][0] < next(iter(self._ranks.values()))[0]
+        self._passes = self._passes + 1 if is_passing else 0
         self.discard(waiter)
 
     def discard(self, waiter: T) -> None:

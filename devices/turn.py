@@ -20,7 +20,7 @@ class Timing(NamedTuple):
 
 @dataclass(eq=False)
 class Turn:
-    """One job's hold on a queue. A job that is outranked stops early, and gets a further turn."""
+    """One job's hold on a queue. If outranked it makes some progress, stops, and queues again."""
 
     rank: Rank
     cancellation: Cancellation

@@ -28,6 +28,7 @@ QUERIES = [
     "A cat is taking a nap.",
     "Exploring outer space",
 ]
+REPORT = "report.html"
 REPEATS = 50  # enough sentences to measure the throughput
 
 
@@ -64,10 +65,17 @@ def main() -> None:
         vectors = dict(engine.stream(embed, texts))
         seconds = time.perf_counter() - start
 
+        shapes = dict.fromkeys(model.inputs, (1, len(tokenizer.encode(SENTENCES[0]).ids)))
+        model.prepare(shapes, measure=True)
+        with engine.trace(per_workload=True) as trace:
+            list(engine.stream(embed, SENTENCES))
+        fe.write_report(REPORT, model.plan(shapes), trace, title="MiniLM")
+
     for query in QUERIES:
         similarity, nearest = max((vectors[query] @ vectors[text], text) for text in SENTENCES)
         print(f"{query}\n    {similarity:.2f}  {nearest}")
-    print(f"\nStreamed {len(texts)} sentences on cpu: {len(texts) / seconds:.0f} sentences/s")
+    print(f"\nTo see what ran when, open {REPORT}")
+    print(f"Streamed {len(texts)} sentences on cpu: {len(texts) / seconds:.0f} sentences/s")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,10 @@ from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import TensorType
+from flowengine.report import write_report
 from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.trace import Span, Trace
+from flowengine.schedulers.spans import Span
+from flowengine.schedulers.trace import Trace
 
 __all__ = [
     "AsyncEngine",
@@ -42,4 +44,5 @@ __all__ = [
     "aligned_empty",
     "layers",
     "read_graph",
+    "write_report",
 ]

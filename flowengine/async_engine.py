@@ -27,10 +27,11 @@ from flowengine.importers import Source
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
+from flowengine.ops.errors import InputError
 from flowengine.runtime import EngineOptions, Runtime
 from flowengine.schedulers.offload import in_thread
 from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.trace import Trace
+from flowengine.schedulers.trace import MAX_SPANS, Trace
 
 T = TypeVar("T")
 AsyncStream: TypeAlias = AbstractAsyncContextManager[AsyncFlow[T]]
@@ -59,16 +60,20 @@ class AsyncModel(LoadedModel):
             self._open_router()
             return arguments.results(await self._runtime.entrance.run_async(request))
 
-    async def prepare(self, shapes: Shapes = None) -> None:
+    async def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """As `Model.prepare`."""
         stop = Cancellation()
-        work = partial(self._prepare, self._sizes(shapes), stop)
+        work = partial(self._prepare, self._sizes(shapes), measure, stop)
         if self._runtime.surroundings.is_threadless:
             return work()
         await in_thread(work, stop)
 
     def plan(self, shapes: Shapes = None) -> Plan:
         """What an idle engine would run now. Await `prepare` first, or this may have to block."""
+        router, runtime = self._open_router(), self._runtime
+        if not router.preparation.routes and not router.is_threadless and runtime.is_busy:
+            # Measuring would wait for requests that need this very loop.
+            raise InputError("the model is not placed yet: await model.prepare(shapes) first")
         return self._plan(self._sizes(shapes), Cancellation())
 
     def stream(
@@ -155,9 +160,11 @@ class AsyncEngine:
         """`tensor.to(device, copy=copy)`, in a thread. A copy that has begun is not cancelled."""
         return await self._call(self._runtime.handles.transfer, tensor, device, copy)
 
-    def trace(self, *, per_workload: bool = False) -> AbstractContextManager[Trace]:
+    def trace(
+        self, *, per_workload: bool = False, max_spans: int = MAX_SPANS
+    ) -> AbstractContextManager[Trace]:
         """Records what the devices do during a plain `with` block."""
-        return self._runtime.tracer.trace(per_workload)
+        return self._runtime.trace(per_workload, max_spans)
 
     async def aclose(self) -> None:
         """Makes running requests raise ClosedError, and waits until the devices have stopped."""

@@ -16,7 +16,7 @@ from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
 from flowengine.runtime import EngineOptions, Runtime
 from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.trace import Trace
+from flowengine.schedulers.trace import MAX_SPANS, Trace
 from flowengine.streams import Stream, within_stream
 
 T = TypeVar("T")
@@ -48,13 +48,14 @@ class Model(LoadedModel):
             self._open_router()
             return arguments.results(self._runtime.entrance.run(request))
 
-    def prepare(self, shapes: Shapes = None) -> None:
+    def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """Waits until the model has been compiled, measured and placed on all its devices.
 
-        The shapes are those at which it is measured. Inputs of fixed shape may be left out.
+        The shapes are those at which it is measured. Inputs of fixed shape may be left out. With
+        `measure` it is timed even if placing it did not need that, for its plan's predictions.
         """
         with ctrl_c_cancels(stop := Cancellation()):
-            self._prepare(self._sizes(shapes), stop)
+            self._prepare(self._sizes(shapes), measure, stop)
 
     def plan(self, shapes: Shapes = None) -> Plan:
         """What an idle engine would run for these input shapes, once the model is prepared."""
@@ -163,9 +164,11 @@ class Engine:
         """The same as `tensor.to(device, copy=copy)`."""
         return self._runtime.handles.transfer(tensor, device, copy)
 
-    def trace(self, *, per_workload: bool = False) -> AbstractContextManager[Trace]:
+    def trace(
+        self, *, per_workload: bool = False, max_spans: int = MAX_SPANS
+    ) -> AbstractContextManager[Trace]:
         """Records what the devices do during a `with` block."""
-        return self._runtime.tracer.trace(per_workload)
+        return self._runtime.trace(per_workload, max_spans)
 
     def close(self) -> None:
         """Makes running requests raise ClosedError, and waits until the devices have stopped."""

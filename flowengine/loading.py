@@ -32,6 +32,7 @@ class LoadOptions:
     optimize: bool
     precision: str
     signature: str | None
+    returns_everything: bool = False  # each result in the optimised graph, by its workload's name
 
 
 def load_graph(
@@ -50,6 +51,13 @@ def load_graph(
         model.dismantle()
     types = {name: value.type for name, value in outputs.items()}
     graph = run_passes(graph, options.optimize)
+    if options.returns_everything:
+        graph.outputs = {
+            f"{workload.name}:{number}" if number else workload.name: value
+            for workload in graph.workloads
+            for number, value in enumerate(workload.outputs)
+        }
+        types = {name: value.type for name, value in graph.outputs.items()}
     if options.precision == "fp16":
         store_halves(graph)
     return graph, types

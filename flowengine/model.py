@@ -17,6 +17,7 @@ from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import TensorType
 from flowengine.runtime import Loaded, Runtime
 from flowengine.schedulers.plan import Plan
+from flowengine.schedulers.preparation import ORDINARY
 from flowengine.schedulers.request import Request
 from flowengine.schedulers.router import Router
 
@@ -55,14 +56,18 @@ class LoadedModel:
         }
         return sizes_of({**fixed, **(shapes or {})}, self.inputs)
 
-    def _prepare(self, sizes: Sizes, cancellation: Cancellation) -> None:
+    def _prepare(self, sizes: Sizes, measure: bool, cancellation: Cancellation) -> None:
         with self._working(cancellation):
-            self._open_router().prepare(sizes, cancellation)
+            router = self._open_router()
+            router.preparation.finish(sizes, cancellation)
+            if measure:
+                schedule = router.choose(sizes, None, 0).route.schedule
+                router.preparation.measure(schedule, sizes, cancellation)
 
     def _plan(self, sizes: Sizes, cancellation: Cancellation) -> Plan:
         with self._working(cancellation):
             router = self._open_router()
-            router.start(sizes, (0, -1), cancellation)
+            router.preparation.start(sizes, ORDINARY, cancellation)
             return router.choose(sizes, None, 0).route.planner.plan(sizes)
 
     def _arguments(self, inputs: Any, into: Any) -> Arguments:

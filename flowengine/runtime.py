@@ -6,9 +6,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -31,8 +31,9 @@ from flowengine.schedulers.bridge import Bridge
 from flowengine.schedulers.entrance import Entrance
 from flowengine.schedulers.library import Library
 from flowengine.schedulers.placement import Options
-from flowengine.schedulers.router import Router, Surroundings
-from flowengine.schedulers.trace import Tracer
+from flowengine.schedulers.preparation import Preparation, Surroundings
+from flowengine.schedulers.router import Router
+from flowengine.schedulers.trace import MAX_SPANS, Trace, Tracer
 
 
 class _Closable(Protocol):
@@ -48,10 +49,12 @@ class EngineOptions:
     cache_dir: str | os.PathLike[str] | None
     discrete: Sequence[str]
 
-    @property
+    @cached_property
     def listed(self) -> list[object]:
-        is_several = isinstance(self.devices, Iterable) and not isinstance(self.devices, str)
-        return list(self.devices or ()) if is_several else [self.devices]
+        """`devices` is read once, since it may be an iterator."""
+        if isinstance(self.devices, Iterable) and not isinstance(self.devices, str):
+            return list(self.devices)
+        return [self.devices]
 
     @property
     def simulated(self) -> list[bool]:
@@ -126,13 +129,17 @@ class Runtime:
             lease.hold(background)  # which stands for the model
             on_failure.callback(lease.let_go, background)
             spawn = partial(self._in_background, lease, background)
-            router = Router(
-                options.placement, choices, library, self.surroundings, spawn, cancellation
+            around = self.surroundings
+            preparation = Preparation(
+                options.placement, choices, library, around, spawn, cancellation
             )
             cancellation.check()
             on_failure.pop_all()
         return_free_memory()
-        return Loaded(router, types, lease, background)
+        return Loaded(Router(preparation, around), types, lease, background)
+
+    def trace(self, per_workload: bool, max_spans: int) -> AbstractContextManager[Trace]:
+        return self.tracer.trace(per_workload, as_count("max_spans", max_spans) or MAX_SPANS)
 
     def window(self, max_in_flight: int | None) -> int:
         """How many items a stream may have in flight."""

@@ -49,7 +49,7 @@ def assert_order(trace: Trace, requests: Sequence[int]) -> None:
 def assert_no_leaks(engine: Engine | AsyncEngine) -> Iterator[None]:
     """The block leaves no request running, and no more memory in use than it found.
 
-    Load models before it, or close them within it. A handle that is still referred to is a leak.
+    Load and prepare models before it, or close them within it. A handle that is kept is a leak.
     """
     __tracebackhide__ = True
     runtime = engine._runtime

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flowengine.devices.buffers import Location, aligned
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
-from flowengine.schedulers.lifetimes import Slot, find_conflicts
+from flowengine.schedulers.lifetimes import Slot, Use, find_conflicts
 from flowengine.schedulers.sharing import Group, Kind, Sharing
 
 
@@ -25,13 +25,16 @@ class Layout:
         """What the tensors would take with no reuse."""
         return sum(aligned(end - start) for start, end in self.spans.values())
 
-    @property
-    def lower_bound(self) -> int:
-        """The most bytes that are live at once, if the steps run in the stage's order."""
+    def most_live(self, step: int | None = None) -> int:
+        """The most bytes live at once, ever or in one step, if steps run in the stage's order."""
         most = 0
         live: list[Slot] = []
-        for slot in sorted(self.spans, key=lambda slot: slot.uses[0]):
-            live = [other for other in (*live, slot) if other.uses[-1] >= slot.uses[0]]
+        coming = sorted(self.spans, key=lambda slot: slot.uses[0], reverse=True)
+        moments = {slot.uses[0] for slot in coming if step in (None, slot.uses[0].step)}
+        for now in sorted(moments | {Use(step or 0, 0)}):
+            while coming and coming[-1].uses[0] <= now:
+                live.append(coming.pop())
+            live = [other for other in live if other.uses[-1] >= now]
             covered = reached = 0
             for start, end in sorted(self.spans[other] for other in live):
                 covered += max(end - max(start, reached), 0)

@@ -39,6 +39,19 @@ class Provisions:
     arrivals: dict[int, Task] = field(default_factory=dict)  # by the port that each fills
     departures: dict[Task, Step | None] = field(default_factory=dict)  # with what each follows
 
+    def prerequisites(self, plan: Plan) -> dict[Task, list[Task]]:
+        """All the stage's tasks in order, each with those that it waits for."""
+        found: dict[Task, list[Task]] = {task: [] for task in self.arrivals.values()}
+        stands_for: dict[Step | None, list[Task]] = {}  # a step with no work passes its own on
+        for step, task in plan.tasks.items():
+            ports = sorted(plan.schedule.ports_read[step] & self.arrivals.keys())
+            earlier = [each for before in step.after for each in stands_for[before]]
+            earlier = list(dict.fromkeys([*earlier, *(self.arrivals[key] for key in ports)]))
+            stands_for[step] = [task] if task else earlier
+            if task:
+                found[task] = earlier
+        return found | {task: stands_for.get(step, []) for task, step in self.departures.items()}
+
 
 class Boundary:
     def __init__(

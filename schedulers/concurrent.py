@@ -6,8 +6,7 @@ only when the devices have finished with the request's memory.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar, cast
@@ -58,30 +57,26 @@ async def off_the_loop(request: Request, function: Callable[[], T]) -> T:
 
 
 async def _run_stage(request: Request, plan: Plan, extra: Provisions) -> None:
-    done: dict[Hashable, trio.Event] = defaultdict(trio.Event)  # steps, and the ports that arrive
+    prerequisites = extra.prerequisites(plan)
+    done = {task: trio.Event() for task in prerequisites}
+    last: dict[Gate, list[Task]] = {}  # inputs arrive in the order in which they are needed
+    for arrival in extra.arrivals.values():
+        prerequisites[arrival], last[arrival.queue] = last.get(arrival.queue, []), [arrival]
 
-    async def run(name: Hashable, task: Task | None, after: Iterable[Hashable]) -> None:
-        for earlier in after:
+    async def run(task: Task) -> None:
+        for earlier in prerequisites[task]:
             await done[earlier].wait()
         try:
-            if task:
-                await _perform(request, task)
-            done[name].set()
+            await _perform(request, task)
+            done[task].set()
         except (Exception, Interrupted) as error:
             # The first failure becomes the reason for which the whole request stops.
             request.cancellation.cancel(partial(_itself, error))
 
     with ungrouped():
         async with trio.open_nursery() as nursery:
-            last: dict[Gate, list[int]] = {}  # inputs arrive in the order in which they are needed
-            for key, arrival in extra.arrivals.items():
-                nursery.start_soon(run, key, arrival, last.get(arrival.queue, []))
-                last[arrival.queue] = [key]
-            for step, task in plan.tasks.items():
-                ports = plan.schedule.ports_read[step] & extra.arrivals.keys()
-                nursery.start_soon(run, step, task, [*step.after, *ports])
-            for departure, writer in extra.departures.items():
-                nursery.start_soon(run, departure, departure, plan.tasks.keys() & {writer})
+            for task in prerequisites:
+                nursery.start_soon(run, task)
     request.cancellation.check()
 
 
@@ -103,11 +98,11 @@ async def _perform(request: Request, task: Task) -> None:
 
 
 async def _simulate(request: Request, task: Task, turn: Turn, since: float) -> None:
-    begun = request.begin(task, turn, since)
+    start = request.begin(task, turn, since)
     try:
         await cast(Awaitable[None], task.job(request.account.buffers, turn))
     finally:
-        request.end(task, turn, *begun)
+        request.end(task, turn, start)
 
 
 def _itself(error: BaseException) -> BaseException:

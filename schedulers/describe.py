@@ -1,17 +1,22 @@
-"""A plan as plain data, and as a networkx DAG."""
+"""A plan as plain data, and as a networkx DAG. Its text, DOT and HTML are made from that data."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import networkx as nx
 
 from flowengine.devices.device import Device
-from flowengine.ops.sizes import Sizes, evaluate, names_in
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in
 from flowengine.schedulers.arena import Layout
 from flowengine.schedulers.schedule import Schedule
-from flowengine.schedulers.stages import Segment, Transfer
+from flowengine.schedulers.stages import Segment, Stage, Transfer
+from flowengine.schedulers.timetable import Timetable
+
+_NO_ARENA = Layout({}, {}, {})
 
 
 def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
@@ -31,62 +36,130 @@ def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
     return dag
 
 
-def as_dict(schedule: Schedule, sizes: Sizes, layouts: Mapping[Device, Layout]) -> dict[str, Any]:
-    dag = as_dag(schedule)
-    numbers = {segment: number for number, segment in enumerate(schedule.segments)}
+class Description:
+    def __init__(
+        self, schedule: Schedule, stage: Stage, sizes: Sizes, layouts: Mapping[Device, Layout]
+    ) -> None:
+        self._schedule, self._stage, self._sizes, self._layouts = schedule, stage, sizes, layouts
+        self._dag, self._problem = as_dag(schedule), schedule.problem(sizes)
+        self._assigned = schedule.placement.assigned
+        self._numbers = {segment: number for number, segment in enumerate(schedule.segments)}
+        self._shared = {w: kind for each in layouts.values() for w, kind in each.shared.items()}
 
-    def segments_before(node: Any) -> set[int]:
-        found = ({numbers[n]} if n in numbers else segments_before(n) for n in dag.pred[node])
+    def as_dict(self) -> dict[str, Any]:
+        schedule, costs = self._schedule, self._problem.costs
+        timetable = Timetable.of(self._problem, self._assigned, self._assigned)
+        computing = dict.fromkeys(self._assigned.values())
+        holding = [device for device, layout in self._layouts.items() if layout.spans]
+        return {
+            "placement": schedule.placement.policy,
+            "inputs": [self._end(name, value) for name, value in schedule.inputs.items()],
+            "outputs": [self._end(name, value) for name, value in schedule.outputs.items()],
+            "workloads": [self._workload(workload) for workload in schedule.placement.choices],
+            "segments": [self._segment(segment) for segment in schedule.segments],
+            "transfers": [self._transfer(s) for s in self._dag if isinstance(s, Transfer)],
+            "deferred": [
+                {"name": workload.name, "op": workload.op.name, "after": _producers(workload)}
+                for stage in schedule.stages
+                for workload in stage.deferred
+            ],
+            "memory": {
+                device.name: self._memory(device) for device in (*schedule.devices, *holding)
+            },
+            "weights": {
+                memory.name: nbytes for memory, nbytes in schedule.weights.items() if nbytes
+            },
+            "tensors": self._tensors(),
+            "seconds": timetable.makespan,
+            "is_measured": all(d.is_simulated or d in costs.speeds for d in computing),
+            "critical_path": [workload.name for workload in timetable.critical_path()],
+        }
+
+    def _known(self, dim: Dim) -> int | None:
+        return evaluate(dim, self._sizes) if names_in(dim) <= self._sizes.keys() else None
+
+    def _shape(self, value: Value) -> list[int | None]:
+        return [self._known(dim) for dim in value.dims]
+
+    def _seconds(self, workload: Workload) -> float:
+        device = self._assigned.get(workload)
+        return self._problem.seconds[workload][device] if device else 0.0
+
+    def _end(self, name: str, value: Value) -> dict[str, Any]:
+        return {"name": name, "dtype": str(value.dtype), "shape": self._shape(value)}
+
+    def _workload(self, workload: Workload) -> dict[str, Any]:
+        device, reason = self._schedule.placement.choices[workload]
+        types = ([v.type for v in values] for values in (workload.inputs, workload.outputs))
+        return {
+            "name": workload.name,
+            "op": workload.op.name,
+            "device": device.name,
+            "reason": reason,
+            "is_fallback": self._problem.options.is_fallback(workload),
+            "sources": list(workload.sources),
+            "after": _producers(workload),
+            "shape": self._shape(workload.outputs[0]),
+            "stored_as": str(workload.outputs[0].type.stored),
+            "shares": "view" if workload.is_view else self._shared.get(workload),
+            "operations": 0 if workload.is_view else self._known(workload.op.cost(*types)),
+            "seconds": self._seconds(workload),
+        }
+
+    def _segment(self, segment: Segment) -> dict[str, Any]:
+        layout, steps = self._layouts.get(segment.device, _NO_ARENA), self._stage.steps
+        return {
+            "device": segment.device.name,
+            "workloads": [workload.name for workload in segment.workloads],
+            "after": sorted(self._segments_before(segment)),
+            "seconds": sum(map(self._seconds, segment.workloads)),
+            "bytes": layout.most_live(steps.index(segment)) if segment in steps else None,
+        }
+
+    def _segments_before(self, node: Any) -> set[int]:
+        found = (
+            {self._numbers[each]} if each in self._numbers else self._segments_before(each)
+            for each in self._dag.pred[node]
+        )
         return set[int]().union(*found)
 
-    def transfer(step: Transfer) -> dict[str, Any]:
-        nbytes = step.value.type.nbytes
+    def _transfer(self, step: Transfer) -> dict[str, Any]:
+        ends = [end for end in (step.source, step.target) if end]
         return {
             "tensor": step.value.name,
             "source": step.source.name if step.source else "host",
             "target": step.target.name if step.target else "host",
             "kind": step.kind,
             "reason": step.reason,
-            "bytes": evaluate(nbytes, sizes) if names_in(nbytes) <= sizes.keys() else None,
+            "bytes": self._known(step.value.type.nbytes),
+            "seconds": sum(self._problem.copy(step.value, device) for device in ends),
         }
 
-    def memory(device: Device) -> dict[str, int]:
-        layout = layouts.get(device, Layout({}, {}, {}))
+    def _memory(self, device: Device) -> dict[str, int]:
+        layout = self._layouts.get(device, _NO_ARENA)
         return {
             "arena": layout.nbytes,
-            "lower_bound": layout.lower_bound,
+            "lower_bound": layout.most_live(),
             "unshared": layout.unshared,
         }
 
-    used = [device for device, layout in layouts.items() if layout.spans]
-    shared = {w: kind for layout in layouts.values() for w, kind in layout.shared.items()}
-    return {
-        "placement": schedule.placement.policy,
-        "workloads": [
-            {
-                "name": workload.name,
-                "op": workload.op.name,
-                "device": device.name,
-                "reason": reason,
-                "sources": list(workload.sources),
-                "stored_as": str(workload.outputs[0].type.stored),
-                "shares": "view" if workload.is_view else shared.get(workload),
-            }
-            for workload, (device, reason) in schedule.placement.choices.items()
-        ],
-        "segments": [
-            {
-                "device": segment.device.name,
-                "workloads": [workload.name for workload in segment.workloads],
-                "after": sorted(segments_before(segment)),
-            }
-            for segment in schedule.segments
-        ],
-        "transfers": [transfer(step) for step in dag if isinstance(step, Transfer)],
-        "deferred": [
-            {"name": workload.name, "op": workload.op.name}
-            for stage in schedule.stages
-            for workload in stage.deferred
-        ],
-        "memory": {device.name: memory(device) for device in (*schedule.devices, *used)},
-    }
+    def _tensors(self) -> list[dict[str, Any]]:
+        """Their lives are counted in workloads, in the order of the segments."""
+        steps = self._stage.steps
+        firsts = [0, *itertools.accumulate(len(getattr(s, "workloads", ())) for s in steps)]
+        order = [w.name for step in steps if isinstance(step, Segment) for w in step.workloads]
+        found = []
+        for device, layout in self._layouts.items():
+            for slot, (start, end) in layout.spans.items():
+                first, last = (
+                    min(firsts[use.step] + use.position, len(order) - 1)
+                    for use in (slot.uses[0], slot.uses[-1])
+                )
+                owner = slot.value.producer.name if slot.value.producer else order[first]
+                place = {"device": device.name, "offset": start, "bytes": end - start}
+                found.append({"workload": owner, **place, "first": first, "last": last})
+        return found
+
+
+def _producers(workload: Workload) -> list[str]:
+    return list(dict.fromkeys(v.producer.name for v in workload.inputs if v.producer))

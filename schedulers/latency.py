@@ -52,7 +52,8 @@ def place_for_latency(problem: Problem, timetable: Timetable, policy: str) -> Pl
         times = ", ".join(
             f"{format_seconds(s)} on {d.name}" for d, s in problem.seconds[workload].items()
         )
-        return f"the request ends soonest with it here; it takes {times}"
+        why = "the request ends soonest with it here" if is_split else "no split would be faster"
+        return f"{why}; it takes {times}"
 
     return problem.options.placement(
         policy, timetable.assigned, reason, starts if is_split else None

@@ -12,17 +12,18 @@ from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Graph, Value, Workload, constants_in
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.types import Array
-from flowengine.schedulers.trace import Tracer
+from flowengine.schedulers.trace import Owner, Tracer
 
 
 class Library:
     def __init__(self, graph: Graph, host: Device, budget: Budget, tracer: Tracer) -> None:
         """`host` provides the host memory that no computing device does."""
         self.graph, self.host, self.budget, self.tracer = graph, host, budget, tracer
+        self.model = next(tracer.model_numbers)
         self.weights: Counter[Memory] = Counter()  # in bytes
         self.host_constants: Constants = {}  # outputs, and what deferred nodes read
         self._routines: dict[Device, dict[Workload, Routine]] = defaultdict(dict)
-        self._buffers: list[Buffer] = []
+        self._buffers: dict[Memory, list[Buffer]] = defaultdict(list)
 
     def store_host_constants(self, cancellation: Cancellation) -> None:
         deferred = [w for w in self.graph.workloads if isinstance(w.op, DeferredOp)]
@@ -37,7 +38,9 @@ class Library:
         if missing := [w for w in workloads if not w.is_view and w not in routines]:
             cancellation.check()
             routines |= device.compile(missing, partial(self._store, device.memory, cancellation))
-            self.tracer.record("compile", "compile", device.name, "compiler", None, start)
+            self.tracer.record(
+                "compile", "compile", device.name, "compiler", Owner(self.model), start
+            )
 
     def program(self, device: Device, workloads: Sequence[Workload]) -> Program:
         return device.link([self._routines[device][w] for w in workloads if not w.is_view])
@@ -51,10 +54,19 @@ class Library:
     def free(self) -> None:
         """Idle arenas go too, since they may have been sized for this model."""
         self.seal()
-        while self._buffers:
-            self._buffers.pop().discard()
-        while self.weights:
-            self.budget.give_back(*self.weights.popitem(), empty_pool=True)
+        for memory in list(self._buffers):
+            self._give_back(memory)
+
+    def abandon(self, memory: Memory) -> None:
+        """Frees the weights on a device that the model will not use after all."""
+        self._give_back(memory)
+        del self.weights[memory]
+
+    def _give_back(self, memory: Memory) -> None:
+        buffers = self._buffers.pop(memory, [])
+        for buffer in buffers:
+            buffer.discard()
+        self.budget.give_back(memory, sum(buffer.nbytes for buffer in buffers), empty_pool=True)
 
     def _store(
         self, memory: Memory, cancellation: Cancellation, arrays: Mapping[Value, Array]
@@ -68,7 +80,7 @@ class Library:
             places[value] = len(sizes) - 1, aligned(sizes[-1])
             sizes[-1] = aligned(sizes[-1]) + array.nbytes
         buffers = self.budget.allocate("storing the weights", memory, sizes, cancellation)
-        self._buffers += buffers
+        self._buffers[memory] += buffers
         self.weights[memory] += sum(sizes)
         for value, (number, offset) in places.items():
             memory.upload(arrays[value], buffers[number], offset)

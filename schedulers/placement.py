@@ -28,6 +28,11 @@ class Placement:
         False  # whether a device's run in `order` is one segment, whoever waits for it
     )
 
+    @property
+    def assigned(self) -> dict[Workload, Device]:
+        """The workloads that compute, in order."""
+        return {w: choice.device for w, choice in self.choices.items() if not w.is_view}
+
 
 class Options:
     """The devices that may run each workload: its pin, or the named ones, or else the fallback."""
@@ -61,6 +66,10 @@ class Options:
 
     def on(self, device: Device) -> list[Workload]:
         return [workload for workload in self.computing if device in self.devices[workload]]
+
+    def is_fallback(self, workload: Workload) -> bool:
+        """Whether it has no choice because the engine's other devices refuse it."""
+        return len(self.devices[workload]) == 1 and bool(self._refusals[workload])
 
     def nearest(self, workload: Workload, wanted: Device | None) -> Device:
         devices = self.devices[workload]

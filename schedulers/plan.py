@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -15,10 +16,11 @@ from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Sizes, evaluate, names_in
 from flowengine.ops.types import Array
-from flowengine.schedulers import describe
+from flowengine.schedulers.describe import Description, as_dag
 from flowengine.schedulers.schedule import Schedule
 from flowengine.schedulers.stages import Segment, Step, Transfer, memory_of
 from flowengine.schedulers.task import Task, transfer_task
+from flowengine.schedulers.text import PlanText, as_dot
 
 _CACHED_PLANS = 256  # for each model
 
@@ -60,11 +62,25 @@ class Plan:
     @property
     def dag(self) -> nx.DiGraph[Any]:
         """A read-only DAG of the model's segments, transfers and deferred nodes."""
-        return describe.as_dag(self.schedule)
+        return as_dag(self.schedule)
 
     def to_dict(self) -> dict[str, Any]:
         """Where everything runs and why, what is transferred, and the memory. Ready for JSON."""
-        return describe.as_dict(self.schedule, self.sizes, self.layouts)
+        return Description(self.schedule, self.stage, self.sizes, self.layouts).as_dict()
+
+    def describe(self, *, full: bool = False) -> str:
+        """A readable table. Unless it is `full`, long lists and names are cut short."""
+        return "\n".join(PlanText(self.to_dict(), full).lines())
+
+    def to_dot(self) -> str:
+        """The workloads' DAG for Graphviz, coloured by device."""
+        return as_dot(self.to_dict())
+
+    def __str__(self) -> str:
+        return self.describe()
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.describe())}</pre>"
 
     def host_view(self, value: Value, buffers: Buffers) -> Array:
         if value.storage in self.schedule.host_constants:

@@ -25,6 +25,7 @@ from flowengine.schedulers.arena import Arena
 from flowengine.schedulers.costs import Speeds, work_at
 from flowengine.schedulers.library import Library
 from flowengine.schedulers.lifetimes import Slot, Use
+from flowengine.schedulers.trace import Owner
 
 _VERSION = 1
 _ROUNDS, _ENOUGH_SECONDS = 7, 1.5  # it stops at either, after two rounds at least
@@ -74,6 +75,7 @@ class _Probe:
         cancellation: Cancellation,
     ) -> None:
         self._device, self._sizes, self._tracer = device, sizes, library.tracer
+        self._owner = Owner(library.model)
         self._account, self._cancellation = account, cancellation
         workloads = [workload for workload in workloads if _is_measurable(workload, sizes)]
         described = [(w.name, w.op, [v.type for v in w.inputs + w.outputs]) for w in workloads]
@@ -112,7 +114,9 @@ class _Probe:
                     began, start = self._tracer.clock(), time.perf_counter()
                     self._job(self._account.buffers, turn)
                     elapsed = time.perf_counter() - start
-                self._tracer.record("measure", "compile", device.name, "compute", None, began)
+                self._tracer.record(
+                    "measure", "compile", device.name, "compute", self._owner, began
+                )
                 for workload, first, last in timings:
                     assert workload is not None
                     seconds[workload] = seconds.get(workload, 0) + (last - first) / turn.company

@@ -1,7 +1,7 @@
 """One run of a model: its buffers, and the parts of running it that both executors share."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -19,6 +19,7 @@ from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.route import Route
 from flowengine.schedulers.router import Booking, Router
 from flowengine.schedulers.task import Task
+from flowengine.schedulers.trace import Owner
 
 
 class Output(NamedTuple):
@@ -50,6 +51,7 @@ class Request:
         self._booking: Booking | None = None
         self._busy: dict[Device, float] = defaultdict(float)
         self._has_succeeded = False
+        self._owners: dict[Task, Owner] = {}  # of the tasks that were traced
         self._called = self.tracer.clock()
 
     def settle(self) -> None:
@@ -89,29 +91,28 @@ class Request:
         if turn.has_waited:
             self._note_wait("admission", "host", "admission", self._called)
 
-    def begin(self, task: Task, turn: Turn, since: float) -> tuple[float, int]:
+    def begin(self, task: Task, turn: Turn, since: float) -> float:
         """Comes before one turn of the task's job. `since` is when it asked for the slot."""
         if turn.has_waited:
             self._note_wait(task.name, task.device.name, task.queue.name, since)
         turn.timings = [] if self.tracer.is_on else None
-        return turn.clock(), turn.position
+        return turn.clock()
 
-    def end(self, task: Task, turn: Turn, start: float, position: int) -> None:
-        """Comes after it, however it ended, with what `begin` returned."""
+    def end(self, task: Task, turn: Turn, start: float) -> None:
+        """Comes after it, however it ended. `start` is what `begin` returned."""
         if task.kind == "compute":
             self._busy[task.device] += (turn.clock() - start) / turn.company
-        has_run = turn.timings or turn.is_finished or turn.position > position
-        if turn.timings is not None and has_run:
+        if turn.timings is not None:
             names = task.name, task.kind, task.device.name, task.queue.name
-            self.tracer.record(*names, self.number, start, turn.timings)
+            self.tracer.record(*names, self._owners.get(task) or self._owner, start, turn.timings)
 
     def perform(self, task: Task, turn: Turn, since: float) -> None:
         """One turn of a job that blocks. The caller holds the slot."""
-        begun = self.begin(task, turn, since)
+        start = self.begin(task, turn, since)
         try:
             task.job(self.account.buffers, turn)
         finally:
-            self.end(task, turn, *begun)
+            self.end(task, turn, start)
 
     def next_plan(self, plan: Plan) -> Plan:
         """Runs a finished plan's deferred nodes, and gets the child plan that they decide."""
@@ -139,7 +140,7 @@ class Request:
         return outputs
 
     def _note_wait(self, name: str, device: str, queue: str, since: float) -> None:
-        self.tracer.record(name, "wait", device, queue, self.number, since)
+        self.tracer.record(name, "wait", device, queue, self._owner, since)
 
     def _provisions(self, plan: Plan) -> Provisions:
         if not plan.depth:
@@ -147,12 +148,27 @@ class Request:
             self.account.claims_again = bool(plan.stage.deferred)
         provisions = self._boundary.provisions(plan)
         self.account.buffers.update(provisions.given)
+        if self.tracer.is_on:
+            self._number_tasks(provisions.prerequisites(plan))
         return provisions
+
+    @property
+    def _owner(self) -> Owner:
+        return Owner(self.router.library.model, self.number)
+
+    def _number_tasks(self, prerequisites: Mapping[Task, Iterable[Task]]) -> None:
+        """A stage's first tasks follow the last ones of the stage before."""
+        followed = {number for owner in self._owners.values() for number in owner.after}
+        last = tuple(number for number in range(len(self._owners)) if number not in followed)
+        numbers = {task: number for number, task in enumerate(prerequisites, len(self._owners))}
+        for task, earlier in prerequisites.items():
+            after = tuple(numbers[each] for each in earlier) or last
+            self._owners[task] = self._owner._replace(task=numbers[task], after=after)
 
     def _route(self) -> Route:
         """A request keeps the route that it starts on."""
         if self._booking is None:
-            self.router.start(self.sizes, self.rank, self.cancellation)
+            self.router.preparation.start(self.sizes, self.rank, self.cancellation)
             data = [*self.inputs.values(), *self.into.values()]
             self._booking = self.router.choose(self.sizes, self, self.priority, data)
         return self._booking.route

@@ -19,12 +19,20 @@ class Forecast:
     """In seconds, for one request on an idle engine."""
 
     latency: float
-    busy: dict[Device, float]
+    busy: dict[Device, float]  # computing
+    copying: Mapping[Device, float]  # in the device's busier direction
+
+    @property
+    def load(self) -> dict[Device, float]:
+        """For how long the request holds the next one back."""
+        return {device: max(s, self.copying.get(device, 0)) for device, s in self.busy.items()}
 
 
 class Route:
-    def __init__(self, schedule: Schedule, only_when_idle: bool = False) -> None:
-        self.schedule, self.only_when_idle = schedule, only_when_idle
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, placement = schedule, schedule.placement
+        # Splitting a request ends it sooner, but takes more from the devices in all.
+        self.only_when_idle = placement.policy == "auto" and placement.is_timetabled
         self.planner = Planner(schedule)
         # Recent requests: when each ended, and its time over the forecast's.
         self._errors: dict[Device, deque[tuple[float, float]]] = defaultdict(
@@ -32,19 +40,19 @@ class Route:
         )
 
     def forecast(self, problem: Problem) -> Forecast:
-        choices = self.schedule.placement.choices
-        assigned = {w: choice.device for w, choice in choices.items() if not w.is_view}
+        assigned = self.schedule.placement.assigned
         busy: dict[Device, float] = defaultdict(float)
         for workload, device in assigned.items():
             busy[device] += problem.seconds[workload][device]
         for segment in self.schedule.segments:
             busy[segment.device] += problem.costs.launch(segment.device)
-        return Forecast(Timetable.of(problem, assigned, assigned).makespan, dict(busy))
+        timetable = Timetable.of(problem, assigned, assigned)
+        return Forecast(timetable.makespan, dict(busy), {d: timetable.copying(d) for d in busy})
 
     def corrected(self, forecast: Forecast, now: float) -> Forecast:
         busy = {device: s * self._error(device, now) for device, s in forecast.busy.items()}
         slowdown = max((busy[d] / s for d, s in forecast.busy.items() if s), default=1)
-        return Forecast(forecast.latency * slowdown, busy)
+        return Forecast(forecast.latency * slowdown, busy, forecast.copying)
 
     def learn(self, forecast: Forecast, busy: Mapping[Device, float], now: float) -> None:
         for device, seconds in forecast.busy.items():

@@ -2,17 +2,19 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory import Memory
 from flowengine.ops.graph import Value, Workload
+from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.arena import Arena
 from flowengine.schedulers.library import Library
 from flowengine.schedulers.lifetimes import Slot, Use
 from flowengine.schedulers.placement import Placement
 from flowengine.schedulers.stages import Segment, Stage, Step, cut_into_stages, memory_of
+from flowengine.schedulers.timetable import Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +30,14 @@ class Port:
 
 
 class Schedule:
-    def __init__(self, library: Library, placement: Placement) -> None:
+    def __init__(
+        self, library: Library, placement: Placement, problem: Callable[[Sizes], Problem]
+    ) -> None:
         """The library must have compiled every workload on the device that it is placed on."""
         self.inputs, self.outputs = library.graph.inputs, library.graph.outputs
         self.placement, self.host = placement, library.host
-        self.host_constants = library.host_constants
+        self.host_constants, self.weights = library.host_constants, library.weights
+        self.model, self.problem = library.model, problem
         self.stages = cut_into_stages(library.graph, placement)
         self.segments = [s for stage in self.stages for s in stage.steps if isinstance(s, Segment)]
         self.devices = list(dict.fromkeys(segment.device for segment in self.segments))

@@ -47,6 +47,10 @@ class _Lane:
         self._ends: list[float] = []
         self._starts: list[float] = []
 
+    @property
+    def seconds(self) -> float:
+        return sum(self._ends) - sum(self._starts)
+
     def take(self, ready: float, seconds: float, books: bool) -> float:
         """The end of the first gap's worth of time from `ready` on."""
         number = bisect.bisect_right(self._ends, ready)
@@ -82,6 +86,26 @@ class Timetable:
     def starts(self) -> dict[Workload, float]:
         seconds = self._problem.seconds
         return {w: end - seconds[w][self.assigned[w]] for w, end in self.ends.items()}
+
+    def copying(self, device: Device) -> float:
+        return max(self._lanes[device, queue].seconds for queue in ("upload", "download"))
+
+    def critical_path(self) -> list[Workload]:
+        """Back from the last to end, by the input or earlier workload that each waited for."""
+        in_time = sorted(self.ends, key=self.ends.__getitem__)
+        earlier: dict[Workload, Workload | None] = {}
+        last: dict[Device, Workload] = {}
+        for workload in in_time:
+            inputs = [value.producer for value in self._problem.reads[workload]]
+            waits = [
+                w for w in (last.get(self.assigned[workload]), *inputs) if w and w in self.ends
+            ]
+            earlier[workload] = max(waits, key=self.ends.__getitem__, default=None)
+            last[self.assigned[workload]] = workload
+        path = in_time[-1:]
+        while path and (before := earlier[path[-1]]):
+            path.append(before)
+        return path[::-1]
 
     def end_on(self, workload: Workload, device: Device, books: bool = False) -> float:
         problem = self._problem

@@ -1,47 +1,86 @@
 """Records which request held which device queue, and when."""
 
+import html
 import itertools
-from collections import Counter
+import json
+import os
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from flowengine.devices.turn import Timing
+from flowengine.schedulers.costs import format_seconds
+from flowengine.schedulers.saving import save_text
+from flowengine.schedulers.spans import Span, chrome_events, computing_together, lanes_of
+from flowengine.schedulers.text import printable
 
-
-@dataclass(frozen=True)
-class Span:
-    """Times are in seconds since the trace began."""
-
-    name: str
-    kind: str  # compute, transfer, compile or wait
-    device: str
-    queue: str
-    request: int | None  # compiling belongs to none
-    start: float
-    end: float
+MAX_SPANS = 200_000  # about 40 MB
+_NOTEBOOK_SPANS = 3000
 
 
 class Trace:
-    def __init__(self, origin: float, per_workload: bool) -> None:
-        self.spans: list[Span] = []
+    """It keeps the newest spans. `dropped` counts the older ones."""
+
+    def __init__(self, origin: float, per_workload: bool, max_spans: int) -> None:
+        self.dropped = 0
         self._origin, self._per_workload = origin, per_workload
+        self._spans: deque[Span] = deque(maxlen=max_spans)
+        self._lock = threading.RLock()
+
+    @property
+    def spans(self) -> list[Span]:
+        with self._lock:
+            return list(self._spans)
 
     def overlap(self, first: str, second: str) -> float:
         """The seconds in which both devices were computing."""
-        edges = sorted(
-            (moment, change, span.device)
-            for span in list(self.spans)
-            if span.kind == "compute"
-            for moment, change in ((span.start, 1), (span.end, -1))
+        return computing_together(self.spans, first, second)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """In Chrome's trace format, for Perfetto."""
+        events = list(chrome_events(self.spans))
+        save_text(path, json.dumps({"traceEvents": events, "otherData": {"dropped": self.dropped}}))
+
+    def __repr__(self) -> str:
+        dropped = f", after {self.dropped} older ones that were dropped" if self.dropped else ""
+        return f"<Trace of {len(self._spans)} spans{dropped}>"
+
+    def _repr_html_(self) -> str:
+        """A still timeline of the newest work, coloured by request."""
+        spans = [span for span in self.spans if span.kind != "wait"][-_NOTEBOOK_SPANS:]
+        start = min((span.start for span in spans), default=0)
+        seconds = max((span.end - start for span in spans), default=0)
+        scale, lanes, parts = 740 / (seconds or 1), lanes_of(spans), []
+        for row, lane in enumerate(lanes):
+            title = html.escape(printable(f"{lane.device} {lane.title}"))
+            parts.append(f'<text y="{22 * row + 14}" fill="currentColor">{title}</text>')
+            for span in lane.spans:
+                fill = "grey" if span.request is None else f"hsl({span.request * 137} 60% 60%)"
+                box = f'x="{160 + scale * (span.start - start):.1f}" y="{22 * row}" height="18"'
+                width, name = scale * (span.end - span.start), html.escape(printable(span.name))
+                parts.append(
+                    f'<rect {box} width="{width:.2f}" fill="{fill}"><title>{name}</title></rect>'
+                )
+        caption = html.escape(
+            f"{repr(self)[1:-1]}. Shown: {len(spans)}, over {format_seconds(seconds)}"
         )
-        running: Counter[str] = Counter()
-        total = 0.0
-        for (moment, change, device), (following, _, _) in itertools.pairwise(edges):
-            running[device] += change
-            if running[first] > 0 and running[second] > 0:
-                total += following - moment
-        return total
+        return f'<p>{caption}</p><svg width="900" height="{22 * len(lanes)}">{"".join(parts)}</svg>'
+
+    def _add(self, span: Span) -> None:
+        with self._lock:
+            self.dropped += len(self._spans) == self._spans.maxlen
+            self._spans.append(span)
+
+
+class Owner(NamedTuple):
+    """Whose a span is. These are the fields of `Span` that say so."""
+
+    model: int
+    request: int | None = None
+    task: int | None = None
+    after: tuple[int, ...] = ()
 
 
 class Tracer:
@@ -49,12 +88,13 @@ class Tracer:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
+        self.model_numbers = itertools.count()
         self.is_on = self.per_workload = False
         self._open: list[Trace] = []
 
     @contextmanager
-    def trace(self, per_workload: bool) -> Iterator[Trace]:
-        trace = Trace(self.clock(), per_workload)
+    def trace(self, per_workload: bool, max_spans: int) -> Iterator[Trace]:
+        trace = Trace(self.clock(), per_workload, max_spans)
         self._open.append(trace)
         self._refresh()
         try:
@@ -69,7 +109,7 @@ class Tracer:
         kind: str,
         device: str,
         queue: str,
-        request: int | None,
+        owner: Owner,
         start: float,
         timings: Sequence[Timing] = (),
     ) -> None:
@@ -77,10 +117,13 @@ class Tracer:
         for trace in tuple(self._open):
             whole = (timings[0].start, timings[-1].end) if timings else (start, self.clock())
             parts = timings if timings and trace._per_workload else [Timing(None, *whole)]
-            for workload, *times in parts:
-                label = workload.name if workload else name
-                first, last = (moment - trace._origin for moment in times)
-                trace.spans.append(Span(label, kind, device, queue, request, first, last))
+            for workload, first, last in parts:
+                label, times = (
+                    workload.name if workload else name,
+                    (first - trace._origin, last - trace._origin),
+                )
+                model, request, task, after = owner
+                trace._add(Span(label, kind, device, queue, request, *times, model, task, after))
 
     def _refresh(self) -> None:
         self.is_on = bool(self._open)

@@ -1,6 +1,9 @@
+import json
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +11,10 @@ import onnx
 import pytest
 from PIL import Image
 
+from flowengine import passes
 from flowengine.cli.app import main
+from flowengine.devices.kernels import functions
+from flowengine.passes.simplify import drop_dead_nodes
 from tests.support import Net, assert_matches, chain, peer
 
 
@@ -83,9 +89,61 @@ def test_a_mistake_gets_a_short_message(command, line, words):
     assert code == 1 and words in text
 
 
-def test_bench(command):
-    code, text = command("bench one.onnx --seconds 0.05 --threads 1")
-    assert code == 0 and "Latency: " in text and "requests/s" in text
+def test_bench(command, opencl):
+    code, text = command("bench one.onnx --seconds 0.02 --threads 1 --devices cpu,opencl")
+    heading, *rows, latency, throughput = text.splitlines()[2:]
+    names = ["cpu alone", "opencl alone", "auto", "latency", "pipeline", "replicas"]
+    assert code == 0 and [row.split("  ")[0] for row in rows] == names
+    assert all(word in heading for word in ("p50", "p99", "requests/s", "peak memory"))
+    rates = {name: float(re.split(r"  +", row)[5]) for name, row in zip(names, rows, strict=True)}
+    assert rates[throughput.rpartition("with ")[2]] == max(rates.values())
+    assert latency.startswith("Latency: ") and "kB on opencl" in rows[1]
+
+
+def test_inspect(command):
+    code, text = command("inspect two.onnx --shape a=4x7 --dot a.dot --html a.html --trace a.json")
+    assert code == 0 and "(measured)" in text and r"sum\x1b[2J" in text and "\x1b" not in text
+    assert (
+        "digraph" in Path("a.dot").read_text() and "12 requests took" in Path("a.html").read_text()
+    )
+    assert json.loads(Path("a.json").read_text())["traceEvents"]
+    plan = json.loads(command("inspect one.onnx --json --shape 3x16 --devices cpu")[1])
+    assert plan["inputs"] == [{"name": "x", "dtype": "float32", "shape": [3, 16]}]
+    assert plan["weights"] == {"cpu": 16 * 16 * 4}
+    assert "cannot write" in command("inspect one.onnx --dot absent/a.dot")[1]
+
+
+@pytest.mark.parametrize("devices", ["cpu", "cpu,reference"])
+def test_compare_finds_nothing_or_the_first_nan(command, devices):
+    code, text = command(f"compare one.onnx --devices {devices}")
+    assert code == 0 and "No difference" in text
+    net = Net()
+    y = net.Softmax(net.Log(net.Softmax(net.input([4, 4])), name="fine"))
+    spoilt = net.Sqrt(net.Transpose(net.Neg(y)), name="root")
+    onnx.save(net.model(net.Less(net.ReduceSum(spoilt), 0.0)), "nan.onnx")
+    code, text = command(f"compare nan.onnx --devices {devices}")
+    assert code == 1 and "'root" in text and "NaN are 16 on" in text
+
+
+def test_compare_finds_a_wrong_kernel_and_a_wrong_pass(command, monkeypatch, tmp_path):
+    net = Net()
+    y = net.Erf(net.MatMul(net.Softmax(net.input([4, 8])), net.weights(8, 8)), name="suspect")
+    onnx.save(net.model(net.Neg(net.Softmax(net.Transpose(y)))), "model.onnx")
+    monkeypatch.setenv("FLOWENGINE_CACHE_DIR", str(tmp_path / "with a fault"))
+    with monkeypatch.context() as patch:
+        patch.setitem(functions._COMPOSED, "erf", lambda x: x)
+        code, text = command("compare model.onnx --devices reference,cpu")
+    assert code == 1 and "workload 'matmul1' (matmul)" in text and "reference has" in text
+
+    def losing_epilogues(graph):
+        for workload in graph.workloads:
+            if workload.op.name == "matmul":
+                workload.op = replace(workload.op, epilogue=None)
+        return drop_dead_nodes(graph)
+
+    monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, losing_epilogues))
+    code, text = command("compare model.onnx --devices reference")
+    assert code == 1 and "node 'suspect'" in text and "the optimised one" in text
 
 
 def test_devices(command, opencl):

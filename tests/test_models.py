@@ -58,9 +58,10 @@ def test_minilm_at_any_shape_without_compiling(engine, downloads, monkeypatch):
     assert_matches(model.run(feed), peer(path, feed), 1e-4)
 
 
-def test_the_demo_finds_the_nearest_sentences(downloads):
+def test_the_demo_finds_the_nearest_sentences(downloads, tmp_path):
     script = Path(__file__).parents[1] / "examples" / "nearest_sentence.py"
-    lines = subprocess.check_output([sys.executable, script], text=True).splitlines()
+    lines = subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path).splitlines()
+    assert "MiniLM" in (tmp_path / "report.html").read_text()
     assert "Knead the dough" in lines[lines.index("How do I bake bread?") + 1]
     assert "kitten" in lines[lines.index("A cat is taking a nap.") + 1]
     assert lines[-1].endswith("sentences/s")

@@ -17,7 +17,7 @@ from flowengine import layers
 from flowengine.cli.tuning import tune_model
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.opencl import compiler, platforms, tuner
-from tests.support import Net, assert_matches, chain, is_computing, peer, wait_until
+from tests.support import Net, assert_matches, chain, peer, wait_until
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_transfers_go_on_while_the_compute_queue_is_busy(fresh):
     with ThreadPoolExecutor(2) as pool:
         try:
             first = pool.submit(model.run, feed)
-            wait_until(lambda: is_computing(fresh))
+            wait_until(lambda: device.memory().bytes_copied)
             second = pool.submit(model.run, feed)
             wait_until(lambda: device.memory().bytes_copied == 2 * feed["x"].nbytes)
             np.testing.assert_array_equal(device.import_tensor(feed["x"]).numpy(), feed["x"])

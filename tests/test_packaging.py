@@ -15,7 +15,7 @@ FLOORS = ["ops", "devices", "schedulers"]
 def test_the_wheel_holds_exactly_the_source_tree(tmp_path):
     for name in ["flowengine", *FLOORS]:
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
-    for name in ["pyproject.toml", "README.md"]:
+    for name in ["pyproject.toml", "README.md", "pytest_flowengine.py"]:
         shutil.copy(ROOT / name, tmp_path)
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
@@ -26,7 +26,8 @@ def test_the_wheel_holds_exactly_the_source_tree(tmp_path):
         str(p.relative_to(ROOT)) for n in ["flowengine", *FLOORS] for p in (ROOT / n).rglob("*.py")
     }
     expected = {f"flowengine/{name.removeprefix('flowengine/')}" for name in sources}
-    assert packed == expected | {"flowengine/py.typed"}
+    expected |= {f"flowengine/report/{p.name}" for p in (ROOT / "flowengine/report").glob("*.*")}
+    assert packed == expected | {"flowengine/py.typed", "pytest_flowengine.py"}
 
 
 def test_heavy_libraries_load_on_first_use():

@@ -41,7 +41,9 @@ def test_pins_cut_a_model_into_segments_and_transfers(apart):
         ("opencl", "pinned"),
         ("cpu", "the first device that supports it"),
     ]
-    assert plan["segments"] == [
+    assert [
+        {key: s[key] for key in ("device", "workloads", "after")} for s in plan["segments"]
+    ] == [
         {"device": "cpu", "workloads": ["layer0/dense"], "after": []},
         {"device": "opencl", "workloads": ["layer1/dense"], "after": [0]},
         {"device": "cpu", "workloads": ["layer2/dense"], "after": [1]},
@@ -148,7 +150,9 @@ def reshape_by_input():
 def test_a_reshape_whose_shape_is_an_input_is_deferred(engine):
     source, feed = reshape_by_input()
     model = engine.load(source, fallback=False)
-    assert plan_of(model, feed)["deferred"] == [{"name": "reshape/shape", "op": "resolve_shape"}]
+    assert plan_of(model, feed)["deferred"] == [
+        {"name": "reshape/shape", "op": "resolve_shape", "after": ["neg2"]}
+    ]
     assert nx.is_directed_acyclic_graph(model.plan({"x": (4, 6)}).dag)
     for shape in ([3, 8], [-1, 2], [0, 6], [24, 1], [3, 8]):
         feed["shape"] = np.array(shape)

@@ -9,12 +9,13 @@ import networkx as nx
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 import flowengine as fe
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.schedulers import probe
 from flowengine.testing import SimulatedDevice, assert_overlap
-from tests.support import Net, assert_matches, chain, peer, plan_of, wait_until
+from tests.support import Net, assert_matches, chain, endless, peer, plan_of, wait_until
 from tests.test_plans import reshape_by_input
 from tests.virtual import DIAMOND, X, computing, dag, devices_of, drain, line, timed
 
@@ -306,3 +307,40 @@ def test_closing_a_model_stops_its_preparation_and_frees_everything(opencl):
         assert [engine.device(name).memory().in_use for name in ("cpu", "opencl")] == [0, 0]
         engine.load(source)
     assert not any(thread.is_alive() for thread in engine._runtime._threads)
+
+
+async def test_a_slow_link_counts_towards_a_devices_backlog(autojump_clock, flow_engine):
+    model = await (await flow_engine(iter(pair(5, 0.1, bandwidth=8)))).load(line(1))
+    assert await timed(drain(model.stream([X] * 70, ordered=False))) < 110
+
+
+async def test_a_request_avoids_a_device_that_handles_have_filled(autojump_clock, flow_engine):
+    engine = await flow_engine(pair(2, 1, bandwidth=1e9), memory_limit=1000)
+    model = await engine.load(line(1))
+    with engine.device("gpu").allocate(990, "uint8"):
+        assert await timed(model.run(X)) == 2
+    assert await timed(model.run(X)) == pytest.approx(1)
+
+
+async def test_plan_does_not_stop_a_loop_that_requests_need():
+    async with fe.AsyncEngine(["cpu", "reference"]) as engine, trio.open_nursery() as nursery:
+        model = await engine.load(chain()[0], placement="latency")
+        source, feed = endless()
+        nursery.start_soon((await engine.load(source, placement="ordered")).run, feed)
+        await trio.testing.wait_all_tasks_blocked()
+        with pytest.raises(fe.InputError, match=r"await model\.prepare"):
+            model.plan({"x": (4, 16)})
+        nursery.cancel_scope.cancel()
+
+
+def test_under_auto_a_device_without_room_is_left_empty(opencl):
+    source, feed = chain(6, width=256, rows=128)
+    with fe.Engine(["opencl", "cpu"], memory_limit=2**21) as engine:
+        model = engine.load(source)
+        with (
+            engine.device("opencl").allocate(2**21 - 300_000, "uint8"),
+            pytest.warns(UserWarning, match="keeps the model on cpu: opencl: measuring needs"),
+        ):
+            assert "could not be prepared" in plan_of(model, feed)["workloads"][0]["reason"]
+        assert engine.device("opencl").memory().in_use == 0
+        assert_matches(model.run(feed), peer(source, feed))

@@ -116,3 +116,24 @@ def test_spans_on_opencl_are_the_devices_own(opencl):
     assert all(a.start < a.end <= b.start for a, b in itertools.pairwise(parts))
     assert whole.end - whole.start == pytest.approx(parts[-1].end - parts[0].start)
     assert coarse.spans[0].end < whole.start
+
+
+def test_a_blocking_loop_of_short_urgent_requests_starves_nobody():
+    (long_source, long_feed), (source, feed) = chain(20, width=256, rows=512), chain()
+    with fe.Engine(["cpu"], threads=1) as engine, ThreadPoolExecutor() as pool:
+        long, short = engine.load(long_source), engine.load(source)
+        running, urgent = pool.submit(long.run, long_feed), 0
+        while not running.done() and urgent < 20_000:
+            urgent += bool(short.run(feed, priority=1))
+        assert running.done() and running.result()
+
+
+async def test_an_aged_waiter_does_not_shut_the_reserve(autojump_clock, flow_engine):
+    engine = await flow_engine([SimulatedDevice("npu", seconds=0.01)])
+    long, short = await engine.load(line(200)), await engine.load(line(1))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(drain, long.stream(itertools.repeat(X), max_in_flight=4))
+        for _ in range(3 * PASSES):
+            await trio.sleep(0.025)
+            assert await timed(short.run(X, priority=1)) < 0.021
+        nursery.cancel_scope.cancel()

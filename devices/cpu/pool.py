@@ -107,6 +107,8 @@ class Pool:
                 start = self._state.address, lane, table.address, turn.position
                 turn.stop_at(self._lead(*start, stop, *pointers), table.length)
                 cancellation.check()
+                if turn.outranked.value:
+                    return
 
         try:
             if turn.timings is None or not turn.per_workload:
@@ -116,6 +118,8 @@ class Pool:
                 lead_until(end)
                 if turn.position > position:
                     turn.timings.append(Timing(workload, began, turn.clock()))
+                    if turn.outranked.value:
+                        return
         finally:
             self._lanes.append(lane)
 

@@ -120,7 +120,8 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
     k.update("add", k.state + LEADERS, 1)
     with k.forever():
         cancelled, outranked = (k.read(k.pointer(flag)) > 0 for flag in flags)
-        with k.when((position.get() >= end) | cancelled | outranked):
+        # One step is always taken, or a run of short urgent requests would allow none.
+        with k.when((position.get() >= end) | cancelled | (outranked & (position.get() > start))):
             k.leave()
         address = table + position.get() * (8 * STEP_WORDS)
         step = k.pointer(address)

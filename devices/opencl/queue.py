@@ -1,6 +1,7 @@
 """The in-order compute queue. It is fed a batch at a time, so that a job can stop between them."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from flowengine.devices.turn import Timing, Turn
 from flowengine.ops.graph import Workload
 
 _BATCH_KERNELS = 32
+_DRIFT = 1e-4  # the most that two clocks differ in rate
 
 
 class Dispatch(NamedTuple):
@@ -48,6 +50,7 @@ class ComputeQueue:
         self.native = cl.CommandQueue(context, properties=profiling)
         self.gate = Gate("compute", 1, preemptive=True)
         self._memory = memory
+        self._tie = 0.0, -math.inf
         self._last: cl.Event | None = None  # the end of the newest batch, whoever queued it
 
     def run(self, batches: Sequence[Sequence[Dispatch]], buffers: Buffers, turn: Turn) -> None:
@@ -57,7 +60,7 @@ class ComputeQueue:
         began = turn.clock()
         with driver_errors(self._memory.name):
             try:
-                while position < len(batches) and not turn.outranked.value:
+                while position < len(batches) and (position == first or not turn.outranked.value):
                     turn.cancellation.check()
                     running = self._last
                     for dispatch in batches[position]:
@@ -76,9 +79,21 @@ class ComputeQueue:
                 raise
             if events and turn.timings is not None:
                 dispatches = list(itertools.chain(*batches[first:position]))
-                turn.timings += _timings(dispatches, events, began, turn.per_workload)
+                offset = self._clock_offset(began, events[0])
+                turn.timings += _timings(dispatches, events, offset, turn.per_workload)
         turn.stop_at(position, len(batches))
         turn.cancellation.check()
+
+    def _clock_offset(self, before: float, event: cl.Event) -> float:
+        """The host's clock less the device's. The event was queued at some time after `before`.
+
+        So each job gives a lower bound. The best is kept, allowing for drift, since a fresh guess
+        each time would make neighbouring jobs seem to overlap.
+        """
+        when, offset = self._tie
+        offset = max(offset - _DRIFT * abs(before - when), before - 1e-9 * event.profile.queued)
+        self._tie = before, offset
+        return offset
 
     def _enqueue(self, dispatch: Dispatch, buffers: Buffers) -> cl.Event:
         kernel = dispatch.kernel
@@ -92,14 +107,11 @@ class ComputeQueue:
 
 
 def _timings(
-    dispatches: Sequence[Dispatch], events: Sequence[cl.Event], began: float, per_workload: bool
+    dispatches: Sequence[Dispatch], events: Sequence[cl.Event], offset: float, per_workload: bool
 ) -> list[Timing]:
-    """The device's clock is tied to the host's at the moment when the first kernel was queued."""
-    origin = events[0].profile.queued
-
     def timing(workload: Workload | None, own: Sequence[cl.Event]) -> Timing:
         ticks = own[0].profile.start, own[-1].profile.end
-        return Timing(workload, *(began + 1e-9 * (tick - origin) for tick in ticks))
+        return Timing(workload, *(offset + 1e-9 * tick for tick in ticks))
 
     if not per_workload:
         return [timing(None, events)]

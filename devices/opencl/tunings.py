@@ -26,6 +26,7 @@ class Tunings:
         self.tiles = {**self._read(), **tiles}
         contents = {"version": _VERSION, "device": self._device, "tiles": self.tiles}
         try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self.path, json.dumps(contents, indent=1).encode())
         except OSError as error:
             raise DeviceError(f"cannot write {str(self.path)!r}: {error.strerror}") from None

@@ -1,22 +1,27 @@
 """The commands."""
 
-import itertools
-import statistics
+import json
 import sys
-import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from flowengine.cli import files, pictures
+from flowengine.cli import benchmarking, files, pictures
+from flowengine.comparing import compare_devices, compare_passes
 from flowengine.devices import discovery
 from flowengine.engine import Engine, Model
+from flowengine.importers import read_graph
+from flowengine.layers.graph import Graph
 from flowengine.ops.errors import FlowError, InputError
-from flowengine.ops.types import Array, format_shape
+from flowengine.ops.types import Array, TensorType, format_shape
+from flowengine.report import write_report
+from flowengine.schedulers.saving import save_text
+from flowengine.schedulers.text import printable
 
 app = typer.Typer(
     help="Run neural networks on the CPU and on OpenCL devices.",
@@ -48,6 +53,12 @@ Threads = Annotated[int | None, typer.Option(min=1, help="On cpu. Default: one f
 Precision = Annotated[
     str, typer.Option(metavar="exact|fp16", help="fp16 stores weights and activations as float16.")
 ]
+Placement = Annotated[
+    str, typer.Option(metavar="auto|ordered|latency|pipeline|replicas", help="Where workloads run.")
+]
+TracePath = Annotated[
+    Path | None, typer.Option("--trace", metavar="FILE.json", help="Save a trace, for Perfetto.")
+]
 
 
 @app.command()
@@ -71,15 +82,22 @@ def run(
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Print the top classes by these names.")
     ] = None,
+    placement: Placement = "auto",
+    trace_path: TracePath = None,
 ) -> None:
     """Run a model once, and summarise its outputs."""
     normalisation = pictures.Normalisation.parse(mean, std)
     names = None if labels is None else pictures.read_labels(labels)
-    with _engine(devices, threads) as engine:
-        model = engine.load(path, precision=precision)
-        arrays = _inputs(model, inputs, shapes, seed, normalisation)
-        outputs = model.run(arrays)
-        _say_placement(model, arrays)
+    with Engine(_names(devices), threads=threads) as engine:
+        model = engine.load(path, placement=placement, precision=precision)
+        arrays = _inputs(model.inputs, inputs, shapes, seed, normalisation)
+        with engine.trace(per_workload=True) as trace:
+            outputs = model.run(arrays)
+    ran = {(s.name, s.device) for s in trace.spans if s.kind == "compute"}
+    counts = Counter(device for _, device in sorted(ran, key=lambda pair: pair[1]))
+    _say("Workloads: " + (", ".join(f"{n} on {device}" for device, n in counts.items()) or "none"))
+    if trace_path is not None:
+        trace.save(trace_path)
     for name, array in outputs.items():
         _say(f"{name}: {_summary(array)}")
     if output is not None:
@@ -100,31 +118,91 @@ def bench(
     precision: Precision = "exact",
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure each figure.")] = 2.0,
 ) -> None:
-    """Measure a model's latency, and its throughput as a stream."""
-    with _engine(devices, threads) as engine:
-        start = time.perf_counter()
-        model = engine.load(path, precision=precision)
-        loaded = time.perf_counter() - start
-        arrays = _inputs(model, inputs, shapes, seed, pictures.Normalisation())
-        first = _time(model, arrays)
-        _say_placement(model, arrays)
-        _say(f"Load: {loaded:.2f} s. First run: {1e3 * first:.1f} ms")
+    """Measure latency, throughput and memory for each placement, and name the best."""
+    graph, results = read_graph(path), {}
+    arrays = _inputs(_types(graph), inputs, shapes, seed, pictures.Normalisation())
+    for name, (used, placement) in benchmarking.contenders(_names(devices)).items():
+        with Engine(used, threads=threads) as engine:
+            load = partial(engine.load, graph, placement=placement, precision=precision)
+            results[name] = benchmarking.measure(engine, used, load, arrays, seconds)
+    for line in benchmarking.report(results):
+        _say(line)
 
-        end = time.perf_counter() + seconds
-        times = [_time(model, arrays)]
-        while time.perf_counter() < end:
-            times.append(_time(model, arrays))
-        median, best = 1e3 * statistics.median(times), 1e3 * min(times)
-        _say(f"Latency: {median:.2f} ms (median of {len(times)} runs; best {best:.2f} ms)")
 
-        start = time.perf_counter()
-        more = itertools.takewhile(
-            lambda _: time.perf_counter() < start + seconds, itertools.repeat(arrays)
-        )
-        count = sum(1 for _ in model.stream(itertools.chain([arrays], more)))
-        _say(
-            f"Throughput: {count / (time.perf_counter() - start):.1f} requests/s ({count} streamed)"
-        )
+@app.command()
+def inspect(
+    path: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    devices: Devices = None,
+    threads: Threads = None,
+    placement: Placement = "auto",
+    precision: Precision = "exact",
+    full: Annotated[
+        bool, typer.Option("--full", help="List every workload, with its reason.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    dot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the DAG for Graphviz.")
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Stream some requests, and write a report.")
+    ] = None,
+    trace_path: TracePath = None,
+    requests: Annotated[int, typer.Option(min=1, help="How many, for --html and --trace.")] = 12,
+) -> None:
+    """Show where a model's workloads run and why, with their times, transfers and memory."""
+    with Engine(_names(devices), threads=threads) as engine:
+        model = engine.load(path, placement=placement, precision=precision)
+        arrays = _inputs(model.inputs, inputs, shapes, 0, pictures.Normalisation(), quietly=True)
+        extents = {name: array.shape for name, array in arrays.items()}
+        model.prepare(extents, measure=True)
+        plan = model.plan(extents)
+        if html or trace_path:
+            model.run(arrays)
+            with engine.trace(per_workload=True) as trace:
+                deque(model.stream([arrays] * requests), maxlen=0)
+    typer.echo(json.dumps(plan.to_dict(), indent=1) if as_json else plan.describe(full=full))
+    if dot:
+        save_text(dot, plan.to_dot())
+    if html:
+        write_report(html, plan, trace, title=path.name)
+    if trace_path:
+        trace.save(trace_path)
+    for written in filter(None, (dot, html, trace_path)):
+        _say(f"Saved to {written}", error=as_json)
+
+
+@app.command()
+def compare(
+    path: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    seed: Seed = 0,
+    devices: Annotated[
+        str,
+        typer.Option(
+            metavar="A[,B]", help="Two devices, or one for its optimised and plain graphs."
+        ),
+    ] = "cpu",
+    tolerance: Annotated[float, typer.Option(min=0, help="Of a tensor's largest value.")] = 1e-3,
+) -> None:
+    """Find the first workload at which two runs of a model disagree, or give NaN."""
+    graph, names = read_graph(path), _names(devices)
+    if len(names) > 2:
+        raise InputError(f"compare takes one device or two, got {len(names)}")
+    arrays = _inputs(_types(graph), inputs, shapes, seed, pictures.Normalisation())
+    if len(names) == 2:
+        sides = " and ".join(names)
+        found = compare_devices(graph, arrays, names[0], names[1], tolerance)
+    else:
+        sides = f"the plain and optimised graphs on {names[0]}"
+        found = compare_passes(graph, arrays, names[0], tolerance)
+    if found.problem:
+        _say(f"Between {sides}, the first problem is at {found.place}:")
+        _say(f"  {found.problem}")
+        raise typer.Exit(1)
+    _say(f"No difference and no NaN between {sides}, in {found.tensors} tensors.")
 
 
 @app.command()
@@ -163,39 +241,35 @@ def main() -> None:
         sys.exit(1)
 
 
-def _engine(devices: str | None, threads: int | None) -> Engine:
-    names = None if devices is None else [name.strip() for name in devices.split(",")]
-    return Engine(names, threads=threads)
+def _names(devices: str | None) -> list[str]:
+    if devices is None:
+        return discovery.default_names()
+    return list(dict.fromkeys(discovery.canonical_name(n.strip()) for n in devices.split(",")))
+
+
+def _types(graph: Graph) -> dict[str, TensorType]:
+    return {name: value.type for name, value in graph.inputs.items()}
 
 
 def _inputs(
-    model: Model,
+    types: Mapping[str, TensorType],
     given: Sequence[str] | None,
     shapes: Sequence[str] | None,
     seed: int,
     normalisation: pictures.Normalisation,
+    quietly: bool = False,
 ) -> dict[str, Array]:
     if given and shapes:
         raise InputError("--shape is for seeded inputs, and cannot go with --input")
     if given or normalisation.is_given:
-        return files.read_inputs(given or (), model.inputs, normalisation)
-    arrays = files.seeded_inputs(model.inputs, shapes or (), seed)
+        return files.read_inputs(given or (), types, normalisation)
+    arrays = files.seeded_inputs(types, shapes or (), seed)
+    if quietly:
+        return arrays
     _say(f"No input given: using random inputs from seed {seed}.")
     for name, array in arrays.items():
         _say(f"  {name}: {array.dtype}{format_shape(array.shape)}")
     return arrays
-
-
-def _time(model: Model, arrays: Mapping[str, Array]) -> float:
-    start = time.perf_counter()
-    model.run(arrays)
-    return time.perf_counter() - start
-
-
-def _say_placement(model: Model, arrays: Mapping[str, Array]) -> None:
-    plan = model.plan({name: array.shape for name, array in arrays.items()}).to_dict()
-    counts = Counter(workload["device"] for workload in plan["workloads"])
-    _say("Workloads: " + (", ".join(f"{n} on {device}" for device, n in counts.items()) or "none"))
 
 
 def _say_classes(model: Model, outputs: Mapping[str, Array], labels: Sequence[str]) -> None:
@@ -218,4 +292,4 @@ def _summary(array: Array) -> str:
 
 def _say(line: str, error: bool = False) -> None:
     """Names come from the model, so control characters are shown, not obeyed."""
-    typer.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line), err=error)
+    typer.echo(printable(line), err=error)

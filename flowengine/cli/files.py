@@ -1,12 +1,11 @@
 """The command line's inputs and outputs: files, and seeded stand-ins for them."""
 
+import io
 import re
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from flowengine.cli.pictures import Normalisation, read_picture
 from flowengine.inputs import listed, sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, TensorType
+from flowengine.schedulers.saving import save_bytes
 
 # For an open axis other than the first. It suits text, and pictures that are halved many times.
 _DEFAULT_EXTENT = 128
@@ -100,23 +100,10 @@ def _shape(argument: str, expected: Mapping[str, TensorType]) -> tuple[str, list
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    """Writes an .npz file atomically."""
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-            with path.open("wb") as file:
-                return _write_archive(file, outputs)
-        target = path.resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent) as staging:
-            partial = Path(staging, "outputs")
-            _write_archive(partial, outputs)
-            partial.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from None
-
-
-def _write_archive(file: Path | BinaryIO, arrays: Mapping[str, Array]) -> None:
     """As `np.savez`, which would take some names for its own arguments."""
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+    save_bytes(path, data.getvalue())

@@ -1,0 +1,112 @@
+"""Finds the first place at which two ways of running a model disagree, or give NaN."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from flowengine.engine import Engine, Model
+from flowengine.layers.graph import Graph
+from flowengine.loading import LoadOptions
+from flowengine.ops.types import Array
+
+_OPTIONS = LoadOptions("ordered", None, True, None, True, "exact", None)
+
+
+class Comparison(NamedTuple):
+    tensors: int  # how many were compared
+    place: str | None = None  # the first workload or node with a problem
+    problem: str | None = None
+
+
+def compare_devices(
+    graph: Graph, inputs: Mapping[str, Array], first: str, second: str, tolerance: float
+) -> Comparison:
+    """Every workload's result, in the optimised graph that both devices run."""
+    results, workloads = {}, {}
+    for name in (first, second):
+        with Engine([name]) as engine:
+            options = replace(_OPTIONS, returns_everything=True)
+            model = Model(engine._runtime, engine._runtime.load(graph, options))
+            results[name] = model.run(inputs)
+            plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
+            workloads = {workload["name"]: workload["op"] for workload in plan["workloads"]}
+    for key in results[first]:
+        if problem := _problem({name: each[key] for name, each in results.items()}, tolerance):
+            op = workloads.get(key) or workloads.get(key.rpartition(":")[0])
+            return Comparison(len(results[first]), f"workload {key!r} ({op})", problem)
+    return Comparison(len(results[first]))
+
+
+def compare_passes(
+    graph: Graph, inputs: Mapping[str, Array], device: str, tolerance: float
+) -> Comparison:
+    """The optimised graph against the plain one.
+
+    Asking for every tensor would prevent the very fusions that are in doubt. So the model is cut
+    short, at the tensors that are live after one of its nodes, and the cut is moved by bisection.
+    """
+    positions = {workload: number for number, workload in enumerate(graph.workloads)}
+    last_reads = {value: positions[w] for w in graph.workloads for value in w.inputs}
+    last_reads |= dict.fromkeys(graph.outputs.values(), len(positions))
+    born = {
+        name: positions[value.producer]
+        for name, value in graph.tensors.items()
+        if value.producer and value in last_reads
+    }
+    cuts = sorted(set(born.values()))
+    if not cuts:
+        return Comparison(0)
+    with Engine([device]) as engine:
+        plain = engine.load(graph, outputs=list(born), optimize=False).run(inputs)
+
+        def problems_at(cut: int) -> dict[str, str]:
+            live = [n for n in born if born[n] <= cut < last_reads[graph.tensors[n]]]
+            optimised = engine.load(graph, outputs=live).run(inputs)
+            pairs = {
+                n: {"the plain graph": plain[n], "the optimised one": optimised[n]} for n in live
+            }
+            return {
+                n: problem for n, pair in pairs.items() if (problem := _problem(pair, tolerance))
+            }
+
+        # A NaN may be gone again by the end, so the plain graph's first one is looked for as well.
+        spoilt = [born[name] for name, array in plain.items() if _nans(array)]
+        suspects = [cut for cut in cuts if cut <= min(spoilt, default=cuts[-1])]
+        if not problems_at(suspects[-1]):
+            return Comparison(len(graph.outputs))
+        first = bisect.bisect_left(
+            suspects, True, hi=len(suspects) - 1, key=lambda c: bool(problems_at(c))
+        )
+        name, problem = max(problems_at(suspects[first]).items(), key=lambda pair: born[pair[0]])
+    node = graph.workloads[born[name]].sources[0]
+    return Comparison(len(graph.outputs), f"node {node!r} (tensor {name!r})", problem)
+
+
+def _nans(array: Array) -> int:
+    return int(np.isnan(array).sum()) if array.dtype.kind in "fc" else 0
+
+
+def _problem(pair: Mapping[str, Array], tolerance: float) -> str | None:
+    """Floats may differ by `tolerance` of the largest, and narrow integers, being codes, by 1."""
+    (first, a), (second, b) = pair.items()
+    if counts := [f"{n} on {name}" for name, array in pair.items() if (n := _nans(array))]:
+        return f"of its {a.size} elements, NaN are {' and '.join(counts)}"
+    if a.shape != b.shape:
+        return f"its shape is {a.shape} on {first}, but {b.shape} on {second}"
+    allowed = float(a.dtype.kind in "iu" and a.dtype.itemsize <= 2)
+    if a.dtype.kind in "fc":
+        allowed = tolerance * float(np.abs(a[np.isfinite(a)]).max(initial=0))
+    wide = np.result_type(a.dtype, float)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where(a == b, 0, np.abs(a.astype(wide) - b.astype(wide)))
+    differ = gaps > allowed if allowed else a != b
+    if not differ.any():
+        return None
+    at = tuple(map(int, np.unravel_index(gaps.argmax(), a.shape)))
+    return (
+        f"{differ.sum()} of its {a.size} elements differ by more than {allowed:.3g}; at {at} "
+        f"{first} has {a[at]:.6g}, and {second} {b[at]:.6g}"
+    )

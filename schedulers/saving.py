@@ -1,0 +1,23 @@
+"""Writes the files that users ask for."""
+
+import os
+from pathlib import Path
+
+from flowengine.devices.cache import write_atomically
+from flowengine.ops.errors import InputError
+
+
+def save_bytes(path: str | os.PathLike[str], data: bytes) -> None:
+    """Atomically, and through any link. A pipe or a device is written to, not replaced."""
+    target = Path(path)
+    try:
+        if target.exists() and not target.is_file():
+            target.write_bytes(data)
+        else:
+            write_atomically(target.resolve(), data)
+    except OSError as error:
+        raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from None
+
+
+def save_text(path: str | os.PathLike[str], text: str) -> None:
+    save_bytes(path, text.encode())

@@ -1,0 +1,107 @@
+"""Spans, and what is worked out from them: lanes, arrows, and how long devices were busy."""
+
+import heapq
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Times are in seconds since the trace began."""
+
+    name: str
+    kind: str  # compute, transfer, compile or wait
+    device: str
+    queue: str
+    request: int | None  # compiling belongs to none
+    start: float
+    end: float
+    model: int | None = None  # numbered in the order of loading
+    task: int | None = None  # numbered within the request; the parts of one segment share it
+    after: tuple[int, ...] = ()  # the request's tasks that had to end before this one began
+
+
+class Lane(NamedTuple):
+    device: str
+    title: str
+    spans: list[Span]  # in order, and none overlaps another
+
+
+def lanes_of(spans: Iterable[Span]) -> list[Lane]:
+    """A lane for each queue, and for its waiters. Spans that overlap take further ones."""
+    queues: dict[tuple[str, bool, str], list[Span]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: span.start):
+        queues[span.device, span.kind == "wait", span.queue].append(span)
+    lanes = []
+    for (device, is_wait, queue), members in sorted(queues.items()):
+        rows: list[list[Span]] = []
+        free: list[int] = []
+        taken: list[tuple[float, int]] = []
+        for span in members:
+            while taken and taken[0][0] <= span.start:
+                heapq.heappush(free, heapq.heappop(taken)[1])
+            row = heapq.heappop(free) if free else len(rows)
+            rows += [[]] if row == len(rows) else []
+            rows[row].append(span)
+            heapq.heappush(taken, (span.end, row))
+        title = f"waiting for {queue}" if is_wait else queue
+        lanes += [
+            Lane(device, f"{title} {n + 1}" if n else title, row) for n, row in enumerate(rows)
+        ]
+    return lanes
+
+
+def arrows_of(spans: Iterable[Span]) -> Iterator[tuple[Span, Span]]:
+    """From the last span of each task to the first of each task that waited for it."""
+    tasks: dict[tuple[int | None, int | None], list[Span]] = defaultdict(list)
+    for span in spans:
+        if span.kind != "wait" and span.task is not None:
+            tasks[span.request, span.task].append(span)
+    for (request, _), (first, *_) in tasks.items():
+        yield from ((tasks[request, n][-1], first) for n in first.after if (request, n) in tasks)
+
+
+def computing_together(spans: Iterable[Span], *devices: str) -> float:
+    """The seconds in which all these devices were computing."""
+    edges = sorted(
+        (moment, change, span.device)
+        for span in spans
+        if span.kind == "compute" and span.device in devices
+        for moment, change in ((span.start, 1), (span.end, -1))
+    )
+    running: Counter[str] = Counter()
+    total = 0.0
+    for (moment, change, device), (following, _, _) in itertools.pairwise(edges):
+        running[device] += change
+        if all(running[each] > 0 for each in devices):
+            total += following - moment
+    return total
+
+
+def chrome_events(spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
+    """In Chrome's trace format: a process for each device, a thread for each lane."""
+    processes: dict[str, int] = {}
+    places: dict[int, dict[str, int]] = {}
+    for number, lane in enumerate(lanes_of(spans), 1):
+        if lane.device not in processes:
+            pid = processes[lane.device] = len(processes) + 1
+            yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": lane.device}}
+        place = {"pid": processes[lane.device], "tid": number}
+        yield {"ph": "M", "name": "thread_name", **place, "args": {"name": lane.title}}
+        for span in lane.spans:
+            places[id(span)] = place
+            times = {"ts": 1e6 * span.start, "dur": 1e6 * (span.end - span.start)}
+            owners = {"request": span.request, "model": span.model}
+            yield {"ph": "X", "name": span.name, "cat": span.kind, **place, **times, "args": owners}
+    for number, pair in enumerate(arrows_of(spans)):
+        for phase, span in zip("sf", pair, strict=True):  # each binds to the span around its time
+            arrow = {"name": "needs", "cat": "dependency", "id": number, "bp": "e"}
+            yield {
+                "ph": phase,
+                **arrow,
+                **places[id(span)],
+                "ts": 1e6 * (span.start + span.end) / 2,
+            }
