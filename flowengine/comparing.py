@@ -12,6 +12,7 @@ from flowengine.layers.graph import Graph
 from flowengine.loading import LoadOptions
 from flowengine.ops.types import Array
 
+_MASKED = -9000  # attention masks add -10,000 or less, which says nothing of a tensor's scale
 _OPTIONS = LoadOptions("ordered", None, True, None, True, "exact", None)
 
 
@@ -19,13 +20,14 @@ class Comparison(NamedTuple):
     tensors: int  # how many were compared
     place: str | None = None  # the first workload or node with a problem
     problem: str | None = None
+    fallbacks: Mapping[str, int] = {}  # for each device, the workloads that it left to reference
 
 
 def compare_devices(
     graph: Graph, inputs: Mapping[str, Array], first: str, second: str, tolerance: float
 ) -> Comparison:
     """Every workload's result, in the optimised graph that both devices run."""
-    results, workloads = {}, {}
+    results, workloads, fallbacks = {}, {}, {}
     for name in (first, second):
         with Engine([name]) as engine:
             options = replace(_OPTIONS, returns_everything=True)
@@ -33,11 +35,13 @@ def compare_devices(
             results[name] = model.run(inputs)
             plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
             workloads = {workload["name"]: workload["op"] for workload in plan["workloads"]}
+            fallbacks[name] = sum(workload["is_fallback"] for workload in plan["workloads"])
     for key in results[first]:
         if problem := _problem({name: each[key] for name, each in results.items()}, tolerance):
             op = workloads.get(key) or workloads.get(key.rpartition(":")[0])
-            return Comparison(len(results[first]), f"workload {key!r} ({op})", problem)
-    return Comparison(len(results[first]))
+            place = f"workload {key!r} ({op})" if op else f"output {key!r}"
+            return Comparison(len(results[first]), place, problem, fallbacks)
+    return Comparison(len(results[first]), fallbacks=fallbacks)
 
 
 def compare_passes(
@@ -96,17 +100,19 @@ def _problem(pair: Mapping[str, Array], tolerance: float) -> str | None:
         return f"of its {a.size} elements, NaN are {' and '.join(counts)}"
     if a.shape != b.shape:
         return f"its shape is {a.shape} on {first}, but {b.shape} on {second}"
-    allowed = float(a.dtype.kind in "iu" and a.dtype.itemsize <= 2)
-    if a.dtype.kind in "fc":
-        allowed = tolerance * float(np.abs(a[np.isfinite(a)]).max(initial=0))
     wide = np.result_type(a.dtype, float)
     with np.errstate(invalid="ignore"):
-        gaps = np.where(a == b, 0, np.abs(a.astype(wide) - b.astype(wide)))
-    differ = gaps > allowed if allowed else a != b
+        gaps, sizes = np.abs(a.astype(wide) - b.astype(wide)), np.abs(a.astype(wide))
+    differ = a != b
+    if a.dtype.kind in "fc":
+        sizes = np.where(np.isfinite(a), sizes, 0)
+        differ &= gaps > tolerance * np.maximum(sizes, sizes[a.real > _MASKED].max(initial=0))
+    elif tolerance and a.dtype.kind in "iu" and a.dtype.itemsize <= 2:
+        differ &= gaps > 1
     if not differ.any():
         return None
-    at = tuple(map(int, np.unravel_index(gaps.argmax(), a.shape)))
+    at = tuple(map(int, np.unravel_index(np.where(differ, gaps, -1).argmax(), a.shape)))
     return (
-        f"{differ.sum()} of its {a.size} elements differ by more than {allowed:.3g}; at {at} "
-        f"{first} has {a[at]:.6g}, and {second} {b[at]:.6g}"
+        f"{differ.sum()} of its {a.size} elements differ; "
+        f"at {at} {first} has {a[at]!s}, and {second} {b[at]!s}"
     )

@@ -52,7 +52,8 @@ def load_graph(
     types = {name: value.type for name, value in outputs.items()}
     graph = run_passes(graph, options.optimize)
     if options.returns_everything:
-        graph.outputs = {
+        folded = {name: value for name, value in graph.outputs.items() if not value.producer}
+        graph.outputs = folded | {
             f"{workload.name}:{number}" if number else workload.name: value
             for workload in graph.workloads
             for number, value in enumerate(workload.outputs)

@@ -61,6 +61,9 @@ class Costs:
         speeds = self._speeds(device)
         return speeds.workloads.get(workload.name, speeds.typical) * work_at(workload, sizes)
 
+    def is_measured(self, workload: Workload, device: Device) -> bool:
+        return device.is_simulated or workload.name in self._speeds(device).workloads
+
     def launch(self, device: Device) -> float:
         return 0.0 if device.is_simulated else self._speeds(device).launch
 

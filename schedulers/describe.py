@@ -47,9 +47,8 @@ class Description:
         self._shared = {w: kind for each in layouts.values() for w, kind in each.shared.items()}
 
     def as_dict(self) -> dict[str, Any]:
-        schedule, costs = self._schedule, self._problem.costs
+        schedule = self._schedule
         timetable = Timetable.of(self._problem, self._assigned, self._assigned)
-        computing = dict.fromkeys(self._assigned.values())
         holding = [device for device, layout in self._layouts.items() if layout.spans]
         return {
             "placement": schedule.placement.policy,
@@ -71,7 +70,7 @@ class Description:
             },
             "tensors": self._tensors(),
             "seconds": timetable.makespan,
-            "is_measured": all(d.is_simulated or d in costs.speeds for d in computing),
+            "is_measured": all(map(self._is_measured, self._assigned)),
             "critical_path": [workload.name for workload in timetable.critical_path()],
         }
 
@@ -84,6 +83,11 @@ class Description:
     def _seconds(self, workload: Workload) -> float:
         device = self._assigned.get(workload)
         return self._problem.seconds[workload][device] if device else 0.0
+
+    def _is_measured(self, workload: Workload) -> bool:
+        """What leaves its data in place has nothing to measure."""
+        device, is_view = self._assigned.get(workload), self._shared.get(workload) == "view"
+        return not device or is_view or self._problem.costs.is_measured(workload, device)
 
     def _end(self, name: str, value: Value) -> dict[str, Any]:
         return {"name": name, "dtype": str(value.dtype), "shape": self._shape(value)}
@@ -104,6 +108,7 @@ class Description:
             "shares": "view" if workload.is_view else self._shared.get(workload),
             "operations": 0 if workload.is_view else self._known(workload.op.cost(*types)),
             "seconds": self._seconds(workload),
+            "is_measured": self._is_measured(workload),
         }
 
     def _segment(self, segment: Segment) -> dict[str, Any]:

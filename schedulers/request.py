@@ -154,7 +154,7 @@ class Request:
 
     @property
     def _owner(self) -> Owner:
-        return Owner(self.router.library.model, self.number)
+        return Owner(self.router.library.model, self.number, sizes=tuple(self.sizes.items()))
 
     def _number_tasks(self, prerequisites: Mapping[Task, Iterable[Task]]) -> None:
         """A stage's first tasks follow the last ones of the stage before."""

@@ -22,6 +22,7 @@ class Span:
     model: int | None = None  # numbered in the order of loading
     task: int | None = None  # numbered within the request; the parts of one segment share it
     after: tuple[int, ...] = ()  # the request's tasks that had to end before this one began
+    sizes: tuple[tuple[str, int], ...] = ()  # the request's extent for each open axis
 
 
 class Lane(NamedTuple):

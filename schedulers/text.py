@@ -51,11 +51,14 @@ class PlanText:
 
     def lines(self) -> Iterator[str]:
         plan = self._plan
-        source = "measured" if plan["is_measured"] else "guessed from the arithmetic"
+        guessed = [name for name, w in self._workloads.items() if not w["is_measured"]]
+        source = "guessed from the arithmetic" if guessed else "measured"
+        if guessed and any(w["is_measured"] and w["seconds"] for w in self._workloads.values()):
+            source = printable(f"measured, but only guessed for {self._some(guessed)}")
         yield (
             f"Placement {plan['placement']!r}: {_count(len(self._workloads), 'workload')} in "
             f"{_count(len(plan['segments']), 'segment')}, predicted to take "
-            f"{format_seconds(plan['seconds'])} ({source})"
+            f"{format_seconds(plan['seconds'])} with launches ({source})"
         )
         for title, lines in (
             ("Inputs and outputs", self._ends()),
@@ -164,7 +167,8 @@ class PlanText:
         for w in workloads:
             fused = [source for source in w["sources"] if source != w["name"]]
             last = (w["reason"], ", ".join(fused)) if self._full else (self._some(fused),)
-            figures = w["op"], w["device"], format_seconds(w["seconds"]), _shape(w["shape"])
+            seconds = "~" * (not w["is_measured"]) + format_seconds(w["seconds"])
+            figures = w["op"], w["device"], seconds, _shape(w["shape"])
             rows.append((self._name(w["name"]), *figures, *last))
         heading = ("name", "op", "device", "time", "result", *["why"] * self._full, "also does")
         return self._table(heading, rows, (3,))

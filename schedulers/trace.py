@@ -81,6 +81,7 @@ class Owner(NamedTuple):
     request: int | None = None
     task: int | None = None
     after: tuple[int, ...] = ()
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 class Tracer:
@@ -122,8 +123,10 @@ class Tracer:
                     workload.name if workload else name,
                     (first - trace._origin, last - trace._origin),
                 )
-                model, request, task, after = owner
-                trace._add(Span(label, kind, device, queue, request, *times, model, task, after))
+                model, request, task, after, sizes = owner
+                trace._add(
+                    Span(label, kind, device, queue, request, *times, model, task, after, sizes)
+                )
 
     def _refresh(self) -> None:
         self.is_on = bool(self._open)

@@ -11,7 +11,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from flowengine import passes
+from flowengine import comparing, passes
 from flowengine.cli.app import main
 from flowengine.devices.kernels import functions
 from flowengine.passes.simplify import drop_dead_nodes
@@ -216,3 +216,30 @@ def test_run_sees_a_cat(command, model_folder, name):
     options = "-i models/pictures/chelsea.png --labels models/pictures/imagenet_labels.txt"
     code, text = command(f"run models/{name}.tflite {options}")
     assert code == 0 and text.splitlines()[-5].endswith("Egyptian cat")
+
+
+def test_compare_says_what_it_did_not_check_and_sees_folded_outputs(command):
+    net = Net()
+    onnx.save(net.model(net.Softmax(net.input([2, 3], "float64"))), "wide.onnx")
+    assert "cpu has no kernel for 1 of" in command("compare wide.onnx --devices cpu,reference")[1]
+    onnx.save(net.model(net.Log([-1.0, 2.0])), "folded.onnx")
+    assert "NaN are 1 on cpu" in command("compare folded.onnx --devices cpu,reference")[1]
+    assert "two different ones" in command("compare wide.onnx --devices cpu,cpu")[1]
+
+
+@pytest.mark.parametrize(
+    "a, b, dtype, tolerance, words",
+    [
+        ([1, 2, -3e38], [1, 2.5, -3e38], "float32", 1e-3, "at (1,) a has 2.0, and b 2.5"),
+        ([0, 2, -1e4, np.inf], [1e-3, 2, -10001, np.inf], "float32", 1e-3, None),
+        ([1, np.inf], [1, 5], "float32", 1e-3, "a has inf"),
+        ([12345678], [12345679], "int32", 1e-3, "a has 12345678, and b 12345679"),
+        ([0, 1], [1, 0], "uint8", 1e-3, None),
+        ([0, 1], [1, 0], "uint8", 0, "2 of its 2"),
+        (True, False, "bool", 1e-3, "a has True"),
+        (1, 2, "float32", 1e-3, "at () a has 1.0"),
+    ],
+)
+def test_what_counts_as_a_difference(a, b, dtype, tolerance, words):
+    problem = comparing._problem({"a": np.array(a, dtype), "b": np.array(b, dtype)}, tolerance)
+    assert words in problem if words else problem is None

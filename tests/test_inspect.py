@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import flowengine as fe
+from flowengine.report.contents import contents_of
 from flowengine.testing import SimulatedDevice
 from tests.support import Net, chain
 from tests.test_plans import reshape_by_input
@@ -41,7 +42,9 @@ async def test_the_text_of_a_plan(autojump_clock, flow_engine):
     engine = await flow_engine([cpu, gpu])
     plan = (await engine.load(dag(DIAMOND), placement="latency")).plan()
     lines = [" ".join(each.split()) for each in str(plan).splitlines()]
-    assert lines[0].endswith("4 workloads in 4 segments, predicted to take 5 s (measured)")
+    assert lines[0].endswith(
+        "4 workloads in 4 segments, predicted to take 5 s with launches (measured)"
+    )
     assert "input x float32(4)" in lines and "output join float32(4)" in lines
     assert "stem cpu gpu copy 16 B gpu has memory of its own" in lines
     assert "on cpu, since gpu has no support for custom: stem, left, join" in lines
@@ -145,4 +148,25 @@ async def test_a_long_trace_keeps_its_newest_spans_and_says_so(
     trace.save(tmp_path / "trace.json")
     assert json.loads((tmp_path / "trace.json").read_text())["otherData"] == {"dropped": 75}
     fe.write_report(tmp_path / "report.html", model.plan(), trace)
-    assert "oldest 75 spans were dropped" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "oldest 75 spans were dropped" in page and "2 requests took 20 s" in page
+
+
+def test_a_python_functions_time_is_marked_as_a_guess(cpu):
+    graph = fe.Graph()
+    x = graph.input("x", (4, 4))
+    graph.output("y", fe.layers.custom(np.sort, [x @ x], x.type, name="sorting"))
+    model = cpu.load(graph)
+    model.prepare(measure=True)
+    assert "(measured, but only guessed for sorting)" in str(model.plan())
+    assert [w["is_measured"] for w in model.plan().to_dict()["workloads"]] == [True, False]
+
+
+def test_a_report_takes_measured_times_only_from_requests_of_the_plans_shape(cpu):
+    source, feed = chain(1)
+    model = cpu.load(source)
+    with cpu.trace(per_workload=True) as trace:
+        model.run(feed)
+    same, other = (contents_of(model.plan({"x": (n, 16)}), trace, "") for n in (4, 4096))
+    assert same["workloads"][0]["measured"] > 0 and other["workloads"][0]["measured"] is None
+    assert "measured time" in same["sentences"][-1] and "predicted time" in other["sentences"][-1]

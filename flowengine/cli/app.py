@@ -189,8 +189,8 @@ def compare(
 ) -> None:
     """Find the first workload at which two runs of a model disagree, or give NaN."""
     graph, names = read_graph(path), _names(devices)
-    if len(names) > 2:
-        raise InputError(f"compare takes one device or two, got {len(names)}")
+    if len(names) > 2 or len(names) <= devices.count(","):
+        raise InputError(f"compare takes one device, or two different ones, got {devices!r}")
     arrays = _inputs(_types(graph), inputs, shapes, seed, pictures.Normalisation())
     if len(names) == 2:
         sides = " and ".join(names)
@@ -198,11 +198,14 @@ def compare(
     else:
         sides = f"the plain and optimised graphs on {names[0]}"
         found = compare_passes(graph, arrays, names[0], tolerance)
+    for name, count in found.fallbacks.items():
+        if count:
+            _say(f"Not checked: {name} has no kernel for {count} of the workloads. Try inspect.")
     if found.problem:
         _say(f"Between {sides}, the first problem is at {found.place}:")
         _say(f"  {found.problem}")
         raise typer.Exit(1)
-    _say(f"No difference and no NaN between {sides}, in {found.tensors} tensors.")
+    _say(f"No difference and no NaN between {sides}. Tensors compared: {found.tensors}")
 
 
 @app.command()

@@ -18,7 +18,8 @@ def contents_of(plan: Plan, trace: Trace | None, title: str) -> dict[str, Any]:
     data, spans = plan.to_dict(), trace.spans if trace else []
     nodes = [*data["workloads"], *({**node, **_ON_THE_HOST} for node in data["deferred"])]
     numbers = {node["name"]: number for number, node in enumerate(nodes)}
-    own = [span for span in spans if span.model == plan.schedule.model]
+    like_the_plan = plan.schedule.model, tuple(plan.sizes.items())
+    own = [span for span in spans if (span.model, span.sizes) == like_the_plan]
     measured = _measured(own)
     for node in nodes:
         node["measured"] = measured.get((node["name"], node["device"]))
@@ -27,7 +28,7 @@ def contents_of(plan: Plan, trace: Trace | None, title: str) -> dict[str, Any]:
     devices = sorted({*data["memory"], *(span.device for span in spans)} - {"host"})
     contents: dict[str, Any] = _shown(
         {
-            "title": title,
+            "title": str(title),
             "sentences": summary.sentences(),
             "figures": summary.figures(),
             "colours": [*map(list, zip(devices, itertools.cycle(COLOURS))), ["host", "white"]],

@@ -10,12 +10,16 @@ from flowengine.schedulers.costs import format_seconds
 from flowengine.schedulers.spans import Span, computing_together
 
 _SATURATED = 0.8  # of the time, above which a queue is what holds the work back
+_TINY = 1e-4  # seconds, which is about what a request costs besides its work
 
 
 class Summary:
     def __init__(self, plan: Mapping[str, Any], spans: Sequence[Span], dropped: int) -> None:
         self._plan, self._dropped = plan, dropped
-        self._spans = spans = [span for span in spans if span.request is not None]
+        # Requests that were under way at the oldest span that is left have lost their beginnings.
+        lost = {None} | {span.request for span in spans if dropped and span.start <= spans[0].end}
+        whole = [span for span in spans if span.request not in lost]
+        self._spans = spans = whole or [span for span in spans if span.request is not None]
         self._lives: dict[int | None, list[Span]] = defaultdict(list)
         for span in spans:
             self._lives[span.request].append(span)
@@ -33,7 +37,8 @@ class Summary:
         if self._seconds:
             latency = statistics.median(map(_extent, self._lives.values()))
             figures.append([format_seconds(latency), "median, with waiting"])
-            figures.append([f"{len(self._lives) / self._seconds:.3g}", "requests a second"])
+            rate = len(self._lives) / self._seconds
+            figures.append([f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}", "requests a second"])
         figures += [[f"{share:.0%}", f"{device} busy"] for device, share in self._busy.items()]
         return figures + [
             [f"{s:.0%}", f"{a} and {b} at once"] for (a, b), s in self._overlaps.items()
@@ -69,6 +74,8 @@ class Summary:
             return "Every device is kept busy, so only faster kernels or another device would help."
         if share >= _SATURATED:
             return f"The bottleneck is {name}."
+        if share * self._seconds / len(self._lives) < _TINY:
+            return "The requests are so small that starting them is the bottleneck: try batches."
         return (
             f"Nothing is saturated: the most used is {name}, at {share:.0%}. The devices wait for "
             "each other or for your code, so more requests in flight should help."
@@ -76,7 +83,10 @@ class Summary:
 
     def _about_the_workloads(self) -> Iterator[str]:
         workloads = self._plan["workloads"]
-        key = "measured" if sum(w["measured"] is not None for w in workloads) > 1 else "seconds"
+        is_complete = all(
+            w["measured"] is not None for w in workloads if w["seconds"] and not w["shares"]
+        )
+        key = "measured" if is_complete and self._seconds else "seconds"
         by_op: dict[str, float] = defaultdict(float)
         for workload in workloads:
             by_op[workload["op"]] += workload[key] or 0
