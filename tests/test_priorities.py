@@ -102,7 +102,7 @@ def test_an_urgent_request_overtakes_a_running_one(opencl, name):
             assert_matches(running.result(), expected, tolerance=0)
     assert finish_order(trace) == [3, 4, 5, 2]
     assert len({span.name for span in computing(trace) if span.request == 2}) == 150
-    assert any(span.kind == "wait" and span.request == 2 for span in trace.spans)
+    assert min(computing(trace), key=lambda span: span.start).request == 2  # so it was interrupted
 
 
 def test_spans_on_opencl_are_the_devices_own(opencl):
