@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from flowengine.loading import LoadOptions
 from flowengine.ops.types import Array
 
 _MASKED = -9000  # attention masks add -10,000 or less, which says nothing of a tensor's scale
-_OPTIONS = LoadOptions("ordered", None, True, None, True, "exact", None)
 
 
 class Comparison(NamedTuple):
@@ -30,7 +28,7 @@ def compare_devices(
     results, workloads, fallbacks = {}, {}, {}
     for name in (first, second):
         with Engine([name]) as engine:
-            options = replace(_OPTIONS, returns_everything=True)
+            options = LoadOptions("ordered", returns_everything=True)
             model = Model(engine._runtime, engine._runtime.load(graph, options))
             results[name] = model.run(inputs)
             plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()

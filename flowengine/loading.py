@@ -26,12 +26,12 @@ _PRECISIONS = ("exact", "fp16")
 @dataclass(frozen=True)
 class LoadOptions:
     placement: str
-    pins: Mapping[str, str] | None
-    fallback: bool
-    outputs: Sequence[str] | None
-    optimize: bool
-    precision: str
-    signature: str | None
+    pins: Mapping[str, str] | None = None
+    fallback: bool = True
+    outputs: Sequence[str] | None = None
+    optimize: bool = True
+    precision: str = "exact"
+    signature: str | None = None
     returns_everything: bool = False  # each result in the optimised graph, by its workload's name
 
 

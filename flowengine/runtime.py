@@ -112,9 +112,14 @@ class Runtime:
     def is_busy(self) -> bool:
         return bool(self._active)
 
+    @property
+    def in_flight(self) -> int:
+        """How many requests are admitted, or wait to be."""
+        return self.entrance.gate.holders + self.entrance.gate.waiters
+
     def leftovers(self) -> list[str]:
         """What a finished test should not have."""
-        requests = self.entrance.gate.holders + self.entrance.gate.waiters
+        requests = self.in_flight
         tensors = [f"{tensor} unreleased" for tensor in self.handles.unreleased()]
         return [f"{requests} requests in flight"] * bool(requests) + tensors
 

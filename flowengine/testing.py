@@ -63,7 +63,7 @@ def assert_no_leaks(engine: Engine | AsyncEngine) -> Iterator[None]:
     problems = [
         f"{n - before[d]} more bytes in use on {d}" for d, n in in_use().items() if n > before[d]
     ]
-    if running := runtime.entrance.gate.holders + runtime.entrance.gate.waiters:
+    if running := runtime.in_flight:
         problems.append(f"{running} requests in flight")
     if problems:
         raise AssertionError(f"the block left {', and '.join(problems)}")

@@ -28,9 +28,7 @@ def fastest_timetable(problem: Problem) -> Timetable:
         return Timetable.of(problem, assigned, order)
 
     options = problem.options
-    alone = [
-        timetable({w: options.nearest(w, d) for w in problem.workloads}) for d in options.rivals
-    ]
+    alone = [timetable(options.all_on(device)) for device in options.rivals]
     starts = sorted([*alone, _heft(problem)], key=lambda each: each.makespan)
     trials, results = iter(range(_EFFORT // len(problem.workloads))), []
     for best in starts:

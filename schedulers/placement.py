@@ -24,9 +24,7 @@ class Placement:
     order: list[Workload]  # all of them, each after those that it needs
     choices: dict[Workload, Choice]  # for all but the deferred ones, which the host runs
     is_timetabled: bool = False  # whether each device must keep to `order`
-    is_staged: bool = (
-        False  # whether a device's run in `order` is one segment, whoever waits for it
-    )
+    is_staged: bool = False  # whether a device's run in `order` is one segment, whoever waits
 
     @property
     def assigned(self) -> dict[Workload, Device]:
@@ -75,10 +73,12 @@ class Options:
         devices = self.devices[workload]
         return wanted if wanted is not None and wanted in devices else devices[0]
 
-    def preferring(self, device: Device | None, policy: str, reason: str) -> Placement:
+    def all_on(self, device: Device | None) -> dict[Workload, Device]:
         """Everything on one device where that can be, and otherwise on the first that is able."""
-        assigned = {workload: self.nearest(workload, device) for workload in self.computing}
-        return self.placement(policy, assigned, lambda workload: reason)
+        return {workload: self.nearest(workload, device) for workload in self.computing}
+
+    def preferring(self, device: Device | None, policy: str, reason: str) -> Placement:
+        return self.placement(policy, self.all_on(device), lambda workload: reason)
 
     def placement(
         self,
@@ -109,8 +109,4 @@ class Options:
     def _forced(self, workload: Workload) -> str | None:
         if workload.pin:
             return "pinned"
-        return (
-            "; ".join(self._refusals[workload].values())
-            if len(self.devices[workload]) == 1
-            else None
-        )
+        return "; ".join(self._refusals[workload].values()) if self.is_fallback(workload) else None

@@ -18,7 +18,7 @@ def placements_for(policy: str, problem: Problem) -> list[Placement]:
 
     options, workloads = problem.options, problem.workloads
     alone = {
-        device: Timetable.of(problem, {w: options.nearest(w, device) for w in workloads}, workloads)
+        device: Timetable.of(problem, options.all_on(device), workloads)
         for device in options.rivals
     }
     times = ", ".join(f"{format_seconds(each.makespan)} on {d.name}" for d, each in alone.items())

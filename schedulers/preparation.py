@@ -75,8 +75,7 @@ class Preparation:
         if self._is_settled:
             self.routes = (self._route(options.preferring(None, policy, _FIRST), cancellation),)
         elif self._callers_wait:
-            for device in options.rivals:
-                library.compile(device, options.on(device), cancellation)
+            self._compile_for_rivals(cancellation)
             self._compile(options.preferring(None, policy, _FIRST), cancellation)
         else:
             self._is_started = self._is_settled = is_static and self._is_small(())
@@ -125,8 +124,7 @@ class Preparation:
     def _settle(self, sizes: Sizes, rank: Rank, cancellation: Cancellation) -> None:
         options, library = self.options, self.library
         try:
-            for device in options.rivals:
-                library.compile(device, options.on(device), cancellation)
+            self._compile_for_rivals(cancellation)
             real = {d: options.on(d) for d in options.rivals if not d.is_simulated}
             self.costs.speeds |= measure(library, real, sizes, self._cache, rank, cancellation)
         except DeviceError as error:
@@ -138,6 +136,10 @@ class Preparation:
             self.routes = tuple(self._route(each, cancellation) for each in placements)
         self._is_started = self._is_settled = True
         library.seal()
+
+    def _compile_for_rivals(self, cancellation: Cancellation) -> None:
+        for device in self.options.rivals:
+            self.library.compile(device, self.options.on(device), cancellation)
 
     def _give_up(self, error: DeviceError, cancellation: Cancellation) -> None:
         reason = f"other devices could not be prepared: {error}"

@@ -24,7 +24,7 @@ def tune_model(
     if not name.startswith("opencl"):
         raise InputError(f"only OpenCL devices are tuned, not {name!r}")
     with closing(OpenClDevice(name, discovery.default_cache_dir(), discrete=False)) as device:
-        options = LoadOptions("ordered", None, True, None, True, precision, None)
+        options = LoadOptions("ordered", precision=precision)
         graph, _ = load_graph(path, options, [device])
         types = {input_name: value.type for input_name, value in graph.inputs.items()}
         arrays = files.seeded_inputs(types, shapes, seed=0)
