@@ -2,7 +2,7 @@
 
 A claim is granted on all its devices at once, so nobody holds one device's bytes while waiting for
 another's. Only a request with deferred nodes claims twice. Under a limit those run one at a time,
-and so never wait for each other.
+and so never wait for each other. The body of an If or a Loop claims as a part of its request.
 
 Claims are served by rank. One that has only running requests in its way holds back those behind
 it. One that is *stuck* behind weights and handles does not, since the requests behind it may be
@@ -53,6 +53,15 @@ class Account:
     buffers: dict[int, Buffer] = field(default_factory=dict)
     held: dict[Memory, int] = field(default_factory=lambda: defaultdict(int))
     pooled: list[Need] = field(default_factory=list)
+    outer: Account | None = None  # the account of what runs this body
+
+    @property
+    def request(self) -> Account:
+        return self.outer.request if self.outer else self
+
+    def holding(self, memory: Memory) -> int:
+        """The bytes that will not come back while it waits."""
+        return self.held[memory] + (self.outer.holding(memory) if self.outer else 0)
 
 
 @dataclass(eq=False)
@@ -191,7 +200,7 @@ class Budget:
         """Queues a claim. When the block ends with it granted, allocates what the pools lacked."""
         claim = _Claim(account, needs, _totals(needs), wake)
         for memory, nbytes in claim.totals.items():
-            needed, weights = nbytes + account.held[memory], account.weights.get(memory, 0)
+            needed, weights = nbytes + account.holding(memory), account.weights.get(memory, 0)
             if self.limit and needed + weights > self.limit:
                 beside = f" beside {weights} bytes of weights" if weights else ""
                 raise OutOfMemoryError(
@@ -218,7 +227,7 @@ class Budget:
 
     def _admit(self) -> None:
         # A request's second claim goes before all others, since they may be waiting for it to end.
-        for claim in sorted(self._waiting, key=lambda claim: claim.account is not self._growing):
+        for claim in sorted(self._waiting, key=lambda c: c.account.request is not self._growing):
             if self._try_grant(claim):
                 self._waiting.serve(claim)
                 claim.wake()
@@ -226,14 +235,15 @@ class Budget:
                 return
 
     def _awaits_turn(self, claim: _Claim) -> bool:
-        return claim.account.claims_again and self._growing not in (None, claim.account)
+        request = claim.account.request
+        return request.claims_again and self._growing not in (None, request)
 
     def _try_grant(self, claim: _Claim) -> bool:
         account, ledgers = claim.account, self._ledgers
         if self._awaits_turn(claim) or any(n > ledgers[m].room for m, n in claim.totals.items()):
             return False
         if self.limit and account.claims_again:
-            self._growing = account
+            self._growing = account.request
         self._grant(account, claim.needs)
         for memory in claim.totals:
             ledgers[memory].trim()
@@ -253,7 +263,7 @@ class Budget:
         account.pooled.append(need)
         slack = math.inf
         if self.limit:  # where slack keeps others waiting, or counts against the next claim
-            slack = 0 if account is self._growing else min(ledger.room, need.nbytes)
+            slack = 0 if account.request is self._growing else min(ledger.room, need.nbytes)
         if buffer := ledger.reuse(need.nbytes, slack):
             account.buffers[need.key] = buffer
             account.held[need.memory] += buffer.nbytes - need.nbytes
@@ -263,7 +273,7 @@ class Budget:
         """A device on which the claim would not fit even if all other requests ended."""
         for memory, nbytes in claim.totals.items():
             ledger = self._ledgers[memory]
-            if nbytes + claim.account.held[memory] + ledger.lasting > ledger.limit:
+            if nbytes + claim.account.holding(memory) + ledger.lasting > ledger.limit:
                 return memory
         return None
 
@@ -276,7 +286,7 @@ class Budget:
         return memory is not None
 
     def _shortage(self, claim: _Claim, memory: Memory, running: int) -> OutOfMemoryError:
-        needed = claim.totals[memory] + claim.account.held[memory]
+        needed = claim.totals[memory] + claim.account.holding(memory)
         others = f", and running requests {running}" if running else ""
         return OutOfMemoryError(
             f"{memory.name}: {claim.account.subject} needs {needed} bytes, but memory_limit is "

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from flowengine.ops.errors import InputError
-from flowengine.ops.types import Array, DType, TensorType, format_shape
+from flowengine.ops.types import Array, DType, TensorType, format_shape, is_small_type
 
 WhenFull: TypeAlias = Literal["wait", "drop_oldest"]
 
@@ -89,7 +89,7 @@ def as_array(name: str, value: Any, dtype: DType) -> Array:
         raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from None
     if array.dtype == dtype or array.dtype.newbyteorder("=") == dtype:
         return array
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and not is_small_type(array.dtype):
         found = f"{type(value).__name__} ({array.dtype})"
         raise InputError(f"input {name!r} must be an array of {dtype}, got {found}")
     raise InputError(

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import cast
 
 from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
@@ -13,6 +14,7 @@ from flowengine.devices.errors import DeviceError
 from flowengine.importers import Source, read_graph
 from flowengine.inputs import as_names
 from flowengine.layers.graph import Graph as SourceGraph
+from flowengine.ops.control import Body, ControlOp, bodies_of
 from flowengine.ops.errors import InputError, UnsupportedError
 from flowengine.ops.graph import Graph, Value
 from flowengine.ops.types import TensorType
@@ -46,11 +48,8 @@ def load_graph(
     model = read_graph(source, signature=options.signature)
     pins = _match_pins(model, options.pins or {}, [device.name for device in devices])
     outputs = _chosen_outputs(model, options.outputs)
-    graph = _prepared(model, outputs, pins)
-    if model is not source:
-        model.dismantle()
     types = {name: value.type for name, value in outputs.items()}
-    graph = run_passes(graph, options.optimize)
+    graph = _optimised(model, outputs, pins, options, is_ours=model is not source)
     if options.returns_everything:
         folded = {name: value for name, value in graph.outputs.items() if not value.producer}
         graph.outputs = folded | {
@@ -60,7 +59,7 @@ def load_graph(
         }
         types = {name: value.type for name, value in graph.outputs.items()}
     if options.precision == "fp16":
-        store_halves(graph)
+        _store_halves(graph)
     return graph, types
 
 
@@ -103,7 +102,37 @@ def _match_pins(
     return {node: device for node, (_, device) in matched.items()}
 
 
-def _prepared(source: SourceGraph, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
+def _optimised(
+    source: Body,
+    outputs: Mapping[str, Value],
+    pins: Mapping[str, str],
+    options: LoadOptions,
+    is_ours: bool,
+    usual_pin: str | None = None,
+) -> Graph:
+    """The same is done to the bodies in it. A pin on their node is their `usual_pin`."""
+    graph = _prepared(source, outputs, pins, usual_pin)
+    if is_ours:
+        source.dismantle()
+    graph = run_passes(graph, options.optimize)
+    for workload in graph.workloads:
+        if isinstance(op := workload.op, ControlOp):
+            bodies = (
+                _optimised(b, b.outputs, pins, options, is_ours, workload.pin) for b in op.bodies
+            )
+            workload.op = replace(op, bodies=tuple(bodies))
+    return graph
+
+
+def _store_halves(graph: Graph) -> None:
+    store_halves(graph)
+    for body in bodies_of(graph):
+        _store_halves(cast(Graph, body))
+
+
+def _prepared(
+    source: Body, outputs: Mapping[str, Value], pins: Mapping[str, str], usual_pin: str | None
+) -> Graph:
     """A copy of the graph with these outputs and pins. The caller's graph stays as it is."""
     graph = Graph()
     copies: dict[Value, Value] = {}
@@ -116,7 +145,8 @@ def _prepared(source: SourceGraph, outputs: Mapping[str, Value], pins: Mapping[s
     graph.inputs.update({name: copy_of(value) for name, value in source.inputs.items()})
     for workload in source.workloads:
         inputs = tuple(map(copy_of, workload.inputs))
-        twin = graph.copy(replace(workload, inputs=inputs, pin=pins.get(workload.sources[0])))
+        pin = pins.get(workload.sources[0], usual_pin)
+        twin = graph.copy(replace(workload, inputs=inputs, pin=pin))
         copies.update(zip(workload.outputs, twin.outputs, strict=True))
     for name, value in outputs.items():
         graph.output(name, copy_of(value))

@@ -31,7 +31,7 @@ from flowengine.schedulers.bridge import Bridge
 from flowengine.schedulers.entrance import Entrance
 from flowengine.schedulers.library import Library
 from flowengine.schedulers.placement import Options
-from flowengine.schedulers.preparation import Preparation, Surroundings
+from flowengine.schedulers.preparation import InBackground, Preparation, Surroundings
 from flowengine.schedulers.router import Router
 from flowengine.schedulers.trace import MAX_SPANS, Trace, Tracer
 
@@ -127,21 +127,36 @@ class Runtime:
         cancellation, background = Cancellation(), Cancellation()
         with self.working(cancellation), ExitStack() as on_failure:
             graph, types = load_graph(source, options, self.devices)
-            choices = Options(graph, self.devices if options.fallback else self._named, self._named)
-            host = next(device for device in self.devices if not device.memory.isolation)
-            library = Library(graph, host, self.budget, self.tracer)
-            lease = Lease(library.free)
+            libraries: list[Library] = []
+            lease = Lease(partial(_free, libraries))
             lease.hold(background)  # which stands for the model
             on_failure.callback(lease.let_go, background)
             spawn = partial(self._in_background, lease, background)
-            around = self.surroundings
-            preparation = Preparation(
-                options.placement, choices, library, around, spawn, cancellation
-            )
+            choices = Options(graph, self.devices if options.fallback else self._named, self._named)
+            router = self._router(choices, options.placement, libraries, spawn, cancellation)
             cancellation.check()
             on_failure.pop_all()
         return_free_memory()
-        return Loaded(Router(preparation, around), types, lease, background)
+        return Loaded(router, types, lease, background)
+
+    def _router(
+        self,
+        choices: Options,
+        policy: str,
+        libraries: list[Library],
+        spawn: InBackground,
+        cancellation: Cancellation,
+    ) -> Router:
+        """The body of each If and Loop is placed and compiled as a model of its own."""
+        host = next(device for device in self.devices if not device.memory.isolation)
+        libraries.append(library := Library(choices.graph, host, self.budget, self.tracer))
+        bodies = {
+            body: self._router(inner, policy, libraries, spawn, cancellation)
+            for body, inner in choices.bodies.items()
+        }
+        around = self.surroundings
+        preparation = Preparation(policy, choices, library, around, spawn, cancellation)
+        return Router(preparation, around, bodies)
 
     def trace(self, per_workload: bool, max_spans: int) -> AbstractContextManager[Trace]:
         return self.tracer.trace(per_workload, as_count("max_spans", max_spans) or MAX_SPANS)
@@ -224,6 +239,11 @@ def _wanted_devices(options: EngineOptions) -> list[str | SimulatedDevice]:
     if len(set(names)) < len(names):
         raise InputError(f"each device needs a name of its own, got {names}")
     return wanted
+
+
+def _free(libraries: Iterable[Library]) -> None:
+    for library in libraries:
+        library.free()
 
 
 def _closed_error() -> ClosedError:

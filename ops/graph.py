@@ -92,19 +92,19 @@ class Workload:
     def check(self, sizes: Sizes) -> None:
         """Applies the op's type rule to real extents: named ones leave some questions open."""
         if self.op.size_names or not all(value.type.is_static for value in self.inputs):
-            with self._blaming_inputs():
+            with self.blaming_inputs():
                 types = [v.type.with_dims(v.type.shape_at(sizes)) for v in self.inputs]
                 _infer(self.op.bind(sizes), types)
 
     def evaluate(self, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
-        with self._blaming_inputs(), np.errstate(all="ignore"):
+        with self.blaming_inputs(), np.errstate(all="ignore"):
             return self.op.bind(sizes).evaluate(inputs)
 
     def input_error(self, problem: object) -> InputError:
         return InputError(f"the inputs do not fit node {self.name!r}: {problem}")
 
     @contextmanager
-    def _blaming_inputs(self) -> Iterator[None]:
+    def blaming_inputs(self) -> Iterator[None]:
         try:
             yield
         except FlowError as error:
@@ -128,6 +128,8 @@ class BaseGraph(ABC, Generic[V]):
 
     `V` is the class of its values.
     """
+
+    label = ""  # sets the names of a body's sizes apart from those of the graphs around it
 
     def __init__(self) -> None:
         self.inputs: dict[str, V] = {}
@@ -203,7 +205,12 @@ class BaseGraph(ABC, Generic[V]):
     def new_sizes(self, owner: str, count: int) -> tuple[str, ...]:
         """Names for the sizes that a deferred op is about to define."""
         first = len(self._definers)
-        return tuple(f"{owner}:{number}" for number in range(first, first + count))
+        return tuple(f"{self.label}{owner}:{number}" for number in range(first, first + count))
+
+    @property
+    def defined_sizes(self) -> set[str]:
+        """The names to which its deferred ops give values."""
+        return set(self._definers)
 
     def dismantle(self) -> None:
         """Empties a graph that nobody needs, so that its weights do not wait for the collector."""

@@ -15,6 +15,7 @@ class HostFunction(Op):
     function: Callable[[Sequence[Array]], Sequence[Array]]
     outputs: tuple[TensorType, ...]
     is_pure: bool = True
+    library: str | None = None  # that does the work, if it is not flowengine
 
     @property
     def name(self) -> str:

@@ -20,12 +20,14 @@ from flowengine.ops.types import (
 from flowengine.ops.window import Padding, pad_array, require_padding
 
 T = TypeVar("T")
-Cut: TypeAlias = tuple[Dim, int, Dim]  # start, step and count
+Cut: TypeAlias = tuple[Dim, Dim, Dim]  # start, step and count
 
 FAR = 2**31 - 1  # as a slice's bound, this or more means "to the end", as exporters write it
 
 
-def cut_of(extent: Dim, first: Dim, last: Dim, step: int, lowest_start: int = 0) -> Cut:
+def cut_of(
+    extent: Dim, first: Dim, last: Dim, step: int, lowest_start: int = 0
+) -> tuple[Dim, int, Dim]:
     """What `first:last:step` selects. Backwards, a start is clamped to `lowest_start`."""
     require(step != 0, "a step must not be 0")
     if step > 0:
@@ -113,7 +115,7 @@ class Slice(Op):
     """Along each axis, `counts` elements from `starts`, `steps` apart. All must be in range."""
 
     starts: Dims
-    steps: tuple[int, ...]
+    steps: Dims
     counts: Dims
 
     @staticmethod
@@ -140,7 +142,9 @@ class Slice(Op):
             zip(_numbers(self.starts), _numbers(self.counts), strict=True)
         ):
             whole = (slice(None),) * axis
-            x = x[(*whole, slice(start, None, self.steps[axis]))][(*whole, slice(count))]
+            x = x[(*whole, slice(start, None, evaluate(self.steps[axis], {})))][
+                (*whole, slice(count))
+            ]
         return [x]
 
     def permuted(self, order: Sequence[int]) -> Op:

@@ -1,7 +1,8 @@
 """Partial evaluation: what can be known about a value before any input arrives.
 
 Constants are known outright. Shape arithmetic is known in terms of named sizes, and is held as
-NumPy arrays of objects, which the movement ops' own definitions can already rearrange.
+NumPy arrays of objects, which the movement ops' own definitions can already rearrange. In such an
+array None is an element that depends on data: a shape often has just one or two of those.
 """
 
 import operator
@@ -43,7 +44,11 @@ class _ShapeArithmetic:
             "floor_div": lambda a, b: a // b if b and self._is_natural(b) else None,
             "min": sizes.minimum,
             "max": sizes.maximum,
+            "fmod": self._remainder,
+            "abs": lambda a: sizes.maximum(a, -a),
             "equal": self._equal,
+            "less": self._less,
+            "less_equal": lambda a, b: self._less(a, b + 1),
             "where": lambda condition, a, b: a if condition else b,
             "cast": lambda a: a,
         }
@@ -51,7 +56,7 @@ class _ShapeArithmetic:
     def _is_natural(self, dim: Dim) -> bool:
         return dim in self.extents or never_negative(dim)
 
-    def _divide(self, a: Dim, b: Dim) -> "Dim | None":
+    def _divide(self, a: Dim, b: Dim) -> Dim | None:
         """Towards zero."""
         if not b or not self._is_natural(b):
             return None
@@ -59,12 +64,21 @@ class _ShapeArithmetic:
             a // b if self._is_natural(a) else sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
         )
 
+    def _remainder(self, a: Dim, b: Dim) -> Dim | None:
+        quotient = self._divide(a, b)
+        return None if quotient is None else a - quotient * b
+
+    def _less(self, a: Dim, b: Dim) -> bool | None:
+        if self._is_at_most(a + 1, b):
+            return True
+        return False if self._is_at_most(b, a) else None
+
+    def _is_at_most(self, a: Dim, b: Dim) -> bool:
+        return never_negative(b - a) or (self._is_natural(b) and never_negative(-a))
+
     def _equal(self, a: Dim, b: Dim) -> bool | None:
-        for low, high in ((a, b), (b, a)):
-            if never_negative(high - low - 1) or (
-                self._is_natural(high) and never_negative(-low - 1)
-            ):
-                return False
+        if self._less(a, b) or self._less(b, a):
+            return False
         return True if a == b else None
 
 
@@ -77,6 +91,15 @@ class PartialEvaluator:
 
     def known(self, value: Value) -> Array | None:
         """The value's contents, with dtype object if they involve named sizes, or else None."""
+        array = self.partly_known(value)
+        return None if array is None or _has_gaps(array) else array
+
+    def assume(self, value: Value, elements: Sequence[Dim]) -> None:
+        """Records that a deferred node has given names to the value's elements."""
+        self._known[value] = np.array(elements, object).reshape(value.type.shape_at({}))
+
+    def partly_known(self, value: Value) -> Array | None:
+        """The same, but some elements may be None."""
         pending = [value]
         while pending:
             current = pending.pop()
@@ -100,6 +123,8 @@ def _evaluate(
     workload: Workload, known: Sequence[Array | None], arithmetic: _ShapeArithmetic
 ) -> list[Array] | None:
     op = workload.op
+    if any(array is not None for array in known) and isinstance(op, Concat | Elementwise):
+        known = [_gaps(v) if a is None else a for v, a in zip(workload.inputs, known, strict=True)]
     inputs = [array for array in known if array is not None]
     if len(inputs) < len(known) or isinstance(op, DeferredOp):
         return None
@@ -132,16 +157,16 @@ def _evaluate_symbolic(
         # Floats that are whole numbers, as in `int(float(width) * 2)`, behave like integers here.
         exact = (
             output.dtype in (INT32, INT64)
-            or name == "equal"
+            or name in ("equal", "less", "less_equal")
             or (output.dtype == FLOAT32 and name in ("cast", "add", "sub", "mul"))
         )
         if name not in arithmetic.functions or not exact:
             return None
         function = partial(_on_whole_numbers, arithmetic.functions[name])
         result = np.asarray(np.frompyfunc(function, len(inputs), 1)(*inputs), object)
-        if any(element is None for element in result.flat):
-            return None
     elif isinstance(op, Reduce) and op.kind in ("sum", "product") and output.dtype.kind == "i":
+        if _has_gaps(inputs[0]):
+            return None
         combine = np.sum if op.kind == "sum" else np.prod
         result = np.asarray(combine(inputs[0], op.axes, keepdims=True), object)
     elif isinstance(op, Broadcast | Concat | Reshape | Slice | Transpose) or (
@@ -154,11 +179,23 @@ def _evaluate_symbolic(
 
 
 def _on_whole_numbers(function: Callable[..., Any], *operands: Any) -> Any:
-    if any(isinstance(x, float) and not x.is_integer() for x in operands):
+    if any(x is None or (isinstance(x, float) and not x.is_integer()) for x in operands):
         return None
     return function(*(int(x) if isinstance(x, float) else x for x in operands))
 
 
+def _gaps(value: Value) -> Array | None:
+    """A few integers of which nothing is known."""
+    size = value.type.size
+    is_small = isinstance(size, int) and size <= _MAX_SYMBOLIC_ELEMENTS and value.type.is_static
+    return np.full(value.type.shape_at({}), None) if is_small and value.dtype.kind == "i" else None
+
+
+def _has_gaps(array: Array) -> bool:
+    return array.dtype == object and any(element is None for element in array.flat)
+
+
 def _settled(array: Array, value: Value) -> Array:
-    """An ordinary array again, once no named size is left in it."""
-    return array if any(isinstance(e, Size) for e in array.flat) else array.astype(value.dtype)
+    """An ordinary array again, once no named size and no gap is left in it."""
+    is_open = any(element is None or isinstance(element, Size) for element in array.flat)
+    return array if is_open else array.astype(value.dtype)

@@ -8,7 +8,13 @@ import numpy as np
 
 from flowengine.ops.types import BOOL, Array, DType, require
 
-_FLOAT, _NUMBER, _ANY = "f", "fiu", "fiub"
+_FLOAT, _INTEGER, _BITS, _NUMBER, _ANY = "f", "iu", "iub", "fiu", "fiub"
+
+# Functions of one float for which kernels call the device's own maths library, by this name.
+LIBRARY_FUNCTIONS = (
+    *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("log1p", "expm1", "rint"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,18 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
 
 
+def _gelu(x: Array) -> Array:
+    tails = np.frompyfunc(math.erfc, 1, 1)(np.asarray(x, np.float64) * -math.sqrt(0.5))
+    return np.where(x == -np.inf, 0, x * 0.5 * np.asarray(tails, np.float64))
+
+
 FUNCTIONS = {
     "add": Function(np.add, 2, _NUMBER),
     "sub": Function(np.subtract, 2, _NUMBER),
     "mul": Function(np.multiply, 2, _NUMBER),
     "div": Function(_divide, 2, _NUMBER),
     "floor_div": Function(_floor_divide, 2, _NUMBER),
+    "fmod": Function(np.fmod, 2, _NUMBER),
     "min": Function(np.minimum, 2, _NUMBER),
     "max": Function(np.maximum, 2, _NUMBER),
     "neg": Function(np.negative, 1, _NUMBER),
@@ -55,16 +67,19 @@ FUNCTIONS = {
     "tanh": Function(np.tanh, 1, _FLOAT),
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), 1, _FLOAT),
     "erf": Function(_erf, 1, _FLOAT),
-    "gelu": Function(lambda x: x * 0.5 * (1 + _erf(x * math.sqrt(0.5))), 1, _FLOAT),
+    "gelu": Function(_gelu, 1, _FLOAT),
     "equal": Function(np.equal, 2, _ANY, compares=True),
     "less": Function(np.less, 2, _NUMBER, compares=True),
     "less_equal": Function(np.less_equal, 2, _NUMBER, compares=True),
-    "and": Function(np.logical_and, 2, "b"),
-    "or": Function(np.logical_or, 2, "b"),
+    "and": Function(np.bitwise_and, 2, _BITS),
+    "or": Function(np.bitwise_or, 2, _BITS),
+    "xor": Function(np.bitwise_xor, 2, _BITS),
+    "shift_left": Function(np.left_shift, 2, _INTEGER),
+    "shift_right": Function(np.right_shift, 2, _INTEGER),
     "not": Function(np.logical_not, 1, "b"),
-    "where": Function(np.where, 3, _ANY),
-    "cast": Function(np.asarray, 1, _ANY),  # every step's result takes the step's dtype
-}
+    "where": Function(np.where, 3, _ANY + "V"),
+    "cast": Function(np.asarray, 1, _ANY + "V"),  # every step's result takes the step's dtype
+} | {name: Function(getattr(np, name), 1, _FLOAT) for name in LIBRARY_FUNCTIONS}
 
 
 def result_dtype(name: str, operands: Sequence[DType]) -> DType:

@@ -1,11 +1,11 @@
-"""Ops that turn sizes into data, and data into sizes."""
+"""Ops that turn sizes into data, and the rule for a reshape's target."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from flowengine.ops.op import DeferredOp, Op
+from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim, Dims, evaluate, product
 from flowengine.ops.types import INT32, INT64, Array, TensorType, format_shape, may_equal, require
 
@@ -34,26 +34,6 @@ class Iota(Op):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         return [np.arange(evaluate(self.count, {}), dtype=INT32)]
-
-
-@dataclass(frozen=True)
-class ResolveShape(DeferredOp):
-    """Reads a Reshape's target from data, and names the extents that it gives to `source`."""
-
-    source: Dims
-    zero_copies: bool
-
-    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
-        expected = TensorType(INT64, (len(self.defines),))
-        fits = inputs[0].dtype.kind == "i" and inputs[0].dims == expected.dims
-        require(fits, f"a shape must be a vector of integers, got {inputs[0]}")
-        return [expected]
-
-    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        return Shape(resolve_shape(self.source, inputs[0].tolist(), self.zero_copies)).evaluate([])
-
-    def sizes_from(self, outputs: Sequence[Array]) -> dict[str, int]:
-        return dict(zip(self.defines, outputs[0].tolist(), strict=True))
 
 
 def resolve_shape(source: Dims, target: Sequence[Dim], zero_copies: bool) -> Dims:

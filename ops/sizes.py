@@ -15,8 +15,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-Dim: TypeAlias = "int | Size"
-Dims: TypeAlias = "tuple[Dim, ...]"
 Sizes: TypeAlias = Mapping[str, int]
 _Factors: TypeAlias = "tuple[str | _Call, ...]"
 T = TypeVar("T")
@@ -86,6 +84,10 @@ class Size:
             shown = factors if coefficient == 1 and factors else (coefficient, *factors)
             parts.append("*".join(map(str, shown)))
         return " + ".join(parts).replace("+ -", "- ")
+
+
+Dim: TypeAlias = int | Size
+Dims: TypeAlias = tuple[Dim, ...]
 
 
 def evaluate(dim: Dim, sizes: Sizes) -> int:

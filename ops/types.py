@@ -23,6 +23,7 @@ INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
 
 # Kernels compute in the first group. The second they only load, store and convert.
 COMPUTE_DTYPES = (FLOAT32, INT32, INT64, BOOL)
@@ -32,6 +33,14 @@ NARROW_DTYPES = tuple(map(np.dtype, ("float16", "int16", "int8", "uint8")))
 def compute_dtype(dtype: DType) -> DType:
     """The dtype to which a narrow one is widened for arithmetic."""
     return dtype if dtype not in NARROW_DTYPES else FLOAT32 if dtype.kind == "f" else INT32
+
+
+def is_small_type(dtype: DType) -> bool:
+    """Whether it is bfloat16, or has 8 bits or fewer, and comes from ml_dtypes.
+
+    Ops only move and convert those. NumPy's kind says nothing about them.
+    """
+    return dtype.type.__module__ == "ml_dtypes"
 
 
 def is_byte(dtype: DType) -> bool:
@@ -59,7 +68,8 @@ class TensorType:
             element = np.dtype(dtype).newbyteorder("=")
         except TypeError:
             raise ModelError(f"{dtype!r} is not a dtype") from None
-        require(element.kind in "biufc", f"a tensor must hold numbers, got {element}")
+        is_number = element.kind in "biufc" or is_small_type(element)
+        require(is_number, f"a tensor must hold numbers, got {element}")
         return TensorType(element, tuple(map(_dim, shape))).with_quant(quant)
 
     @cached_property

@@ -20,6 +20,7 @@ from flowengine.schedulers.boundary import Provisions
 from flowengine.schedulers.offload import in_thread
 from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.request import Outputs, Request
+from flowengine.schedulers.serial import next_plan
 from flowengine.schedulers.task import Task
 
 T = TypeVar("T")
@@ -38,15 +39,35 @@ async def run_concurrently(request: Request, plan: Plan) -> Outputs:
         trio.CancelScope() as stopping,
         cancellation.listening(stop),
     ):
-        while True:
-            await _run_stage(request, plan, await request.async_provide(plan))
-            if not plan.stage.deferred:
-                return request.outputs(plan)
-            plan = await off_the_loop(request, partial(request.next_plan, plan))
+        return await _run_stages(request, plan)
     if timeout.cancelled_caught:
         raise cancellation.timeout_error()
     cancellation.check()
     raise AssertionError("the request stopped without a reason")
+
+
+async def _run_stages(request: Request, plan: Plan) -> Outputs:
+    while True:
+        await _run_stage(request, plan, await request.async_provide(plan))
+        if not plan.stage.deferred:
+            return request.outputs(plan)
+        if request.router.has_simulation:
+            plan = await _next_plan(request, plan)
+        else:  # one hand-off serves all the rounds of a loop
+            plan = await off_the_loop(request, partial(next_plan, request, plan))
+
+
+async def _next_plan(request: Request, plan: Plan) -> Plan:
+    deciding, outputs = request.deciding(plan), cast(Outputs, None)
+    while True:
+        try:
+            inner = deciding.send(outputs)
+        except StopIteration as end:
+            return cast(Plan, end.value)
+        try:
+            outputs = await _run_stages(inner, await off_the_loop(inner, inner.first_plan))
+        finally:
+            inner.settle()
 
 
 async def off_the_loop(request: Request, function: Callable[[], T]) -> T:

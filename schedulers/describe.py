@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import networkx as nx
 
 from flowengine.devices.device import Device
+from flowengine.ops.control import ControlOp
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in
 from flowengine.schedulers.arena import Layout
+from flowengine.schedulers.placement import Options, borrowing
 from flowengine.schedulers.schedule import Schedule
 from flowengine.schedulers.stages import Segment, Stage, Transfer
 from flowengine.schedulers.timetable import Timetable
 
 _NO_ARENA = Layout({}, {}, {})
+_READS_DATA = "it reads a shape from data"
 
 
 def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
@@ -57,11 +60,7 @@ class Description:
             "workloads": [self._workload(workload) for workload in schedule.placement.choices],
             "segments": [self._segment(segment) for segment in schedule.segments],
             "transfers": [self._transfer(s) for s in self._dag if isinstance(s, Transfer)],
-            "deferred": [
-                {"name": workload.name, "op": workload.op.name, "after": _producers(workload)}
-                for stage in schedule.stages
-                for workload in stage.deferred
-            ],
+            "deferred": [self._deferred(w) for stage in schedule.stages for w in stage.deferred],
             "memory": {
                 device.name: self._memory(device) for device in (*schedule.devices, *holding)
             },
@@ -109,6 +108,13 @@ class Description:
             "operations": 0 if workload.is_view else self._known(workload.op.cost(*types)),
             "seconds": self._seconds(workload),
             "is_measured": self._is_measured(workload),
+        }
+
+    def _deferred(self, workload: Workload) -> dict[str, Any]:
+        return {
+            **_choice(workload, self._problem.options),
+            "after": _producers(workload),
+            "inner": list(_inner(workload, self._problem.options)),
         }
 
     def _segment(self, segment: Segment) -> dict[str, Any]:
@@ -164,6 +170,31 @@ class Description:
                 place = {"device": device.name, "offset": start, "bytes": end - start}
                 found.append({"workload": owner, **place, "first": first, "last": last})
         return found
+
+
+def _choice(workload: Workload, options: Options) -> dict[str, Any]:
+    """What is settled about a deferred node or a body's workload before a request gets there."""
+    if workload in options.devices:
+        devices, is_fallback = options.devices[workload], options.is_fallback(workload)
+        reason = options.forced(workload) or "placed with its body"
+    else:
+        devices, is_fallback = [], bool(borrowing(workload))
+        usual = "it runs graphs of its own" if isinstance(workload.op, ControlOp) else _READS_DATA
+        reason = borrowing(workload) or usual
+    return {
+        "name": workload.name,
+        "op": workload.op.name,
+        "devices": [device.name for device in devices] or ["host"],
+        "reason": reason,
+        "is_fallback": is_fallback,
+    }
+
+
+def _inner(workload: Workload, options: Options) -> Iterator[dict[str, Any]]:
+    for body in workload.op.bodies if isinstance(workload.op, ControlOp) else ():
+        for each in body.workloads:
+            yield _choice(each, options.bodies[body])
+            yield from _inner(each, options.bodies[body])
 
 
 def _producers(workload: Workload) -> list[str]:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import networkx as nx
 
 from flowengine.devices.device import Device
+from flowengine.ops.control import Body, bodies_of
+from flowengine.ops.deferred import Search
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.graph import Graph, Workload
+from flowengine.ops.host import HostFunction
 from flowengine.ops.op import DeferredOp
 
 
@@ -32,16 +35,27 @@ class Placement:
         return {w: choice.device for w, choice in self.choices.items() if not w.is_view}
 
 
+def borrowing(workload: Workload) -> str | None:
+    """Says so, if the work is left to another library."""
+    if isinstance(op := workload.op, HostFunction | Search) and op.library:
+        return f"only {op.library} computes {op.name}"
+    return None
+
+
 class Options:
     """The devices that may run each workload: its pin, or the named ones, or else the fallback."""
 
-    def __init__(self, graph: Graph, allowed: Sequence[Device], named: Collection[Device]) -> None:
-        self.graph, self._allowed = graph, allowed
+    def __init__(self, graph: Body, allowed: Sequence[Device], named: Collection[Device]) -> None:
+        self.graph, self._allowed = cast(Graph, graph), allowed
+        self.bodies = {body: Options(body, allowed, named) for body in bodies_of(graph)}
         self.devices: dict[Workload, list[Device]] = {}
         self._refusals: dict[Workload, dict[Device, str]] = {}
         problems = []
         for workload in graph.workloads:
             if isinstance(workload.op, DeferredOp):
+                may_borrow = any(device.name == "reference" for device in allowed)
+                if (reason := borrowing(workload)) and not may_borrow:
+                    problems.append(f"  {workload.name!r}: {reason}")
                 continue
             asked = [device for device in allowed if workload.pin in (None, device.name)]
             refusals = {d: f"{d.name} has {why}" for d in asked if (why := d.refusal(workload))}
@@ -98,7 +112,7 @@ class Options:
         for workload in order:
             if workload in assigned:
                 device = assigned[workload]
-                choices[workload] = Choice(device, self._forced(workload) or reason(workload))
+                choices[workload] = Choice(device, self.forced(workload) or reason(workload))
             elif workload.is_view:
                 viewed = workload.inputs[0].storage
                 beside = assigned.get(viewed.producer) if viewed.producer else readers.get(viewed)
@@ -106,7 +120,10 @@ class Options:
                 choices[workload] = Choice(self.nearest(workload, beside), why)
         return Placement(policy, order, choices, starts is not None)
 
-    def _forced(self, workload: Workload) -> str | None:
+    def forced(self, workload: Workload) -> str | None:
+        """Why it has no choice of device, if it has none."""
+        if reason := borrowing(workload):
+            return reason
         if workload.pin:
             return "pinned"
         return "; ".join(self._refusals[workload].values()) if self.is_fallback(workload) else None

@@ -1,10 +1,14 @@
 """One run of a model: its buffers, and the parts of running it that both executors share."""
 
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from flowengine.devices.budget import Account
 from flowengine.devices.buffers import Buffer, Data
@@ -12,8 +16,11 @@ from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
 from flowengine.devices.ledger import Lease
 from flowengine.devices.turn import Rank, Turn
+from flowengine.ops.control import Body, ControlOp, Runs
+from flowengine.ops.graph import Workload
 from flowengine.ops.op import DeferredOp
-from flowengine.ops.sizes import Sizes
+from flowengine.ops.sizes import Size, Sizes
+from flowengine.ops.types import Array
 from flowengine.schedulers.boundary import Boundary, Provisions
 from flowengine.schedulers.plan import Plan
 from flowengine.schedulers.route import Route
@@ -41,6 +48,7 @@ class Request:
     keep_on_device: bool
     sizes: Sizes
     cancellation: Cancellation
+    outer: Request | None = None  # whose If or Loop this runs a body for
 
     def __post_init__(self) -> None:
         library = self.router.library
@@ -48,6 +56,7 @@ class Request:
         # Among equal priorities the older request goes first, so started work drains.
         self.rank: Rank = -self.priority, self.number
         self.account = Account("the request", self.rank, library.weights)
+        self.account.outer = self.outer.account if self.outer else None
         self._booking: Booking | None = None
         self._busy: dict[Device, float] = defaultdict(float)
         self._has_succeeded = False
@@ -114,17 +123,62 @@ class Request:
         finally:
             self.end(task, turn, start)
 
-    def next_plan(self, plan: Plan) -> Plan:
-        """Runs a finished plan's deferred nodes, and gets the child plan that they decide."""
+    def deciding(self, plan: Plan) -> Generator[Request, Outputs, Plan]:
+        """Runs a finished plan's deferred nodes, and returns the child plan that they decide.
+
+        For each run of a body it yields a request, which the executor must run and answer.
+        """
         sizes, buffers = dict(plan.sizes), self.account.buffers
         for workload in plan.stage.deferred:
-            assert isinstance(workload.op, DeferredOp)
-            inputs = [plan.host_view(value, buffers) for value in workload.inputs]
-            outputs = workload.evaluate(inputs, plan.sizes)
-            sizes |= workload.op.sizes_from(outputs)
+            op = workload.op.bind(plan.sizes)
+            assert isinstance(op, DeferredOp)
+            inputs = [
+                plan.host_view(value, buffers).astype(value.dtype, copy=False)
+                for value in workload.inputs
+            ]
+            if isinstance(op, ControlOp):
+                needed = {name: plan.sizes[name] for name in sorted(workload.op.size_names)}
+                outputs = yield from self._running_bodies(workload, op.runs(inputs), needed)
+            else:
+                outputs = workload.evaluate(inputs, plan.sizes)
+            with workload.blaming_inputs():
+                sizes |= op.sizes_from(outputs)
             for value, array in zip(workload.outputs, outputs, strict=True):
-                buffers[plan.schedule.decided[value]] = Buffer.of(array)
+                buffers[plan.schedule.decided[value]] = Buffer.of(
+                    np.require(array, None, ["C", "A"])
+                )
         return self._route().planner.plan(sizes, plan)
+
+    def _running_bodies(
+        self, workload: Workload, runs: Runs, outer_sizes: Sizes
+    ) -> Generator[Request, Outputs, list[Array]]:
+        answer: Any = None
+        while True:
+            self.cancellation.check()
+            try:
+                with workload.blaming_inputs():
+                    body, arrays = runs.send(answer)
+            except StopIteration as end:
+                return list(end.value)
+            outputs = yield self._for_body(body, arrays, outer_sizes)
+            answer = [outputs[name].data for name in body.outputs]
+
+    def _for_body(self, body: Body, arrays: Sequence[Array], outer_sizes: Sizes) -> Request:
+        sizes = dict(outer_sizes)
+        for value, array in zip(body.inputs.values(), arrays, strict=True):
+            for dim, extent in zip(value.dims, array.shape, strict=True):
+                if isinstance(dim, Size) and not dim.names <= sizes.keys():
+                    sizes[str(dim)] = extent  # of a state whose shape changes from round to round
+        inputs, router = dict(zip(body.inputs, arrays, strict=True)), self.router.bodies[body]
+        return replace(
+            self,
+            router=router,
+            inputs=inputs,
+            into={},
+            keep_on_device=False,
+            sizes=sizes,
+            outer=self,
+        )
 
     def outputs(self, plan: Plan) -> Outputs:
         """They share memory with nothing else: no input, no constant and no other output."""
@@ -148,7 +202,7 @@ class Request:
             self.account.claims_again = bool(plan.stage.deferred)
         provisions = self._boundary.provisions(plan)
         self.account.buffers.update(provisions.given)
-        if self.tracer.is_on:
+        if self.tracer.is_on and not self.outer:
             self._number_tasks(provisions.prerequisites(plan))
         return provisions
 

@@ -1,5 +1,7 @@
 """Chooses, for each request, the route on which it will end first."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
@@ -7,6 +9,7 @@ from typing import NamedTuple
 from flowengine.devices.budget import Need
 from flowengine.devices.buffers import Data, DeviceArray
 from flowengine.devices.device import Device
+from flowengine.ops.control import Body
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.preparation import Preparation, Surroundings
 from flowengine.schedulers.route import Forecast, Route
@@ -22,7 +25,10 @@ class Booking(NamedTuple):
 
 
 class Router:
-    def __init__(self, preparation: Preparation, surroundings: Surroundings) -> None:
+    def __init__(
+        self, preparation: Preparation, surroundings: Surroundings, bodies: Mapping[Body, Router]
+    ) -> None:
+        self.bodies = bodies  # of the graph's own If and Loop nodes
         self.preparation, self.library = preparation, preparation.library
         self.has_simulation = surroundings.has_simulation
         self.is_threadless = surroundings.is_threadless

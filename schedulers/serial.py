@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import cast
 
 from flowengine.schedulers.boundary import Provisions
 from flowengine.schedulers.offload import in_thread
@@ -16,7 +17,7 @@ def run_serially(request: Request, plan: Plan) -> Outputs:
         perform(request, _in_order(plan, request.provide(plan)))
         if not plan.stage.deferred:
             return request.outputs(plan)
-        plan = request.next_plan(plan)
+        plan = next_plan(request, plan)
 
 
 async def await_serially(request: Request, plan: Plan) -> Outputs:
@@ -29,7 +30,21 @@ async def await_serially(request: Request, plan: Plan) -> Outputs:
         await in_thread(partial(perform, request, tasks), request.cancellation)
         if not plan.stage.deferred:
             return request.outputs(plan)
-        plan = await in_thread(partial(request.next_plan, plan), request.cancellation)
+        plan = await in_thread(partial(next_plan, request, plan), request.cancellation)
+
+
+def next_plan(request: Request, plan: Plan) -> Plan:
+    """Runs the stage's deferred nodes, and any bodies that they have, on the calling thread."""
+    deciding, outputs = request.deciding(plan), cast(Outputs, None)
+    while True:
+        try:
+            inner = deciding.send(outputs)
+        except StopIteration as end:
+            return cast(Plan, end.value)
+        try:
+            outputs = run_serially(inner, inner.first_plan())
+        finally:
+            inner.settle()
 
 
 def perform(request: Request, tasks: Iterable[Task]) -> None:

@@ -127,7 +127,7 @@ def _start_of_run(op: Slice, x: Value, sizes: Sizes) -> int | None:
     axes = zip(x.type.shape_at(sizes), op.starts, op.steps, op.counts, strict=True)
     for extent, start, step, dim in reversed(list(axes)):
         count = evaluate(dim, sizes)
-        if count > 1 and step * stride != run:
+        if count > 1 and evaluate(step, sizes) * stride != run:
             return None
         first += evaluate(start, sizes) * stride
         stride, run = stride * extent, run * count

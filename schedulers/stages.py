@@ -84,6 +84,8 @@ def cut_into_stages(graph: Graph, placement: Placement) -> list[Stage]:
         earlier = graph.predecessors(workload)
         numbers[workload] = max((numbers[w] + (w not in placements) for w in earlier), default=0)
         stages[numbers[workload]].workloads.append(workload)
+        if workload not in placements:  # even if nothing reads it, its result has to be returned
+            stages.setdefault(numbers[workload] + 1, Stage())
     ordered = [stages[number] for number in range(len(stages))]
     cutter = _Cutter(placement, graph.outputs.values())
     for stage in ordered:

@@ -65,7 +65,7 @@ class PlanText:
             ("Segments", self._segments()),
             ("Transfers", self._transfers()),
             ("Fallbacks", self._fallbacks() or ["none"]),
-            ("Shapes read from data", table((d["name"], d["op"]) for d in plan["deferred"])),
+            ("Decided by data", table(map(_deferred_row, plan["deferred"]))),
             ("Memory", self._memory()),
             ("Critical path", self._critical_path()),
             ("Workloads" if self._full else "Slowest workloads", self._listing()),
@@ -129,6 +129,10 @@ class PlanText:
         for name, workload in self._workloads.items():
             if workload["is_fallback"]:
                 names[workload["device"], workload["reason"]].append(name)
+        for node in self._plan["deferred"]:
+            for each in (node, *node["inner"]):
+                if each["is_fallback"]:
+                    names[each["devices"][0], each["reason"]].append(each["name"])
         return [
             printable(f"on {device}, since {reason}: {', '.join(each)}")
             for (device, reason), each in names.items()
@@ -195,6 +199,11 @@ class PlanText:
         self._is_cut |= len(names) > 2
         shown = ", ".join(self._name(name, _SHORT_NAME // 3) for name in names[:2])
         return shown + (f" and {len(names) - 2} more" if len(names) > 2 else "")
+
+
+def _deferred_row(node: Data) -> tuple[str, ...]:
+    inner = _count(len(node["inner"]), "workload") + " inside" if node["inner"] else ""
+    return node["name"], node["op"], inner
 
 
 def as_dot(plan: Data) -> str:

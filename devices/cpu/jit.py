@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 
 from flowengine.devices.cache import CodeCache, emitter_version
 from flowengine.devices.kernels.language import Target
+from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import NARROW_DTYPES
 
 # Everything that generated code may call, including what LLVM turns some instructions into. An
@@ -28,6 +29,8 @@ _FROM_C = (
     "ceilf",
     "sinf",
     "cosf",
+    "fmodf",
+    *(f"{name}f" for name in LIBRARY_FUNCTIONS),
 )
 _FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 

@@ -12,6 +12,7 @@ import numpy as np
 from flowengine.devices.buffers import ALIGNMENT
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.language import BYTE, Builder, Pointer, Target, Var
+from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import FLOAT32, INT32, INT64, DType
 
 _NAMED_TYPES = {"float32": "float", "float16": "half", "bool": "i1"}
@@ -25,6 +26,7 @@ _INSTRUCTIONS = {
     "quotient": ("", "udiv"),
     "remainder": ("", "urem"),
     "shift_left": ("", "shl"),
+    "shift_right": ("", "ashr"),
     "and": ("", "and"),
     "or": ("", "or"),
     "xor": ("", "xor"),
@@ -184,6 +186,8 @@ class LlvmPrinter(Builder):
             return first.equals(False)
         if name == "neg" and dtype != FLOAT32:
             return 0 - first
+        if name in (*LIBRARY_FUNCTIONS, "fmod"):
+            return self._for_each_lane(f"{name}f", operands)
         if name in _INTRINSICS:
             function = f"llvm.{_INTRINSICS[name]}.{_suffix(first)}"
             text = self.external(_type(dtype, first.lanes), function, *map(typed, operands))
@@ -191,6 +195,16 @@ class LlvmPrinter(Builder):
             listed = ", ".join([typed(first), *(operand.text for operand in operands[1:])])
             text = f"{_INSTRUCTIONS[name][first.dtype != FLOAT32]} {listed}"
         return self.emit(text, dtype, first.lanes)
+
+    def _for_each_lane(self, function: str, operands: Sequence[Var]) -> Var:
+        lanes = operands[0].lanes
+        staged = [self.array(FLOAT32, lanes) for _ in operands]
+        for array, operand in zip(staged, operands, strict=True):
+            array.store(0, operand)
+        for lane in self.range(lanes):
+            call = self.external("float", function, *(typed(each.load(lane)) for each in staged))
+            staged[0].store(lane, self.emit(call, FLOAT32))
+        return staged[0].load(0, lanes)
 
     def print_select(self, condition: Var, chosen: Var, otherwise: Var) -> Var:
         text = f"select {typed(condition)}, {typed(chosen)}, {typed(otherwise)}"

@@ -6,6 +6,7 @@ is within a few units in the last place of float32.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from flowengine.devices.kernels.language import Builder, Var
 from flowengine.ops.types import BOOL, FLOAT32, INT32, NARROW_DTYPES, Array, DType, compute_dtype
@@ -18,6 +19,12 @@ _ERF_Q = (1.0, 0.501421548, 0.11381939, 0.0149143677, 0.00115738752, 3.82700217e
 _TANH_LIMIT = 9.0
 _TANH_P = (0.999999979, 0.13381025, 0.00349558739, 2.06090715e-05, 1.33546486e-08)
 _TANH_Q = (1.0, 0.467143406, 0.0258769793, 0.000328563367, 7.77655259e-07)
+# The logarithm of the normal distribution's tail beyond x, up to the limit where that underflows.
+_TAIL_LIMIT = 13.2
+_LOG_TAIL = (
+    *(-math.log(2), -0.797888322, -0.318266926, -0.0364950142, 0.00505492495, -0.000209738194),
+    *(-8.95915676e-05, 2.27766623e-05, -2.55354152e-06, 1.44737825e-07, -3.33520999e-09),
+)
 
 _EXP_TAYLOR = tuple(1 / math.factorial(n) for n in range(8))
 _EXP_LOWEST = (
@@ -58,6 +65,13 @@ def exp(x: Var) -> Var:
     return k.select(x < _EXP_LOWEST, 0, _polynomial(r, _EXP_TAYLOR) * 2 * half_power)
 
 
+def gelu(x: Var) -> Var:
+    """By way of the tail, since 1 + erf loses its digits where x is negative."""
+    k = x.k
+    distance = k.minimum(k.apply("abs", x), _TAIL_LIMIT)
+    return k.maximum(x, 0) - distance * exp(_polynomial(distance, _LOG_TAIL))
+
+
 def maximum(a: Var, b: Var) -> Var:
     return _keeping_nan(a.k.maximum(a, b), b)
 
@@ -87,6 +101,21 @@ def _floor_divide(a: Var, b: Var) -> Var:
     return a.k.select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), quotient - 1, quotient)
 
 
+def _remainder(a: Var, b: Var) -> Var:
+    """It has the sign of `a`. For integers it is 0 where `b` is."""
+    if a.dtype == FLOAT32:
+        return a.k.apply("fmod", a, b)
+    return a.k.select(b.equals(0), 0, a - _divide(a, b) * b)
+
+
+def _shift(direction: str, a: Var, count: Var) -> Var:
+    """A count outside the type's bits leaves only what the sign fills in."""
+    k, last = a.k, 8 * a.dtype.itemsize - 1
+    fits = (count >= 0) & (count <= last)
+    shifted = k.apply(direction, a, k.select(fits, count, last))
+    return k.select(fits, shifted, 0) if direction == "shift_left" else shifted
+
+
 def _absolute(x: Var) -> Var:
     return x.k.apply("abs", x) if x.dtype == FLOAT32 else x.k.select(x < 0, -x, x)
 
@@ -106,6 +135,9 @@ def cast(x: Var, dtype: DType) -> Var:
 _COMPOSED: dict[str, Callable[..., Var]] = {
     "div": _divide,
     "floor_div": _floor_divide,
+    "fmod": _remainder,
+    "shift_left": partial(_shift, "shift_left"),
+    "shift_right": partial(_shift, "shift_right"),
     "min": minimum,
     "max": maximum,
     "abs": _absolute,
@@ -113,7 +145,7 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "erf": erf,
     "tanh": lambda x: _saturating(x, _TANH_LIMIT, _TANH_P, _TANH_Q),
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
-    "gelu": lambda x: x * 0.5 * (1 + erf(x * math.sqrt(0.5))),
+    "gelu": gelu,
     "where": lambda condition, a, b: condition.k.select(condition, a, b),
 }
 

@@ -7,7 +7,7 @@ from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
 from flowengine.devices.kernels.movement import Counting, Map, Numbers, Surround, Take
-from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax, team_for
+from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax, Running, team_for
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import Pooling
 from flowengine.ops.dense import Conv, MatMul
@@ -17,6 +17,7 @@ from flowengine.ops.graph import Value, Workload
 from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
 from flowengine.ops.op import Op
+from flowengine.ops.ordering import Cumulative, Ranking, Scatter
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
@@ -40,7 +41,7 @@ def refusal(workload: Workload, target: Target) -> str | None:
     op = workload.op
     if workload.is_view:
         return None
-    if isinstance(op, HostFunction):
+    if isinstance(op, HostFunction | Ranking | Scatter):
         return f"no {op.name} kernel"
     dtypes = [value.dtype for value in workload.inputs + workload.outputs]
     formula = _formula_of(op)
@@ -48,7 +49,9 @@ def refusal(workload: Workload, target: Target) -> str | None:
     held = COMPUTE_DTYPES + target.narrow_dtypes
     stored = [value.type.stored for value in workload.inputs + workload.outputs]
     missing += [d for d in (*stored, *(formula.dtypes if formula else ())) if d not in held]
-    if isinstance(op, EpilogueOp | Reduce | Softmax) and not _computes_in(workload, dtypes[0]):
+    if isinstance(op, Cumulative | EpilogueOp | Reduce | Softmax) and not _computes_in(
+        workload, dtypes[0]
+    ):
         missing.append(dtypes[0])
     return f"no {op.name} kernel for {missing[0]}" if missing else None
 
@@ -68,6 +71,8 @@ def _computes_in(workload: Workload, dtype: DType) -> bool:
         case Pool():
             return dtype in (FLOAT32, INT32) or (dtype.kind != "f" and dtype in NARROW_DTYPES)
         case Reduce(kind) if kind != "mean":
+            return dtype in COMPUTE_DTYPES
+        case Cumulative():
             return dtype in COMPUTE_DTYPES
     return dtype == FLOAT32
 
@@ -129,6 +134,8 @@ def _single_call(workload: Workload, target: Target) -> Call:
             return Call(Pooling(op, x.dims, y.dims, writer), x, y, *inputs[1:])
         case Reduce() as op:
             return Call(_reducing(op, x.dims, target), y, x)
+        case Cumulative(kind):
+            return Call(Running(kind, *x.dims), y, x)
         case Softmax():
             team = team_for(target, x.dims[-1])
             return Call(RowSoftmax(team, product(x.dims[:-1]), x.dims[-1]), y, x)

@@ -139,6 +139,30 @@ class Reducing(_ByTeams):
 
 
 @dataclass(frozen=True)
+class Running(Kernel):
+    """Running totals along the middle axis of (outer, extent, width)."""
+
+    function: str
+    outer: Dim
+    extent: Dim
+    width: Dim
+
+    def items(self, target: Target) -> Dim:
+        return self.outer * ceil_div(self.width, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        extent, width = k.size(self.extent), k.size(self.width)
+        outer, span = split_spans(item, width)
+        output, x = (pointer + outer * extent * width for pointer in pointers)
+        for column, count in k.vectors(width, span):
+            total = k.cell(int(self.function == "mul"), x.dtype, k.lanes)
+            for step in k.range(extent):
+                at = step * width + column
+                total.set(k.apply(self.function, total.get(), x.load(at, k.lanes, count)))
+                output.store(at, total.get(), count)
+
+
+@dataclass(frozen=True)
 class RowSoftmax(_ByTeams):
     """A team takes a row."""
 

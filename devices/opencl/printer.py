@@ -15,6 +15,7 @@ import numpy as np
 
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
@@ -45,7 +46,8 @@ _SPELLINGS = {
     "sin": "sin({})",
     "cos": "cos({})",
     "pow": "pow({}, {})",
-}
+    "fmod": "fmod({}, {})",
+} | {name: name + "({})" for name in LIBRARY_FUNCTIONS}
 
 # On x86, PoCL cannot always inline vload, vstore, convert and their forms for halves, and a call in
 # the inner loop makes GEMM five times slower. Clang's own forms need no call. Everywhere else the

@@ -1,15 +1,18 @@
 """What importers share: reading the operands that decide shapes, and refusing operators."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from flowengine.layers.graph import Graph, Value
+from flowengine.ops.deferred import Decision, checked_sizes
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.partial import PartialEvaluator
-from flowengine.ops.shapes import ResolveShape, resolve_shape
-from flowengine.ops.sizes import Dim, Dims, Size
-from flowengine.ops.types import axis_in, require
+from flowengine.ops.shapes import resolve_shape
+from flowengine.ops.sizes import Dim, Dims, Size, evaluate, names_in
+from flowengine.ops.types import Array, axis_in, require
 
 # Formats give some operands as tensors in one version, and as attributes in another.
 Integers: TypeAlias = Value | Sequence[int]
@@ -29,18 +32,86 @@ class SourceNode:
     evaluator: PartialEvaluator
     name: str
 
+    def is_known(self, operand: Integers | None) -> bool:
+        """Whether it follows from the model's constants and its inputs' shapes."""
+        return not isinstance(operand, Value) or self._known(operand) is not None
+
+    def is_fixed(self, operand: Integers | None) -> bool:
+        """Whether it follows from the model's constants alone."""
+        return not isinstance(operand, Value) or self.array(operand) is not None
+
+    def array(self, value: Value) -> Array | None:
+        known = self._known(value)
+        return None if known is None or known.dtype == object else known
+
     def dims(self, operand: Integers, what: str) -> list[Dim]:
-        """An operand that must follow from the model's constants and its inputs' shapes."""
+        """An operand that must be known."""
         if not isinstance(operand, Value):
             return list(operand)
         require(operand.dtype.kind == "i", f"{what} must be integers, got {operand.dtype}")
-        known = self.evaluator.known(operand)
+        known = self._known(operand)
         if known is None:
             raise UnsupportedError(
                 f"{what} must follow from constants and shapes by integer arithmetic, "
                 "not from input data"
             )
         return list(known.ravel().tolist())
+
+    def extents(self, operand: Integers, what: str) -> list[Dim]:
+        """Numbers that must not be negative. Those that depend on data get new names."""
+        if not isinstance(operand, Value) or self.is_known(operand):
+            return self.dims(operand, what)
+        given = self._elements(operand, what)
+        gaps = [position for position, element in enumerate(given) if element is None]
+        read = self.decide("read_sizes", lambda _, data: data.ravel()[gaps], len(gaps), operand)
+        self.evaluator.assume(operand, _filled(given, read))
+        return _filled(given, read)
+
+    def signed(self, operand: Integers, what: str) -> list[Dim]:
+        """Numbers of any sign. One that depends on data becomes the difference of two names."""
+        if not isinstance(operand, Value) or self.is_known(operand):
+            return self.dims(operand, what)
+        given = self._elements(operand, what)
+        gaps = [position for position, element in enumerate(given) if element is None]
+
+        def parts(_: Dims, data: Array) -> list[int]:
+            return [max(sign * int(n), 0) for n in data.ravel()[gaps] for sign in (1, -1)]
+
+        read = self.decide("read_sizes", parts, 2 * len(gaps), operand)
+        return _filled(given, [a - b for a, b in zip(read[::2], read[1::2], strict=True)])
+
+    def whole_number(self, value: Value) -> Dim | None:
+        """The value's only element, if that is known and has no fraction."""
+        known = self._known(value)
+        number = None if known is None else known.item()
+        if isinstance(number, float):
+            return int(number) if number.is_integer() else None
+        return number
+
+    def length(self, operand: Integers, what: str) -> int:
+        """How many numbers an operand has, where that decides a rank or a count of axes."""
+        if not isinstance(operand, Value):
+            return len(operand)
+        require(operand.dtype.kind in "if", f"{what} must be numbers, got {operand.dtype}")
+        if not operand.type.is_static:
+            raise UnsupportedError(f"the number of {what} must be fixed, got {operand.type}")
+        return evaluate(operand.type.size, {})
+
+    def decide(
+        self,
+        label: str,
+        function: Callable[..., Sequence[Any]],
+        count: int,
+        *operands: Value,
+        dims: Dims = (),
+    ) -> list[Dim]:
+        """The `count` sizes `function(dims, *operands)`: now if possible, and else in each run."""
+        arrays = [self.array(value) for value in operands]
+        if not names_in(dims) and all(array is not None for array in arrays):
+            return list(checked_sizes(function(dims, *arrays)))
+        op = Decision(self.graph.new_sizes(self.name, count), label, function, dims)
+        self.graph.add(op, operands, f"{self.name}/shape", [self.name])
+        return list(map(Size.named, op.defines))
 
     def integers(self, operand: Integers, what: str) -> list[int]:
         dims = self.dims(operand, what)
@@ -56,16 +127,34 @@ class SourceNode:
 
     def number(self, value: Value) -> float | None:
         """The value's only element, if it has just one and that is constant."""
-        known = self.evaluator.known(value) if value.type.size == 1 else None
-        return None if known is None or known.dtype == object else known.item()
+        known = self.array(value) if value.type.size == 1 else None
+        return None if known is None else known.item()
 
     def reshape_target(self, x: Value, shape: Value, zero_copies: bool) -> Dims:
         """The extents that `shape` gives to `x`. Those that depend on data get new names."""
-        if self.evaluator.known(shape) is not None:
+        if self.is_known(shape):
             return resolve_shape(x.dims, self.dims(shape, "sizes"), zero_copies)
-        rank = shape.type.size
-        if not isinstance(rank, int):
-            raise UnsupportedError("a result whose rank varies is not supported")
-        op = ResolveShape(self.graph.new_sizes(self.name, rank), x.dims, zero_copies)
-        self.graph.add(op, [shape], f"{self.name}/shape", [self.name])
-        return tuple(map(Size.named, op.defines))
+        given = [None if n in (0, -1) else n for n in self._elements(shape, "sizes")]
+        gaps = [position for position, element in enumerate(given) if element is None]
+
+        def resolve(source: Dims, target: Array) -> list[int]:
+            resolved = resolve_shape(source, target.ravel().tolist(), zero_copies)
+            return [evaluate(resolved[position], {}) for position in gaps]
+
+        read = self.decide("resolve_shape", resolve, len(gaps), shape, dims=x.dims)
+        return tuple(_filled(given, read))
+
+    def _known(self, value: Value) -> Array | None:
+        if value.type.size == 0 and value.type.is_static:
+            return np.empty(value.type.shape_at({}), value.dtype)
+        return self.evaluator.known(value)
+
+    def _elements(self, value: Value, what: str) -> list[Dim | None]:
+        require(value.dtype.kind == "i", f"{what} must be integers, got {value.dtype}")
+        length, partly = self.length(value, what), self.evaluator.partly_known(value)
+        return [None] * length if partly is None else list(partly.ravel().tolist())
+
+
+def _filled(given: Sequence[Dim | None], gaps: Sequence[Dim]) -> list[Dim]:
+    fillers = iter(gaps)
+    return [next(fillers) if element is None else element for element in given]

@@ -187,7 +187,11 @@ def log_softmax(
 ) -> Value:
     scaled = _scaled(x, beta)
     shifted = scaled - reduction.reduce_max(scaled, axis, keep_dims=True)
-    return stored(shifted - log(reduction.reduce_sum(exp(shifted), axis, keep_dims=True)), x, quant)
+    # The largest term is exactly 1. It is kept apart, so that tiny ones still count beside it.
+    others = trace(lambda t: t.call("exp").where(~t.equals(0), 0), shifted)
+    peaks = trace(lambda t: t.equals(0).cast(t.dtype), shifted)
+    sums = (reduction.reduce_sum(terms, axis, keep_dims=True) for terms in (others, peaks))
+    return stored(shifted - trace(lambda rest, n: (rest + (n - 1)).call("log1p"), *sums), x, quant)
 
 
 def _scaled(x: Value, beta: float) -> Value:

@@ -58,13 +58,13 @@ def detection_postprocess(
             pairs = [
                 (anchor, label)
                 for label, column in enumerate(table.T)
-                for anchor in _survivors(
+                for anchor in survivors(
                     boxes, column, score_threshold, iou_threshold, detections_per_class
                 )
             ]
             best = sorted(pairs, key=lambda pair: -table[pair])[:max_detections]
             return [(slot, *pair) for slot, pair in enumerate(best)], len(best)
-        kept = _survivors(boxes, table.max(1), score_threshold, iou_threshold, max_detections)
+        kept = survivors(boxes, table.max(1), score_threshold, iou_threshold, max_detections)
         found = [
             (number * max_classes_per_detection + rank, anchor, int(label))
             for number, anchor in enumerate(kept)
@@ -99,7 +99,7 @@ def _decode(offsets: Array, anchors: Array) -> Array:
     return np.concatenate([centres - halves, centres + halves], 1)
 
 
-def _survivors(boxes: Array, scores: Array, lowest: float, overlap: float, most: int) -> list[int]:
+def survivors(boxes: Array, scores: Array, lowest: float, overlap: float, most: int) -> list[int]:
     """Greedy suppression: the best box that is left, again and again."""
     left = np.flatnonzero(scores >= lowest)
     left = left[np.argsort(-scores[left], stable=True)]

@@ -93,7 +93,7 @@ def gather(
     runs = reshape(
         counting(params, product(params.dims[:axis])), (*batch, *outer, *[1] * len(picks))
     )
-    within = reshape(_checked(indices, params.dims[axis]), (*batch, *[1] * len(outer), *picks))
+    within = reshape(checked(indices, params.dims[axis]), (*batch, *[1] * len(outer), *picks))
     rows = reshape(params, (product(params.dims[: axis + 1]), *params.dims[axis + 1 :]))
     return gather(rows, cast(runs, INT64) * size_value(params, params.dims[axis], INT64) + within)
 
@@ -105,12 +105,12 @@ def gather_nd(params: Value, indices: Value, *, name: str | None = None) -> Valu
     fits = isinstance(depth, int) and 0 < depth <= params.rank
     require(fits, f"the last extent of the indices must be fixed, from 1 to {params.rank}")
     assert isinstance(depth, int)
-    first, *others = map(_checked, unstack(indices, -1), params.dims)
+    first, *others = map(checked, unstack(indices, -1), params.dims)
     for index, extent in zip(others, params.dims[1:], strict=False):
         first = first * size_value(params, extent, INT64) + index
     return gather(reshape(params, (product(params.dims[:depth]), *params.dims[depth:])), first)
 
 
-def _checked(indices: Value, extent: Dim) -> Value:
+def checked(indices: Value, extent: Dim) -> Value:
     """Looks each index up in its own axis, since a bad one could still give a valid flat index."""
     return cast(gather(counting(indices, extent), indices), INT64)

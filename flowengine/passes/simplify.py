@@ -7,6 +7,7 @@ from flowengine.ops.movement import Broadcast, Concat, Pad, Reshape, Slice
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.shapes import Shape
+from flowengine.ops.sizes import never_negative
 from flowengine.ops.types import INT64
 from flowengine.passes.rewrite import Rewriter, rewrite
 
@@ -43,7 +44,7 @@ def remove_identities(graph: Graph) -> Graph:
         if not isinstance(op, Broadcast | Concat | Pad | Reshape | Slice):
             return None
         x = workload.inputs[0]
-        reverses = isinstance(op, Slice) and any(step < 0 for step in op.steps)
+        reverses = isinstance(op, Slice) and not all(map(never_negative, op.steps))
         if len(workload.inputs) == 1 and x.dims == output.dims and not reverses:
             return x
         inner = x.producer

@@ -48,7 +48,6 @@ def contents_of(plan: Plan, trace: Trace | None, title: str) -> dict[str, Any]:
 
 _ON_THE_HOST = {
     "device": "host",
-    "reason": "it reads a shape from data",
     "sources": [],
     "shape": [],
     "operations": 0,

@@ -1,5 +1,49 @@
 """The ONNX importer. Importing the operator modules registers their converters."""
 
-from flowengine.importers.onnx import arithmetic, neural, quantized, tensors
+from flowengine.importers.onnx import (
+    casts,
+    control,
+    convolution,
+    detection,
+    elementwise,
+    indexing,
+    microsoft,
+    normalisation,
+    pooling,
+    products,
+    qlinear,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    signals,
+    slicing,
+    tensors,
+)
 
-__all__ = ["arithmetic", "neural", "quantized", "tensors"]
+__all__ = [
+    "casts",
+    "control",
+    "convolution",
+    "detection",
+    "elementwise",
+    "indexing",
+    "microsoft",
+    "normalisation",
+    "pooling",
+    "products",
+    "qlinear",
+    "quantization",
+    "random",
+    "recurrent",
+    "reductions",
+    "resize",
+    "sampling",
+    "sequences",
+    "signals",
+    "slicing",
+    "tensors",
+]

@@ -1,44 +1,102 @@
 """Turns ONNX's tensors, types and attributes into NumPy and Python values."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, TensorProto, ValueInfoProto
-from onnx.external_data_helper import uses_external_data
+from onnx import AttributeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from flowengine.ops.errors import ModelError, UnsupportedError
-from flowengine.ops.types import Array, DType
+from flowengine.ops.types import Array, DType, require
 
-_DTYPES = {
-    getattr(TensorProto, name): np.dtype(name.lower())
-    for name in ["BOOL", "FLOAT16", "DOUBLE"]
-    + [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
-} | {TensorProto.FLOAT: np.dtype("float32")}
+_REFUSED = (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
+# Files hold several elements of these types in a byte, while NumPy gives each a byte of its own.
+_PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
 
 
 def dtype_of(code: int) -> DType:
-    if code in _DTYPES:
-        return _DTYPES[code]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not an ONNX element type")
-    raise UnsupportedError(
-        f"tensors of {TensorProto.DataType.Name(code).lower()} are not supported"
-    )
+    if code in _REFUSED:
+        kind = TensorProto.DataType.Name(code).lower()
+        raise UnsupportedError(f"tensors of {kind} are not supported")
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
 
 
-def array_of(tensor: TensorProto, folder: Path | None) -> Array:
-    """`folder` is where external data lives, if the model came from a file."""
-    dtype_of(tensor.data_type)
-    if folder is None and uses_external_data(tensor):
-        raise ModelError(
-            f"tensor {tensor.name!r} is in a separate file: load the model by its path"
-        )
+def code_of(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def array_of(tensor: TensorProto, model_path: Path | None) -> Array:
+    """A read-only array. External data lies beside `model_path`, if the model came from a file."""
     try:
-        return onnx.numpy_helper.to_array(tensor, str(folder or ""))
-    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        array = _decoded(tensor, model_path)
+    except (ModelError, ValueError) as error:
         raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from None
+    array.flags.writeable = False
+    return array
+
+
+def _decoded(tensor: TensorProto, model_path: Path | None) -> Array:
+    dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+    require(min(shape, default=0) >= 0, f"its shape {shape} has a negative extent")
+    kind = TensorProto.DataType.Name(tensor.data_type)
+    bits = next((n for part, n in _PACKED_BITS.items() if part in kind), 8 * dtype.itemsize)
+    nbytes = -(-math.prod(shape) * bits // 8)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        data = _external_bytes(tensor, model_path, nbytes)
+    elif tensor.HasField("raw_data"):
+        data = tensor.raw_data
+    else:
+        return onnx.numpy_helper.to_array(tensor)
+    require(len(data) == nbytes, f"{dtype}{shape} takes {nbytes} bytes, but it has {len(data)}")
+    if bits % 8 == 0:
+        return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+    whole = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data)
+    return onnx.numpy_helper.to_array(whole)
+
+
+def _external_bytes(tensor: TensorProto, model_path: Path | None, nbytes: int) -> bytes:
+    if model_path is None:
+        raise ModelError("it is in a separate file: load the model by its path")
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
+    # A hub's cache links both the model and its data to files in one other folder.
+    folders = model_path.parent.resolve(), model_path.resolve().parent
+    path = (folders[0] / location).resolve()
+    is_inside = not Path(location).is_absolute() and any(map(path.is_relative_to, folders))
+    require(is_inside, f"its data file {location!r} is outside the model's folder")
+    require(path.is_file(), f"its data file {location!r} is missing from {str(folders[0])!r}")
+    require(offset >= 0 and length >= 0, "its offset and length must not be negative")
+    size, end = path.stat().st_size, offset + length
+    require(end <= size, f"it needs bytes {offset} to {end} of {location!r}, which has {size}")
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+    except OSError as error:
+        raise ModelError(f"cannot open {location!r}: {error.strerror}") from None
+
+
+def dense_array_of(sparse: SparseTensorProto, model_path: Path | None) -> Array:
+    values, places = array_of(sparse.values, model_path), array_of(sparse.indices, model_path)
+    try:
+        array = np.zeros(tuple(sparse.dims), values.dtype)
+        flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), array.shape)
+        array.reshape(-1)[flat] = values
+    except (IndexError, MemoryError, TypeError, ValueError) as error:
+        raise ModelError(f"cannot read sparse tensor {sparse.values.name!r}: {error}") from None
+    return array
+
+
+def require_tensor(info: ValueInfoProto, side: str) -> None:
+    kind = info.type.WhichOneof("value")
+    if kind not in (None, "tensor_type"):
+        found = str(kind).removesuffix("_type")
+        raise UnsupportedError(f"{side} {info.name!r} is a {found}: only tensors are supported")
 
 
 def input_type(info: ValueInfoProto) -> tuple[list[int | str], DType]:
@@ -56,9 +114,14 @@ def input_type(info: ValueInfoProto) -> tuple[list[int | str], DType]:
     return shape, dtype_of(tensor.elem_type)
 
 
-def attribute_value(attribute: AttributeProto, folder: Path | None) -> Any:
-    if attribute.type == AttributeProto.TENSOR:
-        return array_of(attribute.t, folder)
-    if attribute.type == AttributeProto.STRING:
-        return attribute.s.decode(errors="replace")
+def attribute_value(attribute: AttributeProto, model_path: Path | None) -> Any:
+    match attribute.type:
+        case AttributeProto.TENSOR:
+            return array_of(attribute.t, model_path)
+        case AttributeProto.SPARSE_TENSOR:
+            return dense_array_of(attribute.sparse_tensor, model_path)
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+        case AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
     return onnx.helper.get_attribute_value(attribute)

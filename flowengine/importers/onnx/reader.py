@@ -1,26 +1,39 @@
-"""Walks an ONNX model, and hands each node to its converter."""
+"""Walks an ONNX model, and converts each node.
+
+A node goes to its converter if it has one, or else is replaced by its function body: the model's
+own, or the standard's. What is left is borrowed from `onnx.reference`.
+"""
 
 import functools
 import inspect
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import networkx as nx
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
-from flowengine.importers.onnx.node import CONVERTERS, Converter, Node
-from flowengine.importers.onnx.protos import array_of, attribute_value, input_type
-from flowengine.importers.operands import unsupported_operators
+from flowengine.importers.onnx import protos, schemas
+from flowengine.importers.onnx.bodies import Body
+from flowengine.importers.onnx.borrowed import borrow
+from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, Origins
+from flowengine.importers.onnx.sequences import Tensors
+from flowengine.importers.onnx.structure import (
+    check_structure,
+    function_key,
+    in_order,
+    name_of,
+    operator_of,
+)
 from flowengine.layers.graph import Graph, Value
-from flowengine.ops.errors import ModelError, UnsupportedError
+from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
 from flowengine.ops.partial import PartialEvaluator
+from flowengine.ops.types import require
 
-_DEFAULT_DOMAINS = ("", "ai.onnx")
-_OLDEST_OPSET = 7
 _signature = functools.cache(inspect.signature)
 
 
@@ -33,135 +46,168 @@ def read_bytes(data: bytes, path: Path | None) -> Graph:
         raise ModelError(problem) from None
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(problem)
-    return read_proto(model, None if path is None else path.parent)
+    return read_proto(model, path)
 
 
-def read_proto(model: object, folder: Path | None) -> Graph:
+def read_proto(model: object, path: Path | None) -> Graph:
     if not isinstance(model, ModelProto):
         kinds = "a path, bytes, an onnx.ModelProto or a Graph"
         raise ModelError(f"a model must be {kinds}, got {type(model).__name__}")
-    _require_converters(model.graph.node)
-    return _Reader(model, folder).read()
+    return _Reader(model, path).read()
+
+
+@dataclass(frozen=True)
+class _Scope:
+    graph: Graph
+    names: ChainMap[str, Any]  # a value, a sequence, an empty optional, or None if left out
+    versions: Mapping[str, int]  # of each domain's opset
+    prefix: str = ""  # for the names of the nodes, in a function of the model's own
+    owner: str | None = None  # the node whose standard function this is, and whose name all take
+
+    def find(self, name: str) -> Any:
+        require(name in self.names, f"nothing produces tensor {name!r}")
+        found = self.names[name]
+        if not isinstance(self.graph, Body):
+            return found
+        if isinstance(found, Tensors):
+            return Tensors(tuple(map(self.graph.own, found.items)))
+        return self.graph.own(found) if isinstance(found, Value) else found
+
+    def define(self, name: str, value: Any) -> None:
+        require(name not in self.names.maps[0], f"tensor {name!r} is defined twice")
+        self.names[name] = value
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, folder: Path | None) -> None:
-        self._source = model.graph
-        self._folder = folder
-        self._opset = _opset(model)
+    def __init__(self, model: ModelProto, path: Path | None) -> None:
+        self._model, self._path = model, path
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._graph = Graph()
-        self._read = {name for node in model.graph.node for name in node.input}
-        self._read |= {info.name for info in model.graph.output}
+        self._node_names: dict[str, None] = {}
         self._evaluator = PartialEvaluator()
-        self._checker = onnx.checker.C.CheckerContext()
-        self._checker.ir_version = onnx.IR_VERSION
-        self._checker.opset_imports = dict.fromkeys(_DEFAULT_DOMAINS, self._opset)
+        self._origins = Origins()
 
     def read(self) -> Graph:
-        graph = self._graph
-        if self._source.sparse_initializer:
-            raise UnsupportedError("sparse initializers are not supported")
-        for tensor in self._source.initializer:
-            data = array_of(tensor, self._folder)
-            graph.tensors[tensor.name] = graph.constant(data, name=tensor.name)
-        for info in self._source.input:
-            if info.name not in graph.tensors:  # older exporters list the weights as inputs too
-                graph.input(info.name, *input_type(info))
-        for proto in _in_order(self._source.node):
-            graph.node_names.append(_name(proto))
-            try:
-                self._convert(proto)
-            except (ModelError, UnsupportedError) as error:
-                raise type(error)(f"node {_name(proto)!r} ({proto.op_type}): {error}") from None
-        if not self._source.output:
-            raise ModelError("the model has no outputs")
-        for info in self._source.output:
-            graph.output(info.name, self._value(info.name))
+        source, graph = self._model.graph, self._graph
+        scope = _Scope(graph, ChainMap(), schemas.versions_of(self._model.opset_import))
+        if scope.versions.get("", 0) > onnx.defs.onnx_opset_version():
+            raise schemas.unsupported_opset(scope.versions[""])
+        require(bool(source.output), "the model has no outputs")
+        for side, infos in (("input", source.input), ("output", source.output)):
+            for info in infos:
+                protos.require_tensor(info, side)
+        check_structure(source, self._functions, _is_supported)
+
+        self._define_constants(source, scope)
+        for info in source.input:
+            if info.name not in scope.names:  # older exporters list the weights as inputs too
+                scope.define(info.name, graph.input(info.name, *protos.input_type(info)))
+        self._convert_all(source.node, scope)
+        graph.tensors.update({n: x for n, x in scope.names.items() if isinstance(x, Value)})
+        graph.node_names += self._node_names
+        for info in source.output:
+            if not isinstance(value := scope.find(info.name), Value):
+                raise UnsupportedError(f"output {info.name!r} is a sequence or an optional")
+            graph.output(info.name, value)
         return graph
 
-    def _convert(self, proto: NodeProto) -> None:
-        attributes = {a.name: attribute_value(a, self._folder) for a in proto.attribute}
-        converter = CONVERTERS[_operator(proto)]
-        parameters = _signature(converter).parameters
-        if unknown := [name for name in attributes if name not in parameters]:
-            raise UnsupportedError(f"attribute {unknown[0]!r} is not supported")
-        if proto.domain not in _DEFAULT_DOMAINS:  # the checker does not know it
-            _require_inputs(proto, converter)
-        elif proto.op_type != "Constant":  # the checker would only copy its tensor
+    def _define_constants(self, source: GraphProto, scope: _Scope) -> None:
+        for tensor in source.initializer:
+            data = protos.array_of(tensor, self._path)
+            scope.names[tensor.name] = scope.graph.constant(data, name=tensor.name)
+        for sparse in source.sparse_initializer:
+            data, name = protos.dense_array_of(sparse, self._path), sparse.values.name
+            scope.names[name] = scope.graph.constant(data, name=name)
+
+    def _convert_all(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
+        outer_name = scope.graph.current_node
+        for proto in in_order(nodes):
+            name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
             try:
-                onnx.checker.check_node(proto, self._checker)
-            except onnx.checker.ValidationError as error:
-                raise ModelError(str(error).splitlines()[0]) from None
-        node = Node(self._graph, self._evaluator, _name(proto), self._opset, len(proto.output))
-        inputs = [self._value(name) if name else None for name in proto.input]
-        if None in inputs and any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
-            raise ModelError("an input has no name")
-        result = converter(node, *inputs, **attributes)
-        values = [result] if isinstance(result, Value) else result
-        for index, name in enumerate(proto.output):
-            if not name or (index >= len(values) and name not in self._read):
-                continue
-            if index >= len(values):
-                raise UnsupportedError(f"output {index} ({name!r}) is not supported")
-            if name in self._graph.tensors:
-                raise ModelError(f"tensor {name!r} is defined twice")
-            self._graph.tensors[name] = values[index]
+                results = self._convert(proto, name, scope)
+                results = results if isinstance(results, list) else [results]
+                for number, output in enumerate(proto.output):
+                    if output:
+                        require(number < len(results), f"it has no output {number} ({output!r})")
+                        scope.define(output, results[number])
+            except (ModelError, UnsupportedError) as error:
+                where = (
+                    f"its {proto.op_type}" if scope.owner else f"node {name!r} ({proto.op_type})"
+                )
+                raise type(error)(f"{where}: {error}") from None
+            except FlowError:
+                raise
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                problem = f"an operand or attribute does not fit ({error})"
+                raise ModelError(f"node {name!r} ({proto.op_type}): {problem}") from error
+        scope.graph.current_node = outer_name
 
-    def _value(self, name: str) -> Value:
-        if name not in self._graph.tensors:
-            raise ModelError(f"nothing produces tensor {name!r}")
-        return self._graph.tensors[name]
+    def _convert(self, proto: NodeProto, name: str, scope: _Scope) -> Any:
+        inputs = [scope.find(each) if each else None for each in proto.input]
+        if function := self._functions.get(function_key(proto)):
+            return self._call(function, proto, inputs, replace(scope, prefix=f"{name}/"))
+        schema = schemas.schema_of(proto, scope.versions)
+        if schema and not scope.owner:
+            schemas.check_node(proto, schema, inputs)
+        opset = scope.versions.get("", schemas.OLDEST_OPSET)
+        node = Node(scope.graph, self._evaluator, name, opset, len(proto.output), self._origins)
+        if converter := CONVERTERS.get(operator_of(proto)):
+            attributes = {a.name: self._attribute(a, scope) for a in proto.attribute}
+            _check_call(converter, inputs, attributes)
+            results = converter(node, *inputs, **attributes)
+        else:
+            assert schema is not None
+            version = scope.versions[schema.domain]
+            if function := schemas.function_of(proto, schema, version, inputs):
+                results = self._call(function, proto, inputs, replace(scope, owner=name))
+            else:
+                results = borrow(node, proto, schema, scope.versions, inputs)
+        self._node_names[name] = None
+        return results
+
+    def _call(
+        self, function: FunctionProto, call: NodeProto, inputs: Sequence[Any], outer: _Scope
+    ) -> list[Any]:
+        require(
+            len(inputs) <= len(function.input), f"it takes at most {len(function.input)} inputs"
+        )
+        names = ChainMap(dict(itertools.zip_longest(function.input, inputs)))
+        versions = {**outer.versions, **schemas.versions_of(function.opset_import)}
+        scope = replace(outer, names=names, versions=versions)
+        self._convert_all(schemas.called_nodes(function, call), scope)
+        wanted = zip(function.output, call.output, strict=False)
+        return [scope.find(name) if is_wanted else None for name, is_wanted in wanted]
+
+    def _attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
+        if attribute.type == AttributeProto.GRAPH:
+            return functools.partial(self._subgraph, attribute.g, scope)
+        return protos.attribute_value(attribute, self._path)
+
+    def _subgraph(
+        self, source: GraphProto, outer: _Scope, node: Node, inputs: Sequence[Any]
+    ) -> list[Any]:
+        scope = replace(outer, graph=node.graph, names=outer.names.new_child())
+        self._define_constants(source, scope)
+        formals = [info.name for info in source.input if info.name not in scope.names.maps[0]]
+        require(len(formals) == len(inputs), f"its graph must take {len(inputs)} inputs")
+        scope.names.update(zip(formals, inputs, strict=True))
+        self._convert_all(source.node, scope)
+        return [scope.find(info.name) for info in source.output]
 
 
-def _name(node: NodeProto) -> str:
-    return str(node.name or next(iter(node.output), node.op_type))
+def _is_supported(node: NodeProto) -> bool:
+    return operator_of(node) in CONVERTERS or schemas.is_standard(node)
 
 
-def _operator(node: NodeProto) -> str:
-    return str(node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}")
-
-
-def _require_inputs(node: NodeProto, converter: Converter) -> None:
+def _check_call(converter: Converter, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
     """An input may be left out only if the converter takes None for it."""
     _, *parameters = _signature(converter).parameters.values()
+    passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)  # to one that does refuse them
+    if not passes_on and (unknown := attributes.keys() - {p.name for p in parameters}):
+        raise UnsupportedError(f"attribute {min(unknown)!r} is not supported")
     positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    for name, parameter in itertools.zip_longest(node.input, positional):
-        if parameter is None:
-            raise ModelError(f"it takes at most {len(positional)} inputs")
-        if not name and parameter.annotation is Value:
-            raise ModelError(f"input {parameter.name!r} is missing")
-
-
-def _opset(model: ModelProto) -> int:
-    versions = [int(o.version) for o in model.opset_import if o.domain in _DEFAULT_DOMAINS]
-    if not versions:
-        raise ModelError("the model does not say which ONNX opset it uses")
-    newest = onnx.defs.onnx_opset_version()
-    if not _OLDEST_OPSET <= versions[0] <= newest:
-        raise UnsupportedError(
-            f"opset {versions[0]} is not supported: use one from {_OLDEST_OPSET} to {newest}"
-        )
-    return versions[0]
-
-
-def _require_converters(nodes: Sequence[NodeProto]) -> None:
-    missing = defaultdict(list)
-    for node in nodes:
-        if _operator(node) not in CONVERTERS:
-            missing[_operator(node)].append(_name(node))
-    if missing:
-        raise unsupported_operators(missing)
-
-
-def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """The file's order, corrected where a node stands before one that it needs."""
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    dag: nx.DiGraph[int] = nx.DiGraph()
-    for index, node in enumerate(nodes):
-        dag.add_node(index)
-        dag.add_edges_from((producers[name], index) for name in node.input if name in producers)
-    try:
-        return [nodes[index] for index in nx.lexicographical_topological_sort(dag)]
-    except nx.NetworkXUnfeasible:
-        names = " -> ".join(repr(_name(nodes[edge[0]])) for edge in nx.find_cycle(dag))
-        raise ModelError(f"the graph has a cycle: {names}") from None
+    if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        require(len(inputs) <= len(positional), f"it takes at most {len(positional)} inputs")
+    for parameter, x in zip(positional, itertools.chain(inputs, itertools.repeat(None))):  # noqa: B905
+        is_missing = x is None and parameter.annotation is Value
+        require(not is_missing, f"input {parameter.name!r} is missing")

@@ -1,25 +1,31 @@
-"""Converters for ONNX's constants, shapes and data movement."""
+"""Converters for ONNX's constants, shapes and rearrangements."""
 
-import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from flowengine import layers
+from flowengine.importers.onnx import integer_sums
 from flowengine.importers.onnx.node import Node, converts
+from flowengine.importers.onnx.protos import dtype_of
+from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
 from flowengine.layers.graph import Value
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, cut_of
+from flowengine.ops.movement import Broadcast, Concat
 from flowengine.ops.shapes import Shape
-from flowengine.ops.sizes import Dim, ceil_div, maximum, product
-from flowengine.ops.types import FLOAT32, INT64, Array, axis_in, may_equal, require
+from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum, product
+from flowengine.ops.types import FLOAT32, FLOAT64, INT64, Array, axis_in, may_equal, require
 
 
 @converts("Constant")
 def constant(
     node: Node,
-    *inputs: Value,
+    *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
@@ -27,13 +33,14 @@ def constant(
 ) -> Value:
     forms = [
         (value, None),
+        (sparse_value, None),
         (value_float, FLOAT32),
         (value_floats, FLOAT32),
         (value_int, INT64),
         (value_ints, INT64),
     ]
     given = [node.constant(data, dtype) for data, dtype in forms if data is not None]
-    require(len(given) == 1 and not inputs, "needs exactly one value, and no inputs")
+    require(len(given) == 1, "needs exactly one value")
     return given[0]
 
 
@@ -43,8 +50,50 @@ def constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -
     return expand(node, node.reshape(fill, ()), shape)
 
 
+@converts("Range")
+def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    bounds = [node.wide(node.reshape(x, ())) for x in (start, limit, delta)]
+    if dtype_of(stash_type) == FLOAT64 and bounds[0].dtype != start.dtype:
+        bounds = [node.cast(x, FLOAT64) for x in bounds]
+    known = [node.whole_number(x) for x in bounds]
+    first, last, step = known
+    if first is not None and last is not None and isinstance(step, int) and step:
+        count = ceil_div(maximum(last - first if step > 0 else first - last, 0), abs(step))
+    else:
+        [count] = node.decide("read_range", _length_of_range, 1, *bounds)
+    steps = node.positions(count, dtype=bounds[0].dtype)
+    y = node.apply("add", node.apply("mul", steps, bounds[2]), bounds[0])
+    return node.cast(y, start.dtype)
+
+
+def _length_of_range(_: Dims, start: Array, limit: Array, delta: Array) -> list[int]:
+    require(bool(delta), "delta must not be 0")
+    if start.dtype.kind != "f":
+        return [len(range(start.item(), limit.item(), delta.item()))]
+    steps = (limit - start).item() / delta.item()
+    require(math.isfinite(steps), f"a range from {start} to {limit} by {delta} has no end")
+    return [max(math.ceil(steps), 0)]
+
+
+@converts("EyeLike")
+def eye_like(node: Node, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    require(x.rank == 2, f"needs a matrix, got {x.type}")
+    rows, columns = node.positions(x.dims[0], 1), node.positions(x.dims[1])
+    diagonal = node.trace(lambda i, j: (i + k).equals(j), rows, columns)
+    return node.cast(diagonal, dtype_of(dtype) if dtype else x.dtype)
+
+
+@converts("Trilu")
+def trilu(node: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    require(x.rank >= 2, f"needs matrices, got {x.type}")
+    rows, columns = node.positions(x.dims[-2], 1), node.positions(x.dims[-1])
+    shift = node.size(0) if k is None else node.reshape(k, ())
+    kept = node.trace(lambda i, j, s: j - i >= s if upper else j - i <= s, rows, columns, shift)
+    return node.apply("where", kept, x, 0)
+
+
 @converts("Identity")
-def identity(node: Node, x: Value) -> Value:
+def identity(node: Node, x: Any) -> Any:
     return x
 
 
@@ -55,7 +104,7 @@ def shape_of(node: Node, x: Value, *, start: int = 0, end: int | None = None) ->
 
 @converts("Size")
 def size_of(node: Node, x: Value) -> Value:
-    return node.reshape(node.add(Shape((x.type.size,))), (), "squeeze")
+    return node.size(x.type.size)
 
 
 @converts("Reshape")
@@ -65,116 +114,85 @@ def reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 @converts("Flatten")
 def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
-    axis = axis if axis == x.type.rank else axis_in(axis, x.type.rank)
+    axis = axis if axis == x.rank else axis_in(axis, x.rank)
     return node.reshape(x, (product(x.dims[:axis]), product(x.dims[axis:])))
 
 
 @converts("Unsqueeze")
 def unsqueeze(node: Node, x: Value, axes: Integers) -> Value:
-    numbers = node.integers(axes, "axes")
-    dims = list(x.dims)
-    for axis in sorted(node.axes(numbers, x.type.rank + len(numbers))):
-        dims.insert(axis, 1)
-    return node.reshape(x, dims)
+    def inserted(dims: Dims, given: Array) -> list[Dim]:
+        result = list(dims)
+        for axis in sorted(distinct_axes(given, len(dims) + given.size)):
+            result.insert(axis, 1)
+        return result
+
+    return node.reshape(x, _by_axes(node, inserted, x, axes, x.rank + node.length(axes, "axes")))
 
 
 @converts("Squeeze")
 def squeeze(node: Node, x: Value, axes: Integers | None = None) -> Value:
-    chosen = node.axes(axes or (), x.type.rank)
-    if not chosen:
-        if not x.type.is_static:
-            raise UnsupportedError(f"without axes, the rank of the squeezed {x.type} would vary")
-        chosen = [axis for axis, dim in enumerate(x.dims) if dim == 1]
-    require(all(may_equal(x.dims[a], 1) for a in chosen), f"cannot squeeze {chosen} of {x.type}")
-    return node.reshape(x, (dim for axis, dim in enumerate(x.dims) if axis not in chosen))
+    def removed(dims: Dims, given: Array) -> list[Dim]:
+        chosen = distinct_axes(given, len(dims))
+        require(all(may_equal(dims[a], 1) for a in chosen), f"cannot squeeze {chosen} of {dims}")
+        return [dim for axis, dim in enumerate(dims) if axis not in chosen]
+
+    if axes is None or not node.length(axes, "axes"):
+        return node.reshape(x, _not_ones(node, x))
+    return node.reshape(x, _by_axes(node, removed, x, axes, x.rank - node.length(axes, "axes")))
+
+
+def _not_ones(node: Node, x: Value) -> list[Dim]:
+    """A rank cannot vary, so an open axis stays, and a run in which it is 1 is refused."""
+    kept = [dim for dim in x.dims if dim != 1]
+
+    def check(extents: Dims) -> list[int]:
+        if 1 in extents:
+            raise UnsupportedError("without axes, Squeeze cannot drop an axis whose extent varies")
+        return [0]
+
+    if x.type.is_static:
+        return kept
+    [zero] = node.decide("check_squeeze", check, 1, dims=tuple(kept))
+    return [*kept[:-1], kept[-1] + zero]  # which makes the result wait for the check
+
+
+def _by_axes(node: Node, rule: Any, x: Value, axes: Integers, rank: int) -> list[Dim]:
+    if isinstance(axes, Value) and not node.is_fixed(axes):
+        return node.decide("read_axes", rule, rank, axes, dims=x.dims)
+    return list(rule(x.dims, np.array(node.integers(axes, "axes"))))
 
 
 @converts("Transpose")
 def transpose(node: Node, x: Value, *, perm: Sequence[int] = ()) -> Value:
-    return node.transpose(x, perm or reversed(range(x.type.rank)))
+    return integer_sums.transposed(node, x, tuple(perm or reversed(range(x.rank))))
 
 
 @converts("Expand")
 def expand(node: Node, x: Value, shape: Value) -> Value:
-    return node.add(Broadcast(tuple(node.dims(shape, "sizes"))), x)
+    return node.add(Broadcast(tuple(node.extents(shape, "sizes"))), x)
+
+
+@converts("Tile")
+def tile(node: Node, x: Value, repeats: Value) -> Value:
+    return layers.tile(x, node.extents(repeats, "repeats"))
 
 
 @converts("Concat")
 def concat(node: Node, *inputs: Value, axis: int) -> Value:
-    return node.add(Concat(axis_in(axis, inputs[0].type.rank)), *inputs)
+    return node.add(Concat(axis_in(axis, inputs[0].rank)), *inputs)
 
 
-@converts("Gather")
-def gather(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return node.add(Gather(axis_in(axis, x.type.rank)), x, indices)
+@converts("DepthToSpace")
+def depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    require(mode in ("DCR", "CRD") and x.rank == 4, f"mode {mode!r} does not fit {x.type}")
+    if mode == "DCR":
+        return layers.depth_to_space(x, blocksize, layout="NCHW")
 
+    def rearrange(y: Value) -> Value:
+        batch, rows, columns, depth = y.dims
+        channels = depth // blocksize**2
+        y = node.reshape(y, (batch, rows, columns, channels, blocksize, blocksize))
+        y = node.transpose(y, (0, 1, 4, 2, 5, 3))
+        return node.reshape(y, (batch, rows * blocksize, columns * blocksize, channels))
 
-@converts("Slice")
-def slice_(
-    node: Node,
-    x: Value,
-    starts: Integers,
-    ends: Integers,
-    axes: Integers | None = None,
-    steps: Integers | None = None,
-) -> Value:
-    firsts, lasts = node.dims(starts, "starts"), node.dims(ends, "ends")
-    chosen = node.axes(axes or range(len(firsts)), x.type.rank)
-    strides = node.integers(steps or [1] * len(firsts), "steps")
-    same_length = len(firsts) == len(lasts) == len(chosen) == len(strides)
-    require(same_length, "starts, ends, axes and steps must have one length")
-    bounds = zip(chosen, firsts, lasts, strides, strict=True)
-    cuts = {axis: cut_of(x.dims[axis], first, last, step) for axis, first, last, step in bounds}
-    return node.add(Slice.of(x.dims, cuts), x)
-
-
-@converts("Split")
-def split_(
-    node: Node, x: Value, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0
-) -> list[Value]:
-    axis = axis_in(axis, x.type.rank)
-    extent, parts = x.dims[axis], node.output_count
-    require(num_outputs in (0, parts), f"num_outputs is {num_outputs}, but there are {parts}")
-    counts = node.dims(split or (), "sizes")
-    if not counts:
-        counts = [ceil_div(extent, parts)] * parts
-        if num_outputs:  # only this form lets the last part be smaller
-            counts[-1] = extent - sum(counts[:-1])
-    require(len(counts) == parts, f"{len(counts)} sizes do not fit {parts} outputs")
-    # Through a reshape, a sum that is only known for each shape is checked for each shape.
-    require(may_equal(sum(counts), extent), f"cannot split {extent} into {counts}")
-    x = node.reshape(x, (*x.dims[:axis], sum(counts), *x.dims[axis + 1 :]), "check")
-    starts = itertools.accumulate(counts[:-1], initial=0)
-    return [
-        node.add(Slice.of(x.dims, {axis: (s, 1, n)}), x)
-        for s, n in zip(starts, counts, strict=True)
-    ]
-
-
-@converts("Pad")
-def pad(
-    node: Node,
-    x: Value,
-    pads: Integers,
-    constant_value: Value | None = None,
-    axes: Value | None = None,
-    *,
-    mode: str = "constant",
-    value: float = 0.0,
-) -> Value:
-    if mode != "constant":
-        raise UnsupportedError(f"mode {mode!r} is not supported")
-    fill = value if constant_value is None else node.number(constant_value)
-    if fill is None:
-        raise UnsupportedError("a padding value that is not one constant is not supported")
-    chosen = node.axes(axes or range(x.type.rank), x.type.rank)
-    widths = node.dims(pads, "pads")
-    require(len(widths) == 2 * len(chosen), f"pads must have {2 * len(chosen)} entries")
-    padding: list[tuple[Dim, Dim]] = [(0, 0)] * x.type.rank
-    crops = {}
-    for axis, before, after in zip(chosen, widths, widths[len(chosen) :], strict=False):
-        padding[axis] = (maximum(before, 0), maximum(after, 0))
-        if padding[axis] != (before, after):  # negative padding crops
-            crops[axis] = (maximum(-before, 0), 1, x.dims[axis] + before + after)
-    y = node.add(Pad(tuple(padding), fill), x)
-    return node.add(Slice.of(y.dims, crops), y, part="crop") if crops else y
+    return node.along(x, 1, rearrange)

@@ -1,0 +1,196 @@
+"""Converters for ONNX's arithmetic, logic and activations."""
+
+import functools
+import math
+
+import numpy as np
+
+from flowengine import layers
+from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
+from flowengine.layers.graph import Value
+from flowengine.layers.terms import Term
+from flowengine.ops.types import FLOAT64, Array, TensorType, broadcast_dims, require
+
+
+def _direct(function: str) -> Converter:
+    return in_float32(lambda node, *inputs: node.apply(function, *inputs))
+
+
+def _exact(function: str, order: int = 1) -> Converter:
+    """A function that jumps must see a narrow float as it was rounded."""
+    return lambda node, *inputs: node.apply(function, *inputs[::order])
+
+
+def _variadic(function: str) -> Converter:
+    return in_float32(
+        lambda node, *inputs: functools.reduce(functools.partial(node.apply, function), inputs)
+    )
+
+
+_SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cos Cosh Div Erf Exp Expm1 Log Log1p
+Mul Neg Not Or Sigmoid Sin Sinh Sqrt Sub Tan Tanh Xor"""
+CONVERTERS.update({operator: _direct(operator.lower()) for operator in _SAME_NAME.split()})
+CONVERTERS.update(
+    BitwiseAnd=_direct("and"),
+    BitwiseOr=_direct("or"),
+    BitwiseXor=_direct("xor"),
+    Ceil=_exact("ceil"),
+    Floor=_exact("floor"),
+    Round=_exact("rint"),
+    Equal=_exact("equal"),
+    Less=_exact("less"),
+    LessOrEqual=_exact("less_equal"),
+    Greater=_exact("less", -1),
+    GreaterOrEqual=_exact("less_equal", -1),
+    Max=_variadic("max"),
+    Min=_variadic("min"),
+    Sum=_variadic("add"),
+)
+
+
+@converts("Where")
+def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
+    return node.apply("where", condition, a, b)
+
+
+@converts("Mean")
+@in_float32
+def mean(node: Node, *inputs: Value) -> Value:
+    return node.apply("div", CONVERTERS["Sum"](node, *inputs), len(inputs))
+
+
+@converts("BitwiseNot")
+def bitwise_not(node: Node, x: Value) -> Value:
+    return node.apply("xor", x, node.constant(~np.zeros((), x.dtype)))
+
+
+@converts("BitShift")
+def bit_shift(node: Node, x: Value, count: Value, *, direction: str) -> Value:
+    require(direction in ("LEFT", "RIGHT"), f"unknown direction {direction!r}")
+    return node.apply(f"shift_{direction.lower()}", x, count)
+
+
+@converts("Mod")
+def mod(node: Node, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    if fmod or a.dtype.kind == "u":
+        return node.apply("fmod", a, b)
+    if a.dtype.kind == "i":  # in steps that shape arithmetic can follow
+        return node.apply("sub", a, node.apply("mul", node.apply("floor_div", a, b), b))
+
+    def with_sign_of_divisor(s: Term, t: Term) -> Term:
+        rest = s.call("fmod", t)
+        zero = rest.number(-0.0).where(t < 0, 0.0)
+        return zero.where(rest.equals(0), (rest + t).where((rest < 0).call("xor", t < 0), rest))
+
+    return node.compute(with_sign_of_divisor, a, b)
+
+
+@converts("Pow")
+@in_float32
+def power(node: Node, x: Value, exponent: Value) -> Value:
+    if exponent.rank <= x.rank and (number := node.number(exponent)) in (2, 3):
+        square = node.apply("mul", x, x)
+        return square if number == 2 else node.apply("mul", square, x)
+    if x.dtype.kind == "f":
+        return node.apply("pow", x, node.cast(exponent, x.dtype))
+    if exponent.dtype.kind == "f":
+        return node.cast(power(node, node.cast(x, FLOAT64), exponent), x.dtype)
+    result = TensorType(x.dtype, broadcast_dims([x.dims, exponent.dims]))
+    return node.on_host("integer_power", _integer_power, [x, exponent], [result])[0]
+
+
+def _integer_power(x: Array, exponent: Array) -> list[Array]:
+    """Exact, even beyond 2⁵³. A negative exponent gives the fraction, rounded towards zero."""
+    powers = np.power(x, np.abs(exponent).astype(x.dtype))
+    return [np.where((exponent >= 0) | (np.abs(x) == 1), powers, 0)]
+
+
+@converts("Reciprocal")
+@in_float32
+def reciprocal(node: Node, x: Value) -> Value:
+    return node.apply("div", 1, x)
+
+
+@converts("Sign")
+def sign(node: Node, x: Value) -> Value:
+    return node.compute(lambda t: t.number(1).where(t > 0, _minus_one(t).where(t < 0, t)), x)
+
+
+def _minus_one(like: Term) -> Term:
+    return like.number(0) - 1
+
+
+@converts("IsNaN")
+def is_nan(node: Node, x: Value) -> Value:
+    return node.trace(lambda t: ~t.equals(t), node.wide(x))
+
+
+@converts("IsInf")
+def is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    low = -math.inf if detect_negative else math.nan
+    high = math.inf if detect_positive else math.nan
+    return node.trace(lambda t: t.equals(low) | t.equals(high), node.wide(x))
+
+
+@converts("Relu")
+@in_float32
+def relu(node: Node, x: Value) -> Value:
+    return node.apply("max", x, 0)
+
+
+@converts("PRelu")
+@in_float32
+def prelu(node: Node, x: Value, slope: Value) -> Value:
+    return node.trace(lambda t, s: (t * s).where(t < 0, t), x, slope)
+
+
+@converts("LeakyRelu")
+@in_float32
+def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
+    return layers.leaky_relu(x, alpha)
+
+
+@converts("Elu")
+@in_float32
+def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
+    return node.trace(lambda t: (t.call("expm1") * alpha).where(t < 0, t), x)
+
+
+@converts("Softplus")
+@in_float32
+def softplus(node: Node, x: Value) -> Value:
+    return node.trace(lambda t: t.max(0) + (-t.call("abs")).call("exp").call("log1p"), x)
+
+
+@converts("Clip")
+@in_float32
+def clip(
+    node: Node, x: Value, min: Value | float | None = None, max: Value | float | None = None
+) -> Value:
+    if node.opset < 11:  # the bounds were attributes, with float32's range as their default
+        largest = float(np.finfo(np.float32).max)
+        min, max = -largest if min is None else min, largest if max is None else max
+    for function, bound in (("max", min), ("min", max)):
+        if bound is not None:
+            scalar = node.reshape(bound, (), "bound") if isinstance(bound, Value) else bound
+            x = node.apply(function, x, scalar)
+    return x
+
+
+@converts("HardSigmoid")
+@in_float32
+def hard_sigmoid(node: Node, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return node.trace(lambda t: (t * alpha + beta).max(0).min(1), x)
+
+
+@converts("HardSwish")
+@in_float32
+def hard_swish(node: Node, x: Value) -> Value:
+    return node.apply("mul", x, hard_sigmoid(node, x, alpha=1 / 6))
+
+
+@converts("Gelu")
+@in_float32
+def gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
+    require(approximate in ("none", "tanh"), f"unknown approximation {approximate!r}")
+    return layers.gelu(x, approximate=approximate == "tanh")

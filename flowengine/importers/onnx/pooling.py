@@ -1,0 +1,146 @@
+"""Converters for ONNX's pools."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from flowengine.importers.onnx.indexing import scattered
+from flowengine.importers.onnx.node import Node, converts, in_float32
+from flowengine.importers.onnx.quantization import on_codes
+from flowengine.importers.onnx.windows import window_over
+from flowengine.layers.graph import Value
+from flowengine.layers.indexing import checked
+from flowengine.ops.reductions import Pool, Reduce, identity_of
+from flowengine.ops.sizes import Dims, product
+from flowengine.ops.types import INT64, Array, TensorType, require
+from flowengine.ops.window import Window
+
+
+@converts("MaxPool")
+@in_float32
+def max_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    storage_order: int = 0,
+    strides: Sequence[int] = (),
+) -> list[Value]:
+    def window(dims: Dims) -> Window:
+        plain = window_over(dims, kernel_shape, strides, dilations, pads, auto_pad)
+        return plain.for_pooling(dims[2:], bool(ceil_mode))
+
+    op = Pool(None, "max", window(x.dims), window(x.dims).no_padding)
+    y = on_codes(node, x, lambda cells: node.along(cells, 1, partial(node.add, op)))
+    if node.output_count == 1:
+        return [y]
+
+    def places(array: Array) -> list[Array]:
+        return [_places_of_maxima(array, window(array.shape), bool(storage_order))]
+
+    return [y, *node.on_host("max_pool_indices", places, [x], [TensorType(INT64, y.dims)])]
+
+
+def _places_of_maxima(x: Array, window: Window, is_column_major: bool) -> Array:
+    """Positions in the flattened input. Among equals it gives the first."""
+    spatial, pixels = x.shape[2:], math.prod(x.shape[2:])
+    within = np.arange(pixels).reshape(spatial, order="F" if is_column_major else "C")
+    places = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(spatial))
+    tensors = (x, identity_of("max", x.dtype)), (places * pixels + within, -1)
+    values, sources = (
+        np.stack([cells for _, cells in window.taps(np.moveaxis(tensor, 1, -1), fill)])
+        for tensor, fill in tensors
+    )
+    wins = ((values == values.max(0)) | (values != values)) & (sources >= 0)
+    first: Array = np.take_along_axis(sources, wins.argmax(0)[None], 0)[0]
+    return np.moveaxis(first, -1, 1)
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    node: Node,
+    x: Value,
+    places: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    window = window_over(x.dims, kernel_shape, strides, (), pads)
+    parts = zip(x.dims[2:], window.strides, window.kernel, window.padding, strict=True)
+    dims = [*x.dims[:2], *((n - 1) * stride + size - a - b for n, stride, size, (a, b) in parts)]
+    dims = dims if output_shape is None else node.extents(output_shape, "sizes")
+    require(len(dims) == x.rank, f"output_shape must have {x.rank} entries")
+    return scattered(node, node.full(dims, 0, x.dtype), x.rank, checked(places, product(dims)), x)
+
+
+@converts("AveragePool")
+@in_float32
+def average_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    window = window_over(x.dims, kernel_shape, strides, dilations, pads, auto_pad)
+    counted = window.padding if count_include_pad else window.no_padding
+    op = Pool(None, "mean", window.for_pooling(x.dims[2:], bool(ceil_mode)), counted)
+    return node.along(x, 1, partial(node.add, op))
+
+
+@converts("LpPool")
+@in_float32
+def lp_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    p: int = 2,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    window = window_over(x.dims, kernel_shape, strides, dilations, pads, auto_pad)
+    window = window.for_pooling(x.dims[2:], bool(ceil_mode))
+    op = Pool(None, "mean", window, window.padding)
+    means = node.along(_powers(node, x, p), 1, partial(node.add, op))
+    return node.trace(lambda t: (t * math.prod(kernel_shape)).call("pow", 1 / p), means)
+
+
+def _powers(node: Node, x: Value, p: int) -> Value:
+    require(p > 0, f"p must be positive, got {p}")
+    return node.trace(lambda t: t * t if p == 2 else t.call("abs").call("pow", p), x)
+
+
+@converts("GlobalLpPool")
+@in_float32
+def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
+    sums = node.add(Reduce("sum", tuple(range(2, x.rank))), _powers(node, x, p))
+    return node.apply("pow", sums, 1 / p)
+
+
+@converts("GlobalAveragePool")
+@in_float32
+def global_average_pool(node: Node, x: Value) -> Value:
+    return node.add(Reduce("mean", tuple(range(2, x.rank))), x)
+
+
+@converts("GlobalMaxPool")
+@in_float32
+def global_max_pool(node: Node, x: Value) -> Value:
+    return node.add(Reduce("max", tuple(range(2, x.rank))), x)

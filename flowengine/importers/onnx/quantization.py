@@ -1,0 +1,155 @@
+"""Converters between real numbers and codes. Their ties round to even.
+
+Scales and zero points are operands here, not parts of a type.
+"""
+
+from collections.abc import Callable, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from flowengine import layers
+from flowengine.importers.onnx.casts import converted
+from flowengine.importers.onnx.node import Codes, Node, converts, is_narrow_float
+from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.graph import Value
+from flowengine.layers.terms import Term
+from flowengine.ops.movement import Pad
+from flowengine.ops.sizes import ceil_div
+from flowengine.ops.types import FLOAT32, INT32, DType, axis_in, is_byte, may_equal, require
+
+_ROUNDER = 1.5 * 2**23  # a float32 this large has no bits for a fraction
+_UINT8 = np.dtype("uint8")
+
+
+def along(node: Node, numbers: Value, like: Value, axis: int) -> Value:
+    """One number, or one for each slice of `like` along `axis`, shaped to broadcast."""
+    if numbers.type.size == 1:
+        return node.reshape(numbers, ())
+    axis = axis_in(axis, like.rank)
+    fits = numbers.rank == 1 and may_equal(numbers.dims[0], like.dims[axis])
+    require(fits, f"{numbers.type} does not fit axis {axis} of {like.type}")
+    return node.reshape(numbers, (*numbers.dims, *[1] * (like.rank - 1 - axis)))
+
+
+def zero_of(node: Node, given: Value | None, dtype: DType) -> Value:
+    require(given is None or given.dtype == dtype, f"the zero point must be {dtype}")
+    return given or node.constant(0, dtype)
+
+
+def encoded(node: Node, steps: Value, zero_point: Value) -> Value:
+    """The nearest codes. NaN gives the lowest."""
+    dtype = zero_point.dtype
+    require("int" in dtype.name and dtype.itemsize <= 2, f"{dtype} holds no codes")
+    limits = ml_dtypes.iinfo(dtype)
+
+    def nearest(t: Term, zero: Term) -> Term:
+        low = float(limits.min) - zero
+        return t.where(t > low, low).min(float(limits.max) - zero) + _ROUNDER - _ROUNDER + zero
+
+    codes = node.trace(nearest, steps, node.cast(node.wide(zero_point), FLOAT32))
+    return converted(node, codes, dtype, saturate=0)
+
+
+def _scaled(
+    node: Node,
+    function: Callable[[Value, Value, Value], Value],
+    operands: Sequence[Value],
+    axis: int,
+    block: int,
+) -> Value:
+    """Calls `function` on the tensor, its scale and its zero point, shaped to broadcast."""
+    x, *numbers = operands
+    if not block:
+        return function(x, *(along(node, each, x, axis) for each in numbers))
+    axis = axis_in(axis, x.rank)
+    before, extent, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
+    blocks = ceil_div(extent, block)
+    padding = tuple((0, blocks * block - extent if n == axis else 0) for n in range(x.rank))
+    x = x if blocks * block == extent else node.rearrange(Pad(padding, 0), x)
+    spread = (n if not n.rank else node.reshape(n, (*before, blocks, 1, *after)) for n in numbers)
+    y = function(node.reshape(x, (*before, blocks, block, *after)), *spread)
+    return node.cut(node.reshape(y, x.dims), {axis: (0, 1, extent)})
+
+
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize_linear(
+    node: Node,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else _UINT8
+    working = dtype_of(precision) if precision else scale.dtype
+    working = working if working.name in ("float16", "bfloat16", "float64") else FLOAT32
+
+    def quantize(real: Value, step: Value, zero: Value) -> Value:
+        real, step = (node.wide(node.cast(each, working)) for each in (real, step))
+        steps = node.cast(node.cast(node.apply("div", real, step), working), FLOAT32)
+        if not is_narrow_float(dtype):
+            return encoded(node, steps, zero)
+        return converted(node, steps + node.wide(zero) if zero_point else steps, dtype, saturate)
+
+    return _scaled(node, quantize, (x, scale, zero_of(node, zero_point, dtype)), axis, block_size)
+
+
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize_linear(
+    node: Node,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    def dequantize(codes: Value, step: Value, zero: Value) -> Value:
+        y = real_numbers(node, Codes(codes, node.cast(node.wide(step), FLOAT32), zero))
+        return node.cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+    return _scaled(
+        node, dequantize, (x, scale, zero_of(node, zero_point, x.dtype)), axis, block_size
+    )
+
+
+def real_numbers(node: Node, source: Codes) -> Value:
+    """The result remembers its codes, so that a product can be taken of those."""
+    dtype = FLOAT32 if is_narrow_float(source.codes.dtype) else INT32
+    codes, zero = (
+        x if is_byte(x.dtype) else node.cast(node.wide(x), dtype)
+        for x in (source.codes, source.zero_point)
+    )
+    y = node.trace(
+        lambda t, z, s: (t.cast(dtype) - z.cast(dtype)).cast(FLOAT32) * s, codes, zero, source.scale
+    )
+    if is_byte(source.codes.dtype):
+        node.origins.codes[y] = source
+    return y
+
+
+def on_codes(node: Node, x: Value, select: Callable[[Value], Value]) -> Value:
+    """Applies a function that keeps the order of numbers to the codes of `x`, if it has some."""
+    source = node.origins.codes.get(x)
+    if source is None or source.zero_point.rank or not (node.number(source.scale) or 0) > 0:
+        return select(x)
+    return real_numbers(node, Codes(select(source.codes), source.scale, source.zero_point))
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize_linear(node: Node, x: Value) -> list[Value]:
+    def step(low: Term, high: Term) -> Term:
+        span = high.max(0) - low.min(0)
+        return (span / 255).where(~span.equals(0), 1)
+
+    lowest = layers.reduce_min(x)
+    scale = node.trace(step, lowest, layers.reduce_max(x))
+    shift = node.trace(lambda low, s: 0 - low.min(0) / s, lowest, scale)
+    zero = encoded(node, shift, node.constant(0, _UINT8))
+    return [encoded(node, x / scale, zero), scale, zero]

@@ -1,0 +1,113 @@
+"""Converters for ONNX's random operators.
+
+Runs share no state. So a node with a seed draws the same numbers in every run, and one without
+draws new ones.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.random import RandomState
+
+from flowengine.importers.onnx.node import Node, converts
+from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.graph import Value
+from flowengine.ops.shapes import Shape
+from flowengine.ops.sizes import Dims
+from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, require
+
+
+def _generator(seed: float | None) -> RandomState:
+    if seed is None:
+        return RandomState()
+    return RandomState(int(seed) % 2**32 if seed == int(seed) else np.float32(seed).view(np.uint32))
+
+
+def _drawn(
+    node: Node,
+    draw: Callable[[RandomState, Array], Array],
+    dims: Dims,
+    dtype: DType,
+    seed: float | None,
+) -> Value:
+    def call(shape: Array) -> list[Array]:
+        return [draw(_generator(seed), shape)]
+
+    result = TensorType(dtype, dims)
+    return node.on_host("random", call, [node.add(Shape(dims))], [result], is_pure=False)[0]
+
+
+def _like(x: Value | None, shape: Sequence[int], dtype: int) -> tuple[Dims, DType]:
+    usual = FLOAT32 if x is None else x.dtype
+    return tuple(shape) if x is None else x.dims, dtype_of(dtype) if dtype else usual
+
+
+@converts("RandomNormal", "RandomNormalLike")
+def random_normal(
+    node: Node,
+    x: Value | None = None,
+    *,
+    dtype: int = 0,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    shape: Sequence[int] = (),
+) -> Value:
+    return _drawn(node, lambda g, size: g.normal(mean, scale, size), *_like(x, shape, dtype), seed)
+
+
+@converts("RandomUniform", "RandomUniformLike")
+def random_uniform(
+    node: Node,
+    x: Value | None = None,
+    *,
+    dtype: int = 0,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+    shape: Sequence[int] = (),
+) -> Value:
+    return _drawn(node, lambda g, size: g.uniform(low, high, size), *_like(x, shape, dtype), seed)
+
+
+def _chances(node: Node, dims: Dims, seed: float | None) -> Value:
+    return _drawn(node, lambda g, size: g.uniform(0, 1, size), dims, FLOAT64, seed)
+
+
+@converts("Bernoulli")
+def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
+    ones = _chances(node, x.dims, seed) < node.cast(node.wide(x), FLOAT64)
+    return node.cast(ones, dtype_of(dtype) if dtype else x.dtype)
+
+
+@converts("Multinomial")
+def multinomial(
+    node: Node, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    def draw(logits: Array) -> list[Array]:
+        noise = _generator(seed).gumbel(size=(len(logits), sample_size, logits.shape[1]))
+        return [(logits[:, None] + noise).argmax(-1)]
+
+    require(x.rank == 2, f"needs (batch, classes), got {x.type}")
+    result = TensorType(dtype_of(dtype), (x.dims[0], sample_size))
+    return node.on_host("multinomial", draw, [node.wide(x)], [result], is_pure=False)[0]
+
+
+@converts("Dropout")
+def dropout(
+    node: Node,
+    x: Value,
+    ratio: Value | float | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int | None = None,
+) -> list[Value]:
+    """`ratio` and `seed` concern only training."""
+    if training_mode is None or node.number(training_mode) == 0:
+        return [x, node.full(x.dims, 1, BOOL if node.opset >= 10 else x.dtype)]
+    share = node.wide(ratio) if isinstance(ratio, Value) else node.constant(0.5, FLOAT32)
+    share = node.apply("where", training_mode, share, 0)
+    kept = _chances(node, x.dims, seed) >= node.cast(share, FLOAT64)
+    y = node.wide(x)
+    y = y * node.cast(kept, y.dtype) / node.cast(1 - share, y.dtype)
+    return [node.cast(y, x.dtype), kept]

@@ -1,0 +1,244 @@
+"""The converter for Resize and Upsample.
+
+Axes are resized one after another. For each, a small formula works out which positions every
+output reads, and with which weights, so that kernels serve any size.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from flowengine.importers.onnx.node import Node, converts, in_float32
+from flowengine.importers.onnx.reductions import total
+from flowengine.layers.graph import Value
+from flowengine.layers.terms import Term
+from flowengine.ops.movement import Gather, axis_last, inverse
+from flowengine.ops.sizes import Dim, Dims
+from flowengine.ops.types import FLOAT32, INT32, Array, require
+
+_REACH = {"nearest": 0, "linear": 1, "cubic": 2}  # of the filter, in pixels to either side
+_MAPPINGS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+_ROUNDINGS = {
+    "round_prefer_floor": lambda t: (t - 0.5).call("ceil"),
+    "round_prefer_ceil": lambda t: (t + 0.5).call("floor"),
+    "floor": lambda t: t.call("floor"),
+    "ceil": lambda t: t.call("ceil"),
+}
+_EXACT_DENOMINATOR = 256  # float32 does not round the product of such a scale and an extent
+
+
+@dataclass(frozen=True)
+class _Axis:
+    number: int
+    count: Dim  # of the outputs
+    scale: Value
+    crop: tuple[Value, Value]  # the region's start and end, from 0 to 1
+
+
+@converts("Resize", "Upsample")
+@in_float32
+def resize(
+    node: Node,
+    x: Value,
+    *operands: Value | None,
+    scales: Sequence[float] = (),
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    mapping, mode = coordinate_transformation_mode, "linear" if mode == "bilinear" else mode
+    given = [each if each is None or each.type.size != 0 else None for each in operands]
+    if node.opset < 11:
+        given = [None, node.constant(scales, FLOAT32) if scales else given[0]]
+        mapping, nearest_mode = "asymmetric", "old"
+    roi, factors, sizes = (*given, None, None, None)[:3]
+    require(mode in _REACH, f"unknown mode {mode!r}")
+    require(mapping in _MAPPINGS, f"unknown coordinate_transformation_mode {mapping!r}")
+    require(nearest_mode in _ROUNDINGS or node.opset < 11, f"unknown nearest_mode {nearest_mode!r}")
+    chosen = node.axes(axes or range(x.rank), x.rank)
+    if factors is not None and sizes is None:
+        counts, ratios = _by_scales(node, [x.dims[axis] for axis in chosen], factors)
+    else:
+        require(sizes is not None and factors is None, "needs either scales or sizes")
+        assert sizes is not None
+        extents = tuple(x.dims[axis] for axis in chosen)
+        counts, ratios = _by_sizes(node, extents, sizes, keep_aspect_ratio_policy)
+
+    is_cropped = mapping == "tf_crop_and_resize" and roi is not None
+    bounds = node.constant([0] * len(chosen) + [1] * len(chosen), FLOAT32)
+    bounds = node.reshape(node.cast(roi, FLOAT32), bounds.dims) if roi and is_cropped else bounds
+    changed = []
+    for number, (axis, count, ratio) in enumerate(zip(chosen, counts, ratios, strict=True)):
+        crop = node.pick(bounds, 0, number), node.pick(bounds, 0, len(chosen) + number)
+        if (count, *map(node.number, (ratio, *crop))) != (x.dims[axis], 1, 0, 1):
+            changed.append(_Axis(axis, count, ratio, crop))
+
+    order = axis_last(x.rank, 1) if x.rank > 2 else tuple(range(x.rank))  # as convolutions have it
+    y = node.transpose(x, order, "to_last")
+    y = y if mode == "nearest" or x.dtype.kind == "f" else node.cast(y, FLOAT32)
+    outside = []
+    for each in sorted(changed, key=lambda each: -each.number):
+        axis, extent = order.index(each.number), x.dims[each.number]
+        places = _places(node, each, extent, mapping)
+        if mode == "nearest":
+            y = _taken(node, y, axis, _nearest(node, places, each.scale, nearest_mode))
+        else:
+            scale = node.apply("min", each.scale, 1) if antialias else node.constant(1, FLOAT32)
+            taps = _taps(node, places, scale, _REACH[mode])
+            weights = _weights(
+                node, places, taps, scale, cubic_coeff_a if mode == "cubic" else None
+            )
+            if exclude_outside:
+                last = node.size(extent - 1, FLOAT32)
+                weights = node.trace(
+                    lambda w, t, n: w.where((t >= 0) & (t <= n), 0), weights, taps, last
+                )
+            if exclude_outside or antialias:
+                weights = weights / total(node, weights, [0])
+            y = _interpolated(node, y, axis, taps, node.cast(weights, y.dtype))
+        if is_cropped:
+            places = node.reshape(places, (each.count, *[1] * (x.rank - 1 - axis)))
+            last = node.size(extent - 1, FLOAT32)
+            outside.append(node.trace(lambda t, n: (t < 0) | (t > n), places, last))
+    for flags in outside:
+        y = node.apply("where", flags, extrapolation_value, y)
+    if y.dtype != x.dtype:
+        limits = np.iinfo(x.dtype)
+        y = node.trace(lambda t: t.call("rint").max(limits.min).min(limits.max).cast(x.dtype), y)
+    return node.transpose(y, inverse(order), "from_last")
+
+
+def _by_scales(node: Node, extents: Sequence[Dim], scales: Value) -> tuple[list[Dim], list[Value]]:
+    def scaled(dims: Sequence[int], factors: Array) -> list[int]:
+        require(bool(np.all((factors > 0) & np.isfinite(factors))), "scales must be positive")
+        return [int(np.float32(dim) * factor) for dim, factor in zip(dims, factors, strict=True)]
+
+    require(scales.dims == (len(extents),), f"needs {len(extents)} scales, got {scales.type}")
+    ratios = [node.pick(scales, 0, number) for number in range(len(extents))]
+    known = node.array(scales)
+    if known is None:
+        return node.decide("read_scales", scaled, len(extents), scales, dims=tuple(extents)), ratios
+    counts: list[Dim] = []
+    for extent, factor in zip(extents, known, strict=True):
+        exact = Fraction(float(factor)) if 0 < factor < math.inf else None
+        if exact and exact.denominator <= _EXACT_DENOMINATOR:
+            counts.append(extent * exact.numerator // exact.denominator)
+        else:
+            counts += node.decide("read_scales", scaled, 1, node.constant([factor]), dims=(extent,))
+    return counts, ratios
+
+
+def _by_sizes(
+    node: Node, extents: Dims, sizes: Value, policy: str
+) -> tuple[list[Dim], list[Value]]:
+    counts = node.extents(sizes, "sizes")
+    require(len(counts) == len(extents), f"needs {len(extents)} sizes, got {len(counts)}")
+    ratios = [
+        node.constant(1, FLOAT32)
+        if new == old
+        else node.size(new, FLOAT32) / node.size(old, FLOAT32)
+        for new, old in zip(counts, extents, strict=True)
+    ]
+    if policy == "stretch":
+        return counts, ratios
+    require(policy in ("not_larger", "not_smaller"), f"unknown keep_aspect_ratio_policy {policy!r}")
+    ratio = ratios[0]
+    for other in ratios[1:]:
+        ratio = node.apply("min" if policy == "not_larger" else "max", ratio, other)
+
+    def rounded(dims: Sequence[int], factor: Array) -> list[int]:
+        return [int(np.float32(dim) * factor + 0.5) for dim in dims]
+
+    counts = node.decide("read_scales", rounded, len(extents), ratio, dims=extents)
+    return counts, [ratio] * len(extents)
+
+
+def _places(node: Node, axis: _Axis, extent: Dim, mapping: str) -> Value:
+    """Where each output lies among the input's pixels."""
+
+    def place(i: Term, scale: Term, old: Term, new: Term, start: Term, end: Term) -> Term:
+        centred = (i + 0.5) / scale - 0.5
+        match mapping:
+            case "half_pixel":
+                return centred
+            case "half_pixel_symmetric":
+                return old / 2 * (1 - new / (scale * old)) + centred
+            case "pytorch_half_pixel":
+                return centred.where(new > 1, 0)
+            case "align_corners":
+                return i * (old - 1) / (new - 1).max(1)
+            case "asymmetric":
+                return i / scale
+            case "tf_half_pixel_for_nn":
+                return (i + 0.5) / scale
+        spread = start * (old - 1) + i * (end - start) * (old - 1) / (new - 1)
+        return spread.where(new > 1, 0.5 * (start + end) * (old - 1))
+
+    sizes = node.size(extent, FLOAT32), node.size(axis.count, FLOAT32)
+    return node.trace(place, node.positions(axis.count, 0, FLOAT32), axis.scale, *sizes, *axis.crop)
+
+
+def _nearest(node: Node, places: Value, scale: Value, rounding: str) -> Value:
+    if rounding in _ROUNDINGS:
+        return node.trace(_ROUNDINGS[rounding], places)
+    return node.trace(lambda t, s: t.call("ceil").where(s < 1, t.call("floor")), places, scale)
+
+
+def _taps(node: Node, places: Value, scale: Value, reach: int) -> Value:
+    """The pixels under the filter, as (taps, outputs). A scale below 1 widens the filter."""
+    [side] = node.decide("read_scales", lambda _, s: [math.ceil(reach / s.item())], 1, scale)
+    offsets = node.positions(2 * side, 1, FLOAT32) - node.size(side - 1, FLOAT32)
+    return node.trace(lambda t, offset: t.call("floor") + offset, places, offsets)
+
+
+def filter_weight(distance: Term, cubic: float | None) -> Term:
+    """A triangle, or with its coefficient Keys's cubic."""
+    d = distance.call("abs")
+    if cubic is None:
+        return (1 - d).max(0)
+    near = (d * (cubic + 2) - (cubic + 3)) * d * d + 1
+    far = (((d - 5) * d + 8) * d - 4) * cubic
+    return near.where(d <= 1, far.where(d < 2, 0))
+
+
+def _weights(node: Node, places: Value, taps: Value, scale: Value, cubic: float | None) -> Value:
+    return node.trace(lambda t, at, s: filter_weight((at - t) * s, cubic), places, taps, scale)
+
+
+def _taken(node: Node, x: Value, axis: int, places: Value) -> Value:
+    """Beyond the edge, the edge repeats."""
+    last = node.size(x.dims[axis] - 1, INT32)
+    return node.add(
+        Gather(axis), x, node.trace(lambda t, n: t.cast(INT32).min(n).max(0), places, last)
+    )
+
+
+def _interpolated(node: Node, x: Value, axis: int, taps: Value, weights: Value) -> Value:
+    count, outputs = taps.dims
+    weights = node.reshape(weights, (count, outputs, *[1] * (x.rank - 1 - axis)))
+    if count not in (2, 4):
+        y = total(node, _taken(node, x, axis, taps) * weights, [axis])
+        return node.reshape(y, y.dims[:axis] + y.dims[axis + 1 :])
+    assert isinstance(count, int)
+    parts = [
+        _taken(node, x, axis, node.pick(taps, 0, tap)) * node.pick(weights, 0, tap)
+        for tap in range(count)
+    ]
+    return sum(parts[1:], parts[0])

@@ -1,0 +1,104 @@
+"""What can be said of a model's nodes before any is converted: names, order, and operators."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import networkx as nx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from flowengine.importers.operands import unsupported_operators
+from flowengine.ops.errors import ModelError
+
+DEFAULT_DOMAINS = ("", "ai.onnx")
+FunctionKey = tuple[str, str, str]  # domain, name and overload
+
+
+def name_of(node: NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def operator_of(node: NodeProto) -> str:
+    return str(node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}")
+
+
+def function_key(node: NodeProto) -> FunctionKey:
+    return node.domain, node.op_type, node.overload
+
+
+def subgraphs_of(node: NodeProto) -> list[GraphProto]:
+    return [a.g for a in node.attribute if a.type == AttributeProto.GRAPH and not a.ref_attr_name]
+
+
+def given_names(graph: GraphProto) -> set[str]:
+    """The tensors that a graph has before its first node."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return {x.name for x in graph.input} | {x.name for x in (*graph.initializer, *sparse)}
+
+
+def reads_of(node: NodeProto) -> set[str]:
+    """Its inputs, and what its subgraphs take from around them."""
+    return set(filter(None, node.input)).union(*map(free_names, subgraphs_of(node)))
+
+
+def free_names(graph: GraphProto) -> set[str]:
+    read = {info.name for info in graph.output}.union(*map(reads_of, graph.node))
+    return read - given_names(graph) - {name for node in graph.node for name in node.output}
+
+
+def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """The file's order, corrected where a node stands before one that it needs."""
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    edges = [
+        (producers[name], index)
+        for index, node in enumerate(nodes)
+        for name in reads_of(node)
+        if name in producers
+    ]
+    if all(earlier < later for earlier, later in edges):
+        return list(nodes)
+    dag: nx.DiGraph[int] = nx.DiGraph()
+    dag.add_nodes_from(range(len(nodes)))
+    dag.add_edges_from(edges)
+    try:
+        return [nodes[index] for index in nx.lexicographical_topological_sort(dag)]
+    except nx.NetworkXUnfeasible:
+        names = " -> ".join(repr(name_of(nodes[edge[0]])) for edge in nx.find_cycle(dag))
+        raise ModelError(f"the graph has a cycle: {names}") from None
+
+
+def check_structure(
+    graph: GraphProto,
+    functions: Mapping[FunctionKey, FunctionProto],
+    is_supported: Callable[[NodeProto], bool],
+) -> None:
+    """Covers all branches and called functions, even those that no run will ever reach."""
+    missing = defaultdict(list)
+    nodes = list(_all_nodes(graph.node, functions, (), set()))
+    for node in nodes:
+        if function_key(node) not in functions and not is_supported(node):
+            missing[operator_of(node)].append(name_of(node))
+    if missing:
+        raise unsupported_operators(missing)
+    for name in sorted(free_names(graph)):
+        readers = (f"node {name_of(n)!r} ({n.op_type}): " for n in nodes if name in n.input)
+        raise ModelError(f"{next(readers, '')}nothing produces tensor {name!r}")
+    for subgraph in (each for node in nodes for each in subgraphs_of(node)):
+        in_order(subgraph.node)
+
+
+def _all_nodes(
+    nodes: Sequence[NodeProto],
+    functions: Mapping[FunctionKey, FunctionProto],
+    callers: Collection[FunctionKey],
+    seen: set[FunctionKey],
+) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for subgraph in subgraphs_of(node):
+            yield from _all_nodes(subgraph.node, functions, callers, seen)
+        key = function_key(node)
+        if key in callers:
+            raise ModelError(f"function {operator_of(node)} calls itself")
+        if key in functions and key not in seen:
+            seen.add(key)
+            yield from _all_nodes(functions[key].node, functions, {*callers, key}, seen)

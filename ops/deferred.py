@@ -1,0 +1,89 @@
+"""Ops that run on the host between two stages, because data decides a size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flowengine.ops.op import DeferredOp
+from flowengine.ops.sizes import Dim, Dims, evaluate
+from flowengine.ops.types import INT64, Array, DType, TensorType, require
+
+
+@dataclass(frozen=True)
+class Decision(DeferredOp):
+    """Gives its names the numbers `function(extents, *inputs)`, where `extents` are its `dims`."""
+
+    label: str
+    function: Callable[..., Sequence[int]]
+    dims: Dims = ()
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [TensorType(INT64, (len(self.defines),))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        numbers = self.function(tuple(evaluate(dim, {}) for dim in self.dims), *inputs)
+        return [np.array(checked_sizes(numbers), INT64)]
+
+    def sizes_from(self, outputs: Sequence[Array]) -> dict[str, int]:
+        return dict(zip(self.defines, outputs[0].tolist(), strict=True))
+
+
+def checked_sizes(numbers: Sequence[int]) -> list[int]:
+    sizes = list(map(int, numbers))
+    require(all(0 <= size < 2**63 for size in sizes), f"sizes must not be negative, got {sizes}")
+    return sizes
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A result's type. A string stands for an extent that only the result itself tells."""
+
+    dtype: DType
+    dims: tuple[Dim | str, ...]
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType.of(self.dims, self.dtype)
+
+
+@dataclass(frozen=True)
+class OpenResults(DeferredOp):
+    """An op whose results' own extents are the sizes that it defines."""
+
+    results: tuple[Declared, ...]
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [result.type for result in self.results]
+
+    def sizes_from(self, outputs: Sequence[Array]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for result, array in zip(self.results, outputs, strict=True):
+            fits = (array.dtype, array.ndim) == (result.dtype, len(result.dims)) and all(
+                extent == (sizes.setdefault(dim, extent) if isinstance(dim, str) else dim)
+                for dim, extent in zip(result.dims, array.shape, strict=True)
+            )
+            require(fits, f"a result must be {result.type}, got {array.dtype}{array.shape}")
+        return sizes
+
+
+@dataclass(frozen=True)
+class Search(OpenResults):
+    """A Python function that finds some number of things, as NonZero does."""
+
+    label: str
+    function: Callable[[Sequence[Array]], Sequence[Array]]
+    library: str | None = None  # that does the work, if it is not flowengine
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return list(self.function(inputs))

@@ -1,0 +1,89 @@
+"""Ops whose result depends on the order of elements: running totals, ranks, and scattering."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from flowengine.ops.op import Op
+from flowengine.ops.sizes import Dim, evaluate
+from flowengine.ops.types import INT64, Array, TensorType, may_equal, require
+
+Combination: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
+
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@dataclass(frozen=True)
+class Cumulative(Op):
+    """Running sums or products along the middle one of three axes."""
+
+    kind: Literal["add", "mul"]
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        [x] = inputs
+        require(x.rank == 3 and x.dtype.kind in "fiu", f"running totals are not defined for {x}")
+        return [x.with_dims(x.dims)]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        [x] = inputs
+        return [_UFUNCS[self.kind].accumulate(x, 1, x.dtype)]
+
+
+@dataclass(frozen=True)
+class Ranking(Op):
+    """The positions of the `count` best entries of each row, best first. Ties keep their order."""
+
+    count: Dim
+    largest: bool
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        [x] = inputs
+        spare = x.dims[-1] - self.count
+        fits = not isinstance(spare, int) or spare >= 0
+        require(fits, f"cannot pick {self.count} of {x.dims[-1]} entries")
+        return [TensorType(INT64, (*x.dims[:-1], self.count))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        [x], count = inputs, evaluate(self.count, {})
+        keys = (-x if x.dtype.kind == "f" else ~x) if self.largest else x
+        if not count or np.isnan(keys).any():
+            return [np.argsort(keys, stable=True)[..., :count]]
+        # Only the winners are sorted: those better than the last one, and the first of its equals.
+        last = np.partition(keys, count - 1)[..., count - 1 : count]
+        better, equal = keys < last, keys == last
+        wins = better | (equal & (equal.cumsum(-1) <= count - better.sum(-1, keepdims=True)))
+        winners = wins.nonzero()[-1].reshape(*x.shape[:-1], count)
+        order = np.argsort(np.take_along_axis(keys, winners, -1), stable=True)
+        return [np.take_along_axis(winners, order, -1)]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Takes a matrix, valid numbers of its rows, and an update for each, and applies those."""
+
+    kind: Combination
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        x, rows, updates = inputs
+        fits = updates.dtype == x.dtype and all(
+            map(may_equal, updates.dims, (*rows.dims, x.dims[1]))
+        )
+        require(fits, f"updates {updates} do not fit {rows.size} rows of {x}")
+        return [x.with_dims(x.dims)]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        x, rows, updates = inputs
+        y = x.copy()
+        if self.kind == "none":
+            y[rows] = updates
+        elif self.kind == "mean":
+            is_whole = x.dtype.kind in "iu"
+            sums = x.astype(object if is_whole else np.float64)  # neither overflows
+            np.add.at(sums, rows, updates.astype(sums.dtype))
+            counts = np.bincount(rows, minlength=len(x))[:, None].astype(sums.dtype) + 1
+            y = (sums // counts if is_whole else sums / counts).astype(x.dtype)
+        else:
+            _UFUNCS[self.kind].at(y, rows, updates)
+        return [y]
