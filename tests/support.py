@@ -7,9 +7,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from flowengine.importers.operands import SourceNode
 from flowengine.ops.movement import Reshape
-from flowengine.ops.shapes import ResolveShape
-from flowengine.ops.sizes import Size
+from flowengine.ops.partial import PartialEvaluator
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -117,9 +117,8 @@ def chain(layers=2, width=16, rows=4, branch=False):
 
 def reshaped_by(x, shape):
     """A deferred reshape of a hand-built value, which no layer offers."""
-    sizes = x.graph.new_sizes("reshape", shape.shape[0])
-    x.graph.add(ResolveShape(sizes, x.dims, False), [shape], "resolve")
-    return x.graph.add(Reshape(tuple(map(Size.named, sizes))), [x], "reshape").outputs[0]
+    dims = SourceNode(x.graph, PartialEvaluator(), "reshape").reshape_target(x, shape, False)
+    return x.graph.add(Reshape(dims), [x], "reshape").outputs[0]
 
 
 def endless():

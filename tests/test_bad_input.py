@@ -47,11 +47,11 @@ def test_external_data(cpu, tmp_path):
 
 def test_every_unsupported_operator_is_listed_with_its_nodes(cpu):
     net = Net()
-    x = net.Det(net.Det(net.input([2, 2, 2, 2]), name="first"), name="second")
+    x = net.Guess(net.Guess(net.input([2, 2]), name="first"), name="second")
     with pytest.raises(fe.UnsupportedError) as caught:
         cpu.load(net.model(net.Relu(x, name="third", domain="com.example")))
     assert str(caught.value).splitlines()[1:] == [
-        "  Det: 'first', 'second'",
+        "  Guess: 'first', 'second'",
         "  com.example.Relu: 'third'",
     ]
 
@@ -60,14 +60,21 @@ def test_every_unsupported_operator_is_listed_with_its_nodes(cpu):
     "build, error, words",
     [
         (lambda n, x: n.Relu(x, slope=2), fe.UnsupportedError, "attribute 'slope'"),
-        (lambda n, x: n.Relu(x, node=2), fe.ModelError, "Unrecognized attribute: node"),
-        (lambda n, x: n.Pad(x, [0] * 4, mode="edge"), fe.UnsupportedError, "mode 'edge'"),
-        (lambda n, x: n.Dropout(x, outputs=2)[1], fe.UnsupportedError, "output 1"),
-        (lambda n, x: n.Expand(x, n.input([2], "int64")), fe.UnsupportedError, "input data"),
+        (lambda n, x: n.Relu(x, node=2), fe.UnsupportedError, "attribute 'node'"),
+        (lambda n, x: n.Pad(x, [0] * 4, mode="mirror"), fe.ModelError, "mode 'mirror'"),
+        (
+            lambda n, x: n.BatchNormalization(x, *[n.weights(3)] * 4, outputs=3)[1],
+            fe.UnsupportedError,
+            "no output 1",
+        ),
+        (lambda n, x: n.Expand(x, n.input([("k", 2)], "int64")), fe.UnsupportedError, "be fixed"),
+        (lambda n, x: n.Cast(x, to=8), fe.UnsupportedError, "tensors of string"),
+        (lambda n, x: n.Sqrt(n.Shape(x)), fe.ModelError, "'X' cannot be int64"),
+        (lambda n, x: n.Gelu(x), fe.ModelError, "opset 17 does not have this operator"),
         (lambda n, x: n.Softmax(x, axis=2), fe.ModelError, "axis 2 is out of range"),
-        (lambda n, x: n.Softmax(x, axis="last"), fe.ModelError, "attribute type"),
-        (lambda n, x: n.Add(x), fe.ModelError, "input size 1"),
-        (lambda n, x: n.Concat(x, "", axis=0), fe.ModelError, "an input has no name"),
+        (lambda n, x: n.Softmax(x, axis="last"), fe.ModelError, "'axis' must be of type INT"),
+        (lambda n, x: n.Add(x), fe.ModelError, "at least 2 inputs"),
+        (lambda n, x: n.Concat(x, "", axis=0), fe.ModelError, "input 'inputs' is missing"),
         (lambda n, x: n.Add(x, n.weights(4)), fe.ModelError, "do not broadcast"),
         (lambda n, x: n.Add(x, 1), fe.ModelError, "float32 and int64"),
         (lambda n, x: n.MatMul(x, x), fe.ModelError, "cannot multiply"),

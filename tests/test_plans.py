@@ -150,9 +150,8 @@ def reshape_by_input():
 def test_a_reshape_whose_shape_is_an_input_is_deferred(engine):
     source, feed = reshape_by_input()
     model = engine.load(source, fallback=False)
-    assert plan_of(model, feed)["deferred"] == [
-        {"name": "reshape/shape", "op": "resolve_shape", "after": ["neg2"]}
-    ]
+    [node] = plan_of(model, feed)["deferred"]
+    assert (node["name"], node["op"], node["after"]) == ("reshape/shape", "resolve_shape", ["neg2"])
     assert nx.is_directed_acyclic_graph(model.plan({"x": (4, 6)}).dag)
     for shape in ([3, 8], [-1, 2], [0, 6], [24, 1], [3, 8]):
         feed["shape"] = np.array(shape)

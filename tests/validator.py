@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 import numpy as np
 
-from flowengine.schedulers.serial import perform
+from flowengine.schedulers.serial import next_plan, perform
 from flowengine.schedulers.stages import Segment, Transfer
 
 
@@ -195,7 +195,7 @@ def run_shuffled(model, feed, choose):
             perform(request, extra.departures)
             if not plan.stage.deferred:
                 return arguments.results(request.outputs(plan))
-            plan = request.next_plan(plan)
+            plan = next_plan(request, plan)
 
 
 def poison(validator, done, buffers):

@@ -1,11 +1,13 @@
 """The ONNX importer. Importing the operator modules registers their converters."""
 
 from flowengine.importers.onnx import (
+    attention,
     casts,
     control,
     convolution,
     detection,
     elementwise,
+    fused,
     indexing,
     microsoft,
     normalisation,
@@ -25,11 +27,13 @@ from flowengine.importers.onnx import (
 )
 
 __all__ = [
+    "attention",
     "casts",
     "control",
     "convolution",
     "detection",
     "elementwise",
+    "fused",
     "indexing",
     "microsoft",
     "normalisation",

@@ -32,6 +32,15 @@ def _require_flag(condition: Value) -> None:
     require(fits, f"a condition must be one bool, got {condition.type}")
 
 
+class RankConflict(UnsupportedError):
+    """The branches give different ranks. What follows them may still agree, within each branch."""
+
+    def __init__(self, problem: str, condition: Value) -> None:
+        super().__init__(problem)
+        self.condition = condition
+        self.path: tuple[str, ...] = ()  # to the If, by the first outputs of the nodes around it
+
+
 @converts("If")
 def if_(node: Node, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
     _require_flag(condition)
@@ -59,7 +68,8 @@ def if_(node: Node, condition: Value, *, then_branch: Subgraph, else_branch: Sub
         first, last = values[0], values[-1]
         require(first.dtype == last.dtype, f"the branches give {first.type} and {last.type}")
         if first.rank != last.rank:
-            raise UnsupportedError(f"a rank depends on the branch: {first.type} or {last.type}")
+            problem = f"node {node.name!r} (If): a rank depends on the branch"
+            raise RankConflict(f"{problem}: {first.type} or {last.type}", condition)
         dims: list[Dim | None] = [
             a if a == b and built[0].is_outer(a) else None
             for a, b in zip(first.dims, last.dims, strict=True)

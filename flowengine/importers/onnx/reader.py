@@ -9,7 +9,7 @@ import inspect
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.bodies import Body
 from flowengine.importers.onnx.borrowed import borrow
+from flowengine.importers.onnx.control import RankConflict, if_
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, Origins
 from flowengine.importers.onnx.sequences import Tensors
 from flowengine.importers.onnx.structure import (
@@ -34,6 +35,8 @@ from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
 from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.types import require
 
+_REPEATING = ("Loop", "Scan", "SequenceMap")
+_MOST_FORKS = 8  # each may double the work of loading
 _signature = functools.cache(inspect.signature)
 
 
@@ -63,10 +66,14 @@ class _Scope:
     versions: Mapping[str, int]  # of each domain's opset
     prefix: str = ""  # for the names of the nodes, in a function of the model's own
     owner: str | None = None  # the node whose standard function this is, and whose name all take
+    path: tuple[str, ...] = ()  # the first outputs of the nodes around it
+    assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)  # of Ifs, by their paths
 
     def find(self, name: str) -> Any:
         require(name in self.names, f"nothing produces tensor {name!r}")
         found = self.names[name]
+        if isinstance(found, UnsupportedError):  # an output that matters only if it is read
+            raise found
         if not isinstance(self.graph, Body):
             return found
         if isinstance(found, Tensors):
@@ -102,13 +109,17 @@ class _Reader:
         for info in source.input:
             if info.name not in scope.names:  # older exporters list the weights as inputs too
                 scope.define(info.name, graph.input(info.name, *protos.input_type(info)))
-        self._convert_all(source.node, scope)
+        outputs = [info.name for info in source.output]
+        try:
+            results = self._convert_all(source.node, outputs, scope)
+        except RankConflict as conflict:
+            raise UnsupportedError(str(conflict)) from None
         graph.tensors.update({n: x for n, x in scope.names.items() if isinstance(x, Value)})
         graph.node_names += self._node_names
-        for info in source.output:
-            if not isinstance(value := scope.find(info.name), Value):
-                raise UnsupportedError(f"output {info.name!r} is a sequence or an optional")
-            graph.output(info.name, value)
+        for name, value in zip(outputs, results, strict=True):
+            if not isinstance(value, Value):
+                raise UnsupportedError(f"output {name!r} is a sequence or an optional")
+            graph.output(name, value)
         return graph
 
     def _define_constants(self, source: GraphProto, scope: _Scope) -> None:
@@ -119,38 +130,84 @@ class _Reader:
             data, name = protos.dense_array_of(sparse, self._path), sparse.values.name
             scope.names[name] = scope.graph.constant(data, name=name)
 
-    def _convert_all(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
-        outer_name = scope.graph.current_node
-        for proto in in_order(nodes):
-            name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
-            try:
-                results = self._convert(proto, name, scope)
-                results = results if isinstance(results, list) else [results]
-                for number, output in enumerate(proto.output):
-                    if output:
-                        require(number < len(results), f"it has no output {number} ({output!r})")
-                        scope.define(output, results[number])
-            except (ModelError, UnsupportedError) as error:
-                where = (
-                    f"its {proto.op_type}" if scope.owner else f"node {name!r} ({proto.op_type})"
-                )
-                raise type(error)(f"{where}: {error}") from None
-            except FlowError:
-                raise
-            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                problem = f"an operand or attribute does not fit ({error})"
-                raise ModelError(f"node {name!r} ({proto.op_type}): {problem}") from error
-        scope.graph.current_node = outer_name
+    def _convert_all(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
+    ) -> list[Any]:
+        ordered, outer_name = in_order(nodes), scope.graph.current_node
+        try:
+            for position, proto in enumerate(ordered):
+                try:
+                    self._convert_and_define(proto, scope)
+                except RankConflict as conflict:
+                    return self._fork(conflict, ordered[position:], outputs, scope)
+            return [scope.find(name) if name else None for name in outputs]
+        finally:
+            scope.graph.current_node = outer_name
 
-    def _convert(self, proto: NodeProto, name: str, scope: _Scope) -> Any:
-        inputs = [scope.find(each) if each else None for each in proto.input]
+    def _fork(
+        self,
+        conflict: RankConflict,
+        nodes: Sequence[NodeProto],
+        outputs: Sequence[str],
+        scope: _Scope,
+    ) -> list[Any]:
+        """Converts all the remaining nodes twice: once for each branch of the If in the first."""
+        is_repeated = nodes[0].op_type in _REPEATING
+        if (
+            conflict.condition.graph is not scope.graph
+            or is_repeated
+            or len(scope.assumed) == _MOST_FORKS
+        ):
+            raise UnsupportedError(str(conflict))
+
+        def rest(taken: bool, node: Node, _: Sequence[Any]) -> list[Any]:
+            assumed = {**scope.assumed, conflict.path: taken}
+            inner = replace(scope, graph=node.graph, names=scope.names.new_child(), assumed=assumed)
+            return self._convert_all(nodes, list(filter(None, outputs)), inner)
+
+        then, otherwise = (functools.partial(rest, taken) for taken in (True, False))
+        node = self._node(nodes[0], scope)
+        try:
+            found = iter(if_(node, conflict.condition, then_branch=then, else_branch=otherwise))
+        except RankConflict:
+            raise conflict from None
+        return [next(found) if name else None for name in outputs]
+
+    def _node(self, proto: NodeProto, scope: _Scope) -> Node:
+        name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
+        opset = scope.versions.get("", schemas.OLDEST_OPSET)
+        return Node(scope.graph, self._evaluator, name, opset, len(proto.output), self._origins)
+
+    def _convert_and_define(self, proto: NodeProto, scope: _Scope) -> None:
+        node, path = self._node(proto, scope), (*scope.path, *proto.output[:1])
+        where = f"its {proto.op_type}" if scope.owner else f"node {node.name!r} ({proto.op_type})"
+        try:
+            results = self._convert(proto, node, replace(scope, path=path))
+            results = results if isinstance(results, list) else [results]
+            for number, output in enumerate(proto.output):
+                if output and number < len(results) and results[number] is not None:
+                    scope.define(output, results[number])
+                elif output:
+                    scope.define(output, UnsupportedError(f"{where} has no output {number}"))
+        except RankConflict as conflict:
+            conflict.path = conflict.path or path
+            raise
+        except (ModelError, UnsupportedError) as error:
+            raise type(error)(f"{where}: {error}") from None
+        except FlowError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"{where}: an operand or attribute does not fit ({error})") from error
+
+    def _convert(self, proto: NodeProto, node: Node, scope: _Scope) -> Any:
+        name, inputs = node.name, [scope.find(each) if each else None for each in proto.input]
+        if proto.op_type == "If" and scope.path in scope.assumed:
+            inputs = [node.constant(scope.assumed[scope.path])]
         if function := self._functions.get(function_key(proto)):
             return self._call(function, proto, inputs, replace(scope, prefix=f"{name}/"))
         schema = schemas.schema_of(proto, scope.versions)
         if schema and not scope.owner:
             schemas.check_node(proto, schema, inputs)
-        opset = scope.versions.get("", schemas.OLDEST_OPSET)
-        node = Node(scope.graph, self._evaluator, name, opset, len(proto.output), self._origins)
         if converter := CONVERTERS.get(operator_of(proto)):
             attributes = {a.name: self._attribute(a, scope) for a in proto.attribute}
             _check_call(converter, inputs, attributes)
@@ -174,9 +231,10 @@ class _Reader:
         names = ChainMap(dict(itertools.zip_longest(function.input, inputs)))
         versions = {**outer.versions, **schemas.versions_of(function.opset_import)}
         scope = replace(outer, names=names, versions=versions)
-        self._convert_all(schemas.called_nodes(function, call), scope)
-        wanted = zip(function.output, call.output, strict=False)
-        return [scope.find(name) if is_wanted else None for name, is_wanted in wanted]
+        wanted = [
+            name if used else "" for name, used in zip(function.output, call.output, strict=False)
+        ]
+        return self._convert_all(schemas.called_nodes(function, call), wanted, scope)
 
     def _attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
@@ -191,8 +249,7 @@ class _Reader:
         formals = [info.name for info in source.input if info.name not in scope.names.maps[0]]
         require(len(formals) == len(inputs), f"its graph must take {len(inputs)} inputs")
         scope.names.update(zip(formals, inputs, strict=True))
-        self._convert_all(source.node, scope)
-        return [scope.find(info.name) for info in source.output]
+        return self._convert_all(source.node, [info.name for info in source.output], scope)
 
 
 def _is_supported(node: NodeProto) -> bool:

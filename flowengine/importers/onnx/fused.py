@@ -1,0 +1,87 @@
+"""Converters for the simple fused operators that ONNX Runtime's optimiser leaves in a model."""
+
+from flowengine import layers
+from flowengine.importers.onnx.node import Node, converts, in_float32
+from flowengine.importers.onnx.normalisation import layer_normalization, rms_normalization
+from flowengine.importers.onnx.products import matmul
+from flowengine.layers.graph import Value
+from flowengine.ops.movement import axis_last
+
+
+@converts("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+@in_float32
+def bias_gelu(node: Node, x: Value, bias: Value | None = None) -> Value:
+    return layers.gelu(x + bias if bias else x)
+
+
+@converts("com.microsoft.FastGelu")
+@in_float32
+def fast_gelu(node: Node, x: Value, bias: Value | None = None) -> Value:
+    return layers.gelu(x + bias if bias else x, approximate=True)
+
+
+@converts("com.microsoft.QuickGelu")
+@in_float32
+def quick_gelu(node: Node, x: Value, *, alpha: float = 1.702) -> Value:
+    return node.trace(lambda t: t * (t * alpha).call("sigmoid"), x)
+
+
+@converts("com.microsoft.FusedMatMul")
+@in_float32
+def fused_matmul(
+    node: Node,
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def turned(x: Value, swaps: int, rotates: int) -> Value:
+        x = node.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1)) if rotates else x
+        return node.transpose(x, axis_last(x.rank, x.rank - 2)) if swaps and x.rank > 1 else x
+
+    y = matmul(node, turned(a, transA, transBatchA), turned(b, transB, transBatchB))
+    return y if alpha == 1 else y * alpha
+
+
+def _with_sum(node: Node, y: Value, total: Value) -> list[Value | None]:
+    """The two outputs in between are statistics for training."""
+    return [y, None, None, node.rounded(total, y.dtype)]
+
+
+def _skipped(node: Node, x: Value, skip: Value, bias: Value | None) -> Value:
+    total = node.unrounded(x) + node.unrounded(skip)
+    return total + node.wide(bias) if bias else total
+
+
+@converts("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    node: Node,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value | None]:
+    total = _skipped(node, x, skip, bias)
+    y = layer_normalization(node, total, scale, shift, epsilon=epsilon)[0]
+    return _with_sum(node, node.rounded(y, x.dtype), total)
+
+
+@converts("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    node: Node,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value | None]:
+    total = _skipped(node, x, skip, bias)
+    return _with_sum(node, rms_normalization(node, total, scale, epsilon=epsilon), total)
