@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gemm gpu
+.PHONY: demo test lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -27,6 +27,9 @@ bench: .venv/has-bench .venv/has-pocl
 
 gemm: .venv/has-test .venv/has-pocl
 	$(BIN)/python -m benchmarks.gemm $(ARGS)
+
+conformance: .venv/has-test .venv/has-pocl
+	$(BIN)/python -m benchmarks.conformance $(ARGS)
 
 gpu: .venv/has-bench .venv/has-test
 	FLOWENGINE_TEST_DOWNLOADS=1 $(BIN)/python -m benchmarks.gpu

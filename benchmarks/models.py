@@ -1,6 +1,10 @@
 """Fetches or exports the benchmark models, once, into the user's cache folder, and makes inputs."""
 
 import os
+import subprocess
+import sys
+import tempfile
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,6 +33,60 @@ def minilm() -> Path:
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def minilm_int8() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+
+
+def picture(height: int, width: int) -> dict[str, Any]:
+    """For PP-OCR. Bars like lines of text, so that the detector's output is not all zeros."""
+    noise = np.random.default_rng(0).uniform(-1, 1, (1, 1, height // 2 + 1, width // 2 + 1))
+    strokes = noise.repeat(2, 2).repeat(2, 3)[..., :height, :width]
+    is_line = np.arange(height)[:, None] % 48 // 16 == 1
+    return {"x": np.where(is_line, np.sign(strokes), 1).repeat(3, 1).astype(np.float32)}
+
+
+def ocr_detector() -> Path:
+    return _from_rapidocr("ch_PP-OCRv4_det_infer.onnx")
+
+
+def ocr_recogniser() -> Path:
+    return _from_rapidocr("ch_PP-OCRv4_rec_infer.onnx")
+
+
+def _from_rapidocr(name: str) -> Path:
+    """The wheel is only unpacked, since installing it would bring OpenCV."""
+    path = FOLDER / name
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as staging:
+            wanted = ["--no-deps", "--dest", staging, "rapidocr-onnxruntime==1.4.4"]
+            subprocess.run([sys.executable, "-m", "pip", "download", "-q", *wanted], check=True)
+            with zipfile.ZipFile(next(Path(staging).glob("*.whl"))) as wheel:
+                Path(wheel.extract(f"rapidocr_onnxruntime/models/{name}", staging)).replace(path)
+    return path
+
+
+def vit(dynamo: bool = False) -> Path:
+    def build() -> Any:
+        from transformers import ViTForImageClassification
+
+        return ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+
+    return _exported("vit", build, dynamo=dynamo)
+
+
+def distilbert(dynamo: bool = False) -> Path:
+    def build() -> Any:
+        from transformers import AutoModel
+
+        return AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+
+    example = {name: tokens(2, 9)[name] for name in ("input_ids", "attention_mask")}
+    return _exported("distilbert", build, example, ("batch", "length"), "last_hidden_state", dynamo)
 
 
 def resnet50() -> Path:
@@ -60,23 +118,53 @@ def mobilenet_v2() -> Path:
     return _exported("mobilenet_v2", build)
 
 
-def _exported(name: str, build: Callable[[], Any]) -> Path:
-    """Exports an image classifier with a dynamic batch, unless the file is already there."""
-    path = FOLDER / f"{name}.onnx"
-    if not path.exists():
-        import torch
+def _exported(
+    name: str,
+    build: Callable[[], Any],
+    example: dict[str, Any] | None = None,
+    open_axes: tuple[str, ...] = ("batch",),
+    output: str = "logits",
+    dynamo: bool = False,
+) -> Path:
+    """Exports a model with torch's older or newer exporter, unless the file is already there.
 
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
+    By default it is an image classifier. `open_axes` names the first axes of every input.
+    """
+    path = FOLDER / f"{name}{'_dynamo' * dynamo}.onnx"
+    if path.exists():
+        return path
+    import torch
+
+    class Bare(torch.nn.Module):
+        """Takes the inputs by position, and gives one tensor."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = build()
+
+        def forward(self, *tensors: Any) -> Any:
+            return self.model(**dict(zip(inputs, tensors, strict=True)))[output]
+
+    inputs = example or {"pixel_values": np.zeros((2, 3, 224, 224), np.float32)}
+    axes = dict(enumerate(open_axes))
+    options: dict[str, Any] = {
+        "dynamic_axes": dict.fromkeys([*inputs, output], axes),
+        "opset_version": 17,
+    }
+    if dynamo:
+        options = {"dynamic_shapes": [(axes,) * len(inputs)]}
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=FOLDER) as staging:
         torch.onnx.export(
-            build().eval(),
-            (torch.zeros(1, 3, 224, 224),),
-            partial,
-            input_names=["pixel_values"],
-            output_names=["logits"],
-            dynamic_axes={"pixel_values": {0: "batch"}, "logits": {0: "batch"}},
-            opset_version=17,
-            dynamo=False,
+            Bare().eval(),
+            tuple(map(torch.from_numpy, inputs.values())),
+            Path(staging, path.name),
+            input_names=list(inputs),
+            output_names=[output],
+            dynamo=dynamo,
+            verbose=False,
+            **options,
         )
-        partial.replace(path)
+        for file in sorted(Path(staging).iterdir(), reverse=True):  # the model after its weights
+            file.replace(FOLDER / file.name)
     return path

@@ -32,6 +32,22 @@ ONNX_CASES = {
     "resnet50": (models.resnet50, models.image),
     "mobilenet_v2": (models.mobilenet_v2, models.image),
     "minilm_128": (models.minilm, partial(models.tokens, 1, 128)),
+    "ocr_detector": (models.ocr_detector, partial(models.picture, 640, 640)),
+    "ocr_recogniser": (models.ocr_recogniser, partial(models.picture, 48, 320)),
+}
+# The first shape of each is the one that the model has seen.
+NEW_SHAPES = {
+    "minilm_128": (models.minilm, models.tokens, [(1, 16), *((1, n) for n in range(5, 300, 13))]),
+    "ocr_detector": (
+        models.ocr_detector,
+        models.picture,
+        [(320, 320), *((n, 1056 - n) for n in range(96, 1000, 64))],
+    ),
+    "ocr_recogniser": (
+        models.ocr_recogniser,
+        models.picture,
+        [(48, 320), *((48, n) for n in range(50, 1000, 43))],
+    ),
 }
 Arrays = Mapping[str, Any]
 
@@ -109,19 +125,20 @@ def compare(
         )
 
 
-def new_lengths(path: Path, device: str) -> None:
-    """What a length's first run costs beyond its second: the median over fresh engines."""
-    lengths, trials = range(5, 300, 13), []
+def new_shapes(name: str, device: str) -> None:
+    """What a shape's first run costs beyond its second: the median over fresh engines."""
+    fetch, make, (usual, *shapes) = NEW_SHAPES[name]
+    path, trials = fetch(), []
     for _ in range(5):
         with fe.Engine([device]) as engine:
             model = engine.load(path, fallback=False)
-            model.run(models.tokens(1, 16))
-            runs = [partial(model.run, models.tokens(1, length)) for length in lengths]
+            model.run(make(*usual))
+            runs = [partial(model.run, make(*shape)) for shape in shapes]
             trials.append([1e3 * (timed(run) - timed(run)) for run in runs])
     extra = np.median(trials, axis=0)
     print(
-        f"a new MiniLM length on {device} adds {statistics.median(extra):.1f} ms to its first run "
-        f"(median of {len(extra)}; worst length {max(extra):.1f}; worst run {np.max(trials):.1f})",
+        f"a new shape for {name} on {device} adds {statistics.median(extra):.1f} ms to its first "
+        f"run (median of {len(extra)}; worst {max(extra):.1f}; worst run {np.max(trials):.1f})",
         flush=True,
     )
 
@@ -157,5 +174,6 @@ def main() -> None:
     for name, case in cases.items():
         for threads in options.threads:
             in_new_process(threads, compare, name, *case, options.devices, threads, options.rounds)
-    for device in options.devices if "minilm_128" in cases else ():
-        in_new_process(max(options.threads), new_lengths, cases["minilm_128"][0], device)
+    for name in filter(cases.__contains__, NEW_SHAPES):
+        for device in options.devices:
+            in_new_process(max(options.threads), new_shapes, name, device)

@@ -20,6 +20,12 @@ def test_public_model(engine, model_folder, name):
     assert_matches(engine.load(path, fallback=False).run(feed), peer(path, feed), 1e-4)
 
 
+def test_a_float16_model_runs_in_kernels(engine, model_folder):
+    path = model_folder / "squeezenet_f16_opset7.onnx"
+    feed = dict(np.load(path.with_suffix(".npz")))
+    assert_matches(engine.load(path, fallback=False).run(feed), peer(path, feed), 1e-2)
+
+
 def test_a_quantized_onnx_classifier(engine, model_folder):
     path = model_folder / "shufflenet_v2_int8.onnx"
     feed = dict(np.load(path.with_suffix(".npz")))
@@ -56,6 +62,59 @@ def test_minilm_at_any_shape_without_compiling(engine, downloads, monkeypatch):
     with pytest.raises(fe.InputError, match=r"word_embeddings.*index 30522 is out of range"):
         model.run(feed | {"input_ids": [[1, 2, 30522, 3]]})
     assert_matches(model.run(feed), peer(path, feed), 1e-4)
+
+
+def test_minilm_in_8_bits(engine, downloads):
+    path = models.minilm_int8()
+    model = engine.load(path, fallback=False)
+    for feed in (models.tokens(1, 128), models.tokens(3, 17)):
+        [found], [expected] = model.run(feed).values(), peer(path, feed).values()
+        norms = np.linalg.norm(found, axis=-1) * np.linalg.norm(expected, axis=-1)
+        assert np.min((found * expected).sum(-1) / norms) >= 0.99
+
+
+@pytest.mark.parametrize(
+    "fetch, sizes",
+    [
+        (models.ocr_detector, [(96, 160), (224, 128)]),
+        (models.ocr_recogniser, [(48, 320), (48, 77)]),
+    ],
+)
+def test_pp_ocr_at_any_size_without_compiling(engine, downloads, monkeypatch, fetch, sizes):
+    model = engine.load(fetch(), fallback=False)
+    monkeypatch.delattr(Jit, "load")
+    monkeypatch.delattr(Compiler, "build")
+    for size in sizes:
+        expected = peer(fetch(), models.picture(*size))
+        assert min(array.max() for array in expected.values()) > 0.5
+        assert_matches(model.run(models.picture(*size)), expected, 1e-4)
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+@pytest.mark.parametrize(
+    "fetch, feeds",
+    [
+        (models.vit, [models.image()]),
+        (models.distilbert, [models.tokens(3, 17), models.tokens(1, 1)]),
+    ],
+    ids=["vit", "distilbert"],
+)
+def test_both_of_torchs_exporters(cpu, downloads, fetch, feeds, dynamo):
+    path = fetch(dynamo)
+    model = cpu.load(path, fallback=False)
+    for given in feeds:
+        feed = {name: given[name] for name in model.inputs}
+        assert_matches(model.run(feed), peer(path, feed), 1e-4)
+    model.close()
+
+
+def test_the_ocr_example_reads_a_page(downloads, model_folder):
+    script = Path(__file__).parents[1] / "examples" / "read_text.py"
+    pictures = [model_folder / "pictures" / "page.png"] * 2
+    command = [sys.executable, script, models.ocr_detector(), models.ocr_recogniser(), *pictures]
+    lines = subprocess.check_output(command, encoding="utf-8").splitlines()
+    assert lines[1].strip() == "Region-based segmentation"
+    assert lines[: len(lines) // 2] == lines[len(lines) // 2 :]
 
 
 def test_the_demo_finds_the_nearest_sentences(downloads, tmp_path):
