@@ -39,6 +39,7 @@ class Need(NamedTuple):
     memory: Memory
     nbytes: int
     is_pooled: bool = True  # or else the buffer may outlive the request
+    exists: bool = False  # if so it is only counted, and gets no buffer
 
 
 @dataclass(eq=False)
@@ -304,7 +305,7 @@ def _totals(needs: Iterable[Need]) -> Counter[Memory]:
 
 def _allocate_the_rest(account: Account, needs: Sequence[Need]) -> None:
     for need in needs:
-        if need.key not in account.buffers:
+        if not need.exists and need.key not in account.buffers:
             account.buffers[need.key] = need.memory.allocate(need.nbytes)
 
 

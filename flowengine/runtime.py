@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -149,7 +150,8 @@ class Runtime:
     ) -> Router:
         """The body of each If and Loop is placed and compiled as a model of its own."""
         host = next(device for device in self.devices if not device.memory.isolation)
-        libraries.append(library := Library(choices.graph, host, self.budget, self.tracer))
+        weights = libraries[0].weights if libraries else Counter()
+        libraries.append(library := Library(choices.graph, host, self.budget, self.tracer, weights))
         bodies = {
             body: self._router(inner, policy, libraries, spawn, cancellation)
             for body, inner in choices.bodies.items()
@@ -215,10 +217,10 @@ class Runtime:
             return
         with self._lock:
             self._closed = True
+            _cancel(self._active)  # first, or the memory freed below could let a request through
             for model in list(self._models):
                 model.close()
             self.handles.close()
-            _cancel(self._active)
             # A signal handler cannot wait for the request that its own thread is running.
             if threading.get_ident() in self._active.values():
                 self._release_when_idle = True

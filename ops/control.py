@@ -7,19 +7,27 @@ model, so its workloads are placed, compiled and cancelled like all others.
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from flowengine.ops.deferred import Declared, OpenResults
 from flowengine.ops.errors import ModelError
-from flowengine.ops.graph import BaseGraph
+from flowengine.ops.graph import BaseGraph, Workload
 from flowengine.ops.sizes import Dims
 from flowengine.ops.types import INT64, Array, require
 
 Body: TypeAlias = BaseGraph[Any]
-# Yields a body with its inputs, is sent that body's outputs, and returns the op's own.
-Runs: TypeAlias = Generator[tuple[Body, Sequence[Array]], Sequence[Array], list[Array]]
+
+
+class Run(NamedTuple):
+    body: Body
+    inputs: Sequence[Array]
+    kept: int = 0  # the bytes of earlier runs' outputs that the op holds meanwhile
+
+
+# Yields each run, is sent that body's outputs, and returns the op's own.
+Runs: TypeAlias = Generator[Run, Sequence[Array], list[Array]]
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class If(ControlOp):
             raise ModelError(branch)
         first = sum(len(body.inputs) for body in self.bodies[:branch])
         body = self.bodies[branch]
-        return list((yield body, captured[first : first + len(body.inputs)]))
+        return list((yield Run(body, captured[first : first + len(body.inputs)])))
 
 
 @dataclass(frozen=True)
@@ -71,14 +79,18 @@ class Loop(ControlOp):
         states, rest = rest[: self.states], rest[self.states :]
         scanned, captured = rest[: self.scanned], rest[self.scanned :]
         stacks: list[list[Array]] = [[] for _ in self.results[self.states :]]
+        stacked = kept = 0
         for number in range(int(limit) if goes_on else 0):
             entries = [tensor[number, ...] for tensor in scanned]
-            outputs = yield self.bodies[0], [np.array(number, INT64), *states, *entries, *captured]
+            arrays = [np.array(number, INT64), *states, *entries, *captured]
+            outputs = yield Run(self.bodies[0], arrays, kept)
             states = list(outputs[: self.states])
             for stack, entry in zip(stacks, outputs[self.states :], strict=False):
                 fits = not stack or entry.shape == stack[0].shape
                 require(fits, f"round {number} gives an entry of another shape: {entry.shape}")
                 stack.append(entry)
+                stacked += entry.nbytes
+            kept = stacked + sum(state.nbytes for state in states)
             if self.may_stop and not outputs[-1]:
                 break
         return [*states, *map(_stacked, stacks, self.results[self.states :])]
@@ -86,6 +98,11 @@ class Loop(ControlOp):
 
 def bodies_of(graph: Body) -> list[Body]:
     return [b for w in graph.workloads if isinstance(w.op, ControlOp) for b in w.op.bodies]
+
+
+def all_workloads(graph: Body) -> list[Workload]:
+    """Its own, and those of the bodies in it."""
+    return [*graph.workloads, *(w for body in bodies_of(graph) for w in all_workloads(body))]
 
 
 def _stacked(entries: Sequence[Array], result: Declared) -> Array:

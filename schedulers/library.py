@@ -16,11 +16,16 @@ from flowengine.schedulers.trace import Owner, Tracer
 
 
 class Library:
-    def __init__(self, graph: Graph, host: Device, budget: Budget, tracer: Tracer) -> None:
-        """`host` provides the host memory that no computing device does."""
+    def __init__(
+        self, graph: Graph, host: Device, budget: Budget, tracer: Tracer, weights: Counter[Memory]
+    ) -> None:
+        """`host` provides the host memory that no computing device does.
+
+        `weights` counts the bytes of the whole model: the libraries of its bodies share it.
+        """
         self.graph, self.host, self.budget, self.tracer = graph, host, budget, tracer
         self.model = next(tracer.model_numbers)
-        self.weights: Counter[Memory] = Counter()  # in bytes
+        self.weights = weights
         self.host_constants: Constants = {}  # outputs, and what deferred nodes read
         self._routines: dict[Device, dict[Workload, Routine]] = defaultdict(dict)
         self._buffers: dict[Memory, list[Buffer]] = defaultdict(list)
@@ -59,14 +64,15 @@ class Library:
 
     def abandon(self, memory: Memory) -> None:
         """Frees the weights on a device that the model will not use after all."""
-        self._give_back(memory)
-        del self.weights[memory]
+        self.weights[memory] -= self._give_back(memory)
 
-    def _give_back(self, memory: Memory) -> None:
+    def _give_back(self, memory: Memory) -> int:
         buffers = self._buffers.pop(memory, [])
         for buffer in buffers:
             buffer.discard()
-        self.budget.give_back(memory, sum(buffer.nbytes for buffer in buffers), empty_pool=True)
+        nbytes = sum(buffer.nbytes for buffer in buffers)
+        self.budget.give_back(memory, nbytes, empty_pool=True)
+        return nbytes
 
     def _store(
         self, memory: Memory, cancellation: Cancellation, arrays: Mapping[Value, Array]

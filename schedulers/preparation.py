@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TypeAlias
 
+from flowengine.devices.budget import Account
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
@@ -88,21 +89,32 @@ class Preparation:
         if is_static:
             self.start({}, ORDINARY, cancellation)
 
-    def start(self, sizes: Sizes, rank: Rank, cancellation: Cancellation) -> None:
-        """Sees to it that the model has a route, and that its better ones are on their way."""
+    def start(
+        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Account | None = None
+    ) -> None:
+        """Sees to it that the model has a route, and that its better ones are on their way.
+
+        For a body, `outer` is the account of the request that waits for it.
+        """
         if self._callers_wait:
-            self.finish(sizes, cancellation, rank)
+            self.finish(sizes, cancellation, rank, outer)
         elif not self._is_started and not self._is_small(tuple(sizes.items())):
             self._is_started = True
             self._in_background(partial(self._finish_quietly, sizes))
 
-    def finish(self, sizes: Sizes, cancellation: Cancellation, rank: Rank = _LOWEST) -> None:
+    def finish(
+        self,
+        sizes: Sizes,
+        cancellation: Cancellation,
+        rank: Rank = _LOWEST,
+        outer: Account | None = None,
+    ) -> None:
         """Blocks until the model has its final routes. If it is cancelled, a later call goes on."""
         if self._is_settled or (not self._callers_wait and self._is_small(tuple(sizes.items()))):
             return
         with self._gate.slot(Turn(rank, cancellation)):
             if not self._is_settled:
-                self._settle(sizes, rank, cancellation)
+                self._settle(sizes, rank, cancellation, outer)
 
     def measure(self, schedule: Schedule, sizes: Sizes, cancellation: Cancellation) -> None:
         """Times the schedule's devices that placing the model had no need to."""
@@ -121,12 +133,16 @@ class Preparation:
         except InputError:  # the request that brought these sizes reports it
             self._is_started = False
 
-    def _settle(self, sizes: Sizes, rank: Rank, cancellation: Cancellation) -> None:
+    def _settle(
+        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Account | None
+    ) -> None:
         options, library = self.options, self.library
         try:
             self._compile_for_rivals(cancellation)
             real = {d: options.on(d) for d in options.rivals if not d.is_simulated}
-            self.costs.speeds |= measure(library, real, sizes, self._cache, rank, cancellation)
+            self.costs.speeds |= measure(
+                library, real, sizes, self._cache, rank, cancellation, outer
+            )
         except DeviceError as error:
             if self._callers_wait:
                 raise

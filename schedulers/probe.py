@@ -40,12 +40,16 @@ def measure(
     cache: CodeCache,
     rank: Rank,
     cancellation: Cancellation,
+    outer: Account | None = None,
 ) -> dict[Device, Speeds]:
-    """Every kernel is run at least once, since some drivers finish compiling it only then."""
+    """Every kernel is run at least once, since some drivers finish compiling it only then.
+
+    A body is measured while its request holds memory. `outer` is that request's account.
+    """
     with ExitStack() as stack:
         probes = {}
         for device, own in workloads.items():
-            account = Account("measuring", rank, library.weights, is_patient=False)
+            account = Account("measuring", rank, library.weights, is_patient=False, outer=outer)
             stack.callback(library.budget.settle, account)
             probes[device] = _Probe(library, device, own, sizes, account, cancellation)
             probes[device].run()

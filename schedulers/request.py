@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from flowengine.devices.budget import Account
+from flowengine.devices.budget import Account, Need
 from flowengine.devices.buffers import Buffer, Data
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Device
 from flowengine.devices.ledger import Lease
 from flowengine.devices.turn import Rank, Turn
-from flowengine.ops.control import Body, ControlOp, Runs
+from flowengine.ops.control import ControlOp, Run, Runs
 from flowengine.ops.graph import Workload
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Size, Sizes
@@ -49,6 +49,7 @@ class Request:
     sizes: Sizes
     cancellation: Cancellation
     outer: Request | None = None  # whose If or Loop this runs a body for
+    uncounted: int = 0  # bytes of deferred nodes' results, which its next claim will include
 
     def __post_init__(self) -> None:
         library = self.router.library
@@ -144,6 +145,7 @@ class Request:
             with workload.blaming_inputs():
                 sizes |= op.sizes_from(outputs)
             for value, array in zip(workload.outputs, outputs, strict=True):
+                self.uncounted += array.nbytes
                 buffers[plan.schedule.decided[value]] = Buffer.of(
                     np.require(array, None, ["C", "A"])
                 )
@@ -157,14 +159,14 @@ class Request:
             self.cancellation.check()
             try:
                 with workload.blaming_inputs():
-                    body, arrays = runs.send(answer)
+                    run = runs.send(answer)
             except StopIteration as end:
                 return list(end.value)
-            outputs = yield self._for_body(body, arrays, outer_sizes)
-            answer = [outputs[name].data for name in body.outputs]
+            outputs = yield self._for_body(run, outer_sizes)
+            answer = [outputs[name].data for name in run.body.outputs]
 
-    def _for_body(self, body: Body, arrays: Sequence[Array], outer_sizes: Sizes) -> Request:
-        sizes = dict(outer_sizes)
+    def _for_body(self, run: Run, outer_sizes: Sizes) -> Request:
+        (body, arrays, kept), sizes = run, dict(outer_sizes)
         for value, array in zip(body.inputs.values(), arrays, strict=True):
             for dim, extent in zip(value.dims, array.shape, strict=True):
                 if isinstance(dim, Size) and not dim.names <= sizes.keys():
@@ -178,6 +180,7 @@ class Request:
             keep_on_device=False,
             sizes=sizes,
             outer=self,
+            uncounted=self.uncounted + kept,
         )
 
     def outputs(self, plan: Plan) -> Outputs:
@@ -201,6 +204,9 @@ class Request:
             self._boundary = Boundary(plan.schedule, self.inputs, self.into, self.keep_on_device)
             self.account.claims_again = bool(plan.stage.deferred)
         provisions = self._boundary.provisions(plan)
+        if self.uncounted:
+            host, nbytes, self.uncounted = plan.schedule.host.memory, self.uncounted, 0
+            provisions.needs.append(Need(-1, host, nbytes, is_pooled=False, exists=True))
         self.account.buffers.update(provisions.given)
         if self.tracer.is_on and not self.outer:
             self._number_tasks(provisions.prerequisites(plan))
@@ -222,7 +228,9 @@ class Request:
     def _route(self) -> Route:
         """A request keeps the route that it starts on."""
         if self._booking is None:
-            self.router.preparation.start(self.sizes, self.rank, self.cancellation)
+            self.router.preparation.start(
+                self.sizes, self.rank, self.cancellation, self.account.outer
+            )
             data = [*self.inputs.values(), *self.into.values()]
             self._booking = self.router.choose(self.sizes, self, self.priority, data)
         return self._booking.route
