@@ -9,7 +9,7 @@ import numpy as np
 from flowengine.engine import Engine, Model
 from flowengine.layers.graph import Graph
 from flowengine.loading import LoadOptions
-from flowengine.ops.types import Array
+from flowengine.ops.types import Array, widened
 
 _MASKED = -9000  # attention masks add -10,000 or less, which says nothing of a tensor's scale
 
@@ -32,8 +32,10 @@ def compare_devices(
             model = Model(engine._runtime, engine._runtime.load(graph, options))
             results[name] = model.run(inputs)
             plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
-            workloads = {workload["name"]: workload["op"] for workload in plan["workloads"]}
-            fallbacks[name] = sum(workload["is_fallback"] for workload in plan["workloads"])
+            outer = [*plan["workloads"], *plan["deferred"]]
+            inner = [each for node in plan["deferred"] for each in node["inner"]]
+            workloads = {workload["name"]: workload["op"] for workload in outer}
+            fallbacks[name] = sum(workload["is_fallback"] for workload in (*outer, *inner))
     for key in results[first]:
         if problem := _problem({name: each[key] for name, each in results.items()}, tolerance):
             op = workloads.get(key) or workloads.get(key.rpartition(":")[0])
@@ -88,12 +90,12 @@ def compare_passes(
 
 
 def _nans(array: Array) -> int:
-    return int(np.isnan(array).sum()) if array.dtype.kind in "fc" else 0
+    return int(np.isnan(widened(array)).sum())
 
 
 def _problem(pair: Mapping[str, Array], tolerance: float) -> str | None:
     """Floats may differ by `tolerance` of the largest, and narrow integers, being codes, by 1."""
-    (first, a), (second, b) = pair.items()
+    (first, second), (a, b) = pair, map(widened, pair.values())
     if counts := [f"{n} on {name}" for name, array in pair.items() if (n := _nans(array))]:
         return f"of its {a.size} elements, NaN are {' and '.join(counts)}"
     if a.shape != b.shape:

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from flowengine.ops.errors import InputError
-from flowengine.ops.types import Array, DType, TensorType, format_shape, is_small_type
+from flowengine.ops.types import Array, DType, TensorType, format_shape, is_small_type, kind_of
 
 WhenFull: TypeAlias = Literal["wait", "drop_oldest"]
 
@@ -83,6 +83,8 @@ def as_array(name: str, value: Any, dtype: DType) -> Array:
     try:
         array = np.asarray(value)
         if is_plain and (not array.size or _holds(dtype, array.dtype)):
+            if is_small_type(dtype):  # whose conversions say nothing of an overflow
+                _require_range(array, dtype)
             with np.errstate(over="raise"):
                 return np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError, FloatingPointError) as error:
@@ -100,7 +102,18 @@ def as_array(name: str, value: Any, dtype: DType) -> Array:
 
 def _holds(dtype: DType, natural: DType) -> bool:
     """Whether Python values of the `natural` kind can become `dtype` with no fraction cut off."""
-    return natural.kind in {"b": "b", "i": "biu", "u": "biu", "f": "biuf"}.get(dtype.kind, "")
+    return natural.kind in {"b": "b", "i": "biu", "u": "biu", "f": "biuf"}.get(kind_of(dtype), "")
+
+
+def _require_range(numbers: Array, dtype: DType) -> None:
+    import ml_dtypes  # only models with its types need it
+
+    limits = ml_dtypes.finfo(dtype) if kind_of(dtype) == "f" else ml_dtypes.iinfo(dtype)
+    low, high = float(limits.min), float(limits.max)
+    with np.errstate(all="ignore"):  # infinity and NaN fit the types that have them
+        is_kept = np.isclose(numbers.astype(dtype).astype(float), numbers, 0, 0, equal_nan=True)
+    if not (is_kept | ((low <= numbers) & (numbers <= high))).all():
+        raise OverflowError(f"it holds numbers from {low:g} to {high:g}")
 
 
 def _fits(shape: Sequence[int], tensor: TensorType) -> bool:

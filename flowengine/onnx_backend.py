@@ -88,9 +88,10 @@ class Backend(base.Backend):
             [onnx.helper.make_tensor_value_info(n, codes[n], a.shape) for n, a in arrays.items()],
             [onnx.ValueInfoProto(name=name) for name in node.output if name],
         )
-        known = (s.since_version for s in onnx.defs.get_all_schemas() if s.domain == node.domain)
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        known = (s.since_version for s in onnx.defs.get_all_schemas() if s.domain == domain)
         opset = onnx.helper.make_opsetid(
-            node.domain, options.pop("opset_version", max(known, default=1))
+            domain, options.pop("opset_version", max(known, default=1))
         )
         model = onnx.helper.make_model(graph, opset_imports=[opset])
         return cls.run_model(model, arrays, device, **options)

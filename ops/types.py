@@ -43,6 +43,20 @@ def is_small_type(dtype: DType) -> bool:
     return dtype.type.__module__ == "ml_dtypes"
 
 
+def kind_of(dtype: DType) -> str:
+    """NumPy's letter for the kind, as it would be for the small types too."""
+    if not is_small_type(dtype):
+        return dtype.kind
+    return "f" if "float" in dtype.name else "u" if dtype.name.startswith("u") else "i"
+
+
+def widened(array: Array) -> Array:
+    """The same numbers, in a type of NumPy's own."""
+    if not is_small_type(array.dtype):
+        return array
+    return array.astype(FLOAT32 if kind_of(array.dtype) == "f" else np.int8)
+
+
 def is_byte(dtype: DType) -> bool:
     return dtype.kind in "iu" and dtype.itemsize == 1
 

@@ -18,7 +18,7 @@ from flowengine.engine import Engine, Model
 from flowengine.importers import read_graph
 from flowengine.layers.graph import Graph
 from flowengine.ops.errors import FlowError, InputError
-from flowengine.ops.types import Array, TensorType, format_shape
+from flowengine.ops.types import Array, TensorType, format_shape, widened
 from flowengine.report import write_report
 from flowengine.schedulers.saving import save_text
 from flowengine.schedulers.text import printable
@@ -288,6 +288,7 @@ def _summary(array: Array) -> str:
     kind = f"{array.dtype}{format_shape(array.shape)}"
     if not array.size or array.dtype.kind == "c":
         return kind
+    array = widened(array)
     peak = format_shape(map(int, np.unravel_index(array.argmax(), array.shape)))
     low, mean, high = array.min(), array.mean(dtype=float), array.max()
     return f"{kind}, min {low:.6g}, mean {mean:.6g}, max {high:.6g} at {peak}"

@@ -12,7 +12,7 @@ import numpy as np
 from flowengine.cli.pictures import Normalisation, read_picture
 from flowengine.inputs import listed, sizes_of
 from flowengine.ops.errors import InputError
-from flowengine.ops.types import Array, TensorType
+from flowengine.ops.types import Array, TensorType, kind_of, widened
 from flowengine.schedulers.saving import save_bytes
 
 # For an open axis other than the first. It suits text, and pictures that are halved many times.
@@ -81,7 +81,7 @@ def seeded_inputs(
         for axis, dim in enumerate(tensor.shape):
             if isinstance(dim, str):
                 sizes.setdefault(dim, _DEFAULT_EXTENT if axis else 1)
-        shape, is_float = tensor.shape_at(sizes), tensor.dtype.kind == "f" or bool(tensor.quant)
+        shape, is_float = tensor.shape_at(sizes), kind_of(tensor.dtype) == "f" or bool(tensor.quant)
         try:
             numbers = random.standard_normal(shape) if is_float else random.integers(0, 2, shape)
         except (MemoryError, ValueError):
@@ -100,10 +100,13 @@ def _shape(argument: str, expected: Mapping[str, TensorType]) -> tuple[str, list
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    """As `np.savez`, which would take some names for its own arguments."""
+    """As `np.savez`, which would take some names for its own arguments.
+
+    The format has no name for bfloat16 and its like, so those are widened.
+    """
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(member, widened(array), allow_pickle=False)
     save_bytes(path, data.getvalue())

@@ -13,6 +13,7 @@ from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tuner import tune
 from flowengine.inputs import sizes_of
 from flowengine.loading import LoadOptions, load_graph
+from flowengine.ops.control import all_workloads
 from flowengine.ops.errors import InputError
 
 
@@ -38,7 +39,7 @@ def tune_model(
             def advance(done: int, total: int) -> None:
                 bar.update(task, completed=done, total=total)
 
-            findings = tune(device, graph.workloads, sizes, candidates, advance)
+            findings = tune(device, all_workloads(graph), sizes, candidates, advance)
 
     width = max((len(str(finding.product)) for finding in findings), default=0)
     for finding in findings:
