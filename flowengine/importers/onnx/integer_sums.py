@@ -19,7 +19,7 @@ from flowengine.layers.graph import Value
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.movement import axis_last
 from flowengine.ops.sizes import Dim
-from flowengine.ops.types import FLOAT32, INT32, DType, is_byte, require
+from flowengine.ops.types import FLOAT32, INT32, DType, is_byte, may_equal, require
 
 
 def zeros(node: Node, count: Dim, dtype: DType) -> Value:
@@ -60,11 +60,20 @@ def _less_product(node: Node, sums: Value, zero: Value, totals: Value) -> Value:
     return node.trace(lambda t, z, s: t - z.cast(INT32) * s, sums, zero, totals)
 
 
+def _require_shared(x: Value, zero: Value, depth_axis: int) -> None:
+    dims = (*[1] * (x.rank - zero.rank), *zero.dims)
+    fits = len(dims) == x.rank > 0 and may_equal(dims[depth_axis], 1)
+    fits = fits and all(
+        may_equal(n, 1) or may_equal(n, m) for n, m in zip(dims, x.dims, strict=True)
+    )
+    require(fits, f"zero point {zero.type} does not fit {x.type}, or varies along its depth")
+
+
 def matrix_sums(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
     """The zero points broadcast against their operands, and do not vary along the depth."""
 
     def multiply(left: Value, right: Value) -> Value:
-        if right.data is None or not node.is_fixed(b_zero):
+        if right.data is None:
             return node.add(
                 MatMul(None), _centred(node, left, a_zero), _centred(node, right, b_zero)
             )
@@ -76,13 +85,14 @@ def matrix_sums(node: Node, a: Value, a_zero: Value, b: Value, b_zero: Value) ->
             )
             sums = _less_product(node, sums, b_zero, rows)
         if za is None:
-            centred = right.data.astype(INT32) - node.array(b_zero)
-            sums = _less_product(
-                node, sums, a_zero, node.constant(centred.sum(-2, INT32, keepdims=True))
-            )
+            columns = node.constant(right.data.sum(-2, INT32, keepdims=True))
+            depth = node.constant(right.data.shape[-2], INT32)
+            sums = _less_product(node, sums, a_zero, _less_product(node, columns, b_zero, depth))
         return sums
 
     require(is_byte(a.dtype) and is_byte(b.dtype), "the operands must have 8 bits")
+    _require_shared(a, a_zero, a.rank - 1)
+    _require_shared(b, b_zero, max(b.rank - 2, 0))
     return as_matrices(node, multiply, a, node.settled(b))
 
 
@@ -92,8 +102,17 @@ def window_sums(
     """`x_zero` is one number, and `w_zero` broadcasts against the weights."""
     require(is_byte(x.dtype) and is_byte(weights.dtype), "the operands must have 8 bits")
     weights, za, zb = node.settled(weights), _uniform(node, x_zero), _uniform(node, w_zero)
-    if weights.data is None or zb is None:
+    if weights.data is None:
         return convolve(node, op, _centred(node, x, x_zero), _centred(node, weights, w_zero), bias)
+    if zb is None:
+        nought, (filters, *kernel) = node.constant(0, weights.dtype), weights.data.shape
+        ones = node.constant(np.ones((op.groups, *kernel), weights.dtype))
+        sums = window_sums(node, op, x, x_zero, weights, nought, bias)
+        totals = window_sums(node, op, x, x_zero, ones, nought, None)
+        if 1 < op.groups < filters:
+            owners = node.constant(np.arange(filters) // (filters // op.groups))
+            totals = layers.gather(totals, owners, axis=1)
+        return _less_product(node, sums, node.reshape(w_zero, w_zero.dims[:-1]), totals)
     if za is not None:
         return convolve(node, replace(op, zero_points=(za, zb)), x, weights, bias)
     if op.window.padding != op.window.no_padding:
@@ -137,10 +156,7 @@ def dequantized_product(node: Node, a: Value, b: Value) -> Value | None:
 def dequantized_convolution(
     node: Node, op: Conv, given: Value, weights: Value, bias: Value | None
 ) -> Value | None:
-    if (
-        not (pair := _operands(node, given, weights, 0))
-        or _uniform(node, pair[1].zero_point) is None
-    ):
+    if not (pair := _operands(node, given, weights, 0)):
         return None
     x, w = pair
     sums = window_sums(node, op, x.codes, x.zero_point, w.codes, w.zero_point, None)

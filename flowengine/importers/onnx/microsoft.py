@@ -38,10 +38,11 @@ def _codes(node: Node, y: Value, scale: Value, zero: Value | None, like: Value) 
 def _channels_first(
     node: Node, function: Callable[[Value], Value], x: Value, is_last: int
 ) -> Value:
-    order = axis_last(x.rank, 1) if is_last else tuple(range(x.rank))
-    return node.transpose(
-        function(node.transpose(x, inverse(order), "from_last")), order, "to_last"
-    )
+    if not is_last:
+        return function(x)
+    order = axis_last(x.rank, 1)
+    y = function(node.transpose(x, inverse(order), "from_last"))
+    return node.transpose(y, order, "to_last")
 
 
 def _of_one(function: Converter) -> Converter:

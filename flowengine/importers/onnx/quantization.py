@@ -16,7 +16,16 @@ from flowengine.layers.graph import Value
 from flowengine.layers.terms import Term
 from flowengine.ops.movement import Pad
 from flowengine.ops.sizes import ceil_div
-from flowengine.ops.types import FLOAT32, INT32, DType, axis_in, is_byte, may_equal, require
+from flowengine.ops.types import (
+    FLOAT32,
+    INT32,
+    DType,
+    axis_in,
+    format_shape,
+    is_byte,
+    may_equal,
+    require,
+)
 
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits for a fraction
 _UINT8 = np.dtype("uint8")
@@ -65,6 +74,10 @@ def _scaled(
     axis = axis_in(axis, x.rank)
     before, extent, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     blocks = ceil_div(extent, block)
+    wanted = (*before, blocks, *after)
+    for n in numbers:
+        fits = not n.rank or (n.rank == x.rank and all(map(may_equal, n.dims, wanted)))
+        require(fits, f"blocks of {block} need numbers of {format_shape(wanted)}, got {n.type}")
     padding = tuple((0, blocks * block - extent if n == axis else 0) for n in range(x.rank))
     x = x if blocks * block == extent else node.rearrange(Pad(padding, 0), x)
     spread = (n if not n.rank else node.reshape(n, (*before, blocks, 1, *after)) for n in numbers)
