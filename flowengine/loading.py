@@ -108,18 +108,15 @@ def _optimised(
     pins: Mapping[str, str],
     options: LoadOptions,
     is_ours: bool,
-    usual_pin: str | None = None,
 ) -> Graph:
-    """The same is done to the bodies in it. A pin on their node is their `usual_pin`."""
-    graph = _prepared(source, outputs, pins, usual_pin)
+    """The same is done to the bodies in it."""
+    graph = _prepared(source, outputs, pins)
     if is_ours:
         source.dismantle()
     graph = run_passes(graph, options.optimize)
     for workload in graph.workloads:
         if isinstance(op := workload.op, ControlOp):
-            bodies = (
-                _optimised(b, b.outputs, pins, options, is_ours, workload.pin) for b in op.bodies
-            )
+            bodies = (_optimised(b, b.outputs, pins, options, is_ours) for b in op.bodies)
             workload.op = replace(op, bodies=tuple(bodies))
     return graph
 
@@ -130,9 +127,7 @@ def _store_halves(graph: Graph) -> None:
         _store_halves(cast(Graph, body))
 
 
-def _prepared(
-    source: Body, outputs: Mapping[str, Value], pins: Mapping[str, str], usual_pin: str | None
-) -> Graph:
+def _prepared(source: Body, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
     """A copy of the graph with these outputs and pins. The caller's graph stays as it is."""
     graph = Graph()
     copies: dict[Value, Value] = {}
@@ -145,7 +140,8 @@ def _prepared(
     graph.inputs.update({name: copy_of(value) for name, value in source.inputs.items()})
     for workload in source.workloads:
         inputs = tuple(map(copy_of, workload.inputs))
-        pin = pins.get(workload.sources[0], usual_pin)
+        nodes = (workload.sources[0], *workload.within)
+        pin = next((pins[node] for node in nodes if node in pins), None)
         twin = graph.copy(replace(workload, inputs=inputs, pin=pin))
         copies.update(zip(workload.outputs, twin.outputs, strict=True))
     for name, value in outputs.items():

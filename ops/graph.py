@@ -78,6 +78,7 @@ class Workload:
     sources: tuple[str, ...]  # the model's nodes that it came from
     pin: str | None = None  # the device that the user asked for
     name: str = ""  # the stem, with a suffix if the graph already had that name
+    within: tuple[str, ...] = ()  # the nodes whose subgraph or function it was in, nearest first
 
     @property
     def is_view(self) -> bool:
@@ -136,6 +137,7 @@ class BaseGraph(ABC, Generic[V]):
         self.outputs: dict[str, V] = {}
         self.tensors: dict[str, V] = {}  # by their names in the source model
         self.node_names: list[str] = []  # the source model's, even of nodes that need no workload
+        self.within: tuple[str, ...] = ()  # for the workloads that are added next
         self._workloads: dict[str, Workload] = {}
         self._repeats: dict[str, int] = {}
         self._definers: dict[str, Workload] = {}
@@ -196,7 +198,8 @@ class BaseGraph(ABC, Generic[V]):
     ) -> Workload:
         """Appends a workload, after checking its types. A name in use gets a suffix."""
         types = _infer(op, [value.type for value in inputs])
-        return self._append(Workload(name, op, tuple(inputs), (), tuple(sources), pin), types)
+        workload = Workload(name, op, tuple(inputs), (), tuple(sources), pin, within=self.within)
+        return self._append(workload, types)
 
     def copy(self, workload: Workload) -> Workload:
         """Appends a twin of a workload whose inputs are already in this graph."""

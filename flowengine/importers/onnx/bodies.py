@@ -32,7 +32,7 @@ class Body(Graph):
     def __init__(self, outer: Node) -> None:
         super().__init__()
         self.label = f"{outer.graph.label}{outer.name}#{len(outer.graph.defined_sizes)}/"
-        self.current_node = outer.name
+        self.current_node, self.within = outer.name, outer.graph.within
         self.builder = replace(outer, graph=self)
         self.captured: list[Value] = []  # in the order of the inputs that they became
         self.own_sizes: set[str] = set()  # those that its states have

@@ -1,6 +1,7 @@
 """Converters for If, Loop and Scan. What can be decided at load leaves no such op behind."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from flowengine.importers.onnx import bodies
@@ -16,7 +17,7 @@ from flowengine.ops.types import BOOL, INT64, axis_in, require
 # Converts a graph attribute into the node's graph, on these inputs, and gives its outputs.
 Subgraph: TypeAlias = Callable[[Node, Sequence[Any]], list[Any]]
 
-_MOST_SEQUENCE_ROUNDS = 4096  # a loop over a sequence is written out round by round
+_MOST_WRITTEN_ROUNDS = 4096
 
 
 def _tensors(values: Sequence[Any]) -> list[Value]:
@@ -89,29 +90,43 @@ def loop(
     body: Subgraph,
 ) -> list[Any]:
     def step(inner: Node, number: Value, current: Sequence[Any], _: Sequence[Value]) -> Round:
-        goes_on, *results = body(inner, [number, inner.constant(True, BOOL), *current])
+        goes_on, *results = body(
+            inner.in_round(number), [number, inner.constant(True, BOOL), *current]
+        )
         _require_flag(goes_on)
         return Round(results[: len(states)], _tensors(results[len(states) :]), goes_on)
 
     if starts is not None:
         _require_flag(starts)
-    if all(isinstance(state, Value) for state in states):
+    if not all(isinstance(state, Value) for state in states):
+        return _written_out(node, step, states, limit, starts)
+    try:
         return bodies.loop(node, step, states, limit, starts)
+    except UnsupportedError:  # the body may need its round's number, as a position in a sequence
+        if limit is not None and node.number(limit):
+            with suppress(UnsupportedError):
+                return _written_out(node, step, states, limit, starts)
+        raise
 
-    def decided(flag: Value | None, default: int) -> int:
-        known = default if flag is None else node.number(flag)
+
+def _written_out(
+    node: Node, step: bodies.Step, states: Sequence[Any], limit: Value | None, starts: Value | None
+) -> list[Any]:
+    """A copy of the body for each round, where no one body could serve them all."""
+
+    def decided(number: Value | None, default: int) -> int:
+        known = default if number is None else node.number(number)
         if known is None:
             raise UnsupportedError("a loop over a sequence needs a fixed number of rounds")
         return int(known)
 
     rounds: list[Round] = []
-    current: Sequence[Any] = states
-    while decided(starts, True) and len(rounds) < decided(limit, _MOST_SEQUENCE_ROUNDS + 1):
-        if len(rounds) == _MOST_SEQUENCE_ROUNDS:
+    while len(rounds) < decided(limit, _MOST_WRITTEN_ROUNDS + 1) and decided(starts, True):
+        if len(rounds) == _MOST_WRITTEN_ROUNDS:
             raise UnsupportedError(f"a loop over a sequence may have {len(rounds)} rounds at most")
-        rounds.append(step(node, node.constant(len(rounds), INT64), current, ()))
-        current, _, starts = rounds[-1]
-    return [*current, *bodies.stacks_of(node, [each.entries for each in rounds])]
+        rounds.append(step(node, node.constant(len(rounds), INT64), states, ()))
+        states, _, starts = rounds[-1]
+    return [*states, *bodies.stacks_of(node, [each.entries for each in rounds])]
 
 
 @converts("Scan")
@@ -130,8 +145,10 @@ def scan(
     require(0 < num_scan_inputs <= len(operands), f"{num_scan_inputs} inputs cannot be scanned")
     count = len(operands) - num_scan_inputs
 
-    def step(inner: Node, _: Value, states: Sequence[Value], entries: Sequence[Value]) -> Round:
-        results = _tensors(body(inner, [*states, *entries]))
+    def step(
+        inner: Node, number: Value, states: Sequence[Value], entries: Sequence[Value]
+    ) -> Round:
+        results = _tensors(body(inner.in_round(number), [*states, *entries]))
         return Round(results[:count], results[count:])
 
     def whole(outer: Node, given: Sequence[Value]) -> list[Value]:
@@ -152,7 +169,9 @@ def scan(
     if inputs[0] is not None:
         raise UnsupportedError("sequence_lens is not supported")
     # Opset 8 has a batch axis before all others, and scans each entry of the batch apart.
-    return bodies.scan(node, lambda inner, _, __, each: Round((), whole(inner, each)), (), operands)
+    return bodies.scan(
+        node, lambda inner, n, _, each: Round((), whole(inner.in_round(n), each)), (), operands
+    )
 
 
 def _with_options(

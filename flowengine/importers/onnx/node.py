@@ -7,8 +7,10 @@ An attribute that it has no keyword for is refused, so none is ever ignored.
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -17,7 +19,7 @@ from flowengine.importers.operands import SourceNode
 from flowengine.layers.graph import Value
 from flowengine.layers.terms import Term, record
 from flowengine.ops.deferred import Declared, Search
-from flowengine.ops.errors import FlowError, InputError
+from flowengine.ops.errors import FlowError, InputError, UnsupportedError
 from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Broadcast, Cut, Reshape, Slice, Transpose, axis_last, inverse
 from flowengine.ops.op import Op
@@ -33,12 +35,14 @@ from flowengine.ops.types import (
     TensorType,
     compute_dtype,
     is_small_type,
+    require,
 )
 
 Converter: TypeAlias = Callable[..., Any]  # gives one result, or a list
 C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
+_signature = functools.cache(inspect.signature)
 
 
 def converts(*operators: str) -> Callable[[C], C]:
@@ -47,6 +51,20 @@ def converts(*operators: str) -> Callable[[C], C]:
         return converter
 
     return register
+
+
+def check_call(converter: Converter, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
+    """An input may be left out only if the converter takes None for it."""
+    _, *parameters = _signature(converter).parameters.values()
+    passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)  # to one that does refuse them
+    if not passes_on and (unknown := attributes.keys() - {p.name for p in parameters}):
+        raise UnsupportedError(f"attribute {min(unknown)!r} is not supported")
+    positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        require(len(inputs) <= len(positional), f"it takes at most {len(positional)} inputs")
+    for parameter, x in zip(positional, itertools.chain(inputs, itertools.repeat(None))):  # noqa: B905
+        is_missing = x is None and parameter.annotation is Value
+        require(not is_missing, f"input {parameter.name!r} is missing")
 
 
 def is_narrow_float(dtype: DType) -> bool:
@@ -96,6 +114,10 @@ class Node(SourceNode):
     opset: int
     output_count: int
     origins: Origins
+    rounds: tuple[Value, ...] = ()  # the number of the round, in each loop around it
+
+    def in_round(self, number: Value) -> Node:
+        return replace(self, rounds=(*self.rounds, number))
 
     def add(self, op: Op, *inputs: Value, part: str = "") -> Value:
         """Adds a workload. `part` names one that only helps the node's main workload."""

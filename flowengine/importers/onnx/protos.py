@@ -1,6 +1,7 @@
 """Turns ONNX's tensors, types and attributes into NumPy and Python values."""
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ def _decoded(tensor: TensorProto, model_path: Path | None) -> Array:
     elif tensor.HasField("raw_data"):
         data = tensor.raw_data
     else:
+        count = len(tensor.int32_data)  # each holds one byte of a type with 2 or 4 bits
+        require(bits > 4 or count == nbytes, f"it takes {nbytes} bytes, but it has {count}")
         return onnx.numpy_helper.to_array(tensor)
     require(len(data) == nbytes, f"{dtype}{shape} takes {nbytes} bytes, but it has {len(data)}")
     if bits % 8 == 0:
@@ -64,16 +67,11 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None, nbytes: int) -
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
-    # A hub's cache links both the model and its data to files in one other folder.
-    folders = model_path.parent.resolve(), model_path.resolve().parent
-    path = (folders[0] / location).resolve()
-    is_inside = not Path(location).is_absolute() and any(map(path.is_relative_to, folders))
-    require(is_inside, f"its data file {location!r} is outside the model's folder")
-    require(path.is_file(), f"its data file {location!r} is missing from {str(folders[0])!r}")
     require(offset >= 0 and length >= 0, "its offset and length must not be negative")
-    size, end = path.stat().st_size, offset + length
-    require(end <= size, f"it needs bytes {offset} to {end} of {location!r}, which has {size}")
     try:
+        path = _data_file(model_path, location)
+        size, end = path.stat().st_size, offset + length
+        require(end <= size, f"it needs bytes {offset} to {end} of {location!r}, which has {size}")
         with path.open("rb") as file:
             file.seek(offset)
             return file.read(length)
@@ -81,13 +79,29 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None, nbytes: int) -
         raise ModelError(f"cannot open {location!r}: {error.strerror}") from None
 
 
+def _data_file(model_path: Path, location: str) -> Path:
+    """Its name must stay in the model's folder. So must a link, unless the model is a link too.
+
+    A hub's cache links both the model and its data to files in one other folder.
+    """
+    folder, real_folder = model_path.parent.resolve(), model_path.resolve().parent
+    named, path = Path(os.path.normpath(location)), Path(os.path.realpath(folder / location))
+    is_named_inside = not named.anchor and os.pardir not in named.parts
+    is_inside = is_named_inside and any(map(path.is_relative_to, (folder, real_folder)))
+    require(is_inside, f"its data file {location!r} is outside the model's folder")
+    require(path.is_file(), f"its data file {location!r} is missing from {str(folder)!r}")
+    return path
+
+
 def dense_array_of(sparse: SparseTensorProto, model_path: Path | None) -> Array:
     values, places = array_of(sparse.values, model_path), array_of(sparse.indices, model_path)
     try:
         array = np.zeros(tuple(sparse.dims), values.dtype)
-        flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), array.shape)
+        axes, shape = ([places], [array.size]) if places.ndim == 1 else (places.T, array.shape)
+        flat = np.ravel_multi_index(tuple(axes), shape)
+        require(flat.shape == values.shape, f"it has {flat.size} places for {values.size} values")
         array.reshape(-1)[flat] = values
-    except (IndexError, MemoryError, TypeError, ValueError) as error:
+    except (MemoryError, ModelError, TypeError, ValueError) as error:
         raise ModelError(f"cannot read sparse tensor {sparse.values.name!r}: {error}") from None
     return array
 

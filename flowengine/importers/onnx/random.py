@@ -1,10 +1,11 @@
 """Converters for ONNX's random operators.
 
 Runs share no state. So a node with a seed draws the same numbers in every run, and one without
-draws new ones.
+draws new ones. Each round of a loop draws its own.
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.random import RandomState
@@ -16,25 +17,28 @@ from flowengine.ops.shapes import Shape
 from flowengine.ops.sizes import Dims
 from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, require
 
+Draw: TypeAlias = Callable[[RandomState, Array], Array]
 
-def _generator(seed: float | None) -> RandomState:
+
+def _generator(seed: float | None, rounds: Sequence[Array]) -> RandomState:
     if seed is None:
         return RandomState()
-    return RandomState(int(seed) % 2**32 if seed == int(seed) else np.float32(seed).view(np.uint32))
+    key = int(seed) if seed == int(seed) else int(np.float32(seed).view(np.uint32))
+    words = [number % 2**32 for number in (key, *map(int, rounds))]
+    return RandomState(words if rounds else words[0])
 
 
-def _drawn(
-    node: Node,
-    draw: Callable[[RandomState, Array], Array],
-    dims: Dims,
-    dtype: DType,
-    seed: float | None,
+def _random(
+    node: Node, draw: Draw, operand: Value, result: TensorType, seed: float | None
 ) -> Value:
-    def call(shape: Array) -> list[Array]:
-        return [draw(_generator(seed), shape)]
+    def call(array: Array, *rounds: Array) -> list[Array]:
+        return [draw(_generator(seed, rounds), array)]
 
-    result = TensorType(dtype, dims)
-    return node.on_host("random", call, [node.add(Shape(dims))], [result], is_pure=False)[0]
+    return node.on_host("random", call, [operand, *node.rounds], [result], is_pure=False)[0]
+
+
+def _drawn(node: Node, draw: Draw, dims: Dims, dtype: DType, seed: float | None) -> Value:
+    return _random(node, draw, node.add(Shape(dims)), TensorType(dtype, dims), seed)
 
 
 def _like(x: Value | None, shape: Sequence[int], dtype: int) -> tuple[Dims, DType]:
@@ -84,13 +88,13 @@ def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None
 def multinomial(
     node: Node, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    def draw(logits: Array) -> list[Array]:
-        noise = _generator(seed).gumbel(size=(len(logits), sample_size, logits.shape[1]))
-        return [(logits[:, None] + noise).argmax(-1)]
+    def draw(generator: RandomState, logits: Array) -> Array:
+        noise = generator.gumbel(size=(len(logits), sample_size, logits.shape[1]))
+        return np.asarray((logits[:, None] + noise).argmax(-1))
 
     require(x.rank == 2, f"needs (batch, classes), got {x.type}")
     result = TensorType(dtype_of(dtype), (x.dims[0], sample_size))
-    return node.on_host("multinomial", draw, [node.wide(x)], [result], is_pure=False)[0]
+    return _random(node, draw, node.wide(x), result, seed)
 
 
 @converts("Dropout")

@@ -5,11 +5,11 @@ own, or the standard's. What is left is borrowed from `onnx.reference`.
 """
 
 import functools
-import inspect
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,15 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from flowengine.importers.onnx import protos, schemas
-from flowengine.importers.onnx.bodies import Body
 from flowengine.importers.onnx.borrowed import borrow
 from flowengine.importers.onnx.control import RankConflict, if_
-from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, Origins
-from flowengine.importers.onnx.sequences import Tensors
+from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
+from flowengine.importers.onnx.scope import Scope
 from flowengine.importers.onnx.structure import (
     check_structure,
     function_key,
     in_order,
+    inner_tensors,
     name_of,
     operator_of,
 )
@@ -37,7 +37,6 @@ from flowengine.ops.types import require
 
 _REPEATING = ("Loop", "Scan", "SequenceMap")
 _MOST_FORKS = 8  # each may double the work of loading
-_signature = functools.cache(inspect.signature)
 
 
 def read_bytes(data: bytes, path: Path | None) -> Graph:
@@ -56,33 +55,10 @@ def read_proto(model: object, path: Path | None) -> Graph:
     if not isinstance(model, ModelProto):
         kinds = "a path, bytes, an onnx.ModelProto or a Graph"
         raise ModelError(f"a model must be {kinds}, got {type(model).__name__}")
-    return _Reader(model, path).read()
-
-
-@dataclass(frozen=True)
-class _Scope:
-    graph: Graph
-    names: ChainMap[str, Any]  # a value, a sequence, an empty optional, or None if left out
-    versions: Mapping[str, int]  # of each domain's opset
-    prefix: str = ""  # for the names of the nodes, in a function of the model's own
-    owner: str | None = None  # the node whose standard function this is, and whose name all take
-    path: tuple[str, ...] = ()  # the first outputs of the nodes around it
-    assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)  # of Ifs, by their paths
-
-    def find(self, name: str) -> Any:
-        require(name in self.names, f"nothing produces tensor {name!r}")
-        found = self.names[name]
-        if isinstance(found, UnsupportedError):  # an output that matters only if it is read
-            raise found
-        if not isinstance(self.graph, Body):
-            return found
-        if isinstance(found, Tensors):
-            return Tensors(tuple(map(self.graph.own, found.items)))
-        return self.graph.own(found) if isinstance(found, Value) else found
-
-    def define(self, name: str, value: Any) -> None:
-        require(name not in self.names.maps[0], f"tensor {name!r} is defined twice")
-        self.names[name] = value
+    try:
+        return _Reader(model, path).read()
+    except RecursionError:
+        raise UnsupportedError("the model's functions or subgraphs are nested too deeply") from None
 
 
 class _Reader:
@@ -96,7 +72,7 @@ class _Reader:
 
     def read(self) -> Graph:
         source, graph = self._model.graph, self._graph
-        scope = _Scope(graph, ChainMap(), schemas.versions_of(self._model.opset_import))
+        scope = Scope(graph, ChainMap(), schemas.versions_of(self._model.opset_import))
         if scope.versions.get("", 0) > onnx.defs.onnx_opset_version():
             raise schemas.unsupported_opset(scope.versions[""])
         require(bool(source.output), "the model has no outputs")
@@ -104,6 +80,9 @@ class _Reader:
             for info in infos:
                 protos.require_tensor(info, side)
         check_structure(source, self._functions, _is_supported)
+        for tensor in inner_tensors(source, self._functions):
+            with suppress(UnsupportedError):  # which matters only if its branch can be taken
+                protos.array_of(tensor, self._path)
 
         self._define_constants(source, scope)
         for info in source.input:
@@ -122,7 +101,7 @@ class _Reader:
             graph.output(name, value)
         return graph
 
-    def _define_constants(self, source: GraphProto, scope: _Scope) -> None:
+    def _define_constants(self, source: GraphProto, scope: Scope) -> None:
         for tensor in source.initializer:
             data = protos.array_of(tensor, self._path)
             scope.names[tensor.name] = scope.graph.constant(data, name=tensor.name)
@@ -131,9 +110,10 @@ class _Reader:
             scope.names[name] = scope.graph.constant(data, name=name)
 
     def _convert_all(
-        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope
     ) -> list[Any]:
-        ordered, outer_name = in_order(nodes), scope.graph.current_node
+        ordered, graph = in_order(nodes), scope.graph
+        before, graph.within = (graph.current_node, graph.within), scope.within
         try:
             for position, proto in enumerate(ordered):
                 try:
@@ -142,14 +122,14 @@ class _Reader:
                     return self._fork(conflict, ordered[position:], outputs, scope)
             return [scope.find(name) if name else None for name in outputs]
         finally:
-            scope.graph.current_node = outer_name
+            graph.current_node, graph.within = before
 
     def _fork(
         self,
         conflict: RankConflict,
         nodes: Sequence[NodeProto],
         outputs: Sequence[str],
-        scope: _Scope,
+        scope: Scope,
     ) -> list[Any]:
         """Converts all the remaining nodes twice: once for each branch of the If in the first."""
         is_repeated = nodes[0].op_type in _REPEATING
@@ -173,12 +153,13 @@ class _Reader:
             raise conflict from None
         return [next(found) if name else None for name in outputs]
 
-    def _node(self, proto: NodeProto, scope: _Scope) -> Node:
+    def _node(self, proto: NodeProto, scope: Scope) -> Node:
         name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
         opset = scope.versions.get("", schemas.OLDEST_OPSET)
-        return Node(scope.graph, self._evaluator, name, opset, len(proto.output), self._origins)
+        count, origins = len(proto.output), self._origins
+        return Node(scope.graph, self._evaluator, name, opset, count, origins, scope.rounds)
 
-    def _convert_and_define(self, proto: NodeProto, scope: _Scope) -> None:
+    def _convert_and_define(self, proto: NodeProto, scope: Scope) -> None:
         node, path = self._node(proto, scope), (*scope.path, *proto.output[:1])
         where = f"its {proto.op_type}" if scope.owner else f"node {node.name!r} ({proto.op_type})"
         try:
@@ -199,31 +180,29 @@ class _Reader:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise ModelError(f"{where}: an operand or attribute does not fit ({error})") from error
 
-    def _convert(self, proto: NodeProto, node: Node, scope: _Scope) -> Any:
+    def _convert(self, proto: NodeProto, node: Node, scope: Scope) -> Any:
         name, inputs = node.name, [scope.find(each) if each else None for each in proto.input]
         if proto.op_type == "If" and scope.path in scope.assumed:
             inputs = [node.constant(scope.assumed[scope.path])]
+        self._node_names[name] = None
+        scope = replace(scope, within=(name, *scope.within))
         if function := self._functions.get(function_key(proto)):
+            schemas.check_attributes(proto, function)
             return self._call(function, proto, inputs, replace(scope, prefix=f"{name}/"))
         schema = schemas.schema_of(proto, scope.versions)
         if schema and not scope.owner:
             schemas.check_node(proto, schema, inputs)
         if converter := CONVERTERS.get(operator_of(proto)):
-            attributes = {a.name: self._attribute(a, scope) for a in proto.attribute}
-            _check_call(converter, inputs, attributes)
-            results = converter(node, *inputs, **attributes)
-        else:
-            assert schema is not None
-            version = scope.versions[schema.domain]
-            if function := schemas.function_of(proto, schema, version, inputs):
-                results = self._call(function, proto, inputs, replace(scope, owner=name))
-            else:
-                results = borrow(node, proto, schema, scope.versions, inputs)
-        self._node_names[name] = None
-        return results
+            attributes = {a.name: self._attribute(proto, a, scope) for a in proto.attribute}
+            check_call(converter, inputs, attributes)
+            return converter(node, *inputs, **attributes)
+        assert schema is not None
+        if function := schemas.function_of(proto, schema, scope.versions[schema.domain], inputs):
+            return self._call(function, proto, inputs, replace(scope, owner=name))
+        return borrow(node, proto, schema, scope.versions, inputs)
 
     def _call(
-        self, function: FunctionProto, call: NodeProto, inputs: Sequence[Any], outer: _Scope
+        self, function: FunctionProto, call: NodeProto, inputs: Sequence[Any], outer: Scope
     ) -> list[Any]:
         require(
             len(inputs) <= len(function.input), f"it takes at most {len(function.input)} inputs"
@@ -236,35 +215,25 @@ class _Reader:
         ]
         return self._convert_all(schemas.called_nodes(function, call), wanted, scope)
 
-    def _attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
+    def _attribute(self, holder: NodeProto, attribute: AttributeProto, scope: Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
-            return functools.partial(self._subgraph, attribute.g, scope)
+            return functools.partial(self._subgraph, holder, attribute.g, scope)
         return protos.attribute_value(attribute, self._path)
 
     def _subgraph(
-        self, source: GraphProto, outer: _Scope, node: Node, inputs: Sequence[Any]
+        self, holder: NodeProto, source: GraphProto, outer: Scope, node: Node, inputs: Sequence[Any]
     ) -> list[Any]:
-        scope = replace(outer, graph=node.graph, names=outer.names.new_child())
+        scope = replace(outer, graph=node.graph, names=outer.names.new_child(), rounds=node.rounds)
         self._define_constants(source, scope)
         formals = [info.name for info in source.input if info.name not in scope.names.maps[0]]
         require(len(formals) == len(inputs), f"its graph must take {len(inputs)} inputs")
         scope.names.update(zip(formals, inputs, strict=True))
+        if holder.op_type == "Loop":  # its round and its condition may be declared as vectors
+            for info in source.input[:2]:
+                rank = len(info.type.tensor_type.shape.dim)
+                scope.names[info.name] = node.reshape(scope.names[info.name], [1] * rank)
         return self._convert_all(source.node, [info.name for info in source.output], scope)
 
 
 def _is_supported(node: NodeProto) -> bool:
     return operator_of(node) in CONVERTERS or schemas.is_standard(node)
-
-
-def _check_call(converter: Converter, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
-    """An input may be left out only if the converter takes None for it."""
-    _, *parameters = _signature(converter).parameters.values()
-    passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)  # to one that does refuse them
-    if not passes_on and (unknown := attributes.keys() - {p.name for p in parameters}):
-        raise UnsupportedError(f"attribute {min(unknown)!r} is not supported")
-    positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        require(len(inputs) <= len(positional), f"it takes at most {len(positional)} inputs")
-    for parameter, x in zip(positional, itertools.chain(inputs, itertools.repeat(None))):  # noqa: B905
-        is_missing = x is None and parameter.annotation is Value
-        require(not is_missing, f"input {parameter.name!r} is missing")

@@ -3,9 +3,10 @@
 One product takes all the steps' inputs through their weights. Only the rest is a loop.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from flowengine.importers.onnx import bodies
 from flowengine.importers.onnx.bodies import Round
@@ -16,7 +17,7 @@ from flowengine.layers.indexing import checked
 from flowengine.layers.terms import Term
 from flowengine.ops.dense import MatMul
 from flowengine.ops.movement import Concat
-from flowengine.ops.types import INT64, may_equal, require
+from flowengine.ops.types import INT64, format_shape, may_equal, require
 
 Activation: TypeAlias = Callable[[Term], Term]
 
@@ -47,6 +48,65 @@ def _activations(
         yield lambda t, f=function, n=numbers: f(t, *n)  # type: ignore[misc]
 
 
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The attributes that all three operators have."""
+
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.direction in _BACKWARDS, f"unknown direction {self.direction!r}")
+        require(self.layout in (0, 1), f"unknown layout {self.layout}")
+        require(self.clip is None or self.clip > 0, f"clip must be positive, got {self.clip}")
+
+    @property
+    def ways(self) -> int:
+        return len(_BACKWARDS[self.direction])
+
+    def functions(self, usual: Sequence[str]) -> list[list[Activation]]:
+        """Each direction's activations."""
+        names, count = self.activations or [*usual] * self.ways, len(usual)
+        require(len(names) >= count * self.ways, f"needs {count} activations a direction")
+        found = list(_activations(names, self.activation_alpha, self.activation_beta))
+        return [found[number * count : (number + 1) * count] for number in range(self.ways)]
+
+
+class Operands(NamedTuple):
+    x: Value
+    from_input: Value
+    from_state: Value
+    biases: Value | None
+    lengths: Value | None
+    initial: Sequence[Value | None]
+    peepholes: Value | None = None
+
+    def check(self, settings: Settings, gates: int) -> None:
+        require(self.x.rank == self.from_state.rank == 3, "X and R must have rank 3")
+        ways, batch, width = settings.ways, self.x.dims[1 - settings.layout], self.x.dims[2]
+        hidden = settings.hidden_size or self.from_state.dims[2]
+        state = (batch, ways, hidden) if settings.layout else (ways, batch, hidden)
+        for name, operand, dims in (
+            ("W", self.from_input, (ways, gates * hidden, width)),
+            ("R", self.from_state, (ways, gates * hidden, hidden)),
+            ("B", self.biases, (ways, 2 * gates * hidden)),
+            ("sequence_lens", self.lengths, (batch,)),
+            ("P", self.peepholes, (ways, 3 * hidden)),
+            *(("an initial state", each, state) for each in self.initial),
+        ):
+            if operand is not None:
+                fits = operand.rank == len(dims) and all(map(may_equal, operand.dims, dims))
+                require(fits, f"{name} must have shape {format_shape(dims)}, got {operand.type}")
+
+
 @dataclass(frozen=True)
 class Direction:
     """What one direction's steps use."""
@@ -58,13 +118,19 @@ class Direction:
     clip: float | None
 
     def gate(self, function: int, t: Term) -> Term:
-        return self.functions[function](
-            t if self.clip is None else t.max(-self.clip).min(self.clip)
-        )
+        clipped = t if self.clip is None else t.max(-self.clip).min(self.clip)
+        return self.functions[function](clipped)
 
 
-# A function of a node, the direction, the step's share from the input, and the states.
-Cell: TypeAlias = Callable[[Node, Direction, Value, Sequence[Value]], list[Value]]
+@dataclass(frozen=True)
+class Cell:
+    """What sets one of the operators apart."""
+
+    # Gives the new states from a node, the direction, the step's share of the input, and the old.
+    advance: Callable[[Node, Direction, Value, Sequence[Value]], list[Value]]
+    gates: int
+    activations: Sequence[str]  # unless the node names others
+    keeps_bias_apart: bool = False
 
 
 def _gates(node: Node, x: Value, count: int) -> list[Value]:
@@ -75,89 +141,70 @@ def _product(node: Node, a: Value, b: Value) -> Value:
     return node.add(MatMul(None), a, b)
 
 
-def _layer(
-    node: Node,
-    cell: Cell,
-    usual: Sequence[str],
-    gates: int,
-    operands: tuple[Value, Value, Value, Value | None, Value | None],
-    initial: Sequence[Value | None],
-    keeps_bias_apart: bool = False,
-    *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
-) -> list[Value]:
-    x, from_input, from_state, biases, lengths = operands
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(
-        direction
-    )
-    require(backwards is not None, f"unknown direction {direction!r}")
-    assert backwards is not None
-    require(x.rank == from_input.rank == from_state.rank == 3, "X, W and R must have rank 3")
-    x = node.transpose(x, (1, 0, 2)) if layout else x
-    (steps, batch, _), hidden = x.dims, from_state.dims[2]
-    fits = may_equal(hidden, hidden_size or hidden) and all(
-        may_equal(w.dims[0], len(backwards)) and may_equal(w.dims[1], gates * hidden)
-        for w in (from_input, from_state)
-    )
-    require(fits, f"weights {from_input.type} and {from_state.type} do not fit the attributes")
-    names = activations or [*usual] * len(backwards)
-    functions = list(_activations(names, activation_alpha, activation_beta))
-    require(
-        len(names) >= len(usual) * len(backwards), f"needs {len(usual)} activations a direction"
-    )
-    scanned = []
+def _matrix(node: Node, weights: Value, direction: int) -> Value:
+    return node.transpose(node.pick(node.settled(weights), 0, direction), (1, 0))
+
+
+def _layer(node: Node, cell: Cell, operands: Operands, settings: Settings) -> list[Value]:
+    operands.check(settings, cell.gates)
+    x = node.transpose(operands.x, (1, 0, 2)) if settings.layout else operands.x
+    (steps, batch, _), lengths = x.dims, operands.lengths
     if lengths is not None:
-        lengths = node.reshape(checked(node.cast(lengths, INT64), steps + 1), (batch, 1))
-        scanned.append(node.positions(steps, 2) < lengths)
+        lengths = node.cast(lengths, INT64)
+        # As an index, a negative length would count from the end.
+        lengths = node.apply("where", lengths < 0, node.size(steps + 1), lengths)
+        lengths = node.reshape(checked(lengths, steps + 1), (batch, 1))
+    operands = operands._replace(x=x, lengths=lengths)
+    directions = [_direction(node, cell, operands, settings, n) for n in range(settings.ways)]
 
-    def run(number: int, is_reversed: bool) -> list[Value]:
-        w, r = (
-            node.transpose(node.pick(node.settled(m), 0, number), (1, 0))
-            for m in (from_input, from_state)
-        )
-        shares, apart = _product(node, x, w), None
-        if biases is not None:
-            first, apart = _gates(node, node.pick(biases, 0, number), 2)
-            shares, apart = (
-                (shares + first, apart) if keeps_bias_apart else (shares + (first + apart), None)
-            )
-        own = Direction(number, r, apart, functions[number * len(usual) :], clip)
-
-        def step(inner: Node, _: Value, old: Sequence[Value], entries: Sequence[Value]) -> Round:
-            new, output = (states := cell(inner, own, entries[0], old)), states[0]
-            if lengths is not None:  # past its sequence's end, a state stays and the output is 0
-                new = [
-                    inner.apply("where", entries[1], *pair) for pair in zip(new, old, strict=True)
-                ]
-                output = inner.apply("where", entries[1], output, 0)
-            return Round(new, [output])
-
-        states = [
-            node.full((batch, hidden), 0, x.dtype)
-            if given is None
-            else node.reshape(node.pick(given, int(bool(layout)), number), (batch, hidden))
-            for given in initial
-        ]
-        sequences = [node.reverse(s, 0) if is_reversed else s for s in (shares, *scanned)]
-        *states, outputs = bodies.scan(node, step, states, sequences)
-        if lengths is not None:
-            states = [node.apply("where", lengths > 0, state, 0) for state in states]
-        return [node.reverse(outputs, 0) if is_reversed else outputs, *states]
-
-    results = []
-    for parts in zip(*map(run, range(len(backwards)), backwards), strict=True):
+    def joined(*parts: Value) -> Value:
         axis = parts[0].rank - 2
-        y = node.add(
-            Concat(axis), *(node.reshape(p, (*p.dims[:axis], 1, batch, hidden)) for p in parts)
-        )
-        results.append(node.transpose(y, (axis + 1, *range(axis + 1), axis + 2)) if layout else y)
-    return results
+        widened = (node.reshape(p, (*p.dims[:axis], 1, *p.dims[axis:])) for p in parts)
+        y = node.add(Concat(axis), *widened)
+        return node.transpose(y, (axis + 1, *range(axis + 1), axis + 2)) if settings.layout else y
+
+    return list(map(joined, *directions))
+
+
+def _direction(
+    node: Node, cell: Cell, operands: Operands, settings: Settings, number: int
+) -> list[Value]:
+    """Its outputs at all steps, and its last states."""
+    x, lengths, hidden = operands.x, operands.lengths, operands.from_state.dims[2]
+    steps, batch, _ = x.dims
+    shares, apart = _product(node, x, _matrix(node, operands.from_input, number)), None
+    if operands.biases is not None:
+        first, second = _gates(node, node.pick(operands.biases, 0, number), 2)
+        if cell.keeps_bias_apart:
+            shares, apart = shares + first, second
+        else:
+            shares = shares + (first + second)
+    functions = settings.functions(cell.activations)[number]
+    weights = _matrix(node, operands.from_state, number)
+    own = Direction(number, weights, apart, functions, settings.clip)
+
+    def step(inner: Node, _: Value, old: Sequence[Value], entries: Sequence[Value]) -> Round:
+        new = cell.advance(inner, own, entries[0], old)
+        if lengths is None:
+            return Round(new, new[:1])
+        # Past its sequence's end, a state stays and the output is 0.
+        kept = [inner.apply("where", entries[1], *pair) for pair in zip(new, old, strict=True)]
+        return Round(kept, [inner.apply("where", entries[1], new[0], 0)])
+
+    def in_turn(sequence: Value) -> Value:
+        return node.reverse(sequence, 0) if _BACKWARDS[settings.direction][number] else sequence
+
+    states = [
+        node.full((batch, hidden), 0, x.dtype)
+        if given is None
+        else node.reshape(node.pick(given, settings.layout, number), (batch, hidden))
+        for given in operands.initial
+    ]
+    scanned = [shares] if lengths is None else [shares, node.positions(steps, 2) < lengths]
+    *states, outputs = bodies.scan(node, step, states, list(map(in_turn, scanned)))
+    if lengths is not None:
+        states = [node.apply("where", lengths > 0, state, 0) for state in states]
+    return [in_turn(outputs), *states]
 
 
 @converts("RNN")
@@ -172,11 +219,12 @@ def rnn(
     initial: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(inner: Node, own: Direction, share: Value, states: Sequence[Value]) -> list[Value]:
+    def advance(inner: Node, own: Direction, share: Value, states: Sequence[Value]) -> list[Value]:
         recalled = _product(inner, states[0], own.weights)
         return [inner.trace(lambda a, b: own.gate(0, a + b), recalled, share)]
 
-    return _layer(node, cell, ["tanh"], 1, (x, w, r, biases, lengths), [initial], **attributes)
+    operands = Operands(x, w, r, biases, lengths, [initial])
+    return _layer(node, Cell(advance, 1, ["tanh"]), operands, Settings(**attributes))
 
 
 @converts("GRU")
@@ -193,7 +241,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(inner: Node, own: Direction, share: Value, states: Sequence[Value]) -> list[Value]:
+    def advance(inner: Node, own: Direction, share: Value, states: Sequence[Value]) -> list[Value]:
         [h], (to_update, to_reset, to_new) = states, _gates(inner, share, 3)
         if linear_before_reset:
             recalled = _product(inner, h, own.weights)
@@ -201,7 +249,7 @@ def gru(
             by_update, by_reset, by_new = _gates(inner, recalled, 3)
             by_new = inner.trace(lambda a, b, t: own.gate(0, a + b) * t, to_reset, by_reset, by_new)
         else:
-            for_update, for_reset, for_new = split[own.number]
+            for_update, for_reset, for_new = split(own.weights)
             by_update, by_reset = _product(inner, h, for_update), _product(inner, h, for_reset)
             kept = inner.trace(lambda a, b, t: own.gate(0, a + b) * t, to_reset, by_reset, h)
             by_new = _product(inner, kept, for_new)
@@ -212,10 +260,9 @@ def gru(
 
         return [inner.trace(blend, to_update, by_update, to_new, by_new, h)]
 
-    matrices = node.transpose(node.settled(r), (0, 2, 1))
-    split = [_gates(node, node.pick(matrices, 0, n), 3) for n in range(1 + (r.dims[0] == 2))]
-    operands, is_apart = (x, w, r, biases, lengths), bool(linear_before_reset)
-    return _layer(node, cell, ["sigmoid", "tanh"], 3, operands, [initial], is_apart, **attributes)
+    split = functools.cache(lambda weights: _gates(node, weights, 3))  # once, for all the steps
+    cell = Cell(advance, 3, ["sigmoid", "tanh"], keeps_bias_apart=bool(linear_before_reset))
+    return _layer(node, cell, Operands(x, w, r, biases, lengths, [initial]), Settings(**attributes))
 
 
 @converts("LSTM")
@@ -234,7 +281,7 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(inner: Node, own: Direction, share: Value, states: Sequence[Value]) -> list[Value]:
+    def advance(inner: Node, own: Direction, share: Value, states: Sequence[Value]) -> list[Value]:
         h, c = states
         sums = inner.apply("add", _product(inner, h, own.weights), share)
         admit, expose, forget, candidate = _gates(inner, sums, 4)
@@ -247,17 +294,16 @@ def lstm(
 
         def remember(i: Term, f: Term, g: Term, old: Term) -> Term:
             admitted = own.gate(0, i)
-            return (1 - admitted if input_forget else own.gate(0, f)) * old + admitted * own.gate(
-                1, g
-            )
+            retained = 1 - admitted if input_forget else own.gate(0, f)
+            return retained * old + admitted * own.gate(1, g)
 
-        c = inner.trace(
-            remember, peeping(admit, peeps[0], c), peeping(forget, peeps[2], c), candidate, c
-        )
-        h = inner.trace(
-            lambda o, s: own.gate(0, o) * own.functions[2](s), peeping(expose, peeps[1], c), c
-        )
-        return [h, c]
+        def show(o: Term, state: Term) -> Term:
+            return own.gate(0, o) * own.functions[2](state)
 
-    usual, operands = ["sigmoid", "tanh", "tanh"], (x, w, r, biases, lengths)
-    return _layer(node, cell, usual, 4, operands, [initial_h, initial_c], **attributes)
+        admit, forget = peeping(admit, peeps[0], c), peeping(forget, peeps[2], c)
+        c = inner.trace(remember, admit, forget, candidate, c)
+        return [inner.trace(show, peeping(expose, peeps[1], c), c), c]
+
+    cell = Cell(advance, 4, ["sigmoid", "tanh", "tanh"])
+    operands = Operands(x, w, r, biases, lengths, [initial_h, initial_c], peepholes)
+    return _layer(node, cell, operands, Settings(**attributes))

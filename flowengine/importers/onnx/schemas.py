@@ -118,6 +118,12 @@ def function_of(
     return function
 
 
+def check_attributes(call: NodeProto, function: FunctionProto) -> None:
+    declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
+    for attribute in call.attribute:
+        require(attribute.name in declared, f"its function has no attribute {attribute.name!r}")
+
+
 def called_nodes(function: FunctionProto, call: NodeProto) -> list[NodeProto]:
     """The function's nodes, with the call's attributes in place of the references to them."""
     values = {a.name: a for a in (*function.attribute_proto, *call.attribute)}

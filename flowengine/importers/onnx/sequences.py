@@ -105,7 +105,10 @@ def map_(node: Node, first: Tensors, *others: Any, body: Subgraph) -> list[Tenso
     count = len(first.items)
     columns = [x.items if isinstance(x, Tensors) else [x] * count for x in (first, *others)]
     require(all(len(column) == count for column in columns), "the sequences differ in length")
-    rows = [body(node, inputs) for inputs in zip(*columns, strict=True)]
+    rows = [
+        body(node.in_round(node.constant(number, INT64)), inputs)
+        for number, inputs in enumerate(zip(*columns, strict=True))
+    ]
     return [Tensors(tuple(row[number] for row in rows)) for number in range(node.output_count)]
 
 

@@ -1,10 +1,10 @@
 """What can be said of a model's nodes before any is converted: names, order, and operators."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import networkx as nx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 from flowengine.importers.operands import unsupported_operators
 from flowengine.ops.errors import ModelError
@@ -79,11 +79,44 @@ def check_structure(
             missing[operator_of(node)].append(name_of(node))
     if missing:
         raise unsupported_operators(missing)
-    for name in sorted(free_names(graph)):
-        readers = (f"node {name_of(n)!r} ({n.op_type}): " for n in nodes if name in n.input)
-        raise ModelError(f"{next(readers, '')}nothing produces tensor {name!r}")
-    for subgraph in (each for node in nodes for each in subgraphs_of(node)):
-        in_order(subgraph.node)
+    for whole in (graph, *map(_as_graph, _called(nodes, functions))):
+        for name in sorted(free_names(whole)):
+            inside = _all_nodes(whole.node, {}, (), set())
+            readers = (f"node {name_of(n)!r} ({n.op_type}): " for n in inside if name in n.input)
+            raise ModelError(f"{next(readers, '')}nothing produces tensor {name!r}")
+    for inner in _inner_graphs(nodes, functions):
+        in_order(inner.node)
+        written = (name for node in inner.node for name in node.output if name)
+        for name, count in Counter([*given_names(inner), *written]).items():
+            if count > 1:
+                raise ModelError(f"tensor {name!r} is defined twice")
+
+
+def inner_tensors(
+    graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]
+) -> Iterator[TensorProto]:
+    """Those in all its subgraphs and called functions."""
+    for inner in _inner_graphs(list(_all_nodes(graph.node, functions, (), set())), functions):
+        yield from inner.initializer
+        yield from (a.t for node in inner.node for a in node.attribute if a.HasField("t"))
+
+
+def _inner_graphs(
+    nodes: Sequence[NodeProto], functions: Mapping[FunctionKey, FunctionProto]
+) -> Iterator[GraphProto]:
+    yield from (subgraph for node in nodes for subgraph in subgraphs_of(node))
+    yield from map(_as_graph, _called(nodes, functions))
+
+
+def _called(
+    nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, FunctionProto]
+) -> list[FunctionProto]:
+    return [functions[key] for key in dict.fromkeys(map(function_key, nodes)) if key in functions]
+
+
+def _as_graph(function: FunctionProto) -> GraphProto:
+    inputs, outputs = ([{"name": n} for n in names] for names in (function.input, function.output))
+    return GraphProto(node=function.node, input=inputs, output=outputs)
 
 
 def _all_nodes(

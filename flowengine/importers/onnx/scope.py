@@ -1,0 +1,40 @@
+"""Where a node stands: the graph that it adds to, the names that it sees, and what is around it."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from flowengine.importers.onnx.bodies import Body
+from flowengine.importers.onnx.sequences import Tensors
+from flowengine.layers.graph import Graph, Value
+from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.types import require
+
+
+@dataclass(frozen=True)
+class Scope:
+    graph: Graph
+    names: ChainMap[str, Any]  # a value, a sequence, an empty optional, or None if left out
+    versions: Mapping[str, int]  # of each domain's opset
+    prefix: str = ""  # for the names of the nodes, in a function of the model's own
+    owner: str | None = None  # the node whose standard function this is, and whose name all take
+    within: tuple[str, ...] = ()  # the names of the nodes around it, nearest first
+    path: tuple[str, ...] = ()  # their first outputs, outermost first
+    rounds: tuple[Value, ...] = ()  # as a `Node` has them
+    assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)  # of Ifs, by their paths
+
+    def find(self, name: str) -> Any:
+        require(name in self.names, f"nothing produces tensor {name!r}")
+        found = self.names[name]
+        if isinstance(found, UnsupportedError):  # an output that matters only if it is read
+            raise found
+        if not isinstance(self.graph, Body):
+            return found
+        if isinstance(found, Tensors):
+            return Tensors(tuple(map(self.graph.own, found.items)))
+        return self.graph.own(found) if isinstance(found, Value) else found
+
+    def define(self, name: str, value: Any) -> None:
+        require(name not in self.names.maps[0], f"tensor {name!r} is defined twice")
+        self.names[name] = value
