@@ -141,9 +141,15 @@ def _evaluate(
         produced = sum(sizes.evaluate(value.type.size, {}) for value in workload.outputs)
         if produced > sum(array.size for array in inputs) + _MAX_GROWTH:
             return None
-        return workload.evaluate(inputs, {})
+        # A formula that ignores an operand still takes its shape.
+        results = zip(workload.evaluate(inputs, {}), workload.outputs, strict=True)
+        return [_with_shape(array, value.type.shape_at({})) for array, value in results]
     except InputError as error:
         raise ModelError(f"a constant is invalid: {error}") from None
+
+
+def _with_shape(array: Array, shape: tuple[int, ...]) -> Array:
+    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 def _evaluate_symbolic(

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,11 +39,22 @@ _ROUNDINGS = {
 _EXACT_DENOMINATOR = 256  # float32 does not round the product of such a scale and an extent
 
 
+class _Ratio(NamedTuple):
+    """A scale as a fraction, since positions from a rounded one would miss exact ties."""
+
+    above: Value
+    below: Value
+
+    @property
+    def value(self) -> Value:
+        return self.above / self.below
+
+
 @dataclass(frozen=True)
 class _Axis:
     number: int
     count: Dim  # of the outputs
-    scale: Value
+    scale: _Ratio
     crop: tuple[Value, Value]  # the region's start and end, from 0 to 1
 
 
@@ -87,7 +99,7 @@ def resize(
     changed = []
     for number, (axis, count, ratio) in enumerate(zip(chosen, counts, ratios, strict=True)):
         crop = node.pick(bounds, 0, number), node.pick(bounds, 0, len(chosen) + number)
-        if (count, *map(node.number, (ratio, *crop))) != (x.dims[axis], 1, 0, 1):
+        if (count, *map(node.number, (*ratio, *crop))) != (x.dims[axis], 1, 1, 0, 1):
             changed.append(_Axis(axis, count, ratio, crop))
 
     order = axis_last(x.rank, 1) if x.rank > 2 else tuple(range(x.rank))  # as convolutions have it
@@ -98,9 +110,9 @@ def resize(
         axis, extent = order.index(each.number), x.dims[each.number]
         places = _places(node, each, extent, mapping)
         if mode == "nearest":
-            y = _taken(node, y, axis, _nearest(node, places, each.scale, nearest_mode))
+            y = _taken(node, y, axis, _nearest(node, places, each.scale.value, nearest_mode))
         else:
-            scale = node.apply("min", each.scale, 1) if antialias else node.constant(1, FLOAT32)
+            scale = node.apply("min", each.scale.value, 1) if antialias else _one(node)
             taps = _taps(node, places, scale, _REACH[mode])
             weights = _weights(
                 node, places, taps, scale, cubic_coeff_a if mode == "cubic" else None
@@ -125,13 +137,17 @@ def resize(
     return node.transpose(y, inverse(order), "from_last")
 
 
-def _by_scales(node: Node, extents: Sequence[Dim], scales: Value) -> tuple[list[Dim], list[Value]]:
+def _one(node: Node) -> Value:
+    return node.constant(1, FLOAT32)
+
+
+def _by_scales(node: Node, extents: Sequence[Dim], scales: Value) -> tuple[list[Dim], list[_Ratio]]:
     def scaled(dims: Sequence[int], factors: Array) -> list[int]:
         require(bool(np.all((factors > 0) & np.isfinite(factors))), "scales must be positive")
         return [int(np.float32(dim) * factor) for dim, factor in zip(dims, factors, strict=True)]
 
     require(scales.dims == (len(extents),), f"needs {len(extents)} scales, got {scales.type}")
-    ratios = [node.pick(scales, 0, number) for number in range(len(extents))]
+    ratios = [_Ratio(node.pick(scales, 0, number), _one(node)) for number in range(len(extents))]
     known = node.array(scales)
     if known is None:
         return node.decide("read_scales", scaled, len(extents), scales, dims=tuple(extents)), ratios
@@ -147,13 +163,13 @@ def _by_scales(node: Node, extents: Sequence[Dim], scales: Value) -> tuple[list[
 
 def _by_sizes(
     node: Node, extents: Dims, sizes: Value, policy: str
-) -> tuple[list[Dim], list[Value]]:
+) -> tuple[list[Dim], list[_Ratio]]:
     counts = node.extents(sizes, "sizes")
     require(len(counts) == len(extents), f"needs {len(extents)} sizes, got {len(counts)}")
     ratios = [
-        node.constant(1, FLOAT32)
+        _Ratio(_one(node), _one(node))
         if new == old
-        else node.size(new, FLOAT32) / node.size(old, FLOAT32)
+        else _Ratio(node.size(new, FLOAT32), node.size(old, FLOAT32))
         for new, old in zip(counts, extents, strict=True)
     ]
     if policy == "stretch":
@@ -161,38 +177,48 @@ def _by_sizes(
     require(policy in ("not_larger", "not_smaller"), f"unknown keep_aspect_ratio_policy {policy!r}")
     ratio = ratios[0]
     for other in ratios[1:]:
-        ratio = node.apply("min" if policy == "not_larger" else "max", ratio, other)
+        wins = other.value < ratio.value if policy == "not_larger" else other.value > ratio.value
+        ratio = _Ratio(
+            *(node.apply("where", wins, a, b) for a, b in zip(other, ratio, strict=True))
+        )
 
     def rounded(dims: Sequence[int], factor: Array) -> list[int]:
         return [int(np.float32(dim) * factor + 0.5) for dim in dims]
 
-    counts = node.decide("read_scales", rounded, len(extents), ratio, dims=extents)
+    counts = node.decide("read_scales", rounded, len(extents), ratio.value, dims=extents)
     return counts, [ratio] * len(extents)
 
 
 def _places(node: Node, axis: _Axis, extent: Dim, mapping: str) -> Value:
     """Where each output lies among the input's pixels."""
 
-    def place(i: Term, scale: Term, old: Term, new: Term, start: Term, end: Term) -> Term:
-        centred = (i + 0.5) / scale - 0.5
+    def place(
+        i: Term, above: Term, below: Term, old: Term, new: Term, start: Term, end: Term
+    ) -> Term:
+        def unscaled(t: Term) -> Term:
+            return t * below / above
+
+        centred = unscaled(i + 0.5) - 0.5
         match mapping:
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                return old / 2 * (1 - new / (scale * old)) + centred
+                return unscaled(i + 0.5 - new / 2) + (old - 1) / 2
             case "pytorch_half_pixel":
                 return centred.where(new > 1, 0)
             case "align_corners":
                 return i * (old - 1) / (new - 1).max(1)
             case "asymmetric":
-                return i / scale
-            case "tf_half_pixel_for_nn":
-                return (i + 0.5) / scale
+                return unscaled(i)
+            case "tf_half_pixel_for_nn":  # it must not shift an axis that is not resized
+                return i.where(above.equals(below), unscaled(i + 0.5))
         spread = start * (old - 1) + i * (end - start) * (old - 1) / (new - 1)
         return spread.where(new > 1, 0.5 * (start + end) * (old - 1))
 
     sizes = node.size(extent, FLOAT32), node.size(axis.count, FLOAT32)
-    return node.trace(place, node.positions(axis.count, 0, FLOAT32), axis.scale, *sizes, *axis.crop)
+    return node.trace(
+        place, node.positions(axis.count, 0, FLOAT32), *axis.scale, *sizes, *axis.crop
+    )
 
 
 def _nearest(node: Node, places: Value, scale: Value, rounding: str) -> Value:
@@ -218,6 +244,11 @@ def filter_weight(distance: Term, cubic: float | None) -> Term:
     return near.where(d <= 1, far.where(d < 2, 0))
 
 
+def weighted(node: Node, pixels: Value, weights: Value) -> Value:
+    """A pixel that has no weight adds nothing, even if it is infinite or NaN."""
+    return node.trace(lambda t, w: (t * w).where(~w.equals(0), 0), pixels, weights)
+
+
 def _weights(node: Node, places: Value, taps: Value, scale: Value, cubic: float | None) -> Value:
     return node.trace(lambda t, at, s: filter_weight((at - t) * s, cubic), places, taps, scale)
 
@@ -234,11 +265,11 @@ def _interpolated(node: Node, x: Value, axis: int, taps: Value, weights: Value) 
     count, outputs = taps.dims
     weights = node.reshape(weights, (count, outputs, *[1] * (x.rank - 1 - axis)))
     if count not in (2, 4):
-        y = total(node, _taken(node, x, axis, taps) * weights, [axis])
+        y = total(node, weighted(node, _taken(node, x, axis, taps), weights), [axis])
         return node.reshape(y, y.dims[:axis] + y.dims[axis + 1 :])
     assert isinstance(count, int)
     parts = [
-        _taken(node, x, axis, node.pick(taps, 0, tap)) * node.pick(weights, 0, tap)
+        weighted(node, _taken(node, x, axis, node.pick(taps, 0, tap)), node.pick(weights, 0, tap))
         for tap in range(count)
     ]
     return sum(parts[1:], parts[0])

@@ -4,7 +4,7 @@ import itertools
 
 from flowengine.importers.onnx.indexing import flat_rows, rows_of
 from flowengine.importers.onnx.node import Node, converts, in_float32
-from flowengine.importers.onnx.resize import filter_weight
+from flowengine.importers.onnx.resize import filter_weight, weighted
 from flowengine.layers.graph import Value
 from flowengine.layers.terms import Term
 from flowengine.ops.sizes import Dim
@@ -43,7 +43,7 @@ def grid_sample(
 
     def pixel(t: Term, extent: Term) -> Term:
         place = (t + 1) / 2 * (extent - 1) if align_corners else ((t + 1) * extent - 1) / 2
-        return place if mode == "cubic" else folded(place, extent)
+        return folded(place, extent) if mode == "linear" else place  # or else its taps are folded
 
     def taps(axis: int, dim: Dim) -> list[tuple[Value, Value]]:
         """Each tap's coordinates and weights. The grid names the last axis first."""
@@ -73,7 +73,7 @@ def grid_sample(
             pixels = rows_of(
                 node, cells, count + 1, flat_rows(node, cells.dims, [batch, *coordinates])
             )
-            parts.append(pixels * node.reshape(weights, (*weights.dims, 1)))
+            parts.append(weighted(node, pixels, node.reshape(weights, (*weights.dims, 1))))
         return sum(parts[1:], parts[0])
 
     return node.cast(node.along(node.cast(x, dtype), 1, sample), x.dtype)
