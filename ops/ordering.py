@@ -48,8 +48,8 @@ class Ranking(Op):
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         [x], count = inputs, evaluate(self.count, {})
         keys = (-x if x.dtype.kind == "f" else ~x) if self.largest else x
-        if not count or np.isnan(keys).any():
-            return [np.argsort(keys, stable=True)[..., :count]]
+        if not count or np.isnan(keys).any():  # NaN is the largest, and NumPy sorts it last
+            return [np.lexsort((keys, np.isnan(keys) != self.largest))[..., :count]]
         # Only the winners are sorted: those better than the last one, and the first of its equals.
         last = np.partition(keys, count - 1)[..., count - 1 : count]
         better, equal = keys < last, keys == last

@@ -3,13 +3,14 @@
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 
 from flowengine import layers
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
 from flowengine.layers.graph import Value
 from flowengine.layers.terms import Term
-from flowengine.ops.types import FLOAT64, Array, TensorType, broadcast_dims, require
+from flowengine.ops.types import FLOAT32, FLOAT64, INT64, Array, TensorType, broadcast_dims, require
 
 
 def _direct(function: str) -> Converter:
@@ -92,7 +93,12 @@ def power(node: Node, x: Value, exponent: Value) -> Value:
         square = node.apply("mul", x, x)
         return square if number == 2 else node.apply("mul", square, x)
     if x.dtype.kind == "f":
-        return node.apply("pow", x, node.cast(exponent, x.dtype))
+        y = node.apply("pow", x, node.cast(exponent, x.dtype))
+        if exponent.dtype.kind not in "iu":
+            return y
+        # A large odd exponent becomes even as a float, so the sign comes from the integer.
+        is_odd = node.trace(lambda n: n.cast(INT64).call("and", 1).equals(1), exponent)
+        return node.trace(lambda p, t, odd: (-p.call("abs")).where(odd & (t < 0), p), y, x, is_odd)
     if exponent.dtype.kind == "f":
         return node.cast(power(node, node.cast(x, FLOAT64), exponent), x.dtype)
     result = TensorType(x.dtype, broadcast_dims([x.dims, exponent.dims]))
@@ -101,7 +107,7 @@ def power(node: Node, x: Value, exponent: Value) -> Value:
 
 def _integer_power(x: Array, exponent: Array) -> list[Array]:
     """Exact, even beyond 2⁵³. A negative exponent gives the fraction, rounded towards zero."""
-    powers = np.power(x, np.abs(exponent).astype(x.dtype))
+    powers = np.power(x.astype(np.uint64), np.abs(exponent).astype(np.uint64)).astype(x.dtype)
     return [np.where((exponent >= 0) | (np.abs(x) == 1), powers, 0)]
 
 
@@ -156,6 +162,13 @@ def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
     return node.trace(lambda t: (t.call("expm1") * alpha).where(t < 0, t), x)
 
 
+@converts("Celu")
+@in_float32
+def celu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
+    """The standard's function body would give a scalar an axis."""
+    return node.trace(lambda t: ((t / alpha).call("expm1") * alpha).where(t < 0, t), x)
+
+
 @converts("Softplus")
 @in_float32
 def softplus(node: Node, x: Value) -> Value:
@@ -163,18 +176,20 @@ def softplus(node: Node, x: Value) -> Value:
 
 
 @converts("Clip")
-@in_float32
 def clip(
     node: Node, x: Value, min: Value | float | None = None, max: Value | float | None = None
 ) -> Value:
-    if node.opset < 11:  # the bounds were attributes, with float32's range as their default
-        largest = float(np.finfo(np.float32).max)
+    """A missing bound is the largest finite number: before opset 11, that of float32."""
+    y = node.unrounded(x)
+    if y.dtype.kind == "f":
+        largest = float(ml_dtypes.finfo(FLOAT32 if node.opset < 11 else x.dtype).max)
         min, max = -largest if min is None else min, largest if max is None else max
     for function, bound in (("max", min), ("min", max)):
+        if isinstance(bound, Value):
+            bound = node.reshape(node.unrounded(bound), (), "bound")
         if bound is not None:
-            scalar = node.reshape(bound, (), "bound") if isinstance(bound, Value) else bound
-            x = node.apply(function, x, scalar)
-    return x
+            y = node.apply(function, y, bound)
+    return node.rounded(y, x.dtype)
 
 
 @converts("HardSigmoid")

@@ -8,10 +8,11 @@ from flowengine import layers
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
 from flowengine.importers.operands import Integers
 from flowengine.layers.graph import Value
+from flowengine.layers.terms import Term
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.movement import Pad
 from flowengine.ops.ordering import Cumulative
-from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.sizes import Dim, Dims, maximum, product
 from flowengine.ops.types import FLOAT64, INT64, Array, axis_in, require
 
 # Reduces some axes, and keeps them with extent 1.
@@ -78,6 +79,23 @@ def _real(reduce: Reducer) -> Reducer:
     return convert
 
 
+def _mean(node: Node, x: Value, axes: Sequence[int]) -> Value:
+    """Integers are divided before they are added, so that the result is exact and in range."""
+    if x.dtype.kind == "f" or not axes:
+        return _plain(layers.mean)(node, x, axes)
+
+    def towards_zero(whole: Term, rest: Term, n: Term) -> Term:
+        carried = rest.call("floor_div", n)
+        floor = whole + carried
+        return (floor + 1).where((floor < 0) & (carried * n < rest), floor).cast(x.dtype)
+
+    wide = x if x.dtype.itemsize == 8 else node.cast(x, INT64)
+    count = node.size(maximum(product(x.dims[axis] for axis in axes), 1), wide.dtype)
+    shares = node.apply("floor_div", wide, count)
+    sums = (total(node, part, axes) for part in (shares, wide - shares * count))
+    return node.trace(towards_zero, *sums, count)
+
+
 def _sum_of_squares(node: Node, x: Value, axes: Sequence[int]) -> Value:
     return total(node, node.apply("mul", x, x), axes)
 
@@ -92,7 +110,7 @@ _REDUCERS: dict[str, Reducer] = {
     "Sum": total,
     "Max": peak,
     "Min": _plain(layers.reduce_min),
-    "Mean": _plain(layers.mean),
+    "Mean": _mean,
     "Prod": _plain(layers.reduce_product),
     "SumSquare": _sum_of_squares,
     "L1": lambda node, x, axes: total(node, node.apply("abs", x), axes),
