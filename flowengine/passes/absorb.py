@@ -58,10 +58,20 @@ def _fold_affine(rewriter: Rewriter, step: Workload, result: Value, operand: Val
     if step.op.name == "add":
         bias = constant(bias.data + numbers, name=bias.name)
     else:
-        per_filter = numbers.reshape(-1, *[1] * (weights.data.ndim - 1))
-        weights = constant(weights.data * per_filter, name=weights.name)
+        with np.errstate(over="ignore"):
+            scaled = weights.data * numbers.reshape(-1, *[1] * (weights.data.ndim - 1))
+        if not _is_in_range(scaled):
+            return None
+        weights = constant(scaled, name=weights.name)
         bias = constant(bias.data * numbers, name=bias.name)
     return rewriter.add(conv.op, [x, weights, bias], conv, step)
+
+
+def _is_in_range(weights: Array) -> bool:
+    """Whether none has overflowed, and not all have underflowed."""
+    limits = np.finfo(weights.dtype)
+    largest = max(weights.max(initial=0), -weights.min(initial=0))
+    return bool(limits.smallest_normal <= largest <= limits.max)
 
 
 def _per_channel(operand: Value, result: Value) -> Array | None:

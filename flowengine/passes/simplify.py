@@ -72,7 +72,9 @@ def merge_duplicates(graph: Graph) -> Graph:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         if isinstance(workload.op, DeferredOp):
             return None
-        key = (workload.op, workload.pin, *map(identity, workload.inputs))
+        # Equality does not tell a fill of -0.0 from one of 0.0.
+        fill = repr(workload.op.fill) if isinstance(workload.op, Pad) else None
+        key = (workload.op, fill, workload.pin, *map(identity, workload.inputs))
         if key not in seen:
             seen[key] = rewriter.graph.copy(workload).outputs[0]
         return seen[key]
