@@ -32,8 +32,13 @@ class _Call:
     function: str
     arguments: Dims
 
-    def __str__(self) -> str:
+    @cached_property
+    def text(self) -> str:
+        """Kept, because every sum sorts its factors by it."""
         return f"{self.function}({', '.join(map(str, self.arguments))})"
+
+    def __str__(self) -> str:
+        return self.text
 
 
 @dataclass(frozen=True)
