@@ -131,6 +131,48 @@ def activations(net):
     yield net.Clip(net.Pow(x, 3.0), "", net.input([]))
 
 
+@family(opset=22)
+def library_functions(net):
+    x = net.input([3, ("width", 37)])
+    for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atanh"):
+        yield getattr(net, name)(net.Mul(net.Tanh(x), 0.9))
+    for name in ("Atan", "Sinh", "Cosh", "Asinh", "Elu", "Celu", "Softplus", "Sign"):
+        yield getattr(net, name)(x)
+    yield net.Acosh(net.Add(net.Abs(x), 1.5))
+    yield net.Round(net.input([37], values=np.arange(-18, 19) / 4))
+    yield net.Mod(x, net.input([37]), fmod=1)
+
+
+@family()
+def remainders_and_bits(net):
+    for dtype in ("int32", "int64"):
+        a, b = net.input([2, 37], dtype), net.input([37], dtype, values=np.arange(37) * 2 - 31)
+        yield from (net.Mod(a, b), net.Mod(a, b, fmod=1), net.BitwiseNot(a))
+        yield from (net.BitwiseAnd(a, b), net.BitwiseOr(a, b), net.BitwiseXor(a, b))
+    codes = net.input([37], "uint8", values=np.arange(37) * 7)
+    counts = net.input([37], "uint8", values=np.arange(37) % 8)
+    yield from (net.BitShift(codes, counts, direction=way) for way in ("LEFT", "RIGHT"))
+    yield net.Xor(net.input([37], "bool"), net.input([2, 37], "bool"))
+
+
+@family()
+def running_sums(net):
+    x = net.input([3, ("a", 5), ("b", 37)])
+    yield net.CumSum(x, 1)
+    yield net.CumSum(x, -1, exclusive=1, reverse=1)
+    yield net.CumSum(net.input([4, 21], "int32"), 0, exclusive=1)
+    yield net.CumSum(net.input([4, 21], "int64"), 1, reverse=1)
+
+
+@family()
+def resampling(net):
+    x = picture(net, 3, 4, 5)
+    yield net.Resize(x, "", [1.0, 1.0, 2.0, 1.5])
+    yield net.Resize(x, "", [1.0, 1.0, 0.5, 2.0], mode="linear")
+    yield net.ConvTranspose(x, net.weights(3, 5, 3, 2), strides=[2, 3], pads=[1, 0, 0, 1])
+    yield net.Pad(x, [0, 0, 2, 0, 0, 0, 0, 3], mode="reflect")
+
+
 @family()
 def broadcasting(net):
     x = net.input([2, ("a", 3), ("b", 37)])
