@@ -22,7 +22,7 @@ lint: .venv/has-lint
 	$(BIN)/mypy flowengine pytest_flowengine.py
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench .venv/has-pocl
+bench: .venv/has-bench .venv/has-pocl .venv/has-openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gemm: .venv/has-test .venv/has-pocl
@@ -31,8 +31,13 @@ gemm: .venv/has-test .venv/has-pocl
 conformance: .venv/has-test .venv/has-pocl
 	$(BIN)/python -m benchmarks.conformance $(ARGS)
 
-gpu: .venv/has-bench .venv/has-test
+gpu: .venv/has-openvino .venv/has-bench .venv/has-test
 	FLOWENGINE_TEST_DOWNLOADS=1 $(BIN)/python -m benchmarks.gpu
+
+# Its dependencies are NumPy, and a package that sends telemetry.
+.venv/has-openvino: | $(BIN)/pip
+	@$(BIN)/python -m pip install --quiet --no-deps openvino
+	@touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	@echo "Installing flowengine[$*] into .venv"

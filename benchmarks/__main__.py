@@ -1,5 +1,5 @@
 """`python -m benchmarks`."""
 
-from benchmarks.peers import main
+from benchmarks.compare import main
 
 main()

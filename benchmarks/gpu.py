@@ -15,7 +15,7 @@ MODEL_TESTS = ["models", "tflite"]
 
 def parts() -> dict[str, list[str]]:
     tests = [f"tests/test_{name}.py" for name in KERNEL_TESTS + MODEL_TESTS]
-    timing = ["benchmarks", "--devices", "opencl", "--threads", "2", "--rounds", "5"]
+    timing = ["benchmarks", "--devices", "opencl", "--threads", "2", "--rounds", "5", "--streams"]
     return {
         "devices": ["flowengine", "devices"],
         "tests": ["pytest", "-q", *tests, "-k", "(opencl or tiles) and not opencl-cpu"],

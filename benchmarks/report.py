@@ -9,7 +9,7 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 import flowengine as fe
-from benchmarks.peers import timed
+from benchmarks.timing import timed
 from flowengine import layers
 
 WORKLOADS, REQUESTS = 1000, 100

@@ -20,7 +20,7 @@ import trio
 
 import flowengine as fe
 from benchmarks import models
-from benchmarks.peers import in_new_process, timed, turn
+from benchmarks.timing import in_new_process, timed, turn
 from flowengine import layers
 
 DEVICES = ["cpu", "opencl"]

@@ -86,7 +86,7 @@ POINTS = [
     (Gate, "_enter_if_empty"),
     (Planner, "plan"),
     (Request, "_provisions"),
-    (Request, "next_plan"),
+    (Request, "deciding"),
     (Request, "outputs"),
     (Memory, "allocate"),
     (OpenClMemory, "allocate"),

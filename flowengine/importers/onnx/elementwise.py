@@ -51,7 +51,9 @@ CONVERTERS.update(
 
 @converts("Where")
 def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
-    return node.apply("where", condition, a, b)
+    if not {a, b} & node.origins.floats.keys():
+        return node.apply("where", condition, a, b)
+    return node.rounded(node.apply("where", condition, *map(node.unrounded, (a, b))), a.dtype)
 
 
 @converts("Mean")
