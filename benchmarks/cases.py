@@ -34,7 +34,7 @@ FETCHED = {
     "vit": Case(models.vit, models.image),
     "ocr_detector": Case(models.ocr_detector, partial(models.picture, 640, 640)),
     "ocr_recogniser": Case(models.ocr_recogniser, partial(models.picture, 48, 320)),
-    "minilm_int8": Case(models.minilm_int8, partial(models.tokens, 1, 128), True),
+    "minilm_int8": Case(models.minilm_int8, partial(models.prose, 128), True),
 }
 _IN_FOLDER = (
     "ultraface_rfb320.onnx",

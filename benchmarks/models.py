@@ -15,6 +15,13 @@ import platformdirs
 FOLDER = Path(
     os.environ.get("FLOWENGINE_BENCH_MODELS") or platformdirs.user_cache_path("flowengine-models")
 )
+_PROSE = """The ferry left the harbour an hour late, because the fog had not lifted. Most of the
+passengers stayed inside, drinking tea and reading the morning papers, while a few stood at the rail
+and watched the gulls. By noon the wind had turned to the west, and the island came into view: first
+the lighthouse, then the church, and at last the row of white houses along the shore. A man with a
+cart was waiting on the pier for the mail and the bread. He told us that the road to the north end
+had been washed away in the winter, so that we would have to walk over the hill, past the old school
+and the lake, if we wanted to reach the farm before it grew dark."""
 
 
 def image() -> dict[str, Any]:
@@ -27,6 +34,18 @@ def tokens(batch: int, length: int) -> dict[str, Any]:
     mask = np.ones_like(ids)
     mask[1::2, length // 2 + 1 :] = 0
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def prose(length: int) -> dict[str, Any]:
+    """For 8-bit MiniLM. On random tokens, even two settings of one engine disagree about it."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    tokenizer.enable_truncation(length)
+    tokenizer.no_padding()
+    ids = np.array([tokenizer.encode(_PROSE).ids])
+    return tokens(1, length) | {"input_ids": ids}
 
 
 def minilm() -> Path:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-PAUSE = 0.3  # seconds, in which the last contender's idle threads stop spinning
-TURN = 0.3  # seconds for which a contender runs in each round
+PAUSE = 0.2  # seconds, in which the last contender's idle threads stop spinning
+TURN = 0.2  # seconds for which a contender runs in each round
 
 
 def timed(run: Callable[[], Any]) -> float:

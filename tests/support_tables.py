@@ -3,6 +3,7 @@
 Run `python -m tests.support_tables` after changing a layer, an operator or a kernel.
 """
 
+import textwrap
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import flowengine as fe
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import refusal
 from flowengine.devices.opencl.platforms import GPU_TARGET
+from flowengine.importers.onnx.node import CONVERTERS
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.types import NARROW_DTYPES
 from tests import layer_cases, tflite_cases
@@ -98,9 +100,10 @@ def table(title, heading, rows):
 def page():
     layers = table("Layers", "Layer", layer_rows())
     tflite = table("TFLite operators", "Operator", tflite_rows())
-    return "\n".join(
-        [INTRODUCTION, layers, tflite, table("ONNX operators", "Operator", onnx_rows())]
-    )
+    onnx = table("ONNX operators", "Operator", onnx_rows())
+    every = "These have a converter. The rest of the standard is [run otherwise](onnx.md)."
+    listed = textwrap.fill(", ".join(sorted(CONVERTERS)), 100) + "\n"
+    return "\n".join([INTRODUCTION, layers, tflite, onnx, every + "\n", listed])
 
 
 if __name__ == "__main__":

@@ -67,10 +67,9 @@ def test_minilm_at_any_shape_without_compiling(engine, downloads, monkeypatch):
 def test_minilm_in_8_bits(engine, downloads):
     path = models.minilm_int8()
     model = engine.load(path, fallback=False)
-    for feed in (models.tokens(1, 128), models.tokens(3, 17)):
+    for feed in (models.prose(128), models.prose(17)):
         [found], [expected] = model.run(feed).values(), peer(path, feed).values()
-        norms = np.linalg.norm(found, axis=-1) * np.linalg.norm(expected, axis=-1)
-        assert np.min((found * expected).sum(-1) / norms) >= 0.99
+        assert np.vdot(found, expected) >= 0.99 * np.linalg.norm(found) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import zipfile
 from pathlib import Path
 
 import flowengine as fe
-from flowengine.importers.onnx.node import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
 FLOORS = ["ops", "devices", "schedulers"]
@@ -48,8 +47,3 @@ def test_the_docs_list_every_layer_and_their_example_runs():
     variables = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], variables)
     assert variables["outputs"]["y"].tolist() == [[[[1.0] * 4] * 8] * 8]
-
-
-def test_the_docs_list_exactly_the_supported_operators():
-    rows = re.findall(r"^\| [^|]+ \| (.+) \|$", (ROOT / "docs/onnx.md").read_text(), re.MULTILINE)
-    assert set(", ".join(rows[1:]).split(", ")) == set(CONVERTERS)

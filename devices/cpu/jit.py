@@ -32,6 +32,7 @@ _FROM_C = (
     "fmodf",
     *(f"{name}f" for name in LIBRARY_FUNCTIONS),
 )
+_WORKSPACE = 512 * 1024  # half of a recent core's second-level cache
 _FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 
 
@@ -60,6 +61,8 @@ class InstructionSet:
             Target.for_cpu(lanes),
             narrow_dtypes=tuple(d for d in NARROW_DTYPES if has_halves or d.kind != "f"),
             has_byte_dot=lanes == 16 and "+avx512vnni" in features,
+            workspace=_WORKSPACE,
+            pairs_halves=self.cpu == "znver4" and lanes == 16,
         )
 
     @property

@@ -74,6 +74,10 @@ class Pool:
         lines = self._state.array(0, (words // runner.LINE, runner.LINE), INT64)
         lines[:] = 0
         lines[0, runner.THREADS] = threads
+        self._workspaces = Buffer.on_host(
+            2 * threads * runner.workspace_bytes(jit.instructions.target)
+        )
+        lines[0, runner.WORKSPACES] = self._workspaces.address
         self._lanes = list(range(threads))
         self._helpers: list[threading.Thread] = []
         for number in range(1, threads):

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.devices.buffers import ALIGNMENT
+from flowengine.devices.buffers import ALIGNMENT, aligned
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import BYTE, Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import BYTE, Builder, Index, Pointer, Target, Var
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import FLOAT32, INT32, INT64, DType
 
@@ -67,6 +67,7 @@ class LlvmPrinter(Builder):
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._loop_exits: list[str] = []
+        self._workspace_used = 0
 
     def finish(self, result: Var | None = None) -> str:
         parameters = ", ".join(map(typed, self.parameters))
@@ -114,6 +115,15 @@ class LlvmPrinter(Builder):
 
     def array(self, dtype: DType, length: int) -> Pointer:
         return Pointer(self, self._allocate(f"[{length * dtype.itemsize} x i8]"), dtype)
+
+    def workspace(self, length: Index) -> Pointer:
+        assert isinstance(length, int)
+        start, self._workspace_used = (
+            self._workspace_used,
+            self._workspace_used + aligned(4 * length),
+        )
+        assert self._workspace_used <= self.target.workspace + ALIGNMENT
+        return self.pointer(self.parameters[-1] + start, FLOAT32)
 
     def is_first_to_raise(self, flag: Pointer) -> Var:
         return self.emit(f"atomicrmw xchg {typed(flag)}, i64 1 monotonic").equals(0)
@@ -277,12 +287,12 @@ def _constants(numbers: Sequence[int]) -> str:
 
 
 def print_kernel(signature: Signature, target: Target, name: str) -> str:
-    """A function of (words, bases, first item, end).
+    """A function of (words, bases, first item, end, workspace).
 
     `words` holds an index into `bases` and a byte offset for each pointer, then the arguments.
     So the words are fixed for a shape, and only the few bases differ between requests.
     """
-    k = LlvmPrinter(target, name, 4)
+    k = LlvmPrinter(target, name, 5)
     words, bases = map(k.pointer, k.parameters[:2])
     pointers = [
         k.pointer(bases.load(words.load(2 * number)) + words.load(2 * number + 1), *element)

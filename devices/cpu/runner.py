@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.cpu.printer import LlvmPrinter, typed
-from flowengine.devices.kernels.language import Cell, Index, Pointer, Var
+from flowengine.devices.kernels.language import Cell, Index, Pointer, Target, Var
 from flowengine.ops.types import BOOL
 
 # A step in the table.
@@ -22,7 +22,7 @@ FUNCTION, WORDS, FIRST, ITEMS, CHUNKS = range(STEP_WORDS := 5)
 
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
-THREADS, LEADERS, CLOSING = range(3)  # in the header
+THREADS, LEADERS, CLOSING, WORKSPACES = range(4)  # in the header
 ASLEEP, LOCK = range(2)  # in a helper's line
 # A lane has one line for these, and then a line for each thread's range.
 _STEP, _BASES, _UNFINISHED = range(3)
@@ -38,7 +38,13 @@ def state_words(threads: int) -> int:
     return LINE * threads * (threads + 2)
 
 
+def workspace_bytes(target: Target) -> int:
+    return target.workspace + 8 * LINE * LINE  # with room for aligning its parts
+
+
 class _Printer(LlvmPrinter):
+    own_workspace: Var
+
     def __init__(self, instructions: InstructionSet, name: str, parameter_count: int) -> None:
         super().__init__(instructions.target, name, parameter_count)
         self._is_x86 = instructions.is_x86
@@ -61,9 +67,14 @@ class _Printer(LlvmPrinter):
     def lane(self, number: Var) -> Pointer:
         return self.state + LINE * (self.threads + number * (self.threads + 1))
 
+    def take_workspace(self, number: Var) -> None:
+        """The lanes have the first ones, and the helpers the rest."""
+        self.own_workspace = self.state.load(WORKSPACES) + number * workspace_bytes(self.target)
+
     def call_kernel(self, step: Pointer, bases: Var, first: Index, end: Var) -> None:
         function, skipped = self.pointer(step.load(FUNCTION)), step.load(FIRST)
-        arguments = ", ".join(map(typed, (step.load(WORDS), bases, skipped + first, skipped + end)))
+        values = step.load(WORDS), bases, skipped + first, skipped + end, self.own_workspace
+        arguments = ", ".join(map(typed, values))
         self.emit(f"call i64 {function.text}({arguments})")
 
     def work(self, lane: Pointer, thread: Var, may_go_on: Callable[[], Var]) -> Var:
@@ -116,6 +127,7 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
     k = _Printer(instructions, name, 8)
     _, lane_number, table, start, end, bases, *flags = k.parameters
     lane, position = k.lane(lane_number), k.cell(start)
+    k.take_workspace(lane_number)
     lane.store(_BASES, bases)
     k.update("add", k.state + LEADERS, 1)
     with k.forever():
@@ -151,6 +163,7 @@ def print_help(instructions: InstructionSet, name: str) -> str:
     """The whole life of a helper, until the pool closes."""
     k = _Printer(instructions, name, 2)
     helper = k.parameters[1]
+    k.take_workspace(k.threads + helper)
     line, rounds = k.state + LINE * helper, k.cell(_SPINS + _YIELDS)
 
     def is_wanted() -> Var:

@@ -132,6 +132,13 @@ class Gemm(Kernel):
         count = k.minimum(rows - top, tile.height)
         self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
 
+    def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
+        """All the items, as a part of one item of another kernel. Every extent must be fixed."""
+        lanes, k.lanes = k.lanes, self.tile.lanes
+        for item in k.range(k.size(self.items(k.target))):
+            self.emit(k, item, pointers)
+        k.lanes = lanes
+
     def _panel_depth(self, k: Builder) -> Index:
         return math.prod(map(k.size, (*self.taps, self.run)))
 

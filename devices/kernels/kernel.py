@@ -65,8 +65,9 @@ class Signature:
 
 
 class Call:
-    def __init__(self, kernel: Kernel, *operands: Value | Place) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, *operands: Value | Place, work: Dim | None = None) -> None:
+        """Without `work`, a workload's last call has all of it, and each other is like a copy."""
+        self.kernel, self.work = kernel, work
         self.places = [Place(x) if isinstance(x, Value) else x for x in operands]
         self.arguments: list[Size] = []
         dtypes = tuple(place.value.dtype for place in self.places)

@@ -38,6 +38,8 @@ class Target:
     narrow_dtypes: tuple[DType, ...] = ()  # those that it can load, store and convert
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction
     widens_first: bool = False  # whether a product converts A's halves beforehand, not one by one
+    workspace: int = 0  # bytes that an item may use as it likes
+    pairs_halves: bool = False  # whether two vectors of half the lanes cost as much as a whole one
     team: int = 1  # items that reduce a long row together
 
     @staticmethod
@@ -273,6 +275,10 @@ class Builder(ABC):
     def local_array(self, dtype: DType, length: int) -> Pointer:
         """Uninitialised memory that the items of a group share."""
         raise NotImplementedError("only a device with groups has local memory")
+
+    def workspace(self, length: Index) -> Pointer:
+        """Uninitialised floats from the thread's own memory, which is likely to be in its cache."""
+        raise NotImplementedError("only a target with a workspace has one")
 
     def barrier(self) -> None:
         """Waits for all the items of the group, and for their writes to local memory."""

@@ -12,10 +12,12 @@ from flowengine.devices.kernels.gemm import Gemm, Pack, pack
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
 from flowengine.devices.kernels.movement import Map, Surround
 from flowengine.devices.kernels.staged_gemm import StagedGemm
 from flowengine.devices.kernels.tiles import Product, Tile, Tiler
 from flowengine.devices.kernels.windows import MAX_DEPTHWISE_WIDTH, Depthwise
+from flowengine.devices.kernels.winograd import transformed_weights
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.formula import Formula, Literal, Recorder
@@ -93,6 +95,8 @@ class DenseLowering:
         depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) == 2
         if depthwise and kernel[1] <= MAX_DEPTHWISE_WIDTH:
             return self._depthwise(op, inputs, y)
+        if size := patch_size(op, x, inputs[1], y, self._target):
+            return self._winograd(op, size, inputs, y)
         if all(pads == (0, 0) for pads in op.window.padding):
             widening, x = self._widened(x)
             return [*widening, *self._implicit_gemm(op, [x, *inputs[1:]], y)]
@@ -113,6 +117,19 @@ class DenseLowering:
         writer = epilogue_writer(op.epilogue, y, operands)
         kernel = Depthwise(op.window, x.dims, y.dims, op.zero_points[0], writer)
         return [*calls, Call(kernel, x, by_tap, y, *operands)]
+
+    def _winograd(self, op: Conv, size: int, inputs: Sequence[Value], y: Value) -> list[Call]:
+        x, weights, *operands = inputs
+        data, writer = constant_of(weights), epilogue_writer(op.epilogue, y, operands)
+        assert data is not None
+
+        def packed(width: int) -> Value:
+            key = weights, size, width, "winograd"
+            return self._once(key, lambda: pack(transformed_weights(data, size), width))
+
+        return winograd_calls(
+            op, size, [x, y, *operands], writer, self._target, self._tiler, packed
+        )
 
     def _implicit_gemm(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         """Each group is one product of the batch. `x` is already padded."""

@@ -71,6 +71,7 @@ class LoweredModel:
         for call in calls:
             is_main = call is calls[-1]
             work = workload.work if is_main else MOVE_COST * call.places[0].value.type.size
+            work = work if call.work is None else call.work
             entries.append(
                 _Entry(call, code[call.signature], call.kernel.items(self._target), work)
             )

@@ -100,13 +100,23 @@ def core_tiles(target: Target, product: Product, widths: Iterable[int] = ()) -> 
         return tile.height * (tile.vectors + product.sums_rows)
 
     def cycles(tile: Tile) -> float:
-        loads = tile.height + tile.vectors
-        each = max(accumulators(tile), _BUSY_ACCUMULATORS) + _LOAD_COST * loads
-        return product.blocks(tile) * each
+        return product.blocks(tile) * step_cycles(target, tile, accumulators(tile))
 
+    widths = (
+        (*widths, target.lanes // 2)
+        if target.pairs_halves and not is_byte(product.dtype)
+        else widths
+    )
     shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))
     tiles = [Tile(*shape, n) for n, shape in itertools.product((target.lanes, *widths), shapes)]
     return sorted((t for t in tiles if accumulators(t) + t.vectors < registers), key=cycles)
+
+
+def step_cycles(target: Target, tile: Tile, accumulators: int) -> float:
+    """For one step of the depth, in units of a multiply-add of whole vectors."""
+    share = 0.5 if target.pairs_halves and tile.lanes < target.lanes else 1
+    busy = max(accumulators, _BUSY_ACCUMULATORS) * share
+    return busy + _LOAD_COST * (tile.height + tile.vectors)
 
 
 def estimate(extent: Dim) -> int:

@@ -1,0 +1,230 @@
+"""Winograd's convolution, for 3 x 3 kernels of stride 1.
+
+The picture is cut into patches that each give m x m outputs. A patch and the kernel are evaluated
+as polynomials at (m + 2)² points, where the convolution is one matrix product for each point, and
+the outputs are interpolated back. With m = 4 that takes a quarter of the multiplications.
+
+The points along an axis are 0, pairs of ±p, and infinity. A pair shares its even and odd terms.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from flowengine.devices.kernels.gemm import LINE, Gemm
+from flowengine.devices.kernels.indexing import unravel
+from flowengine.devices.kernels.kernel import Kernel
+from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Target, Var
+from flowengine.devices.kernels.writer import Writer
+from flowengine.ops.sizes import Dim, Dims, ceil_div
+from flowengine.ops.types import FLOAT32, Array
+
+# The p of each pair, by m. Those for 4 round about three times less than the usual 1 and 2.
+PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
+
+
+def _points(size: int) -> list[float]:
+    return [0.0, *(sign * p for p in PAIRS[size] for sign in (1, -1))]
+
+
+def _vanishing(size: int, kept: float | None) -> list[float]:
+    """The monic polynomial that is zero at every finite point but `kept`, lowest power first."""
+    return list(map(float, polyfromroots([point for point in _points(size) if point != kept])))
+
+
+def transformed_weights(weights: Array, size: int) -> Array:
+    """From (filters, 3, 3, channels) to a (channels, filters) matrix for each point."""
+    finite = [
+        point ** np.arange(3) / polyval(point, _vanishing(size, point)) for point in _points(size)
+    ]
+    along_axis = np.array([*finite, [0, 0, 1]])
+    filters, _, _, channels = weights.shape
+    taps = weights.transpose(1, 2, 3, 0).reshape(9, -1)
+    matrices: Array = np.kron(along_axis, along_axis).astype(FLOAT32) @ taps
+    return matrices.reshape(-1, channels, filters)
+
+
+def _combination(factors: Sequence[float], terms: Sequence[Var]) -> Var:
+    pairs = sorted(
+        ((f, t) for f, t in zip(factors, terms, strict=False) if f), key=lambda p: p[0] != 1
+    )
+    (factor, total), *rest = pairs
+    total = total if factor == 1 else total * factor
+    for factor, term in rest:
+        total = total + term if factor == 1 else total.k.fma(term, factor, total)
+    return total
+
+
+def _evaluate(cells: Sequence[Var]) -> list[Var]:
+    size = len(cells) - 2
+    values = [_combination(_vanishing(size, 0), cells)]
+    for p in PAIRS[size]:
+        factors = _vanishing(size, p)
+        even, odd = (_combination(factors[n::2], cells[n::2]) for n in (0, 1))
+        values += [even + odd, even - odd]
+    return [*values, _combination(_vanishing(size, None), cells)]
+
+
+def _interpolate(values: Sequence[Var]) -> list[Var]:
+    at_zero, *paired, at_infinity = values
+    size, pairs = len(paired), list(zip(paired[::2], paired[1::2], strict=True))
+    by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    cells = [_combination([p**n for p in PAIRS[size]], by_parity[n % 2]) for n in range(size)]
+    return [cells[0] + at_zero, *cells[1:-1], cells[-1] + at_infinity]
+
+
+def _both_ways(
+    function: Callable[[Sequence[Var]], list[Var]], side: int, load: Callable[[int, int], Var]
+) -> list[list[Var]]:
+    """Applies a function along each row of a square, and then down. The result is by columns."""
+    rows = [function([load(i, j) for j in range(side)]) for i in range(side)]
+    return [function(column) for column in zip(*rows, strict=True)]
+
+
+def plane(slots: Dim, width: Dim) -> Dim:
+    """From one point's matrix to the next. The gap keeps them in different sets of the cache."""
+    return slots * width + LINE
+
+
+@dataclass(frozen=True)
+class Patches:
+    size: int  # m
+    source: Dims
+    result: Dims
+    padding: Dims  # above, and to the left
+    slots: Dim  # patches in a matrix
+
+    @property
+    def side(self) -> int:
+        return self.size + 2
+
+    @property
+    def count(self) -> Dim:
+        batch, height, width, _ = self.result
+        return batch * ceil_div(height, self.size) * ceil_div(width, self.size)
+
+    def extents(self, k: Builder) -> list[Index]:
+        batch, height, width, _ = map(k.size, self.result)
+        return [batch, *((extent + (self.size - 1)) // self.size for extent in (height, width))]
+
+    def corner(self, k: Builder, number: Var) -> tuple[Var, Var, Var]:
+        """The image, and the first output's row and column."""
+        image, down, across = unravel(number, self.extents(k)[1:])
+        return image, down * self.size, across * self.size
+
+    def pitch(self, k: Builder, width: Index) -> Index:
+        return k.size(self.slots) * width + LINE
+
+    def evaluate(self, k: Builder, number: Var, x: Pointer, slot: Pointer) -> None:
+        _, height, width, channels = map(k.size, self.source)
+        image, top, left = self.corner(k, number)
+        rows, columns = (
+            [first + (n - k.size(pad)) for n in range(self.side)]
+            for first, pad in zip((top, left), self.padding, strict=True)
+        )
+        x += ((image * height + rows[0]) * width + columns[0]) * channels
+        has_row = [(row >= 0) & (row < height) for row in rows]
+        has_column = [(column >= 0) & (column < width) for column in columns]
+
+        def transform(channel: Var, count: Count) -> None:
+            def load(i: int, j: int) -> Var:
+                cell = k.cell(0, FLOAT32, k.lanes)
+                with k.when(has_row[i] & has_column[j]):
+                    cell.set(x.load((i * width + j) * channels + channel, k.lanes, count))
+                return cell.get()
+
+            for j, column in enumerate(_both_ways(_evaluate, self.side, load)):
+                for i, value in enumerate(column):
+                    slot.store(
+                        (i * self.side + j) * self.pitch(k, channels) + channel, value, count
+                    )
+
+        for channel, count in k.vectors(channels):
+            transform(channel, count)
+
+    def interpolate(
+        self, k: Builder, number: Var, slot: Pointer, writer: Writer, outputs: Sequence[Pointer]
+    ) -> None:
+        _, height, width, filters = map(k.size, self.result)
+        image, top, left = self.corner(k, number)
+        inside = [
+            (0, k.minimum(n - first, self.size)) for n, first in ((height, top), (width, left))
+        ]
+        cells = k.array(FLOAT32, self.size**2 * k.lanes)  # so that the epilogue is emitted once
+
+        def transform(channel: Var, count: Count) -> None:
+            def load(i: int, j: int) -> Var:
+                at = (i * self.side + j) * self.pitch(k, filters) + channel
+                return slot.load(at, k.lanes, count)
+
+            for j, column in enumerate(_both_ways(_interpolate, self.side, load)):
+                for i, value in enumerate(column):
+                    cells.store((i * self.size + j) * k.lanes, value)
+            for row, across in k.nested(inside):
+                pixel = (image * height + top + row) * width + left + across
+                value = cells.load((row * self.size + across) * k.lanes, k.lanes)
+                writer.row(k, outputs, pixel).write(channel, count, value)
+
+        for channel, count in k.vectors(filters):
+            transform(channel, count)
+
+
+@dataclass(frozen=True)
+class Evaluation(Kernel):
+    """An item is a patch. The pointers are the points' matrices, and x."""
+
+    patches: Patches
+
+    def items(self, target: Target) -> Dim:
+        return self.patches.count
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        matrices, x = pointers
+        self.patches.evaluate(k, item, x, matrices + item * k.size(self.patches.source[-1]))
+
+
+@dataclass(frozen=True)
+class Interpolation(Kernel):
+    """An item is a patch. The pointers are the points' products, then the writer's."""
+
+    patches: Patches
+    writer: Writer
+
+    def items(self, target: Target) -> Dim:
+        return self.patches.count
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        slot = pointers[0] + item * k.size(self.patches.result[-1])
+        self.patches.interpolate(k, item, slot, self.writer, pointers[1:])
+
+
+@dataclass(frozen=True)
+class BlockedWinograd(Kernel):
+    """All three steps, on a block of patches that stays in the cache.
+
+    The pointers are x, the packed weights, then the writer's.
+    """
+
+    patches: Patches
+    products: Gemm
+    writer: Writer
+
+    def items(self, target: Target) -> Dim:
+        return (self.patches.count + self.patches.slots - 1) // self.patches.slots
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        x, weights, *outputs = pointers
+        patches, slots = self.patches, k.size(self.patches.slots)
+        channels, filters = k.size(patches.source[-1]), k.size(patches.result[-1])
+        given, found = (
+            k.workspace(patches.side**2 * patches.pitch(k, n)) for n in (channels, filters)
+        )
+        first, last = item * slots, math.prod(patches.extents(k)) - 1
+        for slot in k.range(slots):  # those past the end repeat the last
+            patches.evaluate(k, k.minimum(first + slot, last), x, given + slot * channels)
+        self.products.emit_all(k, [given, weights, found])
+        for slot in k.range(k.minimum(last + 1 - first, slots)):
+            patches.interpolate(k, first + slot, found + slot * filters, self.writer, outputs)
