@@ -1,10 +1,12 @@
 """Convolution and matrix multiplication.
 
 Both also take 8-bit operands. Those have their `zero_points` subtracted, and sum to int32.
+An `Order` says how an operand is transposed before use, so that no copy of it need be made.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,6 +24,21 @@ from flowengine.ops.types import (
 )
 from flowengine.ops.window import Window
 
+Order: TypeAlias = tuple[int, ...]  # empty if the axes stay as they are
+T = TypeVar("T")
+
+
+def in_order(entries: tuple[T, ...], order: Order) -> tuple[T, ...]:
+    return tuple(entries[axis] for axis in order) if order else entries
+
+
+def _turned(x: TensorType, order: Order) -> TensorType:
+    return x.with_dims(in_order(x.dims, order))
+
+
+def _turned_array(x: Array, order: Order) -> Array:
+    return x.transpose(order) if order else x
+
 
 @dataclass(frozen=True)
 class Conv(EpilogueOp):
@@ -34,9 +51,10 @@ class Conv(EpilogueOp):
     window: Window
     groups: int
     zero_points: tuple[int, int] = (0, 0)
+    order: Order = ()  # of x
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
-        x, weights, bias = inputs
+        x, weights, bias = _turned(inputs[0], self.order), *inputs[1:]
         spatial = self.window.output_dims(x.dims)
         dtype = _sum_dtype(x, weights)
         require(bias.dtype == dtype, f"the bias must be {dtype}, got {bias.dtype}")
@@ -59,7 +77,7 @@ class Conv(EpilogueOp):
         x, weights, bias = map(widened, inputs, (*self.zero_points, 0))
         filters, depth = weights.shape[0], weights.shape[-1]
         total = bias
-        for tap, cells in self.window.taps(x, 0):
+        for tap, cells in self.window.taps(_turned_array(x, self.order), 0):
             pixels = int(np.prod(cells.shape[:-1]))
             a = cells.reshape(pixels, self.groups, depth).transpose(1, 0, 2)
             b = np.moveaxis(weights, 0, -2)[tap].reshape(self.groups, filters // self.groups, depth)
@@ -77,24 +95,27 @@ class MatMul(EpilogueOp):
 
     arity = 2
     zero_points: tuple[int, int] = (0, 0)
+    orders: tuple[Order, Order] = ((), ())
+    result_order: Order = ()  # applied to the product, before the epilogue
 
     @property
     def name(self) -> str:
         return "matmul"
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
-        a, b = inputs
+        a, b = map(_turned, inputs, self.orders)
         fits = min(a.rank, b.rank) >= 2 and may_equal(a.dims[-1], b.dims[-2])
         require(fits, f"cannot multiply {a} by {b}")
         batch = broadcast_dims([a.dims[:-2], b.dims[:-2]])
-        return TensorType(_sum_dtype(a, b), (*batch, a.dims[-2], b.dims[-1]))
+        dims = (*batch, a.dims[-2], b.dims[-1])
+        return TensorType(_sum_dtype(a, b), in_order(dims, self.result_order))
 
     def evaluate_core(self, inputs: Sequence[Array]) -> Array:
-        a, b = map(widened, inputs, self.zero_points)
-        return a @ b
+        a, b = map(widened, map(_turned_array, inputs, self.orders), self.zero_points)
+        return _turned_array(a @ b, self.result_order)
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
-        return 2 * outputs[0].size * inputs[0].dims[-1]
+        return 2 * outputs[0].size * in_order(inputs[0].dims, self.orders[0])[-1]
 
 
 def _sum_dtype(a: TensorType, b: TensorType) -> DType:

@@ -62,6 +62,7 @@ class InstructionSet:
             narrow_dtypes=tuple(d for d in NARROW_DTYPES if has_halves or d.kind != "f"),
             has_byte_dot=lanes == 16 and "+avx512vnni" in features,
             workspace=_WORKSPACE,
+            unrolls=True,
             pairs_halves=self.cpu == "znver4" and lanes == 16,
         )
 

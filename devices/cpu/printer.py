@@ -190,6 +190,11 @@ class LlvmPrinter(Builder):
             return self.emit(f"extractelement {typed(vector)}, i32 {which}", vector.dtype)
         return self._shuffle(vector, range(which * half, (which + 1) * half))
 
+    def print_zip(self, a: Var, b: Var, which: int) -> Var:
+        half = a.lanes // 2
+        picks = [which * half + lane + start for lane in range(half) for start in (0, a.lanes)]
+        return self._shuffle(a, picks, b)
+
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         first = operands[0]
         if name == "not":
@@ -260,11 +265,11 @@ class LlvmPrinter(Builder):
     def _mask(self, count: Var, lanes: int) -> Var:
         return Var(self, _constants(range(lanes)), INT32, lanes) < self.convert(count, INT32)
 
-    def _shuffle(self, vector: Var, picks: Sequence[int]) -> Var:
-        unused = f"{_type(vector.dtype, vector.lanes)} poison"
+    def _shuffle(self, vector: Var, picks: Sequence[int], other: Var | None = None) -> Var:
+        second = f"{_type(vector.dtype, vector.lanes)} poison" if other is None else typed(other)
         mask = f"{_type(INT32, len(picks))} {_constants(picks)}"
         return self.emit(
-            f"shufflevector {typed(vector)}, {unused}, {mask}", vector.dtype, len(picks)
+            f"shufflevector {typed(vector)}, {second}, {mask}", vector.dtype, len(picks)
         )
 
     def _cast(self, instruction: str, value: Var, dtype: DType, lanes: int) -> Var:

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from flowengine.devices.kernels.gemm import LINE, Block, Gemm
+from flowengine.devices.kernels.gemm import Block, Gemm
 from flowengine.devices.kernels.indexing import dot
 from flowengine.devices.kernels.language import Builder, Cell, Count, Index, Pointer, Var
 from flowengine.ops.types import INT32, Array, DType
@@ -67,8 +67,7 @@ class ByteGemm(Gemm):
 
         def accumulate(at: Var, count: Count) -> None:
             b_row = [b.load(depth.get() * self.tile.width + j, k.lanes) for j in columns]
-            if self._block(k.target) > 1:
-                k.prefetch(block.ahead + depth.get() * LINE)
+            self._prefetch(k, block, depth.get())
             for a_row, row_sums, a_sum in zip(a_rows, sums, a_sums, strict=True):
                 a_word = _unsigned_word(k, a_row + at, count)
                 for b_vector, total in zip(b_row, row_sums, strict=True):

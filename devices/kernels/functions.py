@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from flowengine.devices.kernels.language import Builder, Var
+from flowengine.ops.formula import Formula
 from flowengine.ops.types import BOOL, FLOAT32, INT32, NARROW_DTYPES, Array, DType, compute_dtype
 
 # Odd rational functions x * P(x²) / Q(x²), fitted for least relative error up to the limit past
@@ -19,12 +20,25 @@ _ERF_Q = (1.0, 0.501421548, 0.11381939, 0.0149143677, 0.00115738752, 3.82700217e
 _TANH_LIMIT = 9.0
 _TANH_P = (0.999999979, 0.13381025, 0.00349558739, 2.06090715e-05, 1.33546486e-08)
 _TANH_Q = (1.0, 0.467143406, 0.0258769793, 0.000328563367, 7.77655259e-07)
-# The logarithm of the normal distribution's tail beyond x, up to the limit where that underflows.
-_TAIL_LIMIT = 13.2
+# The base 2 logarithm of the normal distribution's tail beyond x. Past the limit that counts as 0.
+_TAIL_LIMIT = 7.0
 _LOG_TAIL = (
-    *(-math.log(2), -0.797888322, -0.318266926, -0.0364950142, 0.00505492495, -0.000209738194),
-    *(-8.95915676e-05, 2.27766623e-05, -2.55354152e-06, 1.44737825e-07, -3.33520999e-09),
+    -1.0,
+    -1.15112809,
+    -0.458991948,
+    -0.0531450166,
+    0.00793632605,
+    -0.000735714176,
+    3.05927455e-05,
 )
+_EXP2 = (
+    1.0,
+    0.693146978,
+    0.24022242,
+    0.0555073376,
+    0.00967151657,
+    0.00132647369,
+)  # from -1/2 to 1/2
 
 _EXP_TAYLOR = tuple(1 / math.factorial(n) for n in range(8))
 _EXP_LOWEST = (
@@ -65,11 +79,24 @@ def exp(x: Var) -> Var:
     return k.select(x < _EXP_LOWEST, 0, _polynomial(r, _EXP_TAYLOR) * 2 * half_power)
 
 
+def _exp2(x: Var) -> Var:
+    """Only for x from -126 to 127."""
+    k, shifted = x.k, x + (_ROUNDER + 127)
+    power = k.reinterpret(k.reinterpret(shifted, INT32) << 23, FLOAT32)
+    return _polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power
+
+
+def exp_of_negative(x: Var) -> Var:
+    """Quicker than `exp`. Its error is as small beside 1, but grows beside the result itself."""
+    return x.k.select(x < _EXP_LOWEST, 0, _exp2(x * (1 / math.log(2))))
+
+
 def gelu(x: Var) -> Var:
     """By way of the tail, since 1 + erf loses its digits where x is negative."""
     k = x.k
-    distance = k.minimum(k.apply("abs", x), _TAIL_LIMIT)
-    return k.maximum(x, 0) - distance * exp(_polynomial(distance, _LOG_TAIL))
+    distance, ramp = k.apply("abs", x), k.maximum(x, 0)
+    near = k.fma(-distance, _exp2(_polynomial(distance, _LOG_TAIL)), ramp)
+    return k.select(distance < _TAIL_LIMIT, near, ramp)
 
 
 def maximum(a: Var, b: Var) -> Var:
@@ -131,6 +158,9 @@ def cast(x: Var, dtype: DType) -> Var:
     return ~x.equals(0) if dtype == BOOL else x.k.convert(x, dtype)
 
 
+_ONE_INSTRUCTION = {"add", "sub", "mul", "div", "min", "max", "neg", "cast", "less", "where"}
+_LONG = 20
+
 # Any function that is not here is a primitive, which each printer spells.
 _COMPOSED: dict[str, Callable[..., Var]] = {
     "div": _divide,
@@ -148,6 +178,11 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "gelu": gelu,
     "where": lambda condition, a, b: condition.k.select(condition, a, b),
 }
+
+
+def length_of(formula: Formula) -> int:
+    """Roughly how many instructions it takes."""
+    return sum(1 if name in _ONE_INSTRUCTION else _LONG for name in formula.functions)
 
 
 class FormulaEmitter:

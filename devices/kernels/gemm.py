@@ -7,66 +7,23 @@ an output pixel, and its depth is the window's taps, each a contiguous run of ch
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from flowengine.devices.buffers import Buffer
-from flowengine.devices.kernels.indexing import Grid, dot, split_spans, unravel
+from flowengine.devices.kernels.functions import length_of
+from flowengine.devices.kernels.indexing import Grid, dot, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Target, Var
 from flowengine.devices.kernels.tiles import Tile, estimate
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.sizes import Dim, Dims, ceil_div, product
-from flowengine.ops.types import Array
+from flowengine.ops.sizes import Dim, Dims, ceil_div, known_divisor, product
 
 LINE = 16  # floats in a cache line
-
-
-def pack(matrices: Array, width: int) -> Array:
-    """From (..., depth, columns) to (..., panels, depth, width), with the last panel padded."""
-    *batch, depth, columns = matrices.shape
-    shape = (*batch, math.ceil(columns / width), depth, width)
-    packed = Buffer.on_host(math.prod(shape) * matrices.itemsize).array(0, shape, matrices.dtype)
-    packed[..., -1, :, :] = 0
-    for panel, start in enumerate(range(0, columns, width)):
-        part = matrices[..., start : start + width]
-        packed[..., panel, :, : part.shape[-1]] = part
-    return packed
-
-
-@dataclass(frozen=True)
-class Pack(Kernel):
-    """`pack`, for a B that is not constant. An item is a span of a row of B."""
-
-    matrices: Dim
-    depth: Dim
-    columns: Dim
-    width: int
-    vector: int  # lanes
-
-    def lanes(self, target: Target) -> int:
-        return min(self.vector, target.lanes)
-
-    def items(self, target: Target) -> Dim:
-        padded = ceil_div(self.columns, self.width) * self.width
-        return self.matrices * self.depth * ceil_div(padded, target.span)
-
-    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        packed, b = pointers
-        depth, columns = k.size(self.depth), k.size(self.columns)
-        padded = (columns + (self.width - 1)) // self.width * self.width
-        line, span = split_spans(item, padded)
-        matrix, row = unravel(line, [depth])
-        packed += matrix * padded * depth + row * self.width
-
-        end = k.minimum((span + 1) * k.target.span, padded)
-        for column in k.range(span * k.target.span, end, k.lanes):
-            vector = k.cell(0, b.dtype, k.lanes)
-            for count in k.vector_at(column, columns):
-                vector.set(b.load(line * columns + column, k.lanes, count))
-            place = column // self.width * self.width * depth + column % self.width
-            packed.store(place, vector.get())
+_FEW_ROWS = 64
+_SHALLOW = 36  # so few steps of a convolution are written out: its loops would be too short
+_SHORT_EPILOGUE = 12  # instructions. A longer one is not worth a copy for each vector of a tile
 
 
 class Block(NamedTuple):
@@ -114,22 +71,29 @@ class Gemm(Kernel):
         row_tiles = (rows + (tile.rows - 1)) // tile.rows
         panels = (k.size(self.writer.width) + (width - 1)) // width
 
-        matrix, number, member = unravel(item, [row_tiles * panels, tile.members])
+        number, member = unravel(item, [tile.members])
+        is_alone = self.batch.size == 1  # which saves a division by a run-time count
+        matrix, number = (k.var(0), number) if is_alone else unravel(number, [row_tiles * panels])
         down, across = unravel(member, [tile.group[1]])
         row_tile, panel = self._locate(k, number, row_tiles, panels)
         a_start, b_start = self.batch.offsets(k, matrix)
         first = row_tile * tile.rows
 
         def row(i: Index) -> Pointer:
+            if known_divisor(self.rows.extents[-1]) % tile.rows == 0:  # no tile leaves its run
+                step = k.size(self.rows.strides[0][-1])
+                return a + (a_start + self.rows.offsets(k, first)[0]) + i * step
             return a + (a_start + self.rows.offsets(k, k.minimum(first + i, rows - 1))[0])
 
         b += b_start + panel * depth * width
         # While a block's tiles use this panel, they take turns to fetch a part of the next.
-        ahead = b + depth * width + row_tile % max(width // LINE, 1) * depth * LINE
+        shares = math.ceil(width / LINE / self._fetches)
+        ahead = b + depth * width + row_tile % shares * depth * (LINE * self._fetches)
         block = Block(row, b, ahead, member, down * tile.height, across * tile.lanes)
 
-        sums, top = self._multiply(k, block), first + block.top
+        top = first + block.top
         count = k.minimum(rows - top, tile.height)
+        sums = self._multiply(k, block)
         self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
 
     def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
@@ -142,13 +106,21 @@ class Gemm(Kernel):
     def _panel_depth(self, k: Builder) -> Index:
         return math.prod(map(k.size, (*self.taps, self.run)))
 
+    @property
+    def _fetches(self) -> int:
+        """Lines to prefetch at each step of the depth, so that the row tiles cover a panel."""
+        row_tiles = math.ceil(estimate(self.rows.size) / self.tile.rows)
+        return math.ceil(max(self.tile.width // LINE, 1) / max(row_tiles, 1))
+
     def _block(self, target: Target) -> int:
         """How many row tiles share a panel before the next panel is started.
 
         If B stays in the cache, A streams past it. Otherwise a block of A stays, and B streams.
+        With few rows B streams too, since they are done before it has arrived.
         """
         depth = self.element_bytes * estimate(product(self.taps) * self.run)
-        if depth * estimate(self.writer.width) <= target.cache_bytes or not target.cache_bytes:
+        is_small = depth * estimate(self.writer.width) <= target.cache_bytes
+        if (is_small and estimate(self.rows.size) > _FEW_ROWS) or not target.cache_bytes:
             return 1
         # Neighbouring windows overlap, so a row of A adds about one run to what is cached.
         tile_bytes = self.element_bytes * estimate(self.run) * self.tile.rows
@@ -166,16 +138,36 @@ class Gemm(Kernel):
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
         a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
         sums = [[k.cell(0, block.b.dtype, k.lanes) for _ in self.tile.columns] for _ in a_rows]
-        depth = k.cell(0)
-        for tap in k.nested([(0, k.size(extent)) for extent in self.taps]):
-            a_offset, done = dot(k, tap, self.tap_strides), depth.get()
-            for i in k.range(k.size(self.run)):
-                if self._block(k.target) > 1:
-                    k.prefetch(block.ahead + (done + i) * LINE)
-                b_row = block.b + ((done + i) * self.tile.width + block.left)
-                self._add_products(k, sums, [row + (a_offset + i) for row in a_rows], b_row)
-            depth.set(done + k.size(self.run))
+        for a_offset, step in self._steps(k):
+            self._prefetch(k, block, step)
+            b_row = block.b + (step * self.tile.width + block.left)
+            self._add_products(k, sums, [row + a_offset for row in a_rows], b_row)
         return sums
+
+    def _steps(self, k: Builder) -> Iterator[tuple[Index, Index]]:
+        """Loops over the depth: where each step is in a row of A, and its number."""
+        extents = [k.size(extent) for extent in (*self.taps, self.run)]
+        fixed = [extent for extent in extents if isinstance(extent, int)]
+        if (
+            k.target.unrolls
+            and self.taps
+            and len(fixed) == len(extents)
+            and math.prod(fixed) <= _SHALLOW
+        ):
+            strides = [*map(k.size, self.tap_strides), 1]
+            for step, place in enumerate(itertools.product(*map(range, fixed))):
+                yield sum(map(operator.mul, place, strides)), step
+            return
+        depth = k.cell(0)
+        for tap in k.nested([(0, extent) for extent in extents[:-1]]):
+            a_offset, done = dot(k, tap, self.tap_strides), depth.get()
+            for i in k.range(extents[-1]):
+                yield a_offset + i, done + i
+            depth.set(done + extents[-1])
+
+    def _prefetch(self, k: Builder, block: Block, step: Index) -> None:
+        for line in range(self._fetches if self._block(k.target) > 1 else 0):
+            k.prefetch(block.ahead + (step * self._fetches + line) * LINE)
 
     def _add_products(
         self, k: Builder, sums: Sequence[Sequence[Cell]], a_column: Sequence[Pointer], b: Pointer
@@ -188,6 +180,32 @@ class Gemm(Kernel):
                 total.set(k.fma(a_element, b_vector, total.get()))
 
     def _store(
+        self,
+        k: Builder,
+        sums: Sequence[Sequence[Cell]],
+        outputs: Sequence[Pointer],
+        top: Var,
+        rows: Var,
+        left: Var,
+    ) -> None:
+        """A whole tile goes straight from the registers, if its epilogue is short."""
+        tile, columns = self.tile, k.size(self.writer.width)
+        if not k.target.unrolls or length_of(self.writer.formula) > _SHORT_EPILOGUE:
+            return self._store_by_rows(k, sums, outputs, top, rows, left)
+        is_whole = (left + (tile.columns[-1] + k.lanes) <= columns) & rows.equals(tile.height)
+        with k.when(is_whole):
+            for i, row_sums in enumerate(sums):
+                row = self.writer.row(k, outputs, top + i)
+                for offset, total in zip(tile.columns, row_sums, strict=True):
+                    row.write(left + offset, None, total.get())
+        if (
+            known_divisor(self.writer.width) % tile.width
+            or known_divisor(self.rows.size) % tile.rows
+        ):
+            with k.when(~is_whole):
+                self._store_by_rows(k, sums, outputs, top, rows, left)
+
+    def _store_by_rows(
         self,
         k: Builder,
         sums: Sequence[Sequence[Cell]],

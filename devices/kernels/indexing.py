@@ -12,10 +12,14 @@ def strides_of(dims: Dims) -> Dims:
     return tuple(product(dims[axis + 1 :]) for axis in range(len(dims)))
 
 
-def broadcast_strides(dims: Dims, target: Dims) -> Dims:
-    """The strides with which a contiguous tensor is read as one of shape `target`."""
+def broadcast_strides(dims: Dims, target: Dims, own: Dims | None = None) -> Dims:
+    """The strides with which a tensor is read as one of shape `target`.
+
+    `own` are its strides, unless it is contiguous.
+    """
     strides: list[Dim] = [0] * (len(target) - len(dims))
-    for dim, stride, wanted in zip(dims, strides_of(dims), target[len(strides) :], strict=True):
+    own = strides_of(dims) if own is None else own
+    for dim, stride, wanted in zip(dims, own, target[len(strides) :], strict=True):
         # An extent that is not known to be the target's may turn out to be 1.
         strides.append(stride if dim == wanted != 1 else stride * minimum(dim - 1, 1))
     return tuple(strides)

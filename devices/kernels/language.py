@@ -39,6 +39,7 @@ class Target:
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction
     widens_first: bool = False  # whether a product converts A's halves beforehand, not one by one
     workspace: int = 0  # bytes that an item may use as it likes
+    unrolls: bool = False  # whether longer code is worth its time in the compiler
     pairs_halves: bool = False  # whether two vectors of half the lanes cost as much as a whole one
     team: int = 1  # items that reduce a long row together
 
@@ -215,6 +216,14 @@ class Builder(ABC):
             vector = combine(self.print_half(vector, 0), self.print_half(vector, 1))
         return vector
 
+    def transposed(self, square: Sequence[Var]) -> Sequence[Var]:
+        """From as many vectors as they have lanes. Each round is a perfect shuffle."""
+        half = len(square) // 2
+        for _ in range(half.bit_length()):
+            pairs = zip(square[:half], square[half:], strict=True)
+            square = [self.print_zip(a, b, which) for a, b in pairs for which in (0, 1)]
+        return square
+
     def cell(self, value: Operand, dtype: DType = INT64, lanes: int = 1) -> Cell:
         cell = Cell(self.print_variable(dtype, lanes))
         cell.set(value)
@@ -321,6 +330,10 @@ class Builder(ABC):
 
     @abstractmethod
     def print_half(self, vector: Var, which: int) -> Var: ...
+
+    @abstractmethod
+    def print_zip(self, a: Var, b: Var, which: int) -> Var:
+        """The lanes of one half of each vector, taken in turns."""
 
     @abstractmethod
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var: ...

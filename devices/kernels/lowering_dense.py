@@ -8,20 +8,22 @@ from typing import NamedTuple
 import numpy as np
 
 from flowengine.devices.kernels.byte_gemm import ByteForm, ByteGemm
-from flowengine.devices.kernels.gemm import Gemm, Pack, pack
+from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
 from flowengine.devices.kernels.movement import Map, Surround
+from flowengine.devices.kernels.packing import Pack, pack
 from flowengine.devices.kernels.staged_gemm import StagedGemm
 from flowengine.devices.kernels.tiles import Product, Tile, Tiler
 from flowengine.devices.kernels.windows import MAX_DEPTHWISE_WIDTH, Depthwise
 from flowengine.devices.kernels.winograd import transformed_weights
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.dense import Conv, MatMul
+from flowengine.ops.dense import Conv, MatMul, Order, in_order
 from flowengine.ops.formula import Formula, Literal, Recorder
 from flowengine.ops.graph import Value
+from flowengine.ops.movement import inverse
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, product
 from flowengine.ops.types import FLOAT16, FLOAT32, Array, DType, TensorType, is_byte
 
@@ -74,25 +76,35 @@ class DenseLowering:
 
     def matmul(self, op: MatMul, inputs: Sequence[Value], y: Value) -> list[Call]:
         a, b, *operands = inputs
-        depth = b.dims[-2]
+        undone = inverse(op.result_order)
+        dims, b_dims = in_order(y.dims, undone), in_order(b.dims, op.orders[1])
         # With one B for the whole batch, the batch is just more rows.
-        split = 0 if product(b.dims[:-2]) == 1 else y.type.rank - 2
-        extents = product(y.dims[:split]), product(y.dims[split:-1])
-        right = self._right(a, b, op.zero_points, *extents, (depth,))
+        split, depth = 0 if product(b_dims[:-2]) == 1 else len(dims) - 2, b_dims[-2]
+        extents = product(dims[:split]), product(dims[split:-1])
+        right = self._right(a, b, op.zero_points, *extents, (depth,), op.orders[1])
         widening, a = self._widened(a)
 
-        a_strides = broadcast_strides(a.dims, (*y.dims[:-1], a.dims[-1]))
-        b_strides = [step * right.stride for step in broadcast_strides(b.dims[:-2], y.dims[:-2])]
-        batch = Grid.merged(y.dims[:split], a_strides[:split], tuple(b_strides[:split]))
-        rows = Grid.merged(y.dims[split:-1], a_strides[split:-1])
-        kernel = right.kernel(batch, rows, (), (), depth, epilogue_writer(op.epilogue, y, operands))
+        a_dims, own = (in_order(each, op.orders[0]) for each in (a.dims, strides_of(a.dims)))
+        a_strides = broadcast_strides(a_dims, (*dims[:-1], a_dims[-1]), own)
+        b_strides = [step * right.stride for step in broadcast_strides(b_dims[:-2], dims[:-2])]
+        batch = Grid.merged(dims[:split], a_strides[:split], tuple(b_strides[:split]))
+        rows = Grid.merged(dims[split:-1], a_strides[split:-1])
+        strides = (in_order(each, undone) for each in _writer_strides(y, operands))
+        writer = Writer.over(op.epilogue or Formula((y.dtype,)), dims, *strides)
+        kernel = right.kernel(batch, rows, (), (), depth, writer)
         return [*widening, *right.calls, Call(kernel, a, right.packed, y, *operands)]
 
     def conv(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x = inputs[0]
+        if op.order and self._target.team > 1:
+            # A GPU's items need long runs of channels to share their loads.
+            last = _scratch(in_order(x.dims, op.order), x)
+            strides = strides_of(last.dims), in_order(strides_of(x.dims), op.order)
+            turning = Call(Map.over(Formula((x.dtype,)), last.dims, *strides), last, x)
+            return [turning, *self.conv(replace(op, order=()), [last, *inputs[1:]], y)]
         op = replace(op, epilogue=_with_bias(op.epilogue, inputs[2].dtype))
         kernel = op.window.kernel
-        depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) == 2
+        depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) == 2 and not op.order
         if depthwise and kernel[1] <= MAX_DEPTHWISE_WIDTH:
             return self._depthwise(op, inputs, y)
         if size := patch_size(op, x, inputs[1], y, self._target):
@@ -101,7 +113,7 @@ class DenseLowering:
             widening, x = self._widened(x)
             return [*widening, *self._implicit_gemm(op, [x, *inputs[1:]], y)]
         # Padding once costs a copy, and spares the inner loop any test of its bounds.
-        padding = ((0, 0), *op.window.padding, (0, 0))
+        padding = in_order(((0, 0), *op.window.padding, (0, 0)), inverse(op.order))
         padded = _scratch(tuple(d + a + b for d, (a, b) in zip(x.dims, padding, strict=True)), x)
         if self._target.widens_first:
             padded.type = replace(padded.type, is_halved=False)
@@ -135,13 +147,13 @@ class DenseLowering:
         """Each group is one product of the batch. `x` is already padded."""
         x, weights, *operands = inputs
         window, channels, filters = op.window, weights.dims[-1], y.dims[-1] // op.groups
-        image, *spatial, _ = strides_of(x.dims)
+        image, *spatial, channel = in_order(strides_of(x.dims), op.order)
         steps = [a * b for a, b in zip(spatial, window.strides, strict=True)]
         rows = Grid.merged(y.dims[:-1], (image, *steps))
 
         # Taps that lie next to each other in x merge into one longer run.
         tap_steps = [a * b for a, b in zip(spatial, window.dilations, strict=True)]
-        depth = Grid.merged((*window.kernel, channels), (*tap_steps, 1))
+        depth = Grid.merged((*window.kernel, channels), (*tap_steps, channel))
         taps, [tap_strides] = depth.extents, depth.strides
         run: Dim = 1
         if tap_strides[-1] == 1:
@@ -149,7 +161,7 @@ class DenseLowering:
 
         arranging, matrices = self._filters_last(weights, op.groups)
         right = self._right(x, matrices, op.zero_points, op.groups, rows.size, (*taps, run))
-        batch = Grid.merged((op.groups,), (channels,), (right.stride,))
+        batch = Grid.merged((op.groups,), (channels * channel,), (right.stride,))
         by_group = [(s[-1] * filters, *s) for s in _writer_strides(y, operands)]
         assert op.epilogue is not None
         writer = Writer.over(op.epilogue, (op.groups, *y.dims[:-1], filters), *by_group)
@@ -176,10 +188,18 @@ class DenseLowering:
         return [Call(Map.over(Formula((a.dtype,)), a.dims, strides, strides), wide, a)], wide
 
     def _right(
-        self, a: Value, b: Value, zero_points: tuple[int, int], count: Dim, rows: Dim, depth: Dims
+        self,
+        a: Value,
+        b: Value,
+        zero_points: tuple[int, int],
+        count: Dim,
+        rows: Dim,
+        depth: Dims,
+        order: Order = (),
     ) -> _RightOperand:
-        *batch, steps, columns = b.dims
-        data, shape = constant_of(b), Product(b.type.stored, count, rows, depth, columns)
+        *batch, steps, columns = in_order(b.dims, order)
+        data = None if order else constant_of(b)
+        shape = Product(b.type.stored, count, rows, depth, columns)
         if is_byte(a.dtype) and data is not None:
             form, run = ByteForm.of(a.dtype, b.dtype, zero_points), evaluate(depth[-1], {})
             tile = self._tile(replace(shape, sums_rows=form.b_zero != 0), b)
@@ -193,7 +213,15 @@ class DenseLowering:
             packed = self._once((b, tile.width, "packed"), lambda: pack(data, tile.width))
             return _RightOperand([], packed, kernel)
         packed = _scratch((*batch, ceil_div(columns, tile.width), steps, tile.width), b)
-        packing = Call(Pack(product(batch), steps, columns, tile.width, tile.lanes), packed, b)
+        *starts, down, across = in_order(strides_of(b.dims), order)
+        is_transposed = bool(order) and order[-1] != len(order) - 1
+        layout = (
+            Grid.merged(tuple(batch), tuple(starts)),
+            steps,
+            columns,
+            across if is_transposed else down,
+        )
+        packing = Call(Pack(*layout, is_transposed, tile.width, tile.lanes), packed, b)
         return _RightOperand([packing], packed, kernel)
 
     def _tile(self, shape: Product, b: Value) -> Tile:

@@ -88,14 +88,15 @@ class Surround(Kernel):
 
         target, left = output + row * width, k.size(self.before[-1])
         fill = k.var(self.fill.value.item(), output.dtype, k.lanes)
-        for column, count in k.vectors(width, span):
-            target.store(column, fill, count)
-        with k.when(inside):
-            start = k.maximum(span * k.target.span, left)
-            stop = k.minimum((span + 1) * k.target.span, left + k.size(self.inner[-1]))
-            x += source * k.size(self.inner[-1]) - left
-            for column, count in k.vectors(k.maximum(stop - start, 0)):
-                target.store(start + column, x.load(start + column, k.lanes, count), count)
+        first, end = span * k.target.span, k.minimum((span + 1) * k.target.span, width)
+        start = k.select(inside, k.minimum(k.maximum(first, left), end), end)
+        stop = k.maximum(k.minimum(end, left + k.size(self.inner[-1])), start)
+        x += source * k.size(self.inner[-1]) - left
+        for low, high in ((first, start), (stop, end)):
+            for column, count in k.vectors(high - low):
+                target.store(low + column, fill, count)
+        for column, count in k.vectors(stop - start):
+            target.store(start + column, x.load(start + column, k.lanes, count), count)
 
 
 @dataclass(frozen=True)

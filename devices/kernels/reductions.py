@@ -71,7 +71,10 @@ class _ByTeams(Kernel):
 class _Accumulator:
     """Combines vectors in blocks, so that a long sum does not lose its late terms to rounding."""
 
-    def __init__(self, k: Builder, kind: Reduction, dtype: DType) -> None:
+    def __init__(self, k: Builder, kind: Reduction, dtype: DType, terms: Count = None) -> None:
+        """`terms` is how many elements it will get, if that is known."""
+        is_short = isinstance(terms, int) and terms <= _BLOCK
+        self._has_blocks = dtype == FLOAT32 and kind in ("sum", "mean") and not is_short
         self.identity = identity_of(kind, dtype)
         self._k, self._combine = k, _COMBINE[kind]
         self._total, self._block = (k.cell(self.identity, dtype, k.lanes) for _ in range(2))
@@ -79,6 +82,8 @@ class _Accumulator:
 
     def add(self, vector: Var) -> None:
         self._block.set(self._combine(self._block.get(), vector))
+        if not self._has_blocks:
+            return
         self._terms.set(self._terms.get() + 1)
         with self._k.when((self._terms.get() % _BLOCK).equals(0)):
             self._total.set(self.vector())
@@ -181,9 +186,9 @@ class RowSoftmax(_ByTeams):
             peaks.set(k.maximum(peaks.get(), x.load(column, k.lanes, count, -math.inf)))
         peak = team.fold(peaks.get(), k.maximum)
 
-        total = _Accumulator(k, "sum", FLOAT32)
+        total = _Accumulator(k, "sum", FLOAT32, width)
         for column, count in team.vectors(width):
-            power = functions.exp(x.load(column, k.lanes, count, -math.inf) - peak)
+            power = functions.exp_of_negative(x.load(column, k.lanes, count, -math.inf) - peak)
             output.store(column, power, count)
             total.add(power)
 
@@ -206,12 +211,12 @@ class RowNorm(_ByTeams):
         width, team = k.size(self.writer.width), _Team(item, self.team)
         x, terms = pointers[0] + team.row * width, k.convert(k.var(width), FLOAT32)
 
-        total = _Accumulator(k, "sum", FLOAT32)
+        total = _Accumulator(k, "sum", FLOAT32, width)
         for column, count in team.vectors(width):
             total.add(x.load(column, k.lanes, count))
         mean = total.scalar(team) / terms
 
-        squares = _Accumulator(k, "sum", FLOAT32)
+        squares = _Accumulator(k, "sum", FLOAT32, width)
         for column, count in team.vectors(width):
             centred = x.load(column, k.lanes, count, mean) - mean
             squares.add(centred * centred)

@@ -184,6 +184,11 @@ class OpenClPrinter(Builder):
     def print_half(self, vector: Var, which: int) -> Var:
         return self.let(f"{vector.text}.{('lo', 'hi')[which]}", vector.dtype, vector.lanes // 2)
 
+    def print_zip(self, a: Var, b: Var, which: int) -> Var:
+        lanes = range(which * a.lanes // 2, (which + 1) * a.lanes // 2)
+        listed = ", ".join(f"{each.text}.s{lane:x}" for lane in lanes for each in (a, b))
+        return self.let(f"({_type(a.dtype, a.lanes)})({listed})", a.dtype, a.lanes)
+
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         lanes = operands[0].lanes
         expression = _SPELLINGS[name].format(*(operand.text for operand in operands))

@@ -3,7 +3,7 @@
 from flowengine.ops.graph import Graph
 from flowengine.passes.absorb import fold_into_convolutions
 from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues
-from flowengine.passes.layout import sink_transposes, transposes_to_views
+from flowengine.passes.layout import absorb_transposes, sink_transposes, transposes_to_views
 from flowengine.passes.patterns import recognise_patterns
 from flowengine.passes.simplify import (
     drop_dead_nodes,
@@ -24,6 +24,7 @@ PASSES = (
     fold_into_convolutions,
     fuse_elementwise,
     fuse_epilogues,
+    absorb_transposes,
 )
 
 

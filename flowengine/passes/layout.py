@@ -1,10 +1,15 @@
 """Passes that remove the transposes between channels-first models and channels-last ops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.graph import Graph, Value, Workload
-from flowengine.ops.movement import Reshape, Transpose, inverse
+from flowengine.ops.movement import Pad, Reshape, Transpose, inverse
+from flowengine.ops.types import FLOAT32
 from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
+
+_FEW_CHANNELS = 4  # so few planes of a picture are as quick to read as one
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -71,7 +76,10 @@ def _before(rewriter: Rewriter, value: Value, order: Sequence[int]) -> Value:
 
 def _merge(rewriter: Rewriter, workload: Workload, outer: Sequence[int]) -> Value | None:
     [x] = workload.inputs
-    inner = _order(x)
+    inner, pad = _order(x), rewriter.private_producer(x)
+    if pad and isinstance(pad.op, Pad) and pad.pin == workload.pin:  # a convolution may absorb it
+        turned = rewriter.add(workload.op, pad.inputs, workload)
+        return rewriter.add(pad.op.permuted(inverse(outer)), [turned], pad)
     if not inner or x.producer is None:
         return None
     order = tuple(inner[axis] for axis in outer)
@@ -80,3 +88,49 @@ def _merge(rewriter: Rewriter, workload: Workload, outer: Sequence[int]) -> Valu
     if not may_absorb(workload, x.producer):
         return None
     return rewriter.add(Transpose(order), x.producer.inputs, workload, x.producer)
+
+
+def absorb_transposes(graph: Graph) -> Graph:
+    """Lets products read and write through strides. It comes last: no other pass knows of that."""
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        op, inputs = workload.op, list(workload.inputs)
+        if not inputs or any(value.dtype != FLOAT32 for value in inputs[:2]):
+            return None
+        producers = (rewriter.private_producer(value) for value in inputs[:2])
+        first, *second = (p if p and may_absorb(workload, p) else None for p in producers)
+        order, last = _order(inputs[0]) if first else (), inputs[0].type.rank - 1
+        if isinstance(op, Transpose) and op.order[-1:] == (last,):
+            return _written_in_order(rewriter, first, workload, op.order) if first else None
+        if isinstance(op, Conv) and first and order:
+            channels = inputs[0].dims[-1]
+            if op.groups == 1 and isinstance(channels, int) and channels <= _FEW_CHANNELS:
+                inputs[0] = first.inputs[0]
+                return rewriter.add(replace(op, order=order), inputs, workload, first)
+        if not isinstance(op, MatMul):
+            return None
+        # A's rows must stay contiguous, and B's rows or columns.
+        other = _order(inputs[1]) if second[0] else ()
+        orders = (
+            order if order[-1:] == (last,) else (),
+            other if len(other) - 1 in other[-2:] else (),
+        )
+        absorbed = [p for p, each in zip((first, *second), orders, strict=True) if p and each]
+        for position, each in enumerate(orders):
+            inputs[position] = (
+                _before(rewriter, inputs[position], each) if each else inputs[position]
+            )
+        return rewriter.add(replace(op, orders=orders), inputs, workload, *absorbed)
+
+    return rewrite(graph, rule)
+
+
+def _written_in_order(
+    rewriter: Rewriter, product: Workload, transpose: Workload, order: tuple[int, ...]
+) -> Value | None:
+    op = product.op
+    if not isinstance(op, MatMul) or len(product.inputs) > op.arity or op.result_order:
+        return None
+    if not may_absorb(product, transpose):
+        return None
+    return rewriter.add(replace(op, result_order=order), product.inputs, product, transpose)

@@ -1,0 +1,77 @@
+"""Lays the right operand of a product out in panels as wide as a tile."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flowengine.devices.buffers import Buffer
+from flowengine.devices.kernels.indexing import Grid, unravel
+from flowengine.devices.kernels.kernel import Kernel
+from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.ops.sizes import Dim, ceil_div
+from flowengine.ops.types import Array
+
+_STRIP_VECTORS = 4  # so many times its lanes in rows make a core's item
+
+
+def pack(matrices: Array, width: int) -> Array:
+    """From (..., depth, columns) to (..., panels, depth, width), with the last panel padded."""
+    *batch, depth, columns = matrices.shape
+    shape = (*batch, math.ceil(columns / width), depth, width)
+    packed = Buffer.on_host(math.prod(shape) * matrices.itemsize).array(0, shape, matrices.dtype)
+    packed[..., -1, :, :] = 0
+    for panel, start in enumerate(range(0, columns, width)):
+        part = matrices[..., start : start + width]
+        packed[..., panel, :, : part.shape[-1]] = part
+    return packed
+
+
+@dataclass(frozen=True)
+class Pack(Kernel):
+    """`pack`, for a B that is not constant. An item is some rows of one vector of a panel."""
+
+    matrices: Grid  # where each starts
+    depth: Dim
+    columns: Dim
+    pitch: Dim  # from one row of B to the next, or if it is transposed from one column to the next
+    is_transposed: bool
+    width: int
+    vector: int  # lanes
+
+    def lanes(self, target: Target) -> int:
+        return min(self.vector, target.lanes)
+
+    def _rows(self, target: Target) -> int:
+        """A GPU's item takes few, and its neighbours the next vectors."""
+        return self.lanes(target) * (1 if target.team > 1 else _STRIP_VECTORS)
+
+    def items(self, target: Target) -> Dim:
+        vectors = ceil_div(self.columns, self.width) * (self.width // self.lanes(target))
+        return self.matrices.size * ceil_div(self.depth, self._rows(target)) * vectors
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        packed, b = pointers
+        depth, columns, pitch = map(k.size, (self.depth, self.columns, self.pitch))
+        padded, rows = (columns + (self.width - 1)) // self.width * self.width, self._rows(k.target)
+        matrix, strip, vector = unravel(item, [(depth + (rows - 1)) // rows, padded // k.lanes])
+        column, first, end = vector * k.lanes, strip * rows, k.minimum((strip + 1) * rows, depth)
+        b += self.matrices.offsets(k, matrix)[0]
+        packed += (
+            matrix * padded + column // self.width * self.width
+        ) * depth + column % self.width
+
+        if not self.is_transposed:
+            for row in k.range(first, end):
+                cells = k.cell(0, b.dtype, k.lanes)
+                for count in k.vector_at(column, columns):
+                    cells.set(b.load(row * pitch + column, k.lanes, count))
+                packed.store(row * self.width, cells.get())
+            return
+        # Columns past the end repeat the last, and their results are not stored.
+        sources = [b + k.minimum(column + n, columns - 1) * pitch for n in range(k.lanes)]
+        for row in k.range(first, end, k.lanes):
+            for count in k.vector_at(row, depth):
+                square = k.transposed([source.load(row, k.lanes, count) for source in sources])
+                for n, line in enumerate(square):
+                    with k.when(k.var(n) < (k.lanes if count is None else count)):
+                        packed.store((row + n) * self.width, line)
