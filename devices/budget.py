@@ -126,7 +126,7 @@ class Budget:
 
     def settle(self, account: Account) -> None:
         """Takes back all that the account holds. No device may be using it any more."""
-        with self._locked():
+        with self._lock:
             for memory, nbytes in account.held.items():
                 self._ledgers[memory].running -= nbytes
             for need in account.pooled:
@@ -136,6 +136,10 @@ class Budget:
                 part.clear()
             if self._growing is account:
                 self._growing = None
+            if self.limit:
+                self._take_returns()
+                self._admit()
+        self._catch_up()
 
     def allocate(
         self, subject: str, memory: Memory, sizes: Sequence[int], cancellation: Cancellation

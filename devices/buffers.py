@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -39,7 +40,7 @@ class Buffer:
             block = np.empty(nbytes + alignment, np.uint8)
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of host memory") from None
-        address = block.ctypes.data
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # .ctypes is slower
         skip = -address % alignment
         return Buffer(block[skip : skip + nbytes], nbytes, address + skip)
 
@@ -48,7 +49,7 @@ class Buffer:
         """The memory behind an array, which must have no `layout_problem`."""
         if isinstance(data, DeviceArray):
             return data.buffer
-        return Buffer(data.reshape(-1).view(np.uint8), data.nbytes, data.ctypes.data)
+        return Buffer(data.ravel().view(np.uint8), data.nbytes, data.ctypes.data)
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of host memory."""

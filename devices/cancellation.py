@@ -1,11 +1,14 @@
 """A stop signal that any thread can raise, and that native code can poll."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` takes 4 µs a call to try for an enum
 import ctypes
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_SIGINT, _USUAL_HANDLER = int(signal.SIGINT), signal.default_int_handler
 
 
 class Interrupted(BaseException):
@@ -45,7 +48,7 @@ class Cancellation:
         return min(max(self._started + self.timeout - self._clock(), 0), threading.TIMEOUT_MAX)
 
     def check(self) -> None:
-        if self.remaining() == 0:
+        if self.timeout is not None and self.remaining() == 0:
             self.cancel(self.timeout_error)
         if self._reason is not None:
             raise self._reason()
@@ -64,28 +67,33 @@ class Cancellation:
                 self._listeners.remove(listener)
 
 
-@contextmanager
-def ctrl_c_cancels(cancellation: Cancellation) -> Iterator[None]:
+class CtrlCCancels:
     """Turns the first Ctrl-C into a cancellation, and raises KeyboardInterrupt after the block.
 
     Raised at just any bytecode, it could strand a queue's slot, and hang every later request.
     """
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    pressed = False
 
-    def handle(*_: object) -> None:
-        nonlocal pressed
-        pressed = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        cancellation.cancel()
+    __slots__ = ("_cancellation", "_is_armed", "_was_pressed")
 
-    signal.signal(signal.SIGINT, handle)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if pressed:
-            raise KeyboardInterrupt from None
+    def __init__(self, cancellation: Cancellation) -> None:
+        self._cancellation, self._was_pressed = cancellation, False
+
+    def __enter__(self) -> None:
+        self._is_armed = on_main_thread() and _signal.getsignal(_SIGINT) is _USUAL_HANDLER
+        if self._is_armed:
+            _signal.signal(_SIGINT, self._handle)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_armed:
+            _signal.signal(_SIGINT, _USUAL_HANDLER)
+            if self._was_pressed:
+                raise KeyboardInterrupt from None
+
+    def _handle(self, *_: object) -> None:
+        self._was_pressed = True
+        _signal.signal(_SIGINT, _USUAL_HANDLER)
+        self._cancellation.cancel()
+
+
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

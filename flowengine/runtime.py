@@ -6,8 +6,8 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -188,29 +188,28 @@ class Runtime:
         with self._lock:
             self._models.add(model)
 
-    @contextmanager
-    def working(self, cancellation: Cancellation, leases: Sequence[Lease] = ()) -> Iterator[None]:
+    def working(self, cancellation: Cancellation, leases: Sequence[Lease] = ()) -> "_Working":
         """Marks work that closing must cancel, and wait for. Meanwhile it holds the leases."""
+        return _Working(self, cancellation, leases)
+
+    def begin(self, cancellation: Cancellation) -> None:
         if os.getpid() != self._process:
             raise ClosedError("an engine's threads do not survive fork: open one in this process")
-        try:
-            with self._lock:
-                self._active[cancellation] = threading.get_ident()
-                if self._closed:
-                    raise _closed_error()
-            for lease in leases:
-                lease.hold(cancellation)
-            yield
-        finally:
-            for lease in leases:
-                lease.let_go(cancellation)
-            with self._lock:
-                self._active.pop(cancellation, None)
-                if self._closed:
-                    self._changed.notify_all()
-                is_last = self._release_when_idle and not self._active
-            if is_last:
-                self._release()
+        with self._lock:
+            self._active[cancellation] = threading.get_ident()  # first: a signal handler may close
+            is_closed = self._closed
+        if is_closed:
+            self.end(cancellation)
+            raise _closed_error()
+
+    def end(self, cancellation: Cancellation) -> None:
+        with self._lock:
+            self._active.pop(cancellation, None)
+            if self._closed:
+                self._changed.notify_all()
+            is_last = self._release_when_idle and not self._active
+        if is_last:
+            self._release()
 
     def close(self) -> None:
         if os.getpid() != self._process:
@@ -227,6 +226,29 @@ class Runtime:
                 return
             self._changed.wait_for(lambda: not self._active)
         self._release()
+
+
+class _Working:
+    """A class, since a generator would add a tenth to the shortest run."""
+
+    __slots__ = ("_cancellation", "_leases", "_runtime")
+
+    def __init__(
+        self, runtime: Runtime, cancellation: Cancellation, leases: Sequence[Lease]
+    ) -> None:
+        self._runtime, self._cancellation, self._leases = runtime, cancellation, leases
+
+    def __enter__(self) -> None:
+        self._runtime.begin(self._cancellation)
+        for lease in self._leases:
+            lease.hold(self._cancellation)
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            for lease in self._leases:
+                lease.let_go(self._cancellation)
+        finally:
+            self._runtime.end(self._cancellation)
 
 
 def _wanted_devices(options: EngineOptions) -> list[str | SimulatedDevice]:

@@ -20,12 +20,13 @@ T = TypeVar("T")
 _enclosing: contextvars.ContextVar[tuple[Cancellation, ...]] = contextvars.ContextVar(
     "enclosing streams", default=()
 )
+_NO_STREAM = nullcontext()
 
 
 def within_stream(cancellation: Cancellation) -> AbstractContextManager[None]:
     """If a stream called this code, leaving that stream cancels `cancellation` too."""
     streams = _enclosing.get()
-    return streams[-1].listening(cancellation.cancel) if streams else nullcontext()
+    return streams[-1].listening(cancellation.cancel) if streams else _NO_STREAM
 
 
 class Stream(Generic[T]):

@@ -3,16 +3,22 @@
 Until it is admitted a request holds no memory, no route, and in async code no thread.
 """
 
+from collections.abc import Hashable, Mapping
 from functools import partial
+from typing import cast
 
 import trio
 
 from flowengine.devices.gate import Gate
+from flowengine.ops.types import Array
 from flowengine.schedulers.bridge import Bridge
 from flowengine.schedulers.concurrent import off_the_loop, run_concurrently
 from flowengine.schedulers.offload import awaited
 from flowengine.schedulers.request import Outputs, Request
 from flowengine.schedulers.serial import await_serially, run_serially
+from flowengine.schedulers.shortcut import Shortcut
+
+_SHORTCUTS = 64  # for each model
 
 
 class Entrance:
@@ -32,6 +38,17 @@ class Entrance:
         finally:
             request.settle()
             self.gate.leave(turn)
+
+    def remember(self, request: Request, layout: Hashable) -> None:
+        """Leaves a shortcut for requests like this one, which has succeeded."""
+        router = request.router
+        if router.may_take_shortcuts and layout not in router.shortcuts:
+            if len(router.shortcuts) >= _SHORTCUTS:
+                router.shortcuts.clear()
+            inputs = cast(Mapping[str, Array], request.inputs)
+            router.shortcuts[layout] = Shortcut.through(
+                request.first_plan(), inputs, self.gate, request.budget
+            )
 
     async def run_async(self, request: Request) -> Outputs:
         turn, is_trio = request.turn(), trio.lowlevel.in_trio_task()

@@ -13,6 +13,7 @@ from flowengine.ops.control import Body
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.preparation import Preparation, Surroundings
 from flowengine.schedulers.route import Forecast, Route
+from flowengine.schedulers.shortcut import Shortcut
 from flowengine.schedulers.timetable import Problem
 
 _MARGIN = 1.05  # a later route must be this much faster, so that noise does not decide
@@ -33,6 +34,9 @@ class Router:
         self.has_simulation = surroundings.has_simulation
         self.is_threadless = surroundings.is_threadless
         self._backlog = surroundings.backlog
+        # With several devices a request must be booked, and its route may change.
+        self.may_take_shortcuts = surroundings.backlog is None and not self.has_simulation
+        self.shortcuts: dict[Hashable, Shortcut | None] = {}  # by the layout of the inputs
         self._margin = 1 if surroundings.is_threadless else _MARGIN
         self._forecasts: dict[Hashable, dict[Route, Forecast]] = {}
 

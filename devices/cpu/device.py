@@ -82,8 +82,11 @@ class _Program(KernelProgram):
 
         def run(buffers: Buffers, turn: Turn) -> None:
             status = status_words()
-            addresses = [0, ctypes.addressof(status), *(buffers[key].address for key in keys)]
+            addresses = [0, ctypes.addressof(status)]
+            for key in keys:
+                addresses.append(buffers[key].address)
             self._pool.run(table, addresses, turn)
-            self.raise_reported(list(status), sizes)
+            if self.status_words:
+                self.raise_reported(list(status), sizes)
 
         return run

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import threading
 import weakref
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowengine.devices.buffers import Buffer
+from flowengine.devices.cancellation import on_main_thread
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.jit import InstructionSet, Jit
 from flowengine.devices.turn import Timing, Turn
@@ -65,9 +67,9 @@ class Pool:
     def __init__(self, jit: Jit, threads: int) -> None:
         self.threads = threads
         self._jit = jit
-        self._lead = self._load(runner.print_lead, 8)
-        self._close = self._load(runner.print_close, 1)
-        run_helper = self._load(runner.print_help, 2)
+        self._lead = self._load(runner.print_lead, ctypes.c_char_p)
+        self._close = self._load(runner.print_close)
+        run_helper = self._load(runner.print_help, ctypes.c_int64)
 
         words = runner.state_words(threads)
         self._state = Buffer.on_host(8 * words)
@@ -94,38 +96,34 @@ class Pool:
 
     def run(self, table: Table, bases: Sequence[int], turn: Turn) -> None:
         """Leads a table from the turn's position. At most `threads` callers may be here at once."""
-        addresses, cancellation = (ctypes.c_int64 * len(bases))(*bases), turn.cancellation
-        pointers = [
-            ctypes.addressof(each) for each in (addresses, cancellation.flag, turn.outranked)
-        ]
-        # Coming back to Python means waiting for the GIL, so only those who need to do it.
-        polls = (
-            cancellation.timeout is not None
-            or threading.current_thread() is threading.main_thread()
-        )
         lane = self._lanes.pop()
-
-        def lead_until(end: int) -> None:
-            pauses = [n for n in table.pauses if turn.position < n < end] if polls else []
-            for stop in (*pauses, end):
-                start = self._state.address, lane, table.address, turn.position
-                turn.stop_at(self._lead(*start, stop, *pointers), table.length)
-                cancellation.check()
-                if turn.outranked.value:
-                    return
-
         try:
             if turn.timings is None or not turn.per_workload:
-                return lead_until(table.length)
+                return self._lead_until(table.length, lane, table, bases, turn)
             for workload, end in table.workloads.items():
                 position, began = turn.position, turn.clock()
-                lead_until(end)
+                self._lead_until(end, lane, table, bases, turn)
                 if turn.position > position:
                     turn.timings.append(Timing(workload, began, turn.clock()))
                     if turn.outranked.value:
                         return
         finally:
             self._lanes.append(lane)
+
+    def _lead_until(
+        self, end: int, lane: int, table: Table, bases: Sequence[int], turn: Turn
+    ) -> None:
+        cancellation, stops = turn.cancellation, [end]
+        # Coming back to Python means waiting for the GIL, so only those who need to do it.
+        if table.pauses and (cancellation.timeout is not None or on_main_thread()):
+            stops = [*(n for n in table.pauses if turn.position < n < end), end]
+        flags = ctypes.addressof(cancellation.flag), ctypes.addressof(turn.outranked)
+        for stop in stops:
+            words = array("q", (lane, table.address, turn.position, stop, *flags, *bases))
+            turn.stop_at(self._lead(self._state.address, words.tobytes()), table.length)
+            cancellation.check()
+            if turn.outranked.value:
+                return
 
     def close(self) -> None:
         self._close(self._state.address)
@@ -135,7 +133,8 @@ class Pool:
     def _help(self, run_helper: Callable[[int, int], int], number: int) -> None:
         run_helper(self._state.address, number)
 
-    def _load(self, print_function: Callable[[InstructionSet, str], str], parameters: int) -> Any:
+    def _load(self, print_function: Callable[[InstructionSet, str], str], *others: Any) -> Any:
+        """Each function takes the state's address first."""
         source = partial(print_function, self._jit.instructions)
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *others)
         return prototype(self._jit.load(print_function.__name__, source))

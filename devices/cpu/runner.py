@@ -19,6 +19,7 @@ from flowengine.ops.types import BOOL
 
 # A step in the table.
 FUNCTION, WORDS, FIRST, ITEMS, CHUNKS = range(STEP_WORDS := 5)
+LEAD_WORDS = 6
 
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
@@ -123,9 +124,13 @@ class _Printer(LlvmPrinter):
 
 
 def print_lead(instructions: InstructionSet, name: str) -> str:
-    """Runs steps from `position` up to `end`, unless a flag is raised. Returns where it is."""
-    k = _Printer(instructions, name, 8)
-    _, lane_number, table, start, end, bases, *flags = k.parameters
+    """Runs steps from `start` up to `end`, unless a flag is raised. Returns where it is.
+
+    ctypes is slow to pass arguments, so all but the state come as words, followed by the bases.
+    """
+    k = _Printer(instructions, name, 2)
+    words, bases = k.pointer(k.parameters[1]), k.parameters[1] + 8 * LEAD_WORDS
+    lane_number, table, start, end, *flags = map(words.load, range(LEAD_WORDS))
     lane, position = k.lane(lane_number), k.cell(start)
     k.take_workspace(lane_number)
     lane.store(_BASES, bases)
