@@ -1,5 +1,6 @@
 """A semaphore that threads and tasks share, and that admits waiters in order of rank."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ class Gate:
 
     def __init__(self, name: str, slots: int, reserve: int = 0, preemptive: bool = False) -> None:
         self.name, self.slots = name, slots
+        self.occupancy = ctypes.c_int64(0)  # the number of holders, for native code
         self._reserve, self._preemptive = reserve, preemptive
         self._holders: dict[Turn, bool] = {}  # with whether it got in by ageing
         self._line: Line[Turn] = Line()
@@ -66,13 +68,14 @@ class Gate:
         turn.outranked.value, turn.company, turn.has_waited = 0, 1, False
         with self._lock:
             if not self._holders:
-                self._holders[turn] = False
+                self._holders[turn], self.occupancy.value = False, 1
             return turn in self._holders
 
     def _join(self, turn: Turn, wake: Callable[[], object]) -> None:
         with self._lock:
             self._line.add(turn, turn.rank)
             self._admit()
+            self.occupancy.value = len(self._holders)
             if turn not in self._holders:
                 self._wakers[turn], turn.has_waited = wake, True
 
@@ -86,6 +89,7 @@ class Gate:
                 self._wakers.pop(turn, None)
             if self._line:
                 self._admit()
+            self.occupancy.value = len(self._holders)
 
     def _admit(self) -> None:
         while self._line:

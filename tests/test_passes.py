@@ -86,7 +86,7 @@ def test_folding_leaves_shared_weights_alone(net, optimised):
 
 def test_a_full_size_constant_is_no_bias(net, optimised):
     y = net.Mul(conv(net, net.input([1, 4, 4, 4])), net.weights(4))  # along the width
-    assert optimised(net.Add(y, net.weights(1, 4, 4, 4))) == ["transpose", "conv", "transpose"]
+    assert optimised(net.Add(y, net.weights(1, 4, 4, 4))) == ["conv", "transpose"]
 
 
 def test_a_broadcast_that_raises_the_rank_stays_out_of_the_epilogue(net, optimised):

@@ -34,7 +34,7 @@ class CpuDevice(Device):
         self._target = instructions.target
         super().__init__("cpu", instructions.description, queue, Memory("cpu"))
         self._jit = Jit(instructions, cache_dir)
-        self._pool = Pool(self._jit, threads)
+        self._pool = Pool(self._jit, queue)
 
     @property
     def identity(self) -> str:

@@ -15,6 +15,7 @@ from flowengine.devices.buffers import Buffer
 from flowengine.devices.cancellation import on_main_thread
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.jit import InstructionSet, Jit
+from flowengine.devices.gate import Gate
 from flowengine.devices.turn import Timing, Turn
 from flowengine.ops.graph import Workload
 from flowengine.ops.types import INT64
@@ -64,8 +65,10 @@ class Table:
 
 
 class Pool:
-    def __init__(self, jit: Jit, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, jit: Jit, queue: Gate) -> None:
+        """Each holder of the queue may lead."""
+        self.threads = threads = queue.slots
+        self._leaders = queue.occupancy
         self._jit = jit
         self._lead = self._load(runner.print_lead, ctypes.c_char_p)
         self._close = self._load(runner.print_close)
@@ -76,6 +79,7 @@ class Pool:
         lines = self._state.array(0, (words // runner.LINE, runner.LINE), INT64)
         lines[:] = 0
         lines[0, runner.THREADS] = threads
+        lines[0, runner.LEADERS] = ctypes.addressof(self._leaders)
         self._workspaces = Buffer.on_host(
             2 * threads * runner.workspace_bytes(jit.instructions.target)
         )

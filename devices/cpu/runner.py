@@ -23,7 +23,7 @@ LEAD_WORDS = 6
 
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
-THREADS, LEADERS, CLOSING, WORKSPACES = range(4)  # in the header
+THREADS, LEADERS, CLOSING, WORKSPACES = range(4)  # in the header; LEADERS is an address
 ASLEEP, LOCK = range(2)  # in a helper's line
 # A lane has one line for these, and then a line for each thread's range.
 _STEP, _BASES, _UNFINISHED = range(3)
@@ -119,8 +119,13 @@ class _Printer(LlvmPrinter):
                     self.statement(self.external("void", "PyThread_release_lock", lock))
 
     def active_threads(self) -> Var:
-        """One leader, and the helpers for which the other leaders leave room."""
-        return self.threads + 1 - self.maximum(self.read(self.state + LEADERS), 1)
+        """One leader, and the helpers for which the other leaders leave room.
+
+        A leader counts from when the queue admits it. A helper that started while it was still
+        waking would lose its core to it in the middle of a chunk, and hold the others up.
+        """
+        leaders = self.read(self.pointer(self.state.load(LEADERS)))
+        return self.threads + 1 - self.maximum(leaders, 1)
 
 
 def print_lead(instructions: InstructionSet, name: str) -> str:
@@ -134,7 +139,6 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
     lane, position = k.lane(lane_number), k.cell(start)
     k.take_workspace(lane_number)
     lane.store(_BASES, bases)
-    k.update("add", k.state + LEADERS, 1)
     with k.forever():
         cancelled, outranked = (k.read(k.pointer(flag)) > 0 for flag in flags)
         # One step is always taken, or a run of short urgent requests would allow none.
@@ -160,7 +164,6 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
                     k.leave()
                 k.idle(rounds)
         position.set(position.get() + 1)
-    k.update("add", k.state + LEADERS, -1)
     return k.finish(position.get())
 
 
