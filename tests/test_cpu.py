@@ -1,10 +1,14 @@
 """The cpu device's compiler and its disk cache."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 import flowengine as fe
 from flowengine.devices.cpu import jit
 from tests.support import assert_matches, chain, peer
+from tests.test_instruction_sets import kernels_of
 
 
 def run(cache_dir):
@@ -51,6 +55,29 @@ def test_another_version_does_not_use_the_cache(tmp_path, compiled, monkeypatch)
     monkeypatch.setattr(jit, "emitter_version", lambda device: "next")
     run(tmp_path)
     assert len(compiled) == 2 * count
+
+
+def test_the_winograd_family_covers_each_form():
+    target = replace(jit.InstructionSet.of_host().target, lanes=8, pairs_halves=False)
+    kernels = [signature.kernel for signature in kernels_of("winograd", target)]
+    forms = {(type(k).__name__, k.patches.size) for k in kernels if hasattr(k, "patches")}
+    assert forms >= {("BlockedWinograd", 4), ("Interpolation", 4), ("Interpolation", 2)}
+
+
+def test_a_shortcut_serves_only_arrays_like_those_that_made_it(cpu):
+    source, feed = chain(rows=16)
+    model, x = cpu.load(source), feed["x"]
+    [first] = model.run(feed).values()
+    assert any(model._router.shortcuts.values())
+    unaligned = np.frombuffer(b"x" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+    for given in (-x, x.T, x[::-1], x[:3], x.astype(">f4"), unaligned) * 2:
+        assert_matches(model.run(given), peer(source, {"x": np.array(given, "f", order="C")}))
+    assert_matches({"y": first}, {"y": next(iter(peer(source, feed).values()))})
+    with pytest.raises(fe.InputError, match="must have dtype float32"):
+        model.run(x.view("int32"))
+    model.close()
+    with pytest.raises(fe.ClosedError):
+        model.run(feed)
 
 
 def test_a_cache_that_cannot_be_written_only_warns(tmp_path):

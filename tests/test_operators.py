@@ -71,6 +71,35 @@ def matrix_products(net):
 
 
 @family()
+def winograd(net):
+    """On cpu: in blocks, in three calls, and with the smaller patch. Each has partial patches."""
+    w = net.weights
+    x = picture(net, 19, 13, 22)
+    yield net.Relu(net.Conv(x, w(37, 19, 3, 3), w(37), pads=[1, 0, 2, 1]))
+    y = net.input([1, 32, 14, 13])
+    yield net.Add(net.Conv(y, w(32, 32, 3, 3), pads=[1] * 4), y)
+    yield net.Conv(net.input([("n", 2), 70, 7, 6]), w(64, 70, 3, 3), pads=[1] * 4)
+
+
+@family()
+def transposed_products(net):
+    """Attention's transposes, which the products absorb."""
+    q, k, v = (
+        net.input([("n", 2), (name, n), 3, 21]) for name, n in (("a", 9), ("b", 70), ("b", 70))
+    )
+    scores = net.MatMul(net.Transpose(q, perm=[0, 2, 1, 3]), net.Transpose(k, perm=[0, 2, 3, 1]))
+    mixed = net.MatMul(net.Add(scores, net.input([("b", 70)])), net.Transpose(v, perm=[0, 2, 1, 3]))
+    yield net.Transpose(mixed, perm=[0, 2, 1, 3])
+    yield net.MatMul(net.input([5, 70]), net.Transpose(net.input([19, 70])))
+    yield net.Transpose(
+        net.MatMul(net.Transpose(q, perm=[2, 1, 0, 3]), net.weights(21, 8)), perm=[1, 2, 0, 3]
+    )
+    x = net.Pad(picture(net, 3), [0, 0, 1, 0, 0, 0, 2, 1])
+    yield net.Conv(x, net.weights(20, 3, 3, 3), strides=[2, 2], pads=[0, 1, 0, 0])
+    yield net.Conv(net.input([1, 3, 17, 17]), net.input([8, 3, 7, 7]), pads=[3] * 4)
+
+
+@family()
 def pooling(net):
     x = picture(net, 19, 10, 12)
     yield net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)

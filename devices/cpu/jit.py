@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -18,7 +19,7 @@ from flowengine.ops.types import NARROW_DTYPES
 
 # Everything that generated code may call, including what LLVM turns some instructions into. An
 # unresolved symbol would kill the process, so each is looked up before any code is loaded.
-_FROM_C = (
+FROM_C = (
     "memcpy",
     "memmove",
     "memset",
@@ -32,8 +33,14 @@ _FROM_C = (
     "fmodf",
     *(f"{name}f" for name in LIBRARY_FUNCTIONS),
 )
+# By the lanes of a vector: the features that bring a dot product of bytes, the best first.
+_BYTE_DOTS: dict[int, list[tuple[str, Any]]] = {
+    16: [("+avx512vnni", "vnni")],
+    8: [("+avxvnni", "vnni")],
+    4: [("+i8mm", "usdot"), ("+dotprod", "sdot")],
+}
 _WORKSPACE = 512 * 1024  # half of a recent core's second-level cache
-_FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
+FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 
 
 @dataclass(frozen=True)
@@ -58,9 +65,9 @@ class InstructionSet:
         # Without F16C, a conversion from half would call a library that may not be there.
         has_halves = not self.is_x86 or (lanes > 4 and "+f16c" in features)
         return replace(
-            Target.for_cpu(lanes),
+            Target.for_cpu(lanes, self.is_x86),
             narrow_dtypes=tuple(d for d in NARROW_DTYPES if has_halves or d.kind != "f"),
-            has_byte_dot=lanes == 16 and "+avx512vnni" in features,
+            byte_dot=next((dot for name, dot in _BYTE_DOTS[lanes] if name in features), None),
             workspace=_WORKSPACE,
             unrolls=True,
             pairs_halves=self.cpu == "znver4" and lanes == 16,
@@ -107,18 +114,22 @@ class Jit:
 
 def compile_object(source: str, machine: llvm.TargetMachine) -> bytes:
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        # Kernels are vectorised and unrolled as written, so they need only tidying.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        optimise(module, machine)
         return bytes(machine.emit_object(module))
+
+
+def optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """Kernels are vectorised and unrolled as written, so they need only tidying."""
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
 @functools.cache
@@ -127,6 +138,6 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
     libc = ctypes.CDLL(None)
     paired = ("sincosf",) if hasattr(libc, "sincosf") else ()  # LLVM uses it only where it exists
-    for library, names in ((libc, _FROM_C + paired), (ctypes.pythonapi, _FROM_PYTHON)):
+    for library, names in ((libc, FROM_C + paired), (ctypes.pythonapi, FROM_PYTHON)):
         for name in names:
             llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)

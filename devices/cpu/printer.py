@@ -5,13 +5,22 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flowengine.devices.buffers import ALIGNMENT, aligned
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import BYTE, Builder, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import (
+    BYTE,
+    SIGN_BITS,
+    Builder,
+    Index,
+    Pointer,
+    Target,
+    Var,
+)
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import FLOAT32, INT32, INT64, DType
 
@@ -153,12 +162,20 @@ class LlvmPrinter(Builder):
         return self._cast("bitcast", value, dtype, lanes)
 
     def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
-        if self.target.has_byte_dot:
-            operands = typed(total), *(typed(self.reinterpret(v, BYTE)) for v in (unsigned, signed))
-            call = self.external(
-                _type(INT32, total.lanes), "llvm.x86.avx512.vpdpbusd.512", *operands
-            )
-            return self.emit(call, INT32, total.lanes)
+        def dot(function: str, start: Var, a: Var, b: Var) -> Var:
+            operands = typed(start), *(typed(self.reinterpret(v, BYTE)) for v in (a, b))
+            call = self.external(_type(INT32, start.lanes), f"llvm.{function}", *operands)
+            return self.emit(call, INT32, start.lanes)
+
+        match self.target.byte_dot:
+            case "vnni":
+                return dot(f"x86.avx512.vpdpbusd.{32 * total.lanes}", total, unsigned, signed)
+            case "usdot":
+                return dot("aarch64.neon.usdot.v4i32.v16i8", total, unsigned, signed)
+            case "sdot":  # it takes signed bytes only, and a·b = (a - 128)·b - (-128)·b
+                zero, lowest = (self.var(n, INT32, total.lanes) for n in (0, SIGN_BITS))
+                sdot = partial(dot, "aarch64.neon.sdot.v4i32.v16i8")
+                return sdot(total, unsigned ^ lowest, signed) - sdot(zero, lowest, signed)
         # The even bytes, then the odd ones, as 16-bit pairs: on x86 each becomes one `pmaddwd`.
         a, b = (self.reinterpret(value, np.dtype("int16")) for value in (unsigned, signed))
         for shift in (8, 0):

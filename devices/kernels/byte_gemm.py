@@ -16,11 +16,10 @@ import numpy as np
 
 from flowengine.devices.kernels.gemm import Block, Gemm
 from flowengine.devices.kernels.indexing import dot
-from flowengine.devices.kernels.language import Builder, Cell, Count, Index, Pointer, Var
+from flowengine.devices.kernels.language import SIGN_BITS, Builder, Cell, Count, Index, Pointer, Var
 from flowengine.ops.types import INT32, Array, DType
 
 _WORD = 4  # bytes that one lane multiplies at a time
-_SIGN_BITS = int(np.full(_WORD, 0x80, np.uint8).view(INT32)[0])
 _ONES = 0x01010101
 
 
@@ -95,4 +94,4 @@ def _unsigned_word(k: Builder, a: Pointer, count: Count) -> Var:
     is_signed = a.dtype.kind == "i"
     word = k.reinterpret(a.load(0, _WORD, count, fill=-128 if is_signed else 0), INT32)
     every_lane = k.var(word, lanes=k.lanes)
-    return every_lane ^ _SIGN_BITS if is_signed else every_lane
+    return every_lane ^ SIGN_BITS if is_signed else every_lane

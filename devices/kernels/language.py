@@ -20,6 +20,7 @@ from flowengine.ops.sizes import Dim
 from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT64, DType, compute_dtype
 
 BYTE: DType = np.dtype("uint8")  # how a bool is stored
+SIGN_BITS = -0x7F7F7F80  # an int32 with the top bit of each byte set
 
 Index: TypeAlias = "int | Var"
 Operand: TypeAlias = "float | Var"
@@ -36,7 +37,7 @@ class Target:
     span: int  # elements of a row in one work item: many for a core, few for a GPU thread
     cache_bytes: int  # what one core can keep close while it streams through something else
     narrow_dtypes: tuple[DType, ...] = ()  # those that it can load, store and convert
-    has_byte_dot: bool = False  # whether `dot_bytes` is one instruction
+    byte_dot: Literal["vnni", "usdot", "sdot"] | None = None  # the instruction for `dot_bytes`
     widens_first: bool = False  # whether a product converts A's halves beforehand, not one by one
     workspace: int = 0  # bytes that an item may use as it likes
     unrolls: bool = False  # whether longer code is worth its time in the compiler
@@ -44,9 +45,9 @@ class Target:
     team: int = 1  # items that reduce a long row together
 
     @staticmethod
-    def for_cpu(lanes: int) -> Target:
+    def for_cpu(lanes: int, is_x86: bool = platform.machine() in ("x86_64", "AMD64")) -> Target:
         """x86 has 16 vector registers, or 32 with AVX-512. Arm has 32."""
-        few = platform.machine() in ("x86_64", "AMD64") and lanes < 16
+        few = is_x86 and lanes < 16
         return Target(
             lanes, 16 if few else 32, span=2048, cache_bytes=256 * 1024, widens_first=True
         )

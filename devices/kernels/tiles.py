@@ -94,7 +94,7 @@ def core_tiles(target: Target, product: Product, widths: Iterable[int] = ()) -> 
     """
     registers = target.registers
     if is_byte(product.dtype):  # without a dot product, both operands are held in pieces
-        registers -= 1 if target.has_byte_dot else 5
+        registers -= {None: 5, "sdot": 1 + _MAX_VECTORS}.get(target.byte_dot, 1)
 
     def accumulators(tile: Tile) -> int:
         return tile.height * (tile.vectors + product.sums_rows)
