@@ -12,9 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import networkx as nx
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -24,6 +23,9 @@ from flowengine.ops.op import DeferredOp, Op
 from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import Dim, Sizes
 from flowengine.ops.types import Array, DType, TensorType, require
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 MOVE_COST = 16  # the arithmetic that a core could do in the time that it moves one element
 
@@ -150,6 +152,8 @@ class BaseGraph(ABC, Generic[V]):
     @property
     def dag(self) -> nx.DiGraph[Workload]:
         """A read-only DAG of the workloads as they stand, with an edge for each dependency."""
+        import networkx as nx  # it takes a tenth of a second, and most runs never need it
+
         dag: nx.DiGraph[Workload] = nx.DiGraph()
         for workload in self._workloads.values():
             dag.add_node(workload)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
-
-import networkx as nx
+from typing import TYPE_CHECKING, Any
 
 from flowengine.devices.device import Device
 from flowengine.ops.control import ControlOp
@@ -18,12 +16,17 @@ from flowengine.schedulers.schedule import Schedule
 from flowengine.schedulers.stages import Segment, Stage, Transfer
 from flowengine.schedulers.timetable import Timetable
 
+if TYPE_CHECKING:
+    import networkx as nx
+
 _NO_ARENA = Layout({}, {}, {})
 _READS_DATA = "it reads a shape from data"
 
 
 def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
     """A deferred node follows all the steps of its stage, and precedes all those of the next."""
+    import networkx as nx
+
     dag: nx.DiGraph[Any] = nx.DiGraph()
     deciders: list[Any] = []
     for stage in schedule.stages:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
 
-import networkx as nx
-
 from flowengine.devices.device import Device
 from flowengine.ops.control import Body, bodies_of
 from flowengine.ops.deferred import Search
@@ -104,6 +102,8 @@ class Options:
         """Completes an assignment of the computing workloads. `starts` makes it a timetable."""
         order = self.graph.workloads
         if starts is not None:
+            import networkx as nx
+
             order = list(
                 nx.lexicographical_topological_sort(self.graph.dag, lambda w: starts.get(w, -1.0))
             )

@@ -6,9 +6,7 @@ import html
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any
-
-import networkx as nx
+from typing import TYPE_CHECKING, Any
 
 from flowengine.devices.budget import Need
 from flowengine.devices.buffers import Buffers, Location
@@ -21,6 +19,9 @@ from flowengine.schedulers.schedule import Schedule
 from flowengine.schedulers.stages import Segment, Step, Transfer, memory_of
 from flowengine.schedulers.task import Task, transfer_task
 from flowengine.schedulers.text import PlanText, as_dot
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _CACHED_PLANS = 256  # for each model
 

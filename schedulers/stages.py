@@ -14,11 +14,9 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
-
-import networkx as nx
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory import Memory
@@ -123,16 +121,7 @@ class _Cutter:
         self._is_finishing = not stage.deferred
         for value in outputs:
             self._fetch(value.storage, None)
-        # A segment may have taken on a transfer that was made after it.
-        numbers = {step: number for number, step in enumerate(self._steps)}
-        dag: nx.DiGraph[Step] = nx.DiGraph()
-        dag.add_nodes_from(numbers)
-        dag.add_edges_from((earlier, step) for step in numbers for earlier in step.after)
-        stage.steps = list(
-            nx.lexicographical_topological_sort(
-                dag, lambda step: (bool(step.after) or isinstance(step, Segment), numbers[step])
-            )
-        )
+        stage.steps = _in_order(self._steps)
 
     def _assign(self, workload: Workload, device: Device) -> None:
         needs = self._current(self._fetch(value.storage, device) for value in _reads(workload))
@@ -200,3 +189,20 @@ class _Cutter:
 
 def _reads(workload: Workload) -> tuple[Value, ...]:
     return () if workload.is_view else workload.inputs
+
+
+def _in_order(steps: Collection[Step]) -> list[Step]:
+    """A segment may have taken on a transfer that was made after it."""
+    if len(steps) < 2:
+        return list(steps)
+    import networkx as nx
+
+    numbers = {step: number for number, step in enumerate(steps)}
+    dag: nx.DiGraph[Step] = nx.DiGraph()
+    dag.add_nodes_from(numbers)
+    dag.add_edges_from((earlier, step) for step in numbers for earlier in step.after)
+    return list(
+        nx.lexicographical_topological_sort(
+            dag, lambda step: (bool(step.after) or isinstance(step, Segment), numbers[step])
+        )
+    )

@@ -124,7 +124,7 @@ class Gemm(Kernel):
             return 1
         # Neighbouring windows overlap, so a row of A adds about one run to what is cached.
         tile_bytes = self.element_bytes * estimate(self.run) * self.tile.rows
-        return max(target.cache_bytes // tile_bytes, 1)
+        return max(target.cache_bytes // max(tile_bytes, 1), 1)
 
     def _locate(self, k: Builder, tile: Var, row_tiles: Index, panels: Index) -> list[Var]:
         """The row tile and panel of a tile, in the order: blocks, panels, row tiles."""

@@ -6,10 +6,19 @@ from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides
 from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
-from flowengine.devices.kernels.movement import Counting, Map, Numbers, Surround, Take
+from flowengine.devices.kernels.movement import (
+    Blending,
+    Counting,
+    Map,
+    Numbers,
+    Surround,
+    Take,
+    Turning,
+)
 from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax, Running, team_for
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import Pooling
+from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import Elementwise, EpilogueOp
 from flowengine.ops.formula import Formula, Literal
@@ -49,7 +58,7 @@ def refusal(workload: Workload, target: Target) -> str | None:
     held = COMPUTE_DTYPES + target.narrow_dtypes
     stored = [value.type.stored for value in workload.inputs + workload.outputs]
     missing += [d for d in (*stored, *(formula.dtypes if formula else ())) if d not in held]
-    if isinstance(op, Cumulative | EpilogueOp | Reduce | Softmax) and not _computes_in(
+    if isinstance(op, Blend | Cumulative | EpilogueOp | Reduce | Softmax) and not _computes_in(
         workload, dtypes[0]
     ):
         missing.append(dtypes[0])
@@ -118,7 +127,11 @@ def _single_call(workload: Workload, target: Target) -> Call:
         case Broadcast():
             return _copy(Place(x), broadcast_strides(x.dims, y.dims), y)
         case Transpose(order):
-            return _copy(Place(x), tuple(strides[axis] for axis in order), y)
+            return _transpose(x, tuple(strides[axis] for axis in order), y, target)
+        case Blend(axis):
+            outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
+            taps, picks = inputs[1].dims
+            return Call(Blending(outer, x.dims[axis], picks, width, taps), y, *inputs)
         case Slice(starts, steps):
             first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
             return _copy(
@@ -147,6 +160,18 @@ def _single_call(workload: Workload, target: Target) -> Call:
 
 def _copy(source: Place, strides: Dims, y: Value) -> Call:
     return Call(Map.over(Formula((y.dtype,)), y.dims, strides_of(y.dims), strides), y, source)
+
+
+def _transpose(x: Value, strides: Dims, y: Value, target: Target) -> Call:
+    grid = Grid.merged(y.dims, strides_of(y.dims), strides)
+    (written, read), extents = grid.strides, grid.extents
+    if not (target.unrolls and x.dtype == FLOAT32 and 1 in read[:-1]):
+        return _copy(Place(x), strides, y)
+    axis = read.index(1)
+    if any(isinstance(n, int) and n < target.lanes // 2 for n in (extents[axis], extents[-1])):
+        return _copy(Place(x), strides, y)
+    others = Grid.merged(*(each[:axis] + each[axis + 1 : -1] for each in (extents, written, read)))
+    return Call(Turning(others, extents[axis], extents[-1], written[axis], read[-1]), y, x)
 
 
 def _concat(axis: int, inputs: tuple[Value, ...], y: Value) -> list[Call]:

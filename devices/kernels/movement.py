@@ -1,12 +1,13 @@
 """Kernels that touch each element once: strided maps, padding and gathering."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flowengine.devices.kernels.functions import cast
 from flowengine.devices.kernels.indexing import Grid, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product
@@ -15,6 +16,7 @@ from flowengine.ops.window import Padding
 
 # Finding a row this short costs more than walking it, so a longer axis is walked instead.
 _SHORT_ROW = 4
+_FEW_TAPS = 4  # so many rows are found once for an item, not for each vector
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,75 @@ class Take(Kernel):
         with k.when(~valid):  # noqa: SIM117
             with k.when(k.is_first_to_raise(status)):
                 status.store(1, given)
+
+
+@dataclass(frozen=True)
+class Blending(Kernel):
+    """From (outer, extent, width) to (outer, picks, width), by weighted sums of `taps` rows."""
+
+    outer: Dim
+    extent: Dim
+    picks: Dim
+    width: Dim
+    taps: Dim
+
+    def items(self, target: Target) -> Dim:
+        return self.outer * self.picks * ceil_div(self.width, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, x, places, weights = pointers
+        extent, picks, width, taps = map(k.size, (self.extent, self.picks, self.width, self.taps))
+        row, span = split_spans(item, width)
+        outer, pick = unravel(row, [picks])
+
+        def source(tap: Index) -> tuple[Pointer, Var]:
+            place = cast(places.load(tap * picks + pick), INT64)
+            start = outer * extent + k.maximum(k.minimum(place, extent - 1), 0)
+            return x + start * width, weights.load(tap * picks + pick)
+
+        few = [*map(source, range(taps))] if isinstance(taps, int) and taps <= _FEW_TAPS else None
+        for column, count in k.vectors(width, span):
+            total = k.cell(0, x.dtype, k.lanes)
+            for cells, weight in few or map(source, k.range(taps)):
+                with k.when(~weight.equals(0)):
+                    total.set(k.fma(cells.load(column, k.lanes, count), weight, total.get()))
+            output.store(row * width + column, total.get(), count)
+
+
+@dataclass(frozen=True)
+class Turning(Kernel):
+    """A transpose that changes the last axis. An item is a square, which it turns in registers."""
+
+    others: Grid  # the output's strides, and the input's
+    rows: Dim  # of the output. This axis is the input's last
+    width: Dim
+    output_pitch: Dim  # between rows
+    input_pitch: Dim  # between what become columns
+
+    def items(self, target: Target) -> Dim:
+        return (
+            self.others.size
+            * ceil_div(self.rows, target.lanes)
+            * ceil_div(self.width, target.lanes)
+        )
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        rows, width = k.size(self.rows), k.size(self.width)
+        squares = [(extent + (k.lanes - 1)) // k.lanes for extent in (rows, width)]
+        matrix, down, across = unravel(item, squares)
+        output, x = map(operator.add, pointers, self.others.offsets(k, matrix))
+        top, left = down * k.lanes, across * k.lanes
+        # Columns past the end repeat the last, and are not stored.
+        starts = [k.minimum(left + n, width - 1) * k.size(self.input_pitch) for n in range(k.lanes)]
+        lines = [k.cell(0, x.dtype, k.lanes) for _ in starts]
+        for count in k.vector_at(top, rows):
+            for line, start in zip(lines, starts, strict=True):
+                line.set(x.load(start + top, k.lanes, count))
+        square = k.transposed([line.get() for line in lines])
+        for count in k.vector_at(left, width):
+            for n, vector in enumerate(square):
+                with k.when(top + n < rows):
+                    output.store((top + n) * k.size(self.output_pitch) + left, vector, count)
 
 
 @dataclass(frozen=True)

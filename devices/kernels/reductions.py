@@ -111,7 +111,7 @@ class Reducing(_ByTeams):
 
     def items(self, target: Target) -> Dim:
         return self.kept.size * (
-            ceil_div(self.width, target.span) if self.keeps_width else self.team
+            ceil_div(self.width, target.lanes) if self.keeps_width else self.team
         )
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
@@ -120,9 +120,9 @@ class Reducing(_ByTeams):
         bounds = [(0, k.size(extent)) for extent in self.reduced.extents]
         terms = k.var(math.prod(extent for _, extent in bounds))
         if self.keeps_width:
-            row, span = split_spans(item, width)
-            x += self.kept.offsets(k, row)[0]
-            for column, count in k.vectors(width, span):
+            row, vector = unravel(item, [(width + (k.lanes - 1)) // k.lanes])
+            x, column = x + self.kept.offsets(k, row)[0], vector * k.lanes
+            for count in k.vector_at(column, width):
                 total = _Accumulator(k, self.kind, x.dtype)
                 for place in k.nested(bounds):
                     total.add(x.load(dot(k, place, *self.reduced.strides) + column, k.lanes, count))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from flowengine.devices.kernels.language import Target
@@ -69,9 +70,12 @@ class Product:
 
     def blocks(self, tile: Tile) -> int:
         """Roughly how many groups it takes."""
-        down = math.ceil(estimate(self.rows) / tile.rows)
-        across = math.ceil(estimate(self.columns) / tile.width)
-        return known_divisor(self.batch) * down * across
+        batch, rows, columns = self._extents
+        return batch * math.ceil(rows / tile.rows) * math.ceil(columns / tile.width)
+
+    @cached_property
+    def _extents(self) -> tuple[int, int, int]:
+        return known_divisor(self.batch), estimate(self.rows), estimate(self.columns)
 
     @property
     def key(self) -> str:

@@ -1,13 +1,14 @@
 """Pooling and resizing, and the window options that they share with convolution."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from flowengine.layers import activation, numbers
+from flowengine.layers.conversion import cast
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.indexing import counting, gather, size_value
 from flowengine.layers.movement import (
@@ -19,10 +20,10 @@ from flowengine.layers.movement import (
     channels_last,
     move,
     pad,
-    reshape,
 )
 from flowengine.layers.numbers import real, stored
 from flowengine.layers.terms import Term, trace
+from flowengine.ops.blend import Blend
 from flowengine.ops.quant import Quant
 from flowengine.ops.reductions import Pool
 from flowengine.ops.sizes import Dim, maximum
@@ -127,22 +128,17 @@ def resize(
             lambda i, a, b: (i.cast(FLOAT32) + centre) * (a / b), counting(y, count), old, new
         )
 
-        def pick(rounded: Callable[[Term], Term]) -> Value:
-            last = size_value(y, extent - 1, INT32)
-            return gather(
-                y, trace(lambda t, end: rounded(t).cast(INT32).min(end).max(0), where, last), axis
-            )
-
         if method == "nearest":
-            return pick(lambda t: t.nearest() if align_corners else t)
-        low, high = (
-            pick(lambda t: (t - centre).call("floor")),
-            pick(lambda t: (t - centre).call("ceil")),
-        )
-        share = trace(lambda t: (shifted := t - centre) - shifted.call("floor"), where)
-        return trace(
-            lambda a, b, s: a + (b - a) * s, low, high, reshape(share, (count, *[1] * (3 - axis)))
-        )
+            last = size_value(y, extent - 1, INT32)
+
+            def nearest(t: Term, end: Term) -> Term:
+                return (t.nearest() if align_corners else t).cast(INT32).min(end).max(0)
+
+            return gather(y, trace(nearest, where, last), axis)
+        sides = y.graph.constant(np.array([[0], [1]], FLOAT32))
+        taps = trace(lambda t, side: (t - centre).call("floor") + side, where, sides)
+        shares = trace(lambda t, tap: 1 - (t - centre - tap).call("abs"), where, taps)
+        return y.graph.emit(Blend(axis), y, cast(taps, INT32), cast(shares, y.dtype))
 
     def scale(y: Value) -> Value:
         height, width = as_dims(size, x)

@@ -16,6 +16,7 @@ from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.reductions import total
 from flowengine.layers.graph import Value
 from flowengine.layers.terms import Term
+from flowengine.ops.blend import Blend
 from flowengine.ops.movement import Gather, axis_last, inverse
 from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import FLOAT32, INT32, Array, require
@@ -262,14 +263,4 @@ def _taken(node: Node, x: Value, axis: int, places: Value) -> Value:
 
 
 def _interpolated(node: Node, x: Value, axis: int, taps: Value, weights: Value) -> Value:
-    count, outputs = taps.dims
-    weights = node.reshape(weights, (count, outputs, *[1] * (x.rank - 1 - axis)))
-    if count not in (2, 4):
-        y = total(node, weighted(node, _taken(node, x, axis, taps), weights), [axis])
-        return node.reshape(y, y.dims[:axis] + y.dims[axis + 1 :])
-    assert isinstance(count, int)
-    parts = [
-        weighted(node, _taken(node, x, axis, node.pick(taps, 0, tap)), node.pick(weights, 0, tap))
-        for tap in range(count)
-    ]
-    return sum(parts[1:], parts[0])
+    return node.add(Blend(axis), x, node.cast(taps, INT32), weights)

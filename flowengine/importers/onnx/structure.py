@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-import networkx as nx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 from flowengine.importers.operands import unsupported_operators
@@ -56,6 +55,8 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     ]
     if all(earlier < later for earlier, later in edges):
         return list(nodes)
+    import networkx as nx
+
     dag: nx.DiGraph[int] = nx.DiGraph()
     dag.add_nodes_from(range(len(nodes)))
     dag.add_edges_from(edges)
