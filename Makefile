@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gemm conformance gpu
+.PHONY: demo test test-cluster lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -15,6 +15,9 @@ endif
 
 test: .venv/has-test .venv/has-pocl
 	$(BIN)/python -m pytest $(ARGS)
+
+test-cluster: .venv/has-test .venv/has-cluster
+	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster/test_ray.py $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import flowengine as fe
 from benchmarks.gemm import TOLERANCES, Run, Shape, read_shapes, turn
 from benchmarks.workloads import peak_meter
 from flowengine import layers
-from flowengine.devices.discovery import default_threads
+from flowengine.devices import host
 
 
 def contenders(engine: fe.Engine, shape: Shape) -> tuple[Run, Run]:
@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.blas", description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--each", action="store_true", help="print every shape")
-    options, threads, meter = parser.parse_args(), default_threads(), peak_meter()
+    options, threads, meter = parser.parse_args(), host.cores(), peak_meter()
     shapes = [shape for shape in read_shapes() if shape.family != "small"]
     with fe.Engine(["cpu"]) as engine, ThreadPoolExecutor(threads) as pool:
         runs = list(zip(*(contenders(engine, shape) for shape in shapes), strict=True))

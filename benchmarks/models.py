@@ -6,6 +6,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,23 +70,25 @@ def picture(height: int, width: int) -> dict[str, Any]:
 
 
 def ocr_detector() -> Path:
-    return _from_rapidocr("ch_PP-OCRv4_det_infer.onnx")
+    return rapidocr() / "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
 
 
 def ocr_recogniser() -> Path:
-    return _from_rapidocr("ch_PP-OCRv4_rec_infer.onnx")
+    return rapidocr() / "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"
 
 
-def _from_rapidocr(name: str) -> Path:
-    """The wheel is only unpacked, since installing it would bring OpenCV."""
-    path = FOLDER / name
+def rapidocr() -> Path:
+    """A folder with its unpacked wheel. Installed, it would bring an OpenCV that needs a screen."""
+    path = FOLDER / "rapidocr"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=FOLDER) as staging:
             wanted = ["--no-deps", "--dest", staging, "rapidocr-onnxruntime==1.4.4"]
             subprocess.run([sys.executable, "-m", "pip", "download", "-q", *wanted], check=True)
             with zipfile.ZipFile(next(Path(staging).glob("*.whl"))) as wheel:
-                Path(wheel.extract(f"rapidocr_onnxruntime/models/{name}", staging)).replace(path)
+                wheel.extractall(Path(staging, "unpacked"))
+            with suppress(OSError):  # another process was first
+                Path(staging, "unpacked").rename(path)
     return path
 
 

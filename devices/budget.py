@@ -7,6 +7,9 @@ and so never wait for each other. The body of an If or a Loop claims as a part o
 Claims are served by rank. One that has only running requests in its way holds back those behind
 it. One that is *stuck* behind weights and handles does not, since the requests behind it may be
 what leads to a release. If it stays stuck it fails, since the caller may be who holds them.
+
+With no limit nobody waits. But the system would promise any amount, and then kill the process. So a
+large claim is refused if requests would then hold more than half of the host's memory.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from typing import NamedTuple
 
 import sniffio
 
+from flowengine.devices import host
 from flowengine.devices.buffers import Buffer
 from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.errors import OutOfMemoryError
@@ -31,6 +35,7 @@ from flowengine.devices.signals import TaskSignal, ThreadSignal
 from flowengine.devices.turn import Rank
 
 PATIENCE = 5.0  # seconds for which a stuck request waits
+_LARGE = 1 << 24  # bytes
 _ALLOCATING: Rank = (-math.inf, -1)
 
 
@@ -78,6 +83,7 @@ class Budget:
     def __init__(self, memories: Iterable[Memory], limit: int | None) -> None:
         self.limit = limit
         self._ledgers = {memory: Ledger(limit or math.inf) for memory in memories}
+        self._ceiling = host.memory() // 2
         self._waiting: Line[_Claim] = Line()
         self._growing: Account | None = None
         self._returned: deque[tuple[Memory, int, bool]] = deque()
@@ -226,9 +232,24 @@ class Budget:
     def _provide_at_once(self, account: Account, needs: Sequence[Need]) -> bool:
         with self._lock:
             self._take_returns()
-            self._grant(account, needs)
+            if account.is_patient and sum([need.nbytes for need in needs]) > _LARGE:
+                self._grant_under_ceiling(account, needs)
+            else:
+                self._grant(account, needs)
         _allocate_the_rest(account, needs)
         return False
+
+    def _grant_under_ceiling(self, account: Account, needs: Sequence[Need]) -> None:
+        ledgers = [ledger for memory, ledger in self._ledgers.items() if not memory.isolation]
+        needed = sum(need.nbytes for need in needs if not need.memory.isolation)
+        if needed + (running := sum(ledger.running for ledger in ledgers)) > self._ceiling:
+            raise OutOfMemoryError(
+                f"{account.subject} needs {needed} bytes, and running requests hold {running}. The "
+                f"limit is half of the host's memory, {self._ceiling}, unless you set memory_limit."
+            )
+        self._grant(account, needs)
+        for ledger in ledgers:
+            ledger.trim(max(self._ceiling - running - needed, 0))
 
     def _admit(self) -> None:
         # A request's second claim goes before all others, since they may be waiting for it to end.
@@ -251,7 +272,7 @@ class Budget:
             self._growing = account.request
         self._grant(account, claim.needs)
         for memory in claim.totals:
-            ledgers[memory].trim()
+            ledgers[memory].trim(ledgers[memory].room)
         claim.granted = True
         return True
 

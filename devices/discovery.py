@@ -25,11 +25,6 @@ def canonical_name(name: object, known: Collection[str] = ()) -> str:
     return name.removesuffix(":0")
 
 
-def default_threads() -> int:
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return len(cores) or os.cpu_count() or 1
-
-
 def default_cache_dir() -> Path:
     return Path(os.environ.get("FLOWENGINE_CACHE_DIR") or platformdirs.user_cache_dir("flowengine"))
 

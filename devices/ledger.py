@@ -55,9 +55,9 @@ class Ledger:
         self.idle.remove(best)
         return best
 
-    def trim(self) -> None:
-        """Drops idle buffers until they fit under the limit too."""
-        while self.pooled > self.room:
+    def trim(self, most: float) -> None:
+        """Drops idle buffers until they take at most so many bytes."""
+        while self.pooled > most:
             del self.idle[0]
 
 

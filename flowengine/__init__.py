@@ -2,6 +2,7 @@
 
 from flowengine import layers
 from flowengine.async_engine import AsyncEngine, AsyncModel
+from flowengine.batch import BatchPredictor
 from flowengine.devices.buffers import aligned_empty
 from flowengine.devices.errors import ClosedError, DeviceError, HandleError, OutOfMemoryError
 from flowengine.devices.handle import DeviceHandle
@@ -21,6 +22,7 @@ from flowengine.schedulers.trace import Trace
 __all__ = [
     "AsyncEngine",
     "AsyncModel",
+    "BatchPredictor",
     "ClosedError",
     "DeviceError",
     "DeviceHandle",

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from flowengine.devices import discovery
+from flowengine.devices import discovery, host
 from flowengine.devices.budget import Budget
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.cancellation import Cancellation, Interrupted
@@ -73,7 +73,7 @@ class Runtime:
     def __init__(
         self, options: EngineOptions, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        threads = as_count("threads", options.threads) or discovery.default_threads()
+        threads = as_count("threads", options.threads) or host.cores()
         max_requests = as_count("max_requests", options.max_requests)
         memory_limit = as_count("memory_limit", options.memory_limit)
         wanted = _wanted_devices(options)
@@ -149,9 +149,9 @@ class Runtime:
         cancellation: Cancellation,
     ) -> Router:
         """The body of each If and Loop is placed and compiled as a model of its own."""
-        host = next(device for device in self.devices if not device.memory.isolation)
+        near = next(device for device in self.devices if not device.memory.isolation)
         weights = libraries[0].weights if libraries else Counter()
-        libraries.append(library := Library(choices.graph, host, self.budget, self.tracer, weights))
+        libraries.append(library := Library(choices.graph, near, self.budget, self.tracer, weights))
         bodies = {
             body: self._router(inner, policy, libraries, spawn, cancellation)
             for body, inner in choices.bodies.items()

@@ -15,3 +15,9 @@ class UnsupportedError(FlowError):
 
 class InputError(FlowError, ValueError):
     """An input or argument does not fit the model or the engine."""
+
+
+def missing_extra(purpose: str, extra: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{purpose} needs flowengine's {extra!r} extra: pip install 'path/to/flowengine[{extra}]'"
+    )

@@ -11,7 +11,20 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from flowengine.cli import benchmarking, files, pictures
+from flowengine.cli import benchmarking, files, pictures, serving
+from flowengine.cli.options import (
+    Devices,
+    Inputs,
+    ModelPath,
+    Placement,
+    Precision,
+    Seed,
+    Shapes,
+    Threads,
+    TracePath,
+    device_names,
+    say,
+)
 from flowengine.comparing import compare_devices, compare_passes
 from flowengine.devices import discovery
 from flowengine.engine import Engine, Model
@@ -21,7 +34,6 @@ from flowengine.ops.errors import FlowError, InputError
 from flowengine.ops.types import Array, TensorType, format_shape, widened
 from flowengine.report import write_report
 from flowengine.schedulers.saving import save_text
-from flowengine.schedulers.text import printable
 
 app = typer.Typer(
     help="Run neural networks on the CPU and on OpenCL devices.",
@@ -29,36 +41,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        metavar="[NAME=]FILE",
-        help="An .npy, .npz or picture file. May be repeated. With none, seeded inputs are made.",
-    ),
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="[NAME=]1x3x224x224", help="The shape of a seeded input."),
-]
-Seed = Annotated[int, typer.Option(min=0, help="The seed for seeded inputs.")]
-Devices = Annotated[
-    str | None,
-    typer.Option(metavar="cpu,opencl", help="In order of preference. Default: cpu and each GPU."),
-]
-Threads = Annotated[int | None, typer.Option(min=1, help="On cpu. Default: one for each core.")]
-Precision = Annotated[
-    str, typer.Option(metavar="exact|fp16", help="fp16 stores weights and activations as float16.")
-]
-Placement = Annotated[
-    str, typer.Option(metavar="auto|ordered|latency|pipeline|replicas", help="Where workloads run.")
-]
-TracePath = Annotated[
-    Path | None, typer.Option("--trace", metavar="FILE.json", help="Save a trace, for Perfetto.")
-]
 
 
 @app.command()
@@ -88,21 +70,21 @@ def run(
     """Run a model once, and summarise its outputs."""
     normalisation = pictures.Normalisation.parse(mean, std)
     names = None if labels is None else pictures.read_labels(labels)
-    with Engine(_names(devices), threads=threads) as engine:
+    with Engine(device_names(devices), threads=threads) as engine:
         model = engine.load(path, placement=placement, precision=precision)
         arrays = _inputs(model.inputs, inputs, shapes, seed, normalisation)
         with engine.trace(per_workload=True) as trace:
             outputs = model.run(arrays)
     ran = {(s.name, s.device) for s in trace.spans if s.kind == "compute"}
     counts = Counter(device for _, device in sorted(ran, key=lambda pair: pair[1]))
-    _say("Workloads: " + (", ".join(f"{n} on {device}" for device, n in counts.items()) or "none"))
+    say("Workloads: " + (", ".join(f"{n} on {device}" for device, n in counts.items()) or "none"))
     if trace_path is not None:
         trace.save(trace_path)
     for name, array in outputs.items():
-        _say(f"{name}: {_summary(array)}")
+        say(f"{name}: {_summary(array)}")
     if output is not None:
         files.write_outputs(output, outputs)
-        _say(f"Saved to {output}")
+        say(f"Saved to {output}")
     if names is not None:
         _say_classes(model, outputs, names)
 
@@ -121,12 +103,12 @@ def bench(
     """Measure latency, throughput and memory for each placement, and name the best."""
     graph, results = read_graph(path), {}
     arrays = _inputs(_types(graph), inputs, shapes, seed, pictures.Normalisation())
-    for name, (used, placement) in benchmarking.contenders(_names(devices)).items():
+    for name, (used, placement) in benchmarking.contenders(device_names(devices)).items():
         with Engine(used, threads=threads) as engine:
             load = partial(engine.load, graph, placement=placement, precision=precision)
             results[name] = benchmarking.measure(engine, used, load, arrays, seconds)
     for line in benchmarking.report(results):
-        _say(line)
+        say(line)
 
 
 @app.command()
@@ -152,7 +134,7 @@ def inspect(
     requests: Annotated[int, typer.Option(min=1, help="How many, for --html and --trace.")] = 12,
 ) -> None:
     """Show where a model's workloads run and why, with their times, transfers and memory."""
-    with Engine(_names(devices), threads=threads) as engine:
+    with Engine(device_names(devices), threads=threads) as engine:
         model = engine.load(path, placement=placement, precision=precision)
         arrays = _inputs(model.inputs, inputs, shapes, 0, pictures.Normalisation(), quietly=True)
         extents = {name: array.shape for name, array in arrays.items()}
@@ -166,11 +148,11 @@ def inspect(
     if dot:
         save_text(dot, plan.to_dot())
     if html:
-        write_report(html, plan, trace, title=path.name)
+        write_report(html, plan, trace, title=Path(path).name)
     if trace_path:
         trace.save(trace_path)
     for written in filter(None, (dot, html, trace_path)):
-        _say(f"Saved to {written}", error=as_json)
+        say(f"Saved to {written}", error=as_json)
 
 
 @app.command()
@@ -188,7 +170,7 @@ def compare(
     tolerance: Annotated[float, typer.Option(min=0, help="Of a tensor's largest value.")] = 1e-3,
 ) -> None:
     """Find the first workload at which two runs of a model disagree, or give NaN."""
-    graph, names = read_graph(path), _names(devices)
+    graph, names = read_graph(path), device_names(devices)
     if len(names) > 2 or len(names) <= devices.count(","):
         raise InputError(f"compare takes one device, or two different ones, got {devices!r}")
     arrays = _inputs(_types(graph), inputs, shapes, seed, pictures.Normalisation())
@@ -200,12 +182,12 @@ def compare(
         found = compare_passes(graph, arrays, names[0], tolerance)
     for name, count in found.fallbacks.items():
         if count:
-            _say(f"Not checked: {name} has no kernel for {count} of the workloads. Try inspect.")
+            say(f"Not checked: {name} has no kernel for {count} of the workloads. Try inspect.")
     if found.problem:
-        _say(f"Between {sides}, the first problem is at {found.place}:")
-        _say(f"  {found.problem}")
+        say(f"Between {sides}, the first problem is at {found.place}:")
+        say(f"  {found.problem}")
         raise typer.Exit(1)
-    _say(f"No difference and no NaN between {sides}. Tensors compared: {found.tensors}")
+    say(f"No difference and no NaN between {sides}. Tensors compared: {found.tensors}")
 
 
 @app.command()
@@ -223,7 +205,10 @@ def tune(
 
     for name in devices.split(","):
         for line in tune_model(path, name.strip(), shapes or (), precision, candidates):
-            _say(line)
+            say(line)
+
+
+app.command()(serving.serve)
 
 
 @app.command("devices")
@@ -232,7 +217,7 @@ def list_devices() -> None:
     defaults = discovery.default_names()
     for name, description in discovery.describe_all().items():
         use = "default" if name in defaults else "fallback" if name == "reference" else "if named"
-        _say(f"{name:11}{use:10}{description}")
+        say(f"{name:11}{use:10}{description}")
 
 
 def main() -> None:
@@ -240,14 +225,8 @@ def main() -> None:
         app(prog_name="flowengine")
     except FlowError as error:
         for line in f"{type(error).__name__}: {error}".split("\n"):
-            _say(line, error=True)
+            say(line, error=True)
         sys.exit(1)
-
-
-def _names(devices: str | None) -> list[str]:
-    if devices is None:
-        return discovery.default_names()
-    return list(dict.fromkeys(discovery.canonical_name(n.strip()) for n in devices.split(",")))
 
 
 def _types(graph: Graph) -> dict[str, TensorType]:
@@ -269,9 +248,9 @@ def _inputs(
     arrays = files.seeded_inputs(types, shapes or (), seed)
     if quietly:
         return arrays
-    _say(f"No input given: using random inputs from seed {seed}.")
+    say(f"No input given: using random inputs from seed {seed}.")
     for name, array in arrays.items():
-        _say(f"  {name}: {array.dtype}{format_shape(array.shape)}")
+        say(f"  {name}: {array.dtype}{format_shape(array.shape)}")
     return arrays
 
 
@@ -279,7 +258,7 @@ def _say_classes(model: Model, outputs: Mapping[str, Array], labels: Sequence[st
     for name, array in outputs.items():
         if lines := pictures.top_classes(array, model.outputs[name], labels):
             for line in [f"Top classes of {name}:", *lines]:
-                _say(line)
+                say(line)
             return
     raise InputError(f"no output has one score for each of the {len(labels)} labels")
 
@@ -292,8 +271,3 @@ def _summary(array: Array) -> str:
     peak = format_shape(map(int, np.unravel_index(array.argmax(), array.shape)))
     low, mean, high = array.min(), array.mean(dtype=float), array.max()
     return f"{kind}, min {low:.6g}, mean {mean:.6g}, max {high:.6g} at {peak}"
-
-
-def _say(line: str, error: bool = False) -> None:
-    """Names come from the model, so control characters are shown, not obeyed."""
-    typer.echo(printable(line), err=error)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -18,7 +17,7 @@ from flowengine.ops.errors import InputError
 
 
 def tune_model(
-    path: Path, name: str, shapes: Sequence[str], precision: str, candidates: int
+    path: str, name: str, shapes: Sequence[str], precision: str, candidates: int
 ) -> Iterator[str]:
     """Yields the lines of the report."""
     name = discovery.canonical_name(name)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.graph import Graph
-from flowengine.ops.errors import InputError, ModelError
+from flowengine.ops.errors import InputError
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -18,21 +18,19 @@ Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | M
 def read_graph(source: Source, *, signature: str | None = None) -> Graph:
     """The graph of a model, before any optimisation. The format is told by the content.
 
-    `source` is a path, the bytes of a file, or an `onnx.ModelProto`. `signature` selects one of a
-    TFLite model's signatures, and gives the inputs and outputs that signature's names.
+    `source` is a path, "hf://owner/repo/path", the bytes of a file, or an `onnx.ModelProto`.
+    `signature` selects one of a TFLite model's signatures, and gives the inputs and outputs that
+    signature's names.
     """
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    file = ModelFile.find(source) if isinstance(source, str | os.PathLike) else None
     data = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else None
-    if path is not None:
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise ModelError(f"cannot read model {str(path)!r}: {error.strerror}") from None
+    if file is not None:
+        data = file.read()
 
     if data is not None and data[4:8] == b"TFL3":
         from flowengine.importers.tflite.reader import read_model
 
-        return read_model(data, "the data" if path is None else repr(str(path)), signature)
+        return read_model(data, subject_of(file), signature)
     if signature is not None:
         raise InputError("only TFLite models have signatures")
     if isinstance(source, Graph):
@@ -40,4 +38,4 @@ def read_graph(source: Source, *, signature: str | None = None) -> Graph:
 
     from flowengine.importers.onnx import reader
 
-    return reader.read_proto(source, None) if data is None else reader.read_bytes(data, path)
+    return reader.read_proto(source if data is None else reader.parse(data, file), file)

@@ -1,14 +1,13 @@
 """Turns ONNX's tensors, types and attributes into NumPy and Python values."""
 
 import math
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
+from flowengine.importers.sources import ModelFile
 from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.types import Array, DType, require
 
@@ -30,24 +29,24 @@ def code_of(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
-def array_of(tensor: TensorProto, model_path: Path | None) -> Array:
-    """A read-only array. External data lies beside `model_path`, if the model came from a file."""
+def array_of(tensor: TensorProto, file: ModelFile | None) -> Array:
+    """A read-only array. External data lies beside `file`, if the model came from a file."""
     try:
-        array = _decoded(tensor, model_path)
+        array = _decoded(tensor, file)
     except (ModelError, ValueError) as error:
         raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from None
     array.flags.writeable = False
     return array
 
 
-def _decoded(tensor: TensorProto, model_path: Path | None) -> Array:
+def _decoded(tensor: TensorProto, file: ModelFile | None) -> Array:
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     require(min(shape, default=0) >= 0, f"its shape {shape} has a negative extent")
     kind = TensorProto.DataType.Name(tensor.data_type)
     bits = next((n for part, n in _PACKED_BITS.items() if part in kind), 8 * dtype.itemsize)
     nbytes = -(-math.prod(shape) * bits // 8)
     if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_bytes(tensor, model_path, nbytes)
+        data = _external_bytes(tensor, file, nbytes)
     elif tensor.HasField("raw_data"):
         data = tensor.raw_data
     else:
@@ -61,40 +60,26 @@ def _decoded(tensor: TensorProto, model_path: Path | None) -> Array:
     return onnx.numpy_helper.to_array(whole)
 
 
-def _external_bytes(tensor: TensorProto, model_path: Path | None, nbytes: int) -> bytes:
-    if model_path is None:
+def _external_bytes(tensor: TensorProto, file: ModelFile | None, nbytes: int) -> bytes:
+    if file is None:
         raise ModelError("it is in a separate file: load the model by its path")
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
     require(offset >= 0 and length >= 0, "its offset and length must not be negative")
     try:
-        path = _data_file(model_path, location)
+        path = file.data_file(location)
         size, end = path.stat().st_size, offset + length
         require(end <= size, f"it needs bytes {offset} to {end} of {location!r}, which has {size}")
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
+        with path.open("rb") as data:
+            data.seek(offset)
+            return data.read(length)
     except OSError as error:
         raise ModelError(f"cannot open {location!r}: {error.strerror}") from None
 
 
-def _data_file(model_path: Path, location: str) -> Path:
-    """Its name must stay in the model's folder. So must a link, unless the model is a link too.
-
-    A hub's cache links both the model and its data to files in one other folder.
-    """
-    folder, real_folder = model_path.parent.resolve(), model_path.resolve().parent
-    named, path = Path(os.path.normpath(location)), Path(os.path.realpath(folder / location))
-    is_named_inside = not named.anchor and os.pardir not in named.parts
-    is_inside = is_named_inside and any(map(path.is_relative_to, (folder, real_folder)))
-    require(is_inside, f"its data file {location!r} is outside the model's folder")
-    require(path.is_file(), f"its data file {location!r} is missing from {str(folder)!r}")
-    return path
-
-
-def dense_array_of(sparse: SparseTensorProto, model_path: Path | None) -> Array:
-    values, places = array_of(sparse.values, model_path), array_of(sparse.indices, model_path)
+def dense_array_of(sparse: SparseTensorProto, file: ModelFile | None) -> Array:
+    values, places = array_of(sparse.values, file), array_of(sparse.indices, file)
     try:
         array = np.zeros(tuple(sparse.dims), values.dtype)
         axes, shape = ([places], [array.size]) if places.ndim == 1 else (places.T, array.shape)
@@ -128,12 +113,12 @@ def input_type(info: ValueInfoProto) -> tuple[list[int | str], DType]:
     return shape, dtype_of(tensor.elem_type)
 
 
-def attribute_value(attribute: AttributeProto, model_path: Path | None) -> Any:
+def attribute_value(attribute: AttributeProto, file: ModelFile | None) -> Any:
     match attribute.type:
         case AttributeProto.TENSOR:
-            return array_of(attribute.t, model_path)
+            return array_of(attribute.t, file)
         case AttributeProto.SPARSE_TENSOR:
-            return dense_array_of(attribute.sparse_tensor, model_path)
+            return dense_array_of(attribute.sparse_tensor, file)
         case AttributeProto.STRING:
             return attribute.s.decode(errors="replace")
         case AttributeProto.STRINGS:

@@ -10,7 +10,6 @@ from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -30,6 +29,7 @@ from flowengine.importers.onnx.structure import (
     name_of,
     operator_of,
 )
+from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
 from flowengine.ops.partial import PartialEvaluator
@@ -39,8 +39,8 @@ _REPEATING = ("Loop", "Scan", "SequenceMap")
 _MOST_FORKS = 8  # each may double the work of loading
 
 
-def read_bytes(data: bytes, path: Path | None) -> Graph:
-    subject = "the data" if path is None else repr(str(path))
+def parse(data: bytes, file: ModelFile | None) -> ModelProto:
+    subject = subject_of(file)
     problem = f"{subject} is not an ONNX or TFLite model, or is truncated ({len(data)} bytes)"
     try:
         model = onnx.load_model_from_string(data)
@@ -48,22 +48,22 @@ def read_bytes(data: bytes, path: Path | None) -> Graph:
         raise ModelError(problem) from None
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(problem)
-    return read_proto(model, path)
+    return model
 
 
-def read_proto(model: object, path: Path | None) -> Graph:
+def read_proto(model: object, file: ModelFile | None) -> Graph:
     if not isinstance(model, ModelProto):
         kinds = "a path, bytes, an onnx.ModelProto or a Graph"
         raise ModelError(f"a model must be {kinds}, got {type(model).__name__}")
     try:
-        return _Reader(model, path).read()
+        return _Reader(model, file).read()
     except RecursionError:
         raise UnsupportedError("the model's functions or subgraphs are nested too deeply") from None
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
-        self._model, self._path = model, path
+    def __init__(self, model: ModelProto, file: ModelFile | None) -> None:
+        self._model, self._file = model, file
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._graph = Graph()
         self._node_names: dict[str, None] = {}
@@ -82,7 +82,7 @@ class _Reader:
         check_structure(source, self._functions, _is_supported)
         for tensor in inner_tensors(source, self._functions):
             with suppress(UnsupportedError):  # which matters only if its branch can be taken
-                protos.array_of(tensor, self._path)
+                protos.array_of(tensor, self._file)
 
         self._define_constants(source, scope)
         for info in source.input:
@@ -103,10 +103,10 @@ class _Reader:
 
     def _define_constants(self, source: GraphProto, scope: Scope) -> None:
         for tensor in source.initializer:
-            data = protos.array_of(tensor, self._path)
+            data = protos.array_of(tensor, self._file)
             scope.names[tensor.name] = scope.graph.constant(data, name=tensor.name)
         for sparse in source.sparse_initializer:
-            data, name = protos.dense_array_of(sparse, self._path), sparse.values.name
+            data, name = protos.dense_array_of(sparse, self._file), sparse.values.name
             scope.names[name] = scope.graph.constant(data, name=name)
 
     def _convert_all(
@@ -218,7 +218,7 @@ class _Reader:
     def _attribute(self, holder: NodeProto, attribute: AttributeProto, scope: Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
             return functools.partial(self._subgraph, holder, attribute.g, scope)
-        return protos.attribute_value(attribute, self._path)
+        return protos.attribute_value(attribute, self._file)
 
     def _subgraph(
         self, holder: NodeProto, source: GraphProto, outer: Scope, node: Node, inputs: Sequence[Any]

@@ -1,0 +1,45 @@
+"""How much of this machine the process may use. A container's control group can allow it less."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """A part of a core is left out: threads beyond the quota would stall all the others."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    quotas = *_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    shares = [max(quota // period, 1) for quota, period in quotas]
+    return min([len(allowed) or os.cpu_count() or 1, *shares])
+
+
+def memory() -> int:
+    """In bytes."""
+    installed = math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
+    limits = *_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
+    return min([installed, *(limit for [limit] in limits)])
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each group round the process that sets the limit.
+
+    Version 1 of control groups has a tree for each controller. Version 2 has one, with no name.
+    """
+    for folder in _groups(controller):
+        with suppress(OSError):
+            words = [word for name in names for word in (folder / name).read_text().split()]
+            if all(word.isdecimal() for word in words):  # "max" and -1 mean that there is none
+                yield list(map(int, words))
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controller in controllers.split(","):
+                group = Path(name.lstrip("/"))
+                yield from (_GROUPS / controller / each for each in (group, *group.parents))

@@ -1,0 +1,116 @@
+"""A model as a function on batches of rows, for Ray Data's `map_batches` and its like."""
+
+import inspect
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from operator import length_hint
+from typing import Any
+
+import numpy as np
+
+from flowengine.engine import Engine, Model
+from flowengine.inputs import listed
+from flowengine.ops.errors import InputError
+from flowengine.ops.types import Array
+
+_ENGINE_OPTIONS = list(inspect.signature(Engine).parameters)
+_LOAD_OPTIONS = list(inspect.signature(Engine.load).parameters)[2:]
+
+
+class BatchPredictor:
+    """Replaces the columns that are the model's inputs by its outputs, and keeps the others.
+
+    It takes the options of `Engine` and of `Engine.load`. Each process opens its own engine, on
+    first use. `threads` defaults to OMP_NUM_THREADS, which Ray sets to a worker's share of cores.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        known = _ENGINE_OPTIONS + _LOAD_OPTIONS
+        if unknown := [name for name in options if name not in known]:
+            raise InputError(f"there is no option {listed(unknown)}: they are {listed(known)}")
+        self._path, self._options = path, options
+        self._opened: dict[int, tuple[Engine, Model]] = {}  # by process, which a fork changes
+        self._lock = threading.Lock()
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        model = self._model()
+        if missing := [name for name in model.inputs if name not in batch]:
+            raise InputError(f"the batch has no column {listed(missing)}: it has {listed(batch)}")
+        kept = {name: batch[name] for name in batch if name not in model.inputs}
+        if taken := [name for name in model.outputs if name in kept]:
+            raise InputError(f"column {listed(taken)} would be overwritten by an output: rename it")
+        return kept | _predict(model, {name: batch[name] for name in model.inputs})
+
+    def close(self) -> None:
+        """Closes this process's engine. Another call would open a new one."""
+        with self._lock:
+            if opened := self._opened.pop(os.getpid(), None):
+                opened[0].close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self._path, **self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        BatchPredictor.__init__(self, **state)
+
+    def __repr__(self) -> str:
+        return f"BatchPredictor({self._path!r})"
+
+    def _model(self) -> Model:
+        with self._lock:
+            if os.getpid() not in self._opened:
+                options = self._options | {"threads": self._threads()}
+                engine = Engine(**{n: x for n, x in options.items() if n in _ENGINE_OPTIONS})
+                loading = {n: x for n, x in options.items() if n in _LOAD_OPTIONS}
+                self._opened[os.getpid()] = engine, engine.load(self._path, **loading)
+            return self._opened[os.getpid()][1]
+
+    def _threads(self) -> Any:
+        given, share = self._options.get("threads"), os.environ.get("OMP_NUM_THREADS", "")
+        return int(share) or None if given is None and share.isdecimal() else given
+
+
+def _predict(model: Model, columns: dict[str, Any]) -> dict[str, Array]:
+    """In pieces, if the model takes a fixed number of rows, or the rows differ in shape."""
+    firsts = {tensor.shape[0] if tensor.shape else None for tensor in model.inputs.values()}
+    fixed = firsts.pop() if len(firsts) == 1 else None
+    is_ragged = any(getattr(column, "dtype", None) == np.object_ for column in columns.values())
+    step = fixed if isinstance(fixed, int) else int(is_ragged)
+    counts = {length_hint(column) for column in columns.values()}
+    if not step or (counts == {step} and not is_ragged):
+        return model.run(columns)
+    if len(counts) != 1:
+        raise InputError(f"the columns {listed(columns)} must have equally many rows")
+    count = counts.pop()
+    results = [outputs for _, outputs in model.stream(_pieces(columns, count, step))]
+    if not results:
+        shapes = {
+            n: [e if isinstance(e, int) else 0 for e in t.shape] for n, t in model.outputs.items()
+        }
+        return {n: np.empty([0, *shapes[n][1:]], t.dtype) for n, t in model.outputs.items()}
+    return {name: _joined(name, [r[name] for r in results], step)[:count] for name in model.outputs}
+
+
+def _pieces(columns: Mapping[str, Any], count: int, step: int) -> Iterator[dict[str, Any]]:
+    """The last piece is filled up with its last row."""
+    for start in range(0, count, step):
+        places = [min(place, count - 1) for place in range(start, start + step)]
+        yield {name: _rows(name, column, places) for name, column in columns.items()}
+
+
+def _rows(name: str, column: Any, places: Sequence[int]) -> Any:
+    rows = [column[place] for place in places]
+    if not isinstance(rows[0], np.ndarray | np.generic):
+        return rows  # Python's numbers take the input's dtype
+    if len({np.shape(row) for row in rows}) > 1:
+        raise InputError(f"the model takes {len(rows)} rows at once, so {name!r} needs one shape")
+    return np.stack(rows)
+
+
+def _joined(name: str, pieces: Sequence[Array], step: int) -> Array:
+    if any(piece.shape[:1] != (step,) for piece in pieces):
+        raise InputError(f"output {name!r} has no row for each row of the batch")
+    if len({piece.shape for piece in pieces}) == 1:
+        return np.concatenate(pieces)
+    return np.fromiter((row for piece in pieces for row in piece), object)

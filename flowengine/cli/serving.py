@@ -1,0 +1,81 @@
+"""The `serve` command."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import trio
+import typer
+
+from flowengine.async_engine import AsyncEngine, AsyncModel
+from flowengine.cli.options import Devices, Placement, Precision, Threads, device_names, say
+from flowengine.ops.errors import InputError, missing_extra
+
+_MIB = 1 << 20
+_NAME = r"\w[\w.+-]*"
+
+
+def serve(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="[NAME=]MODEL...", help="A model's name defaults to its file's."),
+    ],
+    address: Annotated[str, typer.Option("--host", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    devices: Devices = None,
+    threads: Threads = None,
+    placement: Placement = "auto",
+    precision: Precision = "exact",
+    max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="Of one request.")] = 64,
+    max_json: Annotated[int, typer.Option(min=1, metavar="MIB", help="Of one request.")] = 16,
+    max_answer: Annotated[int, typer.Option(min=1, metavar="MIB", help="To one request.")] = 256,
+    max_queue: Annotated[int, typer.Option(min=1, help="Requests that wait or run.")] = 256,
+    memory_limit: Annotated[
+        int | None, typer.Option(min=1, metavar="MIB", help="On each device.")
+    ] = None,
+    client_timeout: Annotated[
+        float, typer.Option(min=0.1, metavar="SECONDS", help="Drop a client that stalls so long.")
+    ] = 30.0,
+    drain: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="To finish requests, once stopped.")
+    ] = 25.0,
+) -> None:
+    """Serve models over HTTP, by the Open Inference Protocol (KServe v2)."""
+    try:
+        from flowengine.serving import server
+        from flowengine.serving.intake import Limits
+    except ModuleNotFoundError:
+        raise missing_extra("serving", "serve") from None
+
+    sources, names = _by_name(arguments), device_names(devices)
+    token = os.environ.get(server.TOKEN_VARIABLE)
+    if token is not None and not re.fullmatch(r"[!-~]+", token):
+        raise InputError(
+            f"{server.TOKEN_VARIABLE} must be printable ASCII with no spaces, or unset"
+        )
+    memory = memory_limit and memory_limit * _MIB
+    engine = AsyncEngine(names, threads=threads, memory_limit=memory)
+
+    async def load() -> dict[str, AsyncModel]:
+        one = partial(engine.load, placement=placement, precision=precision)
+        return {name: await one(source) for name, source in sources.items()}
+
+    limits = Limits(
+        max_body * _MIB, max_json * _MIB, max_answer * _MIB, max_queue, client_timeout, drain
+    )
+    trio.run(server.serve, engine, names, load, (address, port), limits, token, say)
+
+
+def _by_name(arguments: Sequence[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for argument in arguments:
+        is_named = re.match(f"{_NAME}=", argument) and not Path(argument).exists()
+        name, source = argument.split("=", 1) if is_named else (Path(argument).stem, argument)
+        if name in sources or not re.fullmatch(_NAME, name):
+            problem = "is taken" if name in sources else "does not suit a URL"
+            raise InputError(f"the name {name!r} {problem}: write NAME={source}")
+        sources[name] = source
+    return sources

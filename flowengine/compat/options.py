@@ -1,0 +1,59 @@
+"""ONNX Runtime's options. They have slots, so that setting one that is not here is an error."""
+
+import enum
+import warnings
+from dataclasses import dataclass, field
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    intra_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    use_deterministic_compute: bool = False
+    enable_profiling: bool = False
+    profile_file_prefix: str = "flowengine_profile_"
+
+    # These tune ONNX Runtime's own threads, allocator and log, none of which exists here.
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        warnings.warn(f"the session setting {key!r} has no effect in flowengine", stacklevel=2)
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+
+@dataclass(slots=True)
+class RunOptions:
+    """All of these are about ONNX Runtime's log."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """A session logs nothing at any level: its problems are exceptions and warnings."""

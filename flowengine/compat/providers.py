@@ -1,0 +1,61 @@
+"""Execution providers, as names for devices."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from flowengine.devices import discovery
+from flowengine.ops.errors import InputError
+
+CPU, OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
+Options: TypeAlias = Mapping[str, Any]
+Providers: TypeAlias = Sequence[str | tuple[str, Options]] | None
+
+# The allocator's strategy is in many programs, and changes no result.
+_KNOWN_OPTIONS = {CPU: {"arena_extend_strategy"}, OPENCL: {"arena_extend_strategy", "device_id"}}
+
+
+def get_all_providers() -> list[str]:
+    return [OPENCL, CPU]
+
+
+def get_available_providers() -> list[str]:
+    """OpenCL is listed if it has a GPU. Other OpenCL devices can still be asked for."""
+    return list(_defaults())
+
+
+def get_device() -> str:
+    return "GPU" if OPENCL in _defaults() else "CPU"
+
+
+def choose(providers: Providers, options: Sequence[Options] | None) -> dict[str, Options]:
+    """As in ONNX Runtime, one that is not available draws a warning, and the CPU is always in."""
+    if not providers:
+        return _defaults()
+    if isinstance(providers, str) or len(options or providers) != len(providers):
+        raise InputError("providers must be a list, and provider_options a list as long")
+    chosen: dict[str, Options] = {}
+    for entry, listed in zip(providers, options or [{}] * len(providers), strict=True):
+        name, own = (entry, listed) if isinstance(entry, str) else entry
+        if name not in _KNOWN_OPTIONS:
+            others = get_all_providers()
+            warnings.warn(f"flowengine has no provider {name!r}, only {others}", stacklevel=4)
+            continue
+        for key in sorted(own.keys() - _KNOWN_OPTIONS[name]):
+            warnings.warn(f"{name}'s option {key!r} has no effect in flowengine", stacklevel=4)
+        given = _defaults().get(name, {}) if name == OPENCL else {}
+        chosen.setdefault(name, {**given, **own})
+    chosen.setdefault(CPU, {})
+    return chosen
+
+
+def devices_of(chosen: Mapping[str, Options]) -> list[str]:
+    return [
+        "cpu" if name == CPU else f"opencl:{options.get('device_id', 0)}"
+        for name, options in chosen.items()
+    ]
+
+
+def _defaults() -> dict[str, Options]:
+    gpus = [name.partition(":")[2] or "0" for name in discovery.default_names()[1:]]
+    return {OPENCL: {"device_id": gpus[0]}, CPU: {}} if gpus else {CPU: {}}

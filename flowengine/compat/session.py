@@ -1,0 +1,151 @@
+"""`InferenceSession`: an engine with one model."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from flowengine.compat.options import GraphOptimizationLevel, RunOptions, SessionOptions
+from flowengine.compat.providers import Options, Providers, choose, devices_of
+from flowengine.engine import Engine
+from flowengine.importers.onnx.protos import code_of
+from flowengine.importers.onnx.reader import parse
+from flowengine.importers.sources import ModelFile
+from flowengine.inputs import listed
+from flowengine.ops.errors import InputError
+from flowengine.ops.types import Array, TensorType
+from flowengine.schedulers.trace import Trace
+
+Shape = list[int | str | None]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """Any number of threads may call `run`. Its engine closes when it is collected."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: Sequence[Options] | None = None,
+    ) -> None:
+        if not isinstance(sess_options, SessionOptions | None):
+            raise InputError(f"sess_options must be flowengine's own, got {type(sess_options)}")
+        self._source, self._options = path_or_bytes, sess_options or SessionOptions()
+        self._metadata, self._declared = _read_header(path_or_bytes)
+        self._trace: Trace | None = None
+        self._open(providers, provider_options)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Array]:
+        """The named outputs in that order, or with None all of them."""
+        known = self._model.outputs
+        if unknown := [name for name in output_names or () if name not in known]:
+            raise InputError(f"the model has no output {listed(unknown)}: it gives {listed(known)}")
+        outputs = self._model.run(input_feed)
+        return [outputs[name] for name in output_names or known]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [self._describe(*entry) for entry in self._model.inputs.items()]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [self._describe(*entry) for entry in self._model.outputs.items()]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, Any]]:
+        return {name: dict(options) for name, options in self._providers.items()}
+
+    def set_providers(
+        self, providers: Providers = None, provider_options: Sequence[Options] | None = None
+    ) -> None:
+        """Loads the model again, on those providers."""
+        self._open(providers, provider_options)
+
+    def end_profiling(self) -> str:
+        """Saves the trace, and returns the file's name. That is empty if there was no profiling."""
+        self._profiling.close()
+        trace, self._trace = self._trace, None
+        if trace is None:
+            return ""
+        name = f"{self._options.profile_file_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
+        trace.save(name)
+        return name
+
+    def _open(self, providers: Providers, provider_options: Sequence[Options] | None) -> None:
+        options, chosen = self._options, choose(providers, provider_options)
+        engine = Engine(devices_of(chosen), threads=options.intra_op_num_threads or None)
+        self._model = engine.load(
+            self._source,
+            placement="ordered" if options.use_deterministic_compute else "auto",
+            optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+        )
+        self._providers, self._profiling, self._trace = chosen, ExitStack(), None
+        if options.enable_profiling:
+            self._trace = self._profiling.enter_context(engine.trace(per_workload=True))
+
+    def _describe(self, name: str, tensor: TensorType) -> NodeArg:
+        """An open axis has the name that the file gives it, or None."""
+        names = self._declared[name] + [None] * tensor.rank
+        shape = [e if isinstance(e, int) else n for e, n in zip(tensor.shape, names, strict=False)]
+        kind = onnx.TensorProto.DataType.Name(code_of(tensor.dtype)).lower()
+        return NodeArg(name, f"tensor({kind})", shape)
+
+
+def _read_header(source: str | bytes | os.PathLike[str]) -> tuple[ModelMetadata, dict[str, Shape]]:
+    """What a graph does not keep: the model's notes, and the shapes as they are declared."""
+    if not isinstance(source, str | bytes | os.PathLike):
+        raise InputError(f"a session takes a path or bytes, got {type(source).__name__}")
+    if isinstance(source, bytes):
+        model = parse(source, None)
+    else:
+        model = parse((file := ModelFile.find(source)).read(), file)
+    metadata = ModelMetadata(
+        model.producer_name,
+        model.graph.name,
+        model.graph.doc_string,
+        model.domain,
+        model.doc_string,
+        model.model_version if model.HasField("model_version") else 2**63 - 1,  # as ONNX Runtime's
+        {entry.key: entry.value for entry in model.metadata_props},
+    )
+    return metadata, {
+        info.name: [
+            dim.dim_value if dim.dim_value > 0 else dim.dim_param or None
+            for dim in info.type.tensor_type.shape.dim
+        ]
+        for info in (*model.graph.output, *model.graph.input)
+    }

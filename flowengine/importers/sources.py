@@ -1,0 +1,77 @@
+"""Finds a model's files: on this machine, or on the Hugging Face Hub."""
+
+import functools
+import os
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from flowengine.ops.errors import InputError, ModelError, missing_extra
+from flowengine.ops.types import require
+
+_HUB = "hf://"
+_HUB_FILE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<path>.+)")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    fetch: Callable[[str], object] | None = None  # brings a file that belongs beside this one
+
+    @staticmethod
+    def find(source: str | os.PathLike[str]) -> "ModelFile":
+        """Downloads `hf://owner/repo[@revision]/path` into the hub's cache, unless it is there."""
+        if not (isinstance(source, str) and source.startswith(_HUB)):
+            return ModelFile(Path(source))
+        named = _HUB_FILE.fullmatch(source)
+        if not named or {"", os.curdir, os.pardir} & set(named["path"].split("/")):
+            raise InputError(f"a hub model is named hf://owner/repo/path, got {source!r}")
+        path = _download(named["repo"], named["revision"], named["path"])
+        # The cache names a folder after each commit. A branch might move between two downloads.
+        commit = path.parents[named["path"].count("/")].name
+
+        @functools.cache
+        def fetch(name: str) -> None:
+            _download(named["repo"], commit, posixpath.join(posixpath.dirname(named["path"]), name))
+
+        return ModelFile(path, fetch)
+
+    def read(self) -> bytes:
+        try:
+            return self.path.read_bytes()
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise ModelError(f"cannot read model {str(self.path)!r}: {cause}") from None
+
+    def data_file(self, location: str) -> Path:
+        """Its name must stay in the model's folder. So must a link, unless the model is a link too.
+
+        A hub's cache links both the model and its data to files in one other folder.
+        """
+        outside = f"its data file {location!r} is outside the model's folder"
+        named = Path(os.path.normpath(location))
+        require(not named.anchor and os.pardir not in named.parts, outside)
+        if self.fetch:
+            self.fetch(named.as_posix())
+        folder, real_folder = self.path.parent.resolve(), self.path.resolve().parent
+        path = Path(os.path.realpath(folder / location))
+        require(any(map(path.is_relative_to, (folder, real_folder))), outside)
+        require(path.is_file(), f"its data file {location!r} is missing from {str(folder)!r}")
+        return path
+
+
+def subject_of(file: ModelFile | None) -> str:
+    return "the data" if file is None else repr(str(file.path))
+
+
+def _download(repo: str, revision: str | None, path: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise missing_extra("a model from the hub", "hub") from None
+    try:
+        return Path(hf_hub_download(repo, path, revision=revision))
+    except Exception as error:  # the kinds differ with the HTTP library that its release uses
+        raise ModelError(f"cannot get {path!r} from {_HUB}{repo}: {error}") from error

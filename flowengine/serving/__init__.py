@@ -1,0 +1,1 @@
+"""`flowengine serve`: the Open Inference Protocol over HTTP. It needs the `serve` extra."""

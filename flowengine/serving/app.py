@@ -1,0 +1,187 @@
+"""The routes."""
+
+import importlib.metadata
+import json
+import secrets
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import outcome
+import prometheus_client
+import trio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from flowengine.async_engine import AsyncModel
+from flowengine.devices.errors import OutOfMemoryError
+from flowengine.devices.handle import DeviceHandle
+from flowengine.ops.errors import FlowError, InputError, UnsupportedError
+from flowengine.serving.intake import Intake, Limits
+from flowengine.serving.metrics import Metrics
+from flowengine.serving.protocol import JSON_LENGTH, Signature
+
+T = TypeVar("T")
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_GONE = 499  # the client has, as nginx counts it. Only the metrics see this status.
+_STATUSES: dict[type[Exception], int] = {
+    InputError: HTTPStatus.BAD_REQUEST,
+    UnsupportedError: HTTPStatus.BAD_REQUEST,
+    OutOfMemoryError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    ClientDisconnect: _GONE,
+    TimeoutError: HTTPStatus.GATEWAY_TIMEOUT,
+    FlowError: HTTPStatus.INTERNAL_SERVER_ERROR,
+}
+_QUICK_JSON = 16384  # bytes that take less time to convert than a hand-off to a thread
+
+
+def make_app(
+    models: Mapping[str, AsyncModel],
+    devices: Sequence[DeviceHandle],
+    limits: Limits,
+    token: str | None,
+) -> Starlette:
+    service = _Service(models, devices, limits)
+    guarded = partial(_guarded, token)
+    routes = [
+        Route("/v2/health/live", _constant({"live": True})),
+        Route("/v2/health/ready", _constant({"ready": True})),
+        Route("/v2", guarded(_constant(_server_metadata()))),
+        Route("/metrics", guarded(service.report)),
+    ]
+    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        routes += [
+            Route(model, guarded(service.describe)),
+            Route(f"{model}/ready", guarded(service.confirm)),
+            Route(f"{model}/infer", guarded(service.infer), methods=["POST"]),
+        ]
+    kinds = [HTTPException, Exception, *_STATUSES]
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _explain))
+
+
+class _Service:
+    def __init__(
+        self, models: Mapping[str, AsyncModel], devices: Sequence[DeviceHandle], limits: Limits
+    ) -> None:
+        self._models, self._limits = models, limits
+        self._signatures = {
+            n: Signature(n, each.inputs, each.outputs) for n, each in models.items()
+        }
+        self._intake = Intake(limits)
+        self._metrics = Metrics(self._intake, devices)
+
+    async def describe(self, request: Request) -> Response:
+        return JSONResponse(self._find(request).metadata())
+
+    async def confirm(self, request: Request) -> Response:
+        return JSONResponse({"name": self._find(request).name, "ready": True})
+
+    async def report(self, request: Request) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def infer(self, request: Request) -> Response:
+        signature, start, status = self._find(request), trio.current_time(), _GONE
+        try:
+            async with self._intake.admit(request) as (body, json_length):
+                answer = partial(self._answer, signature, body, json_length)
+                response = await _while_connected(request, answer)
+            status = response.status_code
+            return response
+        except Exception as error:
+            status = _status_of(error)
+            raise
+        finally:
+            self._metrics.record(signature.name, status, trio.current_time() - start)
+
+    async def _answer(self, signature: Signature, body: bytes, json_length: int) -> Response:
+        asked = await _convert(json_length, signature.decode, body, json_length)
+        model = self._models[signature.name]
+        outputs = await model.run(asked.inputs, priority=asked.priority, timeout=asked.timeout)
+        as_json, as_binary = asked.answer_bytes(outputs)
+        if as_json + as_binary > self._limits.answer:
+            problem = f"the answer may take {as_json + as_binary} bytes, over {self._limits.answer}"
+            advice = ": ask for binary outputs" * bool(as_json)
+            raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem + advice)
+        head, *tails = await _convert(as_json, signature.encode, asked, outputs)
+        if not tails:
+            return Response(head, media_type="application/json")
+        headers = {JSON_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}
+        return Response(b"".join([head, *tails]), headers=headers)
+
+    def _find(self, request: Request) -> Signature:
+        name, version = request.path_params["name"], request.path_params.get("version", "1")
+        if name not in self._signatures:
+            problem = f"there is no model {name!r}: the models are {list(self._signatures)}"
+            raise HTTPException(HTTPStatus.NOT_FOUND, problem)
+        if version != "1":
+            raise HTTPException(HTTPStatus.NOT_FOUND, f"{name!r} has only version 1")
+        return self._signatures[name]
+
+
+async def _convert(json_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
+    if json_bytes <= _QUICK_JSON:
+        return function(*arguments)
+    return await trio.to_thread.run_sync(function, *arguments)
+
+
+async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
+    """Cancels the work if the client goes away. Once the body is read, that is the only news."""
+
+    async def watch() -> None:
+        await request.receive()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(watch)
+        result = await outcome.acapture(work)  # so that no exception group forms round an error
+        is_gone = nursery.cancel_scope.cancel_called
+        nursery.cancel_scope.cancel()
+    if is_gone:
+        raise ClientDisconnect
+    return result.unwrap()
+
+
+def _guarded(token: str | None, endpoint: Endpoint) -> Endpoint:
+    async def check(request: Request) -> Response:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        is_right = secrets.compare_digest(given.encode("latin-1"), (token or "").encode())
+        if token and not (is_right and scheme.lower() == "bearer"):
+            problem = "send the server's token as 'Authorization: Bearer TOKEN'"
+            raise HTTPException(HTTPStatus.UNAUTHORIZED, problem, {"WWW-Authenticate": "Bearer"})
+        return await endpoint(request)
+
+    return check
+
+
+def _constant(content: Mapping[str, object]) -> Endpoint:
+    async def answer(request: Request) -> Response:
+        return JSONResponse(content)
+
+    return answer
+
+
+def _server_metadata() -> dict[str, object]:
+    version = importlib.metadata.version("flowengine")
+    return {"name": "flowengine", "version": version, "extensions": ["binary_tensor_data"]}
+
+
+def _status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    known = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    return next(known, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    message, headers = "an internal error: see the server's log", None
+    if isinstance(error, HTTPException):
+        message, headers = error.detail, error.headers
+    elif isinstance(error, tuple(_STATUSES)):
+        message = str(error)
+    return Response(json.dumps({"error": message}), _status_of(error), headers, "application/json")

@@ -1,0 +1,121 @@
+"""Gives each connection to hypercorn's trio worker, and keeps its troubles to itself.
+
+`hypercorn.trio.serve` would do, except that an exception in one connection ends the whole server,
+which a malformed HTTP/2 upgrade is enough to cause. It also waits for ever on a client that stops
+reading, and on an app that answers without reading the body. And it keeps the socket of a client
+that has gone until the keep-alive time is over.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from flowengine.serving.intake import Limits
+
+_log = logging.getLogger("flowengine.serve")
+_LINGER = 2.0  # seconds
+_KEEP_ALIVE = 75.0  # seconds: longer than load balancers keep their idle connections
+_PIECE = 1 << 16  # bytes that a client must take within the server's patience
+
+
+async def serve_connections(
+    app: ASGIApp,
+    listeners: Sequence[trio.SocketListener],
+    limits: Limits,
+    stopped: Callable[[], Awaitable[object]],
+) -> None:
+    """Once `stopped` returns, it takes no more connections, and finishes the requests it has."""
+    config, context = Config(), WorkerContext(None)
+    config.errorlog, config.keep_alive_timeout = _log, _KEEP_ALIVE
+    wrapped = ASGIWrapper(cast(Any, partial(_discarding_unread, app)))
+
+    async def handle(socket: trio.SocketStream) -> None:
+        stream = _Socket(socket, limits.patience, connections.cancel_scope)
+        try:
+            with stream.while_open:
+                await TCPServer(
+                    wrapped, config, context, ConnectionState({}), cast(Any, stream)
+                ).run()
+        except Exception as error:
+            _log.warning("dropped a connection: %r", error)
+
+    async with trio.open_nursery() as connections:
+        async with trio.open_nursery() as accepting:
+            accept = partial(trio.serve_listeners, handler_nursery=connections)
+            accepting.start_soon(accept, handle, list(listeners))
+            await stopped()
+            accepting.cancel_scope.cancel()
+        await context.terminated.set()
+        connections.cancel_scope.relative_deadline = limits.drain
+
+
+class _Socket:
+    """Its end cancels `while_open`. Its sends give up, though hypercorn shields them."""
+
+    def __init__(self, stream: trio.SocketStream, patience: float, life: trio.CancelScope) -> None:
+        self._stream, self._patience, self._life = stream, patience, life
+        self.while_open = trio.CancelScope()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    async def receive_some(self, most: int) -> bytes:
+        data = b""
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            data = await self._stream.receive_some(most)
+        if not data:
+            self.while_open.cancel()
+        return data
+
+    async def send_all(self, data: bytes) -> None:
+        for start in range(0, len(data), _PIECE):
+            deadline = min(trio.current_time() + self._patience, self._life.deadline)
+            with trio.move_on_at(deadline) as wait:
+                await self._stream.send_all(data[start : start + _PIECE])
+            if wait.cancelled_caught:
+                await self._stream.aclose()
+                raise trio.BrokenResourceError
+
+
+async def _discarding_unread(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """An early refusal is sent at once, but the connection lingers while the rest is discarded.
+
+    Most clients write their whole body before they read, and would see only a broken pipe.
+    """
+    if scope["type"] != "http":
+        return await send({"type": "websocket.close"})
+    is_read = False
+
+    async def take() -> Message:
+        nonlocal is_read
+        message = await receive()
+        is_read = not message.get("more_body")
+        return message
+
+    async def discard(then: Callable[[], object]) -> None:
+        while not is_read:
+            await take()
+        then()
+
+    async def give(message: Message) -> None:
+        if is_read or message["type"] != "http.response.body":
+            return await send(message)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(discard, (ended := trio.Event()).set)
+            await send({**message, "more_body": True})
+            with trio.move_on_after(_LINGER):
+                await ended.wait()
+            await send({"type": "http.response.body"})
+            nursery.cancel_scope.cancel()
+
+    await app(scope, take, give)

@@ -1,0 +1,46 @@
+"""The server's life: bind, load, serve, drain."""
+
+import ipaddress
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+import trio
+
+from flowengine.async_engine import AsyncEngine, AsyncModel
+from flowengine.ops.errors import InputError
+from flowengine.serving.app import make_app
+from flowengine.serving.connections import serve_connections
+from flowengine.serving.intake import Limits
+
+TOKEN_VARIABLE = "FLOWENGINE_SERVE_TOKEN"
+
+
+async def serve(
+    engine: AsyncEngine,
+    devices: Sequence[str],
+    load: Callable[[], Awaitable[Mapping[str, AsyncModel]]],
+    address: tuple[str, int],
+    limits: Limits,
+    token: str | None,
+    say: Callable[[str], None],
+) -> None:
+    """It listens only once every model is loaded, so whoever can connect finds it ready."""
+    async with engine:
+        models = await load()
+        app = make_app(models, [engine.device(name) for name in devices], limits, token)
+        listeners = await _listen(*address)
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            for listener in listeners:
+                host, port = listener.socket.getsockname()[:2]
+                if not token and not ipaddress.ip_address(host).is_loopback:
+                    say(f"Anyone who can reach {host} may run the models: set {TOKEN_VARIABLE}.")
+                place = f"[{host}]" if ":" in host else host
+                say(f"Serving {', '.join(models)} on http://{place}:{port}")
+            await serve_connections(app, listeners, limits, signals.__anext__)
+
+
+async def _listen(host: str, port: int) -> list[trio.SocketListener]:
+    try:
+        return await trio.open_tcp_listeners(port, host=host)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error}") from None
