@@ -41,7 +41,7 @@ def test_image_classifier(engine, downloads, fetch):
     image = models.image()["pixel_values"]
     for batch in (image, np.concatenate([image, -image, image / 2])):
         assert_matches(model.run(batch), peer(path, {"pixel_values": batch}), 1e-4)
-    assert ops_of(model, models.image()).count("transpose") == 1
+    assert ops_of(model, models.image()).count("transpose") == 0
 
 
 def test_minilm_at_any_shape_without_compiling(engine, downloads, monkeypatch):

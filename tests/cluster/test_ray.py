@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -33,7 +35,7 @@ def job(tmp_path):
     """The model's path, the table, and the rows of a local run."""
     source, feed = chain(layers=8, width=256, rows=ROWS)
     onnx.save(source, path := str(tmp_path / "m.onnx"))
-    table = {"id": np.arange(ROWS), "note": np.array([f"é{n}" for n in range(ROWS)]), **feed}
+    table = {"id": np.arange(ROWS), "note": np.array([f"é{n}" for n in range(ROWS)], "O"), **feed}
     local = fe.BatchPredictor(path)(table)
     np.testing.assert_allclose(local[OUTPUT], peer(source, feed)[OUTPUT], atol=1e-5)
     rows = [{name: column[n] for name, column in table.items()} for n in range(ROWS)]
@@ -55,13 +57,11 @@ def actors():
 
 def test_two_actors_return_the_rows_of_a_local_run_though_one_is_killed(job):
     path, table, local = job
-    gate = f"{path}.open"
+    gate = Path(f"{path}.open")
 
     def hold_back(batch):
         """The second half of the table waits, so that the kill is sure to come midway."""
-        import time
-
-        while batch["id"][0] >= ROWS // 2 and not os.path.exists(gate):  # noqa: PTH110
+        while batch["id"][0] >= ROWS // 2 and not gate.exists():
             time.sleep(0.05)
         return batch
 
@@ -73,7 +73,7 @@ def test_two_actors_return_the_rows_of_a_local_run_though_one_is_killed(job):
         if len(rows) == 1:
             first = actors()
             os.kill(min(first), signal.SIGKILL)
-            open(gate, "w").close()  # noqa: PTH123
+            gate.touch()
     assert len(first) == 2
     assert_same_rows(rows, local)
 
