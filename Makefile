@@ -1,7 +1,9 @@
 PYTHON ?= python3
+PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-cluster lint bench gemm conformance gpu
+.PHONY: demo test test-simulator test-cluster test-install fuzz soak lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -14,10 +16,22 @@ else
 endif
 
 test: .venv/has-test .venv/has-pocl
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-simulator: .venv/has-test .venv/has-pocl
+	$(PYTEST) tests/simulator/test_oclgrind.py $(ARGS)
 
 test-cluster: .venv/has-test .venv/has-cluster
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster/test_ray.py $(ARGS)
+
+test-install: .venv/has-test
+	$(BIN)/python -m tests.installation $(PYTHONS)
+
+fuzz: .venv/has-test
+	$(BIN)/python -m tests.fuzz onnx tflite $(ARGS)
+
+soak: .venv/has-test .venv/has-pocl
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

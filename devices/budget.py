@@ -8,8 +8,8 @@ Claims are served by rank. One that has only running requests in its way holds b
 it. One that is *stuck* behind weights and handles does not, since the requests behind it may be
 what leads to a release. If it stays stuck it fails, since the caller may be who holds them.
 
-With no limit nobody waits. But the system would promise any amount, and then kill the process. So a
-large claim is refused if requests would then hold more than half of the host's memory.
+With no limit the system would promise any amount, and then kill the process. So a request's first
+claim, if it is large, waits until it fits under a ceiling, and one that never could is refused.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ from flowengine.devices.signals import TaskSignal, ThreadSignal
 from flowengine.devices.turn import Rank
 
 PATIENCE = 5.0  # seconds for which a stuck request waits
+_CEILING = 0.5  # of the host's memory, for all requests
 _LARGE = 1 << 24  # bytes
 _ALLOCATING: Rank = (-math.inf, -1)
 
@@ -83,7 +84,8 @@ class Budget:
     def __init__(self, memories: Iterable[Memory], limit: int | None) -> None:
         self.limit = limit
         self._ledgers = {memory: Ledger(limit or math.inf) for memory in memories}
-        self._ceiling = host.memory() // 2
+        self._ceiling = int(host.memory() * _CEILING)
+        self._hosts = [memory for memory in self._ledgers if not memory.isolation]
         self._waiting: Line[_Claim] = Line()
         self._growing: Account | None = None
         self._returned: deque[tuple[Memory, int, bool]] = deque()
@@ -106,7 +108,7 @@ class Budget:
 
         Says whether it had to wait.
         """
-        if not self.limit:
+        if not self._may_wait(account, needs):
             return self._provide_at_once(account, needs)
         signal, was_stuck = ThreadSignal(), False
         with self._claiming(account, needs, signal.set) as claim:
@@ -120,7 +122,7 @@ class Budget:
         self, account: Account, needs: Sequence[Need], cancellation: Cancellation
     ) -> bool:
         """The same for a task, whose own cancellation ends the wait too."""
-        if not self.limit:
+        if not self._may_wait(account, needs):
             return self._provide_at_once(account, needs)
         signal, was_stuck = TaskSignal(), False
         with self._claiming(account, needs, signal.set) as claim:
@@ -142,7 +144,7 @@ class Budget:
                 part.clear()
             if self._growing is account:
                 self._growing = None
-            if self.limit:
+            if self.limit or self._waiting:
                 self._take_returns()
                 self._admit()
         self._catch_up()
@@ -154,7 +156,7 @@ class Budget:
         account = Account(subject, is_patient=False)
         needs = [Need(key, memory, nbytes, False) for key, nbytes in enumerate(sizes)]
         try:
-            if _in_event_loop():  # waiting here would stop the requests that it waits for
+            if self.limit and _in_event_loop():  # waiting would stop the requests it waits for
                 with self._claiming(account, needs, lambda: None) as claim:
                     if not claim.granted:
                         raise self._shortage(claim, memory, self._ledgers[memory].running)
@@ -232,24 +234,28 @@ class Budget:
     def _provide_at_once(self, account: Account, needs: Sequence[Need]) -> bool:
         with self._lock:
             self._take_returns()
-            if account.is_patient and sum([need.nbytes for need in needs]) > _LARGE:
-                self._grant_under_ceiling(account, needs)
-            else:
-                self._grant(account, needs)
+            self._grant(account, needs)
         _allocate_the_rest(account, needs)
         return False
 
-    def _grant_under_ceiling(self, account: Account, needs: Sequence[Need]) -> None:
-        ledgers = [ledger for memory, ledger in self._ledgers.items() if not memory.isolation]
-        needed = sum(need.nbytes for need in needs if not need.memory.isolation)
-        if needed + (running := sum(ledger.running for ledger in ledgers)) > self._ceiling:
+    def _may_wait(self, account: Account, needs: Sequence[Need]) -> bool:
+        if self.limit or not account.is_patient or sum([n.nbytes for n in needs]) <= _LARGE:
+            return bool(self.limit)
+        held = sum(map(account.holding, self._hosts))
+        if (needed := held + self._on_host(_totals(needs))) > self._ceiling:
             raise OutOfMemoryError(
-                f"{account.subject} needs {needed} bytes, and running requests hold {running}. The "
-                f"limit is half of the host's memory, {self._ceiling}, unless you set memory_limit."
+                f"{account.subject} needs {needed} bytes. The limit is half of the host's memory, "
+                f"{self._ceiling}, unless you set memory_limit."
             )
-        self._grant(account, needs)
-        for ledger in ledgers:
-            ledger.trim(max(self._ceiling - running - needed, 0))
+        return not held
+
+    def _on_host(self, totals: Counter[Memory]) -> int:
+        return sum(totals[memory] for memory in self._hosts)
+
+    def _headroom(self) -> float:
+        """What is left under the ceiling."""
+        running = sum(self._ledgers[memory].running for memory in self._hosts)
+        return math.inf if self.limit else max(self._ceiling - running, 0)
 
     def _admit(self) -> None:
         # A request's second claim goes before all others, since they may be waiting for it to end.
@@ -268,11 +274,13 @@ class Budget:
         account, ledgers = claim.account, self._ledgers
         if self._awaits_turn(claim) or any(n > ledgers[m].room for m, n in claim.totals.items()):
             return False
+        if self._on_host(claim.totals) > self._headroom():
+            return False
         if self.limit and account.claims_again:
             self._growing = account.request
         self._grant(account, claim.needs)
         for memory in claim.totals:
-            ledgers[memory].trim(ledgers[memory].room)
+            ledgers[memory].trim(min(ledgers[memory].room, self._headroom()))
         claim.granted = True
         return True
 

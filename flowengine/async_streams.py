@@ -1,8 +1,8 @@
 """Async streams, under trio or asyncio: a task reads the items, and starts a task for each."""
 
-import math
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
@@ -57,7 +57,9 @@ class AsyncFlow(Generic[T]):
         self._room, self._drops = anyio.Semaphore(max_in_flight), drops
         self._newest: _Entry[T] | None = None  # read, and waiting for room
         self.dropped = 0
-        self.sender, self.receiver = anyio.create_memory_object_stream[_Entry[T]](math.inf)
+        # The stream only wakes the reader: asyncio's cancellation can lose what it is handing over.
+        self.sender, self.receiver = anyio.create_memory_object_stream[None](1)
+        self._ready: deque[_Entry[T]] = deque()
         self._next: _Entry[T] | None = None  # kept, so that a cancelled wait loses nothing
         self._lent = False  # whether the consumer holds an item's room
         self._ending: Exception | None = None
@@ -70,7 +72,11 @@ class AsyncFlow(Generic[T]):
             self._lent = False
             self._room.release()
         try:
-            self._next = self._next or await self.receiver.receive()
+            with suppress(anyio.WouldBlock, anyio.EndOfStream):
+                self.receiver.receive_nowait()
+            while not (self._next or self._ready):
+                await self.receiver.receive()
+            self._next = self._next or self._ready.popleft()
         except anyio.ClosedResourceError:
             raise ClosedError("a stream can be read only inside its `async with` block") from None
         except anyio.EndOfStream:
@@ -95,7 +101,7 @@ class AsyncFlow(Generic[T]):
             def start(entry: _Entry[T]) -> None:
                 workers.start_soon(self._work, entry)
                 if self._ordered:
-                    self.sender.send_nowait(entry)
+                    self._send(entry)
 
             async def offer(item: T) -> None:
                 """A stream that waits has taken the item's room before reading it."""
@@ -126,6 +132,11 @@ class AsyncFlow(Generic[T]):
                 self._ending = error
         self.sender.close()
 
+    def _send(self, entry: _Entry[T]) -> None:
+        self._ready.append(entry)
+        with suppress(anyio.WouldBlock):
+            self.sender.send_nowait(None)
+
     async def _work(self, entry: _Entry[T]) -> None:
         try:
             entry.result = await self._function(entry.item)
@@ -138,4 +149,4 @@ class AsyncFlow(Generic[T]):
         finally:
             entry.done.set()
             if not self._ordered:
-                self.sender.send_nowait(entry)
+                self._send(entry)

@@ -40,7 +40,12 @@ class BatchPredictor:
         kept = {name: batch[name] for name in batch if name not in model.inputs}
         if taken := [name for name in model.outputs if name in kept]:
             raise InputError(f"column {listed(taken)} would be overwritten by an output: rename it")
-        return kept | _predict(model, {name: batch[name] for name in model.inputs})
+        outputs = _predict(model, {name: _column(batch[name]) for name in model.inputs})
+        for name, column in kept.items():
+            for output, array in outputs.items():
+                if array.shape[:1] != (length_hint(column),):
+                    raise InputError(f"output {output!r} has no row for each row of {name!r}")
+        return kept | outputs
 
     def close(self) -> None:
         """Closes this process's engine. Another call would open a new one."""
@@ -69,6 +74,13 @@ class BatchPredictor:
     def _threads(self) -> Any:
         given, share = self._options.get("threads"), os.environ.get("OMP_NUM_THREADS", "")
         return int(share) or None if given is None and share.isdecimal() else given
+
+
+def _column(given: Any) -> Any:
+    """Lists stay lists, so that their numbers take the input's dtype."""
+    if not isinstance(given, list | tuple):
+        return np.asarray(given)
+    return np.fromiter(given, object) if len(set(map(np.shape, given))) > 1 else given
 
 
 def _predict(model: Model, columns: dict[str, Any]) -> dict[str, Array]:

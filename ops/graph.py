@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, InputError, ModelError
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp, Op
@@ -177,14 +178,14 @@ class BaseGraph(ABC, Generic[V]):
     ) -> V:
         """Declares an input. Each axis is an integer, or the name of a size that varies."""
         require(name not in self.inputs, f"there are two inputs named {name!r}")
-        value = self._new_value(name, TensorType.of(shape, dtype, quant))
+        value = self._new_value(name, _limited(TensorType.of(shape, dtype, quant)))
         self.inputs[name] = self.tensors[name] = value
         return value
 
     def constant(self, data: ArrayLike, *, quant: Quant | None = None, name: str = "constant") -> V:
         """A constant that shares the array's memory."""
         array = np.asarray(data)
-        value = self._new_value(name, TensorType.of(array.shape, array.dtype, quant))
+        value = self._new_value(name, _limited(TensorType.of(array.shape, array.dtype, quant)))
         value.data = array.astype(value.dtype, copy=False)
         return value
 
@@ -201,7 +202,7 @@ class BaseGraph(ABC, Generic[V]):
         pin: str | None = None,
     ) -> Workload:
         """Appends a workload, after checking its types. A name in use gets a suffix."""
-        types = _infer(op, [value.type for value in inputs])
+        types = list(map(_limited, _infer(op, [value.type for value in inputs])))
         workload = Workload(name, op, tuple(inputs), (), tuple(sources), pin, within=self.within)
         return self._append(workload, types)
 
@@ -256,6 +257,18 @@ def _infer(op: Op, inputs: Sequence[TensorType]) -> list[TensorType]:
     for tensor in outputs:
         if any(isinstance(dim, int) and dim < 0 for dim in tensor.dims):
             raise ModelError(f"the result would have a negative extent: {tensor}")
-        if math.prod(dim for dim in tensor.dims if isinstance(dim, int) and dim) >= 2**59:
+        if _fixed_elements(tensor) >= 2**59:
             raise ModelError(f"the result would be too large to address: {tensor}")
     return outputs
+
+
+def _limited(tensor: TensorType) -> TensorType:
+    limits.require_within(tensor.rank, limits.RANK, "a tensor's rank")
+    nbytes = _fixed_elements(tensor) * tensor.dtype.itemsize
+    limits.require_within(nbytes, limits.TENSOR_BYTES, "a tensor's size in bytes")
+    return tensor
+
+
+def _fixed_elements(tensor: TensorType) -> int:
+    """An empty axis does not excuse the others, since strides are still made of them."""
+    return math.prod(dim for dim in tensor.dims if isinstance(dim, int) and dim)

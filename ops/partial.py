@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.ops import sizes
+from flowengine.ops import limits, sizes
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.errors import InputError, ModelError
 from flowengine.ops.graph import Value, Workload
@@ -26,8 +26,6 @@ from flowengine.ops.types import FLOAT32, INT32, INT64, Array
 
 # Shape arithmetic works on a few numbers. Anything larger is data, and is left to the devices.
 _MAX_SYMBOLIC_ELEMENTS = 64
-# Folding may not add more elements than this: it would cost more in memory than it saves in time.
-_MAX_GROWTH = 1 << 18
 
 
 class _ShapeArithmetic:
@@ -88,6 +86,7 @@ class PartialEvaluator:
     def __init__(self) -> None:
         self._known: dict[Value, Array | None] = {}
         self._arithmetic = _ShapeArithmetic()
+        self._grown = 0
 
     def known(self, value: Value) -> Array | None:
         """The value's contents, with dtype object if they involve named sizes, or else None."""
@@ -111,41 +110,50 @@ class PartialEvaluator:
             elif missing := [v for v in workload.inputs if v not in self._known]:
                 pending += [current, *missing]
             else:
-                results = _evaluate(
-                    workload, [self._known[v] for v in workload.inputs], self._arithmetic
-                )
+                results = self._evaluate(workload, [self._known[v] for v in workload.inputs])
                 for index, output in enumerate(workload.outputs):
                     self._known[output] = results[index] if results else None
         return self._known[value]
 
-
-def _evaluate(
-    workload: Workload, known: Sequence[Array | None], arithmetic: _ShapeArithmetic
-) -> list[Array] | None:
-    op = workload.op
-    if any(array is not None for array in known) and isinstance(op, Concat | Elementwise):
-        known = [_gaps(v) if a is None else a for v, a in zip(workload.inputs, known, strict=True)]
-    inputs = [array for array in known if array is not None]
-    if len(inputs) < len(known) or isinstance(op, DeferredOp):
-        return None
-    if isinstance(op, HostFunction) and not op.is_pure:
-        return None
-    if isinstance(op, Shape):
-        arithmetic.extents.update(dim for dim in op.dims if isinstance(dim, Size))
-        return [_settled(np.array(op.dims, object), workload.outputs[0])]
-    if op.size_names or not all(value.type.is_static for value in workload.outputs):
-        return None
-    try:
-        if any(array.dtype == object for array in inputs):
-            return _evaluate_symbolic(workload, inputs, arithmetic)
-        produced = sum(sizes.evaluate(value.type.size, {}) for value in workload.outputs)
-        if produced > sum(array.size for array in inputs) + _MAX_GROWTH:
+    def _evaluate(self, workload: Workload, known: Sequence[Array | None]) -> list[Array] | None:
+        op = workload.op
+        if any(array is not None for array in known) and isinstance(op, Concat | Elementwise):
+            pairs = zip(workload.inputs, known, strict=True)
+            known = [_gaps(value) if array is None else array for value, array in pairs]
+        inputs = [array for array in known if array is not None]
+        if len(inputs) < len(known) or isinstance(op, DeferredOp):
             return None
-        # A formula that ignores an operand still takes its shape.
-        results = zip(workload.evaluate(inputs, {}), workload.outputs, strict=True)
-        return [_with_shape(array, value.type.shape_at({})) for array, value in results]
-    except InputError as error:
-        raise ModelError(f"a constant is invalid: {error}") from None
+        if isinstance(op, HostFunction) and not op.is_pure:
+            return None
+        if isinstance(op, Shape):
+            self._arithmetic.extents.update(dim for dim in op.dims if isinstance(dim, Size))
+            return [_settled(np.array(op.dims, object), workload.outputs[0])]
+        if op.size_names or not all(value.type.is_static for value in workload.outputs):
+            return None
+        try:
+            if any(array.dtype == object for array in inputs):
+                return _evaluate_symbolic(workload, inputs, self._arithmetic)
+            if not self._can_afford(workload, [array.size for array in inputs]):
+                return None
+            # A formula that ignores an operand still takes its shape.
+            results = zip(workload.evaluate(inputs, {}), workload.outputs, strict=True)
+            return [_with_shape(array, value.type.shape_at({})) for array, value in results]
+        except InputError as error:
+            raise ModelError(f"a constant is invalid: {error}") from None
+        except MemoryError:
+            return None
+
+    def _can_afford(self, workload: Workload, given: Sequence[int]) -> bool:
+        """A result much larger than its operands costs more in memory than it saves in time."""
+        produced = sum(sizes.evaluate(value.type.size, {}) for value in workload.outputs)
+        growth = max(produced - max(given, default=0), 0)
+        fits = (
+            produced <= sum(given) + limits.FOLDED_GROWTH
+            and (growth <= _MAX_SYMBOLIC_ELEMENTS or self._grown + growth <= limits.FOLDED_TOTAL)
+            and sizes.evaluate(workload.work, {}) <= limits.FOLDED_WORK
+        )
+        self._grown += growth * fits
+        return fits
 
 
 def _with_shape(array: Array, shape: tuple[int, ...]) -> Array:

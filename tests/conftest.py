@@ -1,4 +1,6 @@
 import os
+import resource
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +11,7 @@ import flowengine as fe
 from flowengine.devices import discovery
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.opencl import platforms
+from tests.guards import guarded
 
 
 def pytest_report_header():
@@ -33,7 +36,7 @@ def opencl():
 
 def open_variant(request):
     """Each device as it is. A name with a suffix acts as that other kind of hardware does."""
-    name, _, variant = request.param.partition("-")
+    name, _, variant = request.param.removesuffix("-guarded").partition("-")
     if name == "opencl":
         request.getfixturevalue("opencl")
     with pytest.MonkeyPatch.context() as patch:
@@ -45,7 +48,8 @@ def open_variant(request):
             features = f"{host.features.replace('+' + older[1:] + ',', '')},{older}"
             narrow = replace(host, features=features) if host.is_x86 else host
             patch.setattr(InstructionSet, "of_host", lambda: narrow)
-        return fe.Engine([name], threads=2, discrete=[name] * (variant == "discrete"))
+        engine = fe.Engine([name], threads=2, discrete=[name] * (variant == "discrete"))
+        return guarded(engine) if request.param.endswith("-guarded") else engine
 
 
 @pytest.fixture(scope="session", params=["reference", "cpu", "opencl"])
@@ -55,6 +59,7 @@ def engine(request):
 
 
 VARIANTS = ["reference", "cpu", "cpu-narrow", "opencl-cpu", "opencl-integrated", "opencl-discrete"]
+VARIANTS += ["cpu-guarded", "cpu-narrow-guarded"]
 
 
 @pytest.fixture(scope="session", params=VARIANTS)
@@ -105,3 +110,19 @@ def model_folder():
 def downloads():
     if not os.environ.get("FLOWENGINE_TEST_DOWNLOADS"):
         pytest.skip("FLOWENGINE_TEST_DOWNLOADS is not set")
+
+
+@pytest.fixture
+def small_files():
+    """Within its block, writing a file fails after its first bytes, as on a full disk."""
+
+    @contextmanager
+    def limited():
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limited

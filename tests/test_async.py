@@ -189,3 +189,23 @@ async def test_drop_oldest_reads_on_and_keeps_only_the_newest(engine):
     async with engine.stream(work, items(), max_in_flight=2, when_full="drop_oldest") as results:
         assert [pair async for pair in results] == [(0, 0), (1, -1), (99, -99)]
     assert results.dropped == 97
+
+
+@pytest.mark.parametrize("rounds", range(8))
+def test_asyncio_may_cancel_a_wait_for_a_result_at_any_moment(rounds):
+    async def same(item):
+        return item
+
+    async def main():
+        async with (
+            fe.AsyncEngine(["reference"]) as engine,
+            engine.stream(same, range(3)) as results,
+        ):
+            first = asyncio.ensure_future(anext(results))
+            for _ in range(rounds):
+                await asyncio.sleep(0)
+            first.cancel()
+            await asyncio.wait([first])
+            return [*([] if first.cancelled() else [first.result()]), *[x async for x in results]]
+
+    assert asyncio.run(main()) == [(0, 0), (1, 1), (2, 2)]

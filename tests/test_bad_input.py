@@ -158,6 +158,6 @@ def test_a_request_too_large_for_memory(engine):
     x = net.input([("n", 200_000)])
     cube = net.Expand(x, net.Concat(*[net.Shape(x)] * 3, axis=0))
     model = engine.load(net.model(net.ReduceSum(cube)))
-    with pytest.raises(fe.OutOfMemoryError, match=r"cannot allocate 32000000000\d{6} bytes"):
+    with pytest.raises(fe.OutOfMemoryError, match=r" 32000000000\d{6} bytes"):
         model.run(net.feed)
     assert model.run([1, 2])["reducesum3:0"].item() == 12

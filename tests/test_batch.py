@@ -61,8 +61,9 @@ def test_a_model_with_a_fixed_batch_takes_any_number_of_rows(saved, fixed, rows)
 def test_rows_of_different_shapes(saved):
     rows = [np.arange(n, dtype="float32") for n in (2, 5, 1)]
     predictor = fe.BatchPredictor(saved(doubling(("rows", 1), ("length", 1))))
-    result = predictor({"x": np.fromiter(rows, object)})["y:0"]
-    assert [row.tolist() for row in result] == [[0, 2], [0, 2, 4, 6, 8], [0]]
+    for column in (np.fromiter(rows, object), rows, [row.tolist() for row in rows]):
+        result = predictor({"x": column})["y:0"]
+        assert [row.tolist() for row in result] == [[0, 2], [0, 2, 4, 6, 8], [0]]
 
 
 def test_mistakes_are_named(saved):
@@ -79,3 +80,7 @@ def test_mistakes_are_named(saved):
     total = net.model(net.ReduceSum(net.input([1, 3], name="x"), keepdims=0))
     with pytest.raises(fe.InputError, match="no row for each row"):
         fe.BatchPredictor(saved(total))({"x": x})
+    net = Net()
+    means = net.model(net.ReduceMean(net.input([("n", 2), 3], name="x"), axes=[0], keepdims=0))
+    with pytest.raises(fe.InputError, match="no row for each row of 'id'"):
+        fe.BatchPredictor(saved(means))({"x": x, "id": np.arange(2)})

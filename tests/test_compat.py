@@ -140,3 +140,18 @@ print(json.dumps(RapidOCR()(sys.argv[3])[0], default=float))
     assert len(ours) >= 5 and ours[0][1].startswith("Region-based")
     assert [line[:2] for line in ours] == [line[:2] for line in theirs]
     np.testing.assert_allclose([line[2] for line in ours], [line[2] for line in theirs], atol=1e-4)
+
+
+def test_a_session_works_after_fork():
+    script = """
+import multiprocessing, flowengine.compat as ort
+from tests.support import chain
+source, feed = chain(branch=True)
+options = ort.SessionOptions(intra_op_num_threads=-1)
+session = ort.InferenceSession(source.SerializeToString(), options, ["CPUExecutionProvider"])
+def is_right(_):
+    return (session.run(["side:0"], feed)[0] == -feed["x"]).all()
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(sum(pool.map(is_right, range(6))) + is_right(0))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"7\n"

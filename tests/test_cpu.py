@@ -7,7 +7,7 @@ import pytest
 
 import flowengine as fe
 from flowengine.devices.cpu import jit
-from tests.support import assert_matches, chain, peer
+from tests.support import Net, assert_matches, chain, peer
 from tests.test_instruction_sets import kernels_of
 
 
@@ -84,3 +84,15 @@ def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="cannot write to the kernel cache"):
         run(tmp_path / "file")
+
+
+@pytest.mark.parametrize("kind", ["one sign", "whole numbers", "not optimised"])
+def test_convolutions_that_must_keep_exact_zeros(cpu, kind):
+    net = Net()
+    x = net.input([1, 32, 28, 28], values=(net.random.random((1, 28, 28)) > 0.95).repeat(32, 0))
+    weights = net.weights(32, 32, 3, 3)
+    weights = {"one sign": abs(weights), "whole numbers": weights.round()}.get(kind, weights)
+    source = net.model(net.Conv(x, weights, pads=[1] * 4))
+    [found] = cpu.load(source, optimize=kind != "not optimised").run(net.feed).values()
+    [expected] = peer(source, net.feed).values()
+    assert (expected == 0).mean() > 0.3 and not found[expected == 0].any()

@@ -61,3 +61,11 @@ def test_layer_norm_copes_with_a_large_mean(engine):
     model = net.model(net.LayerNormalization(x, np.ones(4, "float32"), epsilon=0.0))
     [result] = engine.load(model).run(net.feed).values()
     np.testing.assert_allclose(result, np.array([-3, -1, 1, 3]) / math.sqrt(5), rtol=1e-6)
+
+
+def test_integers_wrap_round(engine):
+    net = Net()
+    x = net.input([9, 2], "int32", values=np.full((9, 2), 2**31 - 1))
+    zero = net.input([9, 1], "int32", values=np.zeros(9))
+    source = net.model(net.Where(net.Greater(net.Add(x, np.int32([1])), x), zero, x, name="y"))
+    assert (engine.load(source).run(net.feed)["y:0"] == 2**31 - 1).all()

@@ -270,6 +270,25 @@ def test_a_dropped_connection_cancels_its_request(server):
         assert_it_serves(server)
     wait_until(lambda: server.metric("flowengine_queue_length") == 0)
     assert server.metric("flowengine_requests_total", model="spin", status="499") == 1
+    body = json.dumps(rounds(FOR_EVER))
+    request = f"POST {SPIN} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with server.raw(f"{request}\r\n".encode()):  # after which hypercorn itself stops reading
+        wait_until(lambda: server.metric("flowengine_queue_length") == 1)
+    wait_until(lambda: server.metric("flowengine_queue_length") == 0)
+
+
+def test_unread_answers_are_bounded_and_keep_no_small_one_out(folder):
+    path, binary = "/v2/models/outer/infer", {"parameters": {"binary_data_output": True}}
+    large, small = (row(shape=[n, 1], data=[1] * n) | binary for n in (2500, 2))
+    with serving(folder / "outer.onnx", "--max-answer=25", "--devices=cpu") as server:
+        with ExitStack() as unread:
+            connections = (
+                unread.enter_context(closing(server.send(path, large))) for _ in range(5)
+            )
+            responses = [connection.getresponse() for connection in connections]
+            assert [response.status for response in responses] == [200] * 4 + [503]
+            assert server.ask(path, small)[0] == 200
+        wait_until(lambda: server.ask(path, large)[0] == 200)
 
 
 def test_closed_connections_leave_no_file_open(server):
@@ -361,11 +380,15 @@ def test_sigterm_finishes_requests_and_takes_no_more(folder):
         idle.close()
 
 
-def test_draining_has_an_end(folder):
-    with serving(folder / "spin.onnx", "--drain=0.5") as server, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize(
+    "drain, signals", [(0.5, [signal.SIGINT]), (99, [signal.SIGINT, signal.SIGTERM])]
+)
+def test_draining_has_an_end(folder, drain, signals):
+    with serving(folder / "spin.onnx", f"--drain={drain}") as server, ThreadPoolExecutor() as pool:
         endless = pool.submit(server.ask, SPIN, rounds(FOR_EVER))
         wait_until(lambda: server.metric("flowengine_queue_length") == 1)
-        server.process.send_signal(signal.SIGINT)
+        for number in signals:
+            server.process.send_signal(number)
         assert server.process.wait(20) == 0
         assert endless.exception() or endless.result()[0] >= 500
 

@@ -229,3 +229,10 @@ def test_a_damaged_file_gives_a_graph_or_a_flow_error():
             except fe.FlowError:
                 refused += 1
     assert refused > len(CASES)
+
+
+def test_an_operator_named_only_by_the_newer_field(cpu):
+    m = Maker("float32")
+    description, feed = describe("MUL", [m.x(3), m.x(3)], [m.y()])
+    description.operatorCodes[0].deprecatedBuiltinCode = 0
+    assert_matches(cpu.load(data := serialise(description)).run(feed), litert(data, feed))

@@ -10,6 +10,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import flowengine as fe
+from tests.guards import guarded
 from tests.support import Net, assert_matches, peer
 
 SHARES = {"reference": 1, "cpu": 0.15, "opencl": 0.03}  # of the cases: compiling takes the time
@@ -116,6 +117,8 @@ def generated(count, opsets=(22,), tolerance=1e-5, on_opencl=False):
                 add_case(trials)
             with fe.Engine([device], threads=2) as engine:
                 trials.check(engine, tolerance)
+                if device == "cpu":
+                    trials.check(guarded(engine), tolerance)
 
         test.add_case, test.opsets, test.tolerance = add_case, opsets, tolerance
         return test

@@ -43,7 +43,8 @@ def patch_size(op: Conv, x: Value, weights: Value, y: Value, target: Target) -> 
         1,
     )
     channels, filters = x.dims[-1], y.dims[-1]
-    if op.order or not (fits and target.workspace and data is not None and data.dtype == FLOAT32):
+    is_allowed = op.may_interpolate and not op.order and target.workspace
+    if not (fits and is_allowed and data is not None and data.dtype == FLOAT32):
         return None
     if not (isinstance(channels, int) and isinstance(filters, int)):
         return None

@@ -1,6 +1,7 @@
 """Builds kernels for one device, by way of the disk cache."""
 
 import hashlib
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,9 @@ from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.opencl.platforms import identify, is_pocl
 from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
+
+# NVIDIA's driver has a remark on every kernel.
+warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
 
 
 class Compiler:

@@ -53,6 +53,7 @@ _SPELLINGS = {
 # the inner loop makes GEMM five times slower. Clang's own forms need no call. Everywhere else the
 # standard ones serve.
 PREAMBLE = """
+#pragma OPENCL FP_CONTRACT OFF
 #if defined(__clang__) && defined(__SSE2__)
 #define UNALIGNED(space, type, n) \\
   typedef type##n __attribute__((aligned(sizeof(type)), may_alias)) loose; space loose *at
@@ -191,7 +192,19 @@ class OpenClPrinter(Builder):
 
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         lanes = operands[0].lanes
-        expression = _SPELLINGS[name].format(*(operand.text for operand in operands))
+        texts = [operand.text for operand in operands]
+        if name == "fma":  # the only place where a driver may skip a rounding
+            result = self.print_variable(dtype, lanes)
+            with self._block(""):
+                self._line("#pragma OPENCL FP_CONTRACT ON")
+                self._line(f"{result.text} = {_SPELLINGS[name].format(*texts)};")
+            return result
+        if name in ("add", "sub", "mul", "neg") and dtype in (INT32, INT64):
+            # These must wrap round, and a signed overflow is undefined.
+            kind = _type(dtype, lanes)
+            unsigned = _SPELLINGS[name].format(*(f"as_u{kind}({text})" for text in texts))
+            return self.let(f"as_{kind}({unsigned})", dtype, lanes)
+        expression = _SPELLINGS[name].format(*texts)
         if dtype == BOOL and lanes > 1 and _mask_type(operands[0].dtype) != "int":
             expression = f"CONVERT(int, {lanes}, {expression})"
         return self.let(expression, dtype, lanes)

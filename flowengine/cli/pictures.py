@@ -71,8 +71,11 @@ def read_picture(path: Path, name: str, tensor: TensorType, normalisation: Norma
             picture = ImageOps.exif_transpose(opened)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{str(path)!r} is no NumPy file, nor a whole picture: {error}") from None
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode.startswith(("I", "F")):  # which `convert` would clip
+        levels = np.asarray(picture)
+        if picture.mode == "F" or not 0 <= levels.min() <= levels.max() < 1 << 16:
+            raise InputError(f"{str(path)!r} has neither 8 nor 16 bits: pass it as an .npy file")
+        picture = Image.fromarray((levels >> 8).astype(np.uint8))
     size = [
         n if isinstance(n, int) else own
         for n, own in zip((width, height), picture.size, strict=True)
@@ -88,7 +91,7 @@ def read_picture(path: Path, name: str, tensor: TensorType, normalisation: Norma
 def read_labels(path: Path) -> list[str]:
     """One label a line."""
     try:
-        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().splitlines()]
+        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -18,6 +18,12 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass(slots=True)
 class SessionOptions:
     intra_op_num_threads: int = 0
@@ -29,6 +35,7 @@ class SessionOptions:
     # These tune ONNX Runtime's own threads, allocator and log, none of which exists here.
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
@@ -45,6 +52,9 @@ class SessionOptions:
     def get_session_config_entry(self, key: str) -> str:
         return self._entries[key]
 
+    def add_free_dimension_override_by_name(self, name: str, extent: int) -> None:
+        warnings.warn(f"axis {name!r} stays open: flowengine compiles for all shapes", stacklevel=2)
+
 
 @dataclass(slots=True)
 class RunOptions:
@@ -57,3 +67,11 @@ class RunOptions:
 
 def set_default_logger_severity(severity: int) -> None:
     """A session logs nothing at any level: its problems are exceptions and warnings."""
+
+
+def set_default_logger_verbosity(verbosity: int) -> None:
+    """Likewise."""
+
+
+def disable_telemetry_events() -> None:
+    """flowengine sends none."""

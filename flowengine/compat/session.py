@@ -56,6 +56,7 @@ class InferenceSession:
         self._source, self._options = path_or_bytes, sess_options or SessionOptions()
         self._metadata, self._declared = _read_header(path_or_bytes)
         self._trace: Trace | None = None
+        self._process = 0
         self._open(providers, provider_options)
 
     def run(
@@ -65,6 +66,8 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Array]:
         """The named outputs in that order, or with None all of them."""
+        if self._process != os.getpid():  # an engine's threads do not survive fork
+            self._open(list(self._providers.items()), None)
         known = self._model.outputs
         if unknown := [name for name in output_names or () if name not in known]:
             raise InputError(f"the model has no output {listed(unknown)}: it gives {listed(known)}")
@@ -76,6 +79,13 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         return [self._describe(*entry) for entry in self._model.outputs.items()]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Every initializer is a constant."""
+        return []
+
+    def disable_fallback(self) -> None:
+        """A run that fails is never repeated on other providers."""
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata
@@ -107,13 +117,14 @@ class InferenceSession:
 
     def _open(self, providers: Providers, provider_options: Sequence[Options] | None) -> None:
         options, chosen = self._options, choose(providers, provider_options)
-        engine = Engine(devices_of(chosen), threads=options.intra_op_num_threads or None)
+        engine = Engine(devices_of(chosen), threads=max(options.intra_op_num_threads, 0) or None)
         self._model = engine.load(
             self._source,
             placement="ordered" if options.use_deterministic_compute else "auto",
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         )
         self._providers, self._profiling, self._trace = chosen, ExitStack(), None
+        self._process = os.getpid()
         if options.enable_profiling:
             self._trace = self._profiling.enter_context(engine.trace(per_workload=True))
 

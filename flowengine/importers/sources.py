@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from flowengine.importers.impostors import LFS_POINTER
 from flowengine.ops.errors import InputError, ModelError, missing_extra
 from flowengine.ops.types import require
 
@@ -59,6 +60,9 @@ class ModelFile:
         path = Path(os.path.realpath(folder / location))
         require(any(map(path.is_relative_to, (folder, real_folder))), outside)
         require(path.is_file(), f"its data file {location!r} is missing from {str(folder)!r}")
+        with path.open("rb") as file:
+            is_pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
+        require(not is_pointer, f"its data file {location!r} is a Git LFS pointer: `git lfs pull`")
         return path
 
 

@@ -3,6 +3,7 @@
 from flowengine.ops.graph import Graph
 from flowengine.passes.absorb import fold_into_convolutions
 from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues
+from flowengine.passes.interpolation import allow_interpolation
 from flowengine.passes.layout import absorb_transposes, sink_transposes, transposes_to_views
 from flowengine.passes.patterns import recognise_patterns
 from flowengine.passes.simplify import (
@@ -25,6 +26,7 @@ PASSES = (
     fuse_elementwise,
     fuse_epilogues,
     absorb_transposes,
+    allow_interpolation,
 )
 
 

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from flowengine.async_engine import AsyncModel
 from flowengine.devices.errors import OutOfMemoryError
@@ -26,7 +27,7 @@ from flowengine.serving.metrics import Metrics
 from flowengine.serving.protocol import JSON_LENGTH, Signature
 
 T = TypeVar("T")
-Endpoint = Callable[[Request], Awaitable[Response]]
+Endpoint = Callable[[Request], Awaitable[ASGIApp]]
 
 _GONE = 499  # the client has, as nginx counts it. Only the metrics see this status.
 _STATUSES: dict[type[Exception], int] = {
@@ -61,14 +62,16 @@ def make_app(
             Route(f"{model}/infer", guarded(service.infer), methods=["POST"]),
         ]
     kinds = [HTTPException, Exception, *_STATUSES]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _explain))
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _explain))
+    app.router.redirect_slashes = False
+    return app
 
 
 class _Service:
     def __init__(
         self, models: Mapping[str, AsyncModel], devices: Sequence[DeviceHandle], limits: Limits
     ) -> None:
-        self._models, self._limits = models, limits
+        self._models, self._converter = models, trio.CapacityLimiter(1)
         self._signatures = {
             n: Signature(n, each.inputs, each.outputs) for n, each in models.items()
         }
@@ -85,34 +88,41 @@ class _Service:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def infer(self, request: Request) -> Response:
+    async def infer(self, request: Request) -> ASGIApp:
         signature, start, status = self._find(request), trio.current_time(), _GONE
         try:
             async with self._intake.admit(request) as (body, json_length):
                 answer = partial(self._answer, signature, body, json_length)
                 response = await _while_connected(request, answer)
             status = response.status_code
-            return response
+            return partial(self._send, response)
         except Exception as error:
             status = _status_of(error)
             raise
         finally:
             self._metrics.record(signature.name, status, trio.current_time() - start)
 
+    async def _send(self, response: Response, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._intake.sending(len(response.body)):
+            await response(scope, receive, send)
+
     async def _answer(self, signature: Signature, body: bytes, json_length: int) -> Response:
-        asked = await _convert(json_length, signature.decode, body, json_length)
+        asked = await self._convert(json_length, signature.decode, body, json_length)
         model = self._models[signature.name]
         outputs = await model.run(asked.inputs, priority=asked.priority, timeout=asked.timeout)
         as_json, as_binary = asked.answer_bytes(outputs)
-        if as_json + as_binary > self._limits.answer:
-            problem = f"the answer may take {as_json + as_binary} bytes, over {self._limits.answer}"
-            advice = ": ask for binary outputs" * bool(as_json)
-            raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem + advice)
-        head, *tails = await _convert(as_json, signature.encode, asked, outputs)
+        self._intake.check_answer(as_json, as_binary)
+        head, *tails = await self._convert(as_json, signature.encode, asked, outputs)
         if not tails:
             return Response(head, media_type="application/json")
         headers = {JSON_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}
         return Response(b"".join([head, *tails]), headers=headers)
+
+    async def _convert(self, json_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
+        """One at a time, since each holds the GIL, and many times its JSON's size in memory."""
+        if json_bytes <= _QUICK_JSON:
+            return function(*arguments)
+        return await trio.to_thread.run_sync(function, *arguments, limiter=self._converter)
 
     def _find(self, request: Request) -> Signature:
         name, version = request.path_params["name"], request.path_params.get("version", "1")
@@ -122,12 +132,6 @@ class _Service:
         if version != "1":
             raise HTTPException(HTTPStatus.NOT_FOUND, f"{name!r} has only version 1")
         return self._signatures[name]
-
-
-async def _convert(json_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
-    if json_bytes <= _QUICK_JSON:
-        return function(*arguments)
-    return await trio.to_thread.run_sync(function, *arguments)
 
 
 async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
@@ -148,7 +152,7 @@ async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -
 
 
 def _guarded(token: str | None, endpoint: Endpoint) -> Endpoint:
-    async def check(request: Request) -> Response:
+    async def check(request: Request) -> ASGIApp:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         is_right = secrets.compare_digest(given.encode("latin-1"), (token or "").encode())
         if token and not (is_right and scheme.lower() == "bearer"):

@@ -20,12 +20,12 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from flowengine.serving.intake import Limits
+from flowengine.serving.intake import PIECE, Limits
 
 _log = logging.getLogger("flowengine.serve")
+_READ_AHEAD = 4  # pieces
 _LINGER = 2.0  # seconds
 _KEEP_ALIVE = 75.0  # seconds: longer than load balancers keep their idle connections
-_PIECE = 1 << 16  # bytes that a client must take within the server's patience
 
 
 async def serve_connections(
@@ -42,10 +42,12 @@ async def serve_connections(
     async def handle(socket: trio.SocketStream) -> None:
         stream = _Socket(socket, limits.patience, connections.cancel_scope)
         try:
-            with stream.while_open:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(stream.read_ahead, nursery.cancel_scope)
                 await TCPServer(
                     wrapped, config, context, ConnectionState({}), cast(Any, stream)
                 ).run()
+                nursery.cancel_scope.cancel()
         except Exception as error:
             _log.warning("dropped a connection: %r", error)
 
@@ -60,28 +62,29 @@ async def serve_connections(
 
 
 class _Socket:
-    """Its end cancels `while_open`. Its sends give up, though hypercorn shields them."""
+    """It notices its end even while nobody reads. Its sends give up, though they are shielded."""
 
     def __init__(self, stream: trio.SocketStream, patience: float, life: trio.CancelScope) -> None:
         self._stream, self._patience, self._life = stream, patience, life
-        self.while_open = trio.CancelScope()
+        self._arriving, self._arrived = trio.open_memory_channel[bytes](_READ_AHEAD)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    async def receive_some(self, most: int) -> bytes:
-        data = b""
+    async def read_ahead(self, while_open: trio.CancelScope) -> None:
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            data = await self._stream.receive_some(most)
-        if not data:
-            self.while_open.cancel()
-        return data
+            while data := await self._stream.receive_some(PIECE):
+                await self._arriving.send(bytes(data))
+        while_open.cancel()
+
+    async def receive_some(self, most: int) -> bytes:
+        return await self._arrived.receive()
 
     async def send_all(self, data: bytes) -> None:
-        for start in range(0, len(data), _PIECE):
+        for start in range(0, len(data), PIECE):
             deadline = min(trio.current_time() + self._patience, self._life.deadline)
             with trio.move_on_at(deadline) as wait:
-                await self._stream.send_all(data[start : start + _PIECE])
+                await self._stream.send_all(data[start : start + PIECE])
             if wait.cancelled_caught:
                 await self._stream.aclose()
                 raise trio.BrokenResourceError

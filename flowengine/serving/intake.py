@@ -1,7 +1,7 @@
-"""Bounds what clients can make the server hold: bodies, and requests that await their answer."""
+"""Bounds what clients can make the server hold: bodies, requests under way, and answers."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -11,13 +11,14 @@ from starlette.requests import Request
 
 from flowengine.serving.protocol import JSON_LENGTH
 
-_LARGEST_BODIES = 16  # that fit in memory together
+PIECE = 1 << 16  # the bytes that a client must send or take within the server's patience
+_LARGEST_BODIES, _LARGEST_ANSWERS = 16, 4  # that fit in memory together
 
 
 @dataclass(frozen=True)
 class Limits:
     body: int  # bytes
-    json: int  # bytes. Parsing holds up the other requests, by about 20 ms for each MB.
+    json: int  # bytes. Parsing holds up the other requests, by 20 to 100 ms for each MB.
     answer: int  # bytes
     queue: int  # requests that wait or run
     patience: float  # seconds that a client may keep the server waiting
@@ -25,10 +26,13 @@ class Limits:
 
 
 class Intake:
-    """A request takes its place once its body is whole, so slow senders keep nobody out."""
+    """A request takes its place once its body is whole, so a slow sender holds only its bytes.
+
+    When those run out, bodies and answers of one piece still pass.
+    """
 
     def __init__(self, limits: Limits) -> None:
-        self.requests = self.bytes = 0
+        self.requests = self._received = self._unsent = 0
         self._limits = limits
 
     @asynccontextmanager
@@ -44,9 +48,10 @@ class Intake:
                 async for chunk in request.stream():
                     chunks.append(chunk)
                     size += len(chunk)
-                    self.bytes += len(chunk)
+                    self._received += len(chunk)
                     self._check(size, json_length)
-                    wait.relative_deadline = self._limits.patience
+                    if size % PIECE < len(chunk):
+                        wait.relative_deadline = self._limits.patience
             if wait.cancelled_caught:
                 raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the body stopped arriving")
             if (json_length or 0) > size:
@@ -59,7 +64,7 @@ class Intake:
             finally:
                 self.requests -= 1
         finally:
-            self.bytes -= size
+            self._received -= size
 
     def _check(self, size: int, json_length: int | None) -> None:
         limits, too_large = self._limits, HTTPStatus.REQUEST_ENTITY_TOO_LARGE
@@ -68,9 +73,30 @@ class Intake:
         if min(size, size if json_length is None else json_length) > limits.json:
             rule = f"a body may have at most {limits.json} bytes of JSON"
             raise HTTPException(too_large, f"{rule}: send large tensors as binary data")
-        if self.requests >= limits.queue or self.bytes > _LARGEST_BODIES * limits.body:
-            advice = {"Retry-After": "1"}
-            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "the queue is full", advice)
+        if self.requests >= limits.queue:
+            raise _busy("the queue is full")
+        if size > PIECE and self._received > _LARGEST_BODIES * limits.body:
+            raise _busy("the server holds too many large bodies")
+
+    def check_answer(self, as_json: int, as_binary: int) -> None:
+        if (size := as_json + as_binary) > self._limits.answer:
+            problem = f"the answer may take {size} bytes, over {self._limits.answer}"
+            advice = ": ask for binary outputs" * bool(as_json)
+            raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem + advice)
+        if size > PIECE and self._unsent + size > _LARGEST_ANSWERS * self._limits.answer:
+            raise _busy("the server holds too many large answers that clients have not read")
+
+    @contextmanager
+    def sending(self, size: int) -> Iterator[None]:
+        self._unsent += size
+        try:
+            yield
+        finally:
+            self._unsent -= size
+
+
+def _busy(cause: str) -> HTTPException:
+    return HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, cause, {"Retry-After": "1"})
 
 
 def _count(request: Request, header: str) -> int | None:

@@ -36,7 +36,18 @@ async def serve(
                     say(f"Anyone who can reach {host} may run the models: set {TOKEN_VARIABLE}.")
                 place = f"[{host}]" if ":" in host else host
                 say(f"Serving {', '.join(models)} on http://{place}:{port}")
-            await serve_connections(app, listeners, limits, signals.__anext__)
+
+            async def stopped() -> None:
+                await anext(signals)
+                nursery.start_soon(stop_at_once)
+
+            async def stop_at_once() -> None:
+                await anext(signals)
+                nursery.cancel_scope.cancel()
+
+            async with trio.open_nursery() as nursery:
+                await serve_connections(app, listeners, limits, stopped)
+                nursery.cancel_scope.cancel()
 
 
 async def _listen(host: str, port: int) -> list[trio.SocketListener]:

@@ -21,8 +21,8 @@ from flowengine.ops.shapes import Shape
 from flowengine.ops.sizes import Dim, Dims, Size, names_in
 from flowengine.ops.types import BOOL, INT64, DType, may_equal, require
 
-# Up to this many rounds are written out. That saves the host's work between them, and costs a copy
-# of the body for each.
+# Up to this many rounds are written out, counting those of the loops around. That saves the host's
+# work between them, and costs a copy of the body for each.
 _UNROLLED_ROUNDS = 32
 
 
@@ -117,9 +117,9 @@ def scan(node: Node, step: Step, states: Sequence[Value], scanned: Sequence[Valu
     length = scanned[0].dims[0]
     require(all(may_equal(x.dims[0], length) for x in scanned), "the sequences differ in length")
     scanned = [node.reshape(x, (length, *x.dims[1:]), "check") for x in scanned]
-    if not (isinstance(length, int) and 0 < length <= _UNROLLED_ROUNDS):
+    if not (isinstance(length, int) and 0 < length * node.copies <= _UNROLLED_ROUNDS):
         return _Looping(node, step, states, scanned).add(node.size(length), None, length)
-    rounds = []
+    rounds, node = [], replace(node, copies=length * node.copies)
     for number in range(length):
         entries = [node.pick(x, 0, number) for x in scanned]
         rounds.append(step(node, node.constant(number, INT64), states, entries))

@@ -115,6 +115,7 @@ class Node(SourceNode):
     output_count: int
     origins: Origins
     rounds: tuple[Value, ...] = ()  # the number of the round, in each loop around it
+    copies: int = 1  # how often the loops around it are writing it out
 
     def in_round(self, number: Value) -> Node:
         return replace(self, rounds=(*self.rounds, number))

@@ -8,6 +8,7 @@ import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from flowengine.importers.sources import ModelFile
+from flowengine.ops import limits
 from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.types import Array, DType, require
 
@@ -80,6 +81,8 @@ def _external_bytes(tensor: TensorProto, file: ModelFile | None, nbytes: int) ->
 
 def dense_array_of(sparse: SparseTensorProto, file: ModelFile | None) -> Array:
     values, places = array_of(sparse.values, file), array_of(sparse.indices, file)
+    nbytes = math.prod(sparse.dims) * values.itemsize
+    limits.require_within(nbytes, limits.SPARSE_BYTES, "a sparse tensor's dense size in bytes")
     try:
         array = np.zeros(tuple(sparse.dims), values.dtype)
         axes, shape = ([places], [array.size]) if places.ndim == 1 else (places.T, array.shape)

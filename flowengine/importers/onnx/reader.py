@@ -16,6 +16,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
+from flowengine.importers.impostors import not_a_model
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.borrowed import borrow
 from flowengine.importers.onnx.control import RankConflict, if_
@@ -31,6 +32,7 @@ from flowengine.importers.onnx.structure import (
 )
 from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.graph import Graph, Value
+from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
 from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.types import require
@@ -40,25 +42,18 @@ _MOST_FORKS = 8  # each may double the work of loading
 
 
 def parse(data: bytes, file: ModelFile | None) -> ModelProto:
-    subject = subject_of(file)
-    problem = f"{subject} is not an ONNX or TFLite model, or is truncated ({len(data)} bytes)"
-    try:
+    with suppress(DecodeError):
         model = onnx.load_model_from_string(data)
-    except DecodeError:
-        raise ModelError(problem) from None
-    if not model.HasField("graph") or not model.opset_import:
-        raise ModelError(problem)
-    return model
+        if model.HasField("graph") and model.opset_import:
+            return model
+    raise not_a_model(data, subject_of(file))
 
 
 def read_proto(model: object, file: ModelFile | None) -> Graph:
     if not isinstance(model, ModelProto):
         kinds = "a path, bytes, an onnx.ModelProto or a Graph"
         raise ModelError(f"a model must be {kinds}, got {type(model).__name__}")
-    try:
-        return _Reader(model, file).read()
-    except RecursionError:
-        raise UnsupportedError("the model's functions or subgraphs are nested too deeply") from None
+    return _Reader(model, file).read()
 
 
 class _Reader:
@@ -69,6 +64,7 @@ class _Reader:
         self._node_names: dict[str, None] = {}
         self._evaluator = PartialEvaluator()
         self._origins = Origins()
+        self._converted = itertools.count(1)
 
     def read(self) -> Graph:
         source, graph = self._model.graph, self._graph
@@ -157,7 +153,9 @@ class _Reader:
         name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
         opset = scope.versions.get("", schemas.OLDEST_OPSET)
         count, origins = len(proto.output), self._origins
-        return Node(scope.graph, self._evaluator, name, opset, count, origins, scope.rounds)
+        return Node(
+            scope.graph, self._evaluator, name, opset, count, origins, scope.rounds, scope.copies
+        )
 
     def _convert_and_define(self, proto: NodeProto, scope: Scope) -> None:
         node, path = self._node(proto, scope), (*scope.path, *proto.output[:1])
@@ -177,6 +175,8 @@ class _Reader:
             raise type(error)(f"{where}: {error}") from None
         except FlowError:
             raise
+        except MemoryError as error:
+            raise UnsupportedError(f"{where}: it is too large ({error})") from None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise ModelError(f"{where}: an operand or attribute does not fit ({error})") from error
 
@@ -184,6 +184,7 @@ class _Reader:
         name, inputs = node.name, [scope.find(each) if each else None for each in proto.input]
         if proto.op_type == "If" and scope.path in scope.assumed:
             inputs = [node.constant(scope.assumed[scope.path])]
+        limits.require_within(next(self._converted), limits.NODES, "the number of nodes")
         self._node_names[name] = None
         scope = replace(scope, within=(name, *scope.within))
         if function := self._functions.get(function_key(proto)):
@@ -223,7 +224,13 @@ class _Reader:
     def _subgraph(
         self, holder: NodeProto, source: GraphProto, outer: Scope, node: Node, inputs: Sequence[Any]
     ) -> list[Any]:
-        scope = replace(outer, graph=node.graph, names=outer.names.new_child(), rounds=node.rounds)
+        scope = replace(
+            outer,
+            graph=node.graph,
+            names=outer.names.new_child(),
+            rounds=node.rounds,
+            copies=node.copies,
+        )
         self._define_constants(source, scope)
         formals = [info.name for info in source.input if info.name not in scope.names.maps[0]]
         require(len(formals) == len(inputs), f"its graph must take {len(inputs)} inputs")

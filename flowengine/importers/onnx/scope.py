@@ -22,6 +22,7 @@ class Scope:
     within: tuple[str, ...] = ()  # the names of the nodes around it, nearest first
     path: tuple[str, ...] = ()  # their first outputs, outermost first
     rounds: tuple[Value, ...] = ()  # as a `Node` has them
+    copies: int = 1  # likewise
     assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)  # of Ifs, by their paths
 
     def find(self, name: str) -> Any:

@@ -1,11 +1,12 @@
 """What can be said of a model's nodes before any is converted: names, order, and operators."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 from flowengine.importers.operands import unsupported_operators
+from flowengine.ops import limits
 from flowengine.ops.errors import ModelError
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -73,8 +74,11 @@ def check_structure(
     is_supported: Callable[[NodeProto], bool],
 ) -> None:
     """Covers all branches and called functions, even those that no run will ever reach."""
+    limits.require_within(
+        _count(graph.node, functions, (), {}), limits.NODES, "the number of nodes"
+    )
     missing = defaultdict(list)
-    nodes = list(_all_nodes(graph.node, functions, (), set()))
+    nodes = list(_all_nodes(graph.node, functions, set()))
     for node in nodes:
         if function_key(node) not in functions and not is_supported(node):
             missing[operator_of(node)].append(name_of(node))
@@ -82,7 +86,7 @@ def check_structure(
         raise unsupported_operators(missing)
     for whole in (graph, *map(_as_graph, _called(nodes, functions))):
         for name in sorted(free_names(whole)):
-            inside = _all_nodes(whole.node, {}, (), set())
+            inside = _all_nodes(whole.node, {}, set())
             readers = (f"node {name_of(n)!r} ({n.op_type}): " for n in inside if name in n.input)
             raise ModelError(f"{next(readers, '')}nothing produces tensor {name!r}")
     for inner in _inner_graphs(nodes, functions):
@@ -97,7 +101,7 @@ def inner_tensors(
     graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]
 ) -> Iterator[TensorProto]:
     """Those in all its subgraphs and called functions."""
-    for inner in _inner_graphs(list(_all_nodes(graph.node, functions, (), set())), functions):
+    for inner in _inner_graphs(list(_all_nodes(graph.node, functions, set())), functions):
         yield from inner.initializer
         yield from (a.t for node in inner.node for a in node.attribute if a.HasField("t"))
 
@@ -120,19 +124,35 @@ def _as_graph(function: FunctionProto) -> GraphProto:
     return GraphProto(node=function.node, input=inputs, output=outputs)
 
 
+def _count(
+    nodes: Sequence[NodeProto],
+    functions: Mapping[FunctionKey, FunctionProto],
+    around: tuple[FunctionKey | None, ...],
+    known: dict[tuple[FunctionKey, int], int],
+) -> int:
+    """With each call counted as its function's body too. It checks the depth on its way."""
+    limits.require_within(len(around), limits.DEPTH, "the depth of subgraphs and functions")
+    total = len(nodes)
+    for node in nodes:
+        total += sum(_count(g.node, functions, (*around, None), known) for g in subgraphs_of(node))
+        if (key := function_key(node)) in around:
+            raise ModelError(f"function {operator_of(node)} calls itself")
+        if key in functions:
+            if (call := (key, len(around))) not in known:
+                known[call] = _count(functions[key].node, functions, (*around, key), known)
+            total += known[call]
+    return total
+
+
 def _all_nodes(
     nodes: Sequence[NodeProto],
     functions: Mapping[FunctionKey, FunctionProto],
-    callers: Collection[FunctionKey],
     seen: set[FunctionKey],
 ) -> Iterator[NodeProto]:
     for node in nodes:
         yield node
         for subgraph in subgraphs_of(node):
-            yield from _all_nodes(subgraph.node, functions, callers, seen)
-        key = function_key(node)
-        if key in callers:
-            raise ModelError(f"function {operator_of(node)} calls itself")
-        if key in functions and key not in seen:
+            yield from _all_nodes(subgraph.node, functions, seen)
+        if (key := function_key(node)) in functions and key not in seen:
             seen.add(key)
-            yield from _all_nodes(functions[key].node, functions, {*callers, key}, seen)
+            yield from _all_nodes(functions[key].node, functions, seen)

@@ -11,12 +11,14 @@ import flatbuffers
 import numpy as np
 import tflite
 
+from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import Array, DType, require
 
 # What the flatbuffers library raises when an offset or a length is wrong.
 PARSE_ERRORS = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_BUILTIN_CODE_SLOT = 10
 
 
 def _names(enum: type) -> dict[int, str]:
@@ -95,6 +97,7 @@ def _parse(data: bytes, signature: str | None) -> Subgraph:
     chosen = None if signature is None else signatures[signature]
     graph = _vector(model, "Subgraphs")[chosen.SubgraphIndex() if chosen else 0]
 
+    limits.require_within(graph.OperatorsLength(), limits.NODES, "the number of nodes")
     buffers = [_contents(buffer, data) for buffer in _vector(model, "Buffers")]
     tensors = [
         _tensor(tensor, number, buffers) for number, tensor in enumerate(_vector(graph, "Tensors"))
@@ -163,7 +166,9 @@ def _quant(parameters: Any, rank: int) -> Quant | None:
 
 
 def _kind(code: Any) -> str:
-    number = code.BuiltinCode()
+    """The larger of two fields counts. The package's own accessor would miss the newer one."""
+    newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, flatbuffers.number_types.Int32Flags)
+    number = max(code.DeprecatedBuiltinCode(), newer)
     name = _OPERATORS.get(number, f"builtin operator {number}")
     return _text(code.CustomCode()) if name == "CUSTOM" else name
 

@@ -31,7 +31,7 @@ def complaints(selection, fault=""):
     )
     command = ["oclgrind", *OPTIONS, sys.executable, "-c", script]
     run = subprocess.run(
-        [*command, *selection], capture_output=True, text=True, cwd=Path(__file__).parents[1]
+        [*command, *selection], capture_output=True, text=True, cwd=Path(__file__).parents[2]
     )
     assert re.search(r"^opencl: Oclgrind Simulator", run.stdout, re.MULTILINE), run.stdout
     assert fault or (run.returncode == 0 and " skipped" not in run.stdout), run.stdout

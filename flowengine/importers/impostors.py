@@ -1,0 +1,30 @@
+"""Says what a file is, when it has turned out to be no model."""
+
+import re
+
+from flowengine.ops.errors import ModelError
+
+LFS_POINTER = b"version https://git-lfs"
+_EXPORT = "export the model to ONNX or TFLite"
+_SIGNS = {
+    rb"\Z": "it is empty, or truncated to nothing",
+    LFS_POINTER: "it is a Git LFS pointer, so run `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<": "it is a web page or XML, so check the address that it came from",
+    rb"PK\x03\x04.*data\.pkl|\x80[\x02-\x05]": f"it is a PyTorch checkpoint or pickle: {_EXPORT}",
+    rb"PK\x03\x04.*(config|metadata)\.json|\x89HDF": f"it is a Keras model, so {_EXPORT}",
+    rb"PK\x03\x04|\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar": (
+        "it is an archive, so unpack it"
+    ),
+    rb'.{4}\0{4}\{"|GGUF': f"it holds only weights, as safetensors or GGUF, so {_EXPORT}",
+    rb".{4}ORTM": "it is in ONNX Runtime's own format, so use the .onnx file that it came from",
+    rb"[\t\n\r -~]+\Z": "it is text, perhaps a server's error message",
+}
+_HEAD = 512  # bytes
+
+
+def not_a_model(data: bytes, subject: str) -> ModelError:
+    problem = f"{subject} is not an ONNX or TFLite model"
+    for sign, cause in _SIGNS.items():
+        if re.match(sign, data[:_HEAD], re.DOTALL):
+            return ModelError(f"{problem}: {cause}")
+    return ModelError(f"{problem}, or is truncated ({len(data)} bytes)")

@@ -1,0 +1,31 @@
+"""Marks the convolutions that a device may compute by Winograd's method."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from flowengine.ops.dense import Conv
+from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.types import FLOAT32, Array
+from flowengine.passes.rewrite import Rewriter, rewrite
+
+
+def allow_interpolation(graph: Graph) -> Graph:
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        op = workload.op
+        if not (isinstance(op, Conv) and op.window.kernel == (3, 3) and op.groups == 1):
+            return None
+        weights = workload.inputs[1].storage.data
+        if weights is None or weights.dtype != FLOAT32 or _is_designed(weights):
+            return None
+        return rewriter.add(replace(op, may_interpolate=True), workload.inputs, workload)
+
+    return rewrite(graph, rule)
+
+
+def _is_designed(weights: Array) -> bool:
+    """Whether it blurs, counts or dilates. What follows those may rely on exact zeros and signs."""
+    if weights.min(initial=0) == 0 or weights.max(initial=0) == 0:
+        return True
+    with np.errstate(all="ignore"):
+        return all(not (each * 256 % 1).any() for each in weights)
