@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import models
 
-KERNEL_TESTS = ["layers", "operators", "numerics", "tiles", "precision", "opencl"]
+KERNEL_TESTS = ["layers", "operators", "numerics", "tiles", "precision", "opencl", "handles"]
 MODEL_TESTS = ["models", "tflite"]
 
 

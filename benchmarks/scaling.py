@@ -42,7 +42,15 @@ def pointwise(count: int) -> onnx.ModelProto:
     return net.model(x)
 
 
-FORMS = deep, wide, pointwise
+def sliced(count: int) -> onnx.ModelProto:
+    """Parts of one tensor, as in a recurrent layer that an exporter has written out."""
+    net, parts = Net(), count // 2
+    x = net.Expand(net.ReduceSum(net.input([("rows", 4), 16], name="x")), [parts, 16])
+    pieces = net.Split(net.Softmax(x), [1] * parts, outputs=parts)
+    return net.model(net.Sum(*map(net.Tanh, pieces)))
+
+
+FORMS = deep, wide, pointwise, sliced
 
 
 def phases(engine: fe.Engine, source: onnx.ModelProto, cost: Callable[..., float]) -> list[float]:

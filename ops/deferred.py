@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowengine.ops.host import refusing_odd_data
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Dim, Dims, evaluate
 from flowengine.ops.types import INT64, Array, DType, TensorType, require
@@ -28,8 +29,9 @@ class Decision(DeferredOp):
         return [TensorType(INT64, (len(self.defines),))]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        numbers = self.function(tuple(evaluate(dim, {}) for dim in self.dims), *inputs)
-        return [np.array(checked_sizes(numbers), INT64)]
+        with refusing_odd_data():
+            numbers = self.function(tuple(evaluate(dim, {}) for dim in self.dims), *inputs)
+            return [np.array(checked_sizes(numbers), INT64)]
 
     def sizes_from(self, outputs: Sequence[Array]) -> dict[str, int]:
         return dict(zip(self.defines, outputs[0].tolist(), strict=True))

@@ -1,8 +1,10 @@
 """An op that is a Python function: a user's own, or an algorithm too rare to deserve a kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from flowengine.ops.errors import FlowError, InputError
 from flowengine.ops.op import Op
 from flowengine.ops.types import Array, TensorType, require
 
@@ -30,3 +32,14 @@ class HostFunction(Op):
         expected = [tensor.with_dims(tensor.dims) for tensor in self.outputs]
         require(found == expected, f"the function must return {expected}, got {found}")
         return results
+
+
+@contextmanager
+def refusing_odd_data() -> Iterator[None]:
+    """For functions of our own, where these errors mean that the data is beyond their reach."""
+    try:
+        yield
+    except FlowError:
+        raise
+    except (ArithmeticError, IndexError, MemoryError, ValueError) as error:
+        raise InputError(str(error) or type(error).__name__) from None

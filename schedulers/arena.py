@@ -53,9 +53,12 @@ class Arena:
     def lay_out(self, sizes: Sizes) -> Layout:
         """The largest group first, each at the lowest offset that is clear of its conflicts."""
         sharing = Sharing(self._slots, self._ancestors, sizes)
-        layout = Layout({}, {}, sharing.kinds)
-        for group in sorted(sharing.groups, key=lambda group: -group.nbytes):
-            base = 0 if group.port is not None else _lowest(group, sharing.lengths, layout.spans)
+        layout, top = Layout({}, {}, sharing.kinds), 0
+        for group in sorted(sharing.groups, key=lambda group: (group.is_apart, -group.nbytes)):
+            base = 0
+            if group.port is None:
+                base = top if group.is_apart else _lowest(group, sharing.lengths, layout.spans)
+                top = max(top, aligned(base + group.nbytes))
             for slot, offset in group.offsets.items():
                 if group.port is None:
                     layout.spans[slot] = base + offset, base + offset + sharing.lengths[slot]

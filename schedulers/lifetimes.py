@@ -11,6 +11,10 @@ from typing import NamedTuple
 
 from flowengine.ops.graph import Value, Workload
 
+# The search is quadratic in the tensors that are alive at once. Past this many, the oldest get
+# bytes of their own, for good.
+MOST_ALIVE = 128
+
 
 class Use(NamedTuple):
     step: int  # one past the last step means after the stage
@@ -26,6 +30,7 @@ class Slot:
     writer: Workload | None = None  # None for scratch, and for a copy
     port: int | None = None  # the key of its buffer, if it is an input or an output
     conflicts: list["Slot"] = field(default_factory=list, repr=False)
+    is_apart: bool = False  # if so its conflicts are not all known
 
 
 def precedes(use: Use, now: Use, ancestors: Sequence[int]) -> bool:
@@ -58,3 +63,5 @@ def find_conflicts(slots: Sequence[Slot], ancestors: Sequence[int]) -> None:
             if other.conflicts[-1:] == [slot] or not all(later >> u.step & 1 for u in other.uses)
         ]
         watched.append(slot)
+        if len(watched) > MOST_ALIVE:
+            watched.pop(0).is_apart = True

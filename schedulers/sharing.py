@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.movement import Concat, Slice
 from flowengine.ops.sizes import Sizes, evaluate
-from flowengine.schedulers.lifetimes import Slot, precedes
+from flowengine.schedulers.lifetimes import MOST_ALIVE, Slot, precedes
 
 Kind: TypeAlias = Literal["view", "in place"]
 
@@ -25,6 +25,10 @@ class Group:
     nbytes: int
     port: int | None  # if it has one, the group lies in that buffer and needs no room in the arena
     current: list[Slot]  # the members that have not been overwritten
+
+    @property
+    def is_apart(self) -> bool:
+        return any(slot.is_apart for slot in self.offsets)
 
 
 class Sharing:
@@ -84,6 +88,8 @@ class Sharing:
 
         for slot in candidates:
             group = self._groups[slot]
+            if len(group.current) > MOST_ALIVE:
+                continue
             spans = {
                 s: (group.offsets[s], group.offsets[s] + self.lengths[s]) for s in group.current
             }

@@ -23,6 +23,7 @@ import flowengine as fe
 from flowengine.devices.cpu.pool import Pool
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.queue import ComputeQueue
+from flowengine.loading import return_free_memory
 from flowengine.testing import assert_no_leaks
 from tests.support import Net, chain, peer
 
@@ -47,7 +48,7 @@ def picture_net():
 def selection():
     net = Net()
     x = net.input([("rows", 1), 16], name="x")
-    return net.model(net.Exp(net.Compress(x, net.Greater(x, 0.0)), name="side"))
+    return net.model(net.Exp(net.Compress(x, net.Reshape(net.Greater(x, 0.0), [-1])), name="side"))
 
 
 def workloads():
@@ -157,6 +158,7 @@ class Soak:
 
 def holdings():
     gc.collect()
+    return_free_memory()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "MB": pages * os.sysconf("SC_PAGE_SIZE") >> 20,

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import flowengine as fe
-from benchmarks import models
+from benchmarks import models, scaling
 from flowengine import layers
 from flowengine.devices.buffers import Location, aligned
 from flowengine.ops.sizes import evaluate
 from flowengine.schedulers import lifetimes, sharing
 from flowengine.schedulers.arena import Arena, Layout
+from flowengine.schedulers.lifetimes import MOST_ALIVE
 from tests.support import assert_matches, chain, peer, reshaped_by
 from tests.validator import Validator, run_shuffled
 
@@ -188,3 +189,9 @@ def test_a_branching_model_on_two_devices(both, model_folder):
     names = fe.read_graph(path).node_names
     model = both.load(path, pins=dict.fromkeys(choose.sample(names, 12), "reference"))
     assert_matches(run_shuffled(model, feed, choose), peer(path, feed), 1e-4)
+
+
+def test_more_tensors_alive_than_the_search_follows(cpu):
+    source = scaling.wide(3 * MOST_ALIVE)
+    feed = {"x": np.random.default_rng(0).standard_normal((4, 16), "float32")}
+    assert_matches(cpu.load(source).run(feed), peer(source, feed))

@@ -121,8 +121,8 @@ def calls_in(function):
 
 @pytest.mark.parametrize("form", scaling.FORMS)
 def test_loading_and_planning_make_linearly_many_calls(cpu, form):
-    _, small, large = (scaling.phases(cpu, form(count), calls_in) for count in (200, 200, 1000))
-    assert max(np.divide(large, small)) < 5 * 1.2
+    _, small, large = (scaling.phases(cpu, form(count), calls_in) for count in (50, 400, 1200))
+    assert max(np.divide(large, small)) < 3 * 1.2
 
 
 @pytest.mark.parametrize(

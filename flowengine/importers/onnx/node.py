@@ -19,8 +19,8 @@ from flowengine.importers.operands import SourceNode
 from flowengine.layers.graph import Value
 from flowengine.layers.terms import Term, record
 from flowengine.ops.deferred import Declared, Search
-from flowengine.ops.errors import FlowError, InputError, UnsupportedError
-from flowengine.ops.host import HostFunction
+from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.host import HostFunction, refusing_odd_data
 from flowengine.ops.movement import Broadcast, Cut, Reshape, Slice, Transpose, axis_last, inverse
 from flowengine.ops.op import Op
 from flowengine.ops.shapes import Iota, Shape
@@ -239,13 +239,9 @@ class Node(SourceNode):
         """Calls `function(*arrays)`. A string among the extents is one that only the call tells."""
 
         def call(arrays: Sequence[Array]) -> list[Array]:
-            try:
+            with refusing_odd_data():
                 found = zip(function(*arrays), results, strict=True)
                 return [np.asarray(y).astype(result.dtype, copy=False) for y, result in found]
-            except FlowError:
-                raise
-            except (ArithmeticError, IndexError, ValueError) as error:
-                raise InputError(str(error)) from None
 
         labels = list(dict.fromkeys(d for r in results for d in r.dims if isinstance(d, str)))
         if not labels:

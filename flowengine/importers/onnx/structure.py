@@ -8,6 +8,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from flowengine.importers.operands import unsupported_operators
 from flowengine.ops import limits
 from flowengine.ops.errors import ModelError
+from flowengine.ops.types import require
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 FunctionKey = tuple[str, str, str]  # domain, name and overload
@@ -79,6 +80,8 @@ def check_structure(
     )
     missing = defaultdict(list)
     nodes = list(_all_nodes(graph.node, functions, set()))
+    for inner in (graph, *_inner_graphs(nodes, functions)):
+        _require_text(inner)
     for node in nodes:
         if function_key(node) not in functions and not is_supported(node):
             missing[operator_of(node)].append(name_of(node))
@@ -95,6 +98,15 @@ def check_structure(
         for name, count in Counter([*given_names(inner), *written]).items():
             if count > 1:
                 raise ModelError(f"tensor {name!r} is defined twice")
+
+
+def _require_text(graph: GraphProto) -> None:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    names: list[object] = [*given_names(graph), *(info.name for info in graph.output)]
+    for node in graph.node:
+        names += *function_key(node), *node.input, *node.output
+    for name in names:
+        require(isinstance(name, str), f"the name {name!r} is not UTF-8")
 
 
 def inner_tensors(
@@ -120,7 +132,8 @@ def _called(
 
 
 def _as_graph(function: FunctionProto) -> GraphProto:
-    inputs, outputs = ([{"name": n} for n in names] for names in (function.input, function.output))
+    ends = function.input, function.output
+    inputs, outputs = ([{"name": str(name)} for name in names] for names in ends)
     return GraphProto(node=function.node, input=inputs, output=outputs)
 
 
