@@ -41,5 +41,5 @@ def refusing_odd_data() -> Iterator[None]:
         yield
     except FlowError:
         raise
-    except (ArithmeticError, IndexError, MemoryError, ValueError) as error:
+    except (ArithmeticError, IndexError, MemoryError, TypeError, ValueError) as error:
         raise InputError(str(error) or type(error).__name__) from None

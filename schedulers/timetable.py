@@ -56,7 +56,9 @@ class _Lane:
         number = bisect.bisect_right(self._ends, ready)
         while number < len(self._ends) and ready + seconds > self._starts[number]:
             ready, number = self._ends[number], number + 1
-        if books:
+        if books and number and self._ends[number - 1] == ready:  # joined, so searches stay short
+            self._ends[number - 1] += seconds
+        elif books:
             self._starts.insert(number, ready)
             self._ends.insert(number, ready + seconds)
         return ready + seconds

@@ -46,6 +46,7 @@ def slice_(
 def _slice_by_data(
     node: Node, x: Value, starts: Value, ends: Value, axes: Value, steps: Value
 ) -> Value:
+    require(all(v.rank == 1 for v in (starts, ends, axes, steps)), "the bounds must be vectors")
     affected = node.axes(axes, x.rank) if node.is_fixed(axes) else list(range(x.rank))
 
     def read(dims: Dims, firsts: Array, lasts: Array, which: Array, strides: Array) -> list[Dim]:
