@@ -15,6 +15,7 @@ claim, if it is large, waits until it fits under a ceiling, and one that never c
 from __future__ import annotations
 
 import math
+import operator
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,6 +38,7 @@ from flowengine.devices.turn import Rank
 PATIENCE = 5.0  # seconds for which a stuck request waits
 _CEILING = 0.5  # of the host's memory, for all requests
 _LARGE = 1 << 24  # bytes
+_BYTES = operator.attrgetter("nbytes")
 _ALLOCATING: Rank = (-math.inf, -1)
 
 
@@ -48,7 +50,7 @@ class Need(NamedTuple):
     exists: bool = False  # if so it is only counted, and gets no buffer
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Account:
     """What one request, or one allocation, holds."""
 
@@ -140,8 +142,9 @@ class Budget:
             for need in account.pooled:
                 if need.key in account.buffers:
                     self._ledgers[need.memory].idle.append(account.buffers[need.key])
-            for part in (account.held, account.pooled, account.buffers):
-                part.clear()
+            account.held.clear()
+            account.pooled.clear()
+            account.buffers.clear()
             if self._growing is account:
                 self._growing = None
             if self.limit or self._waiting:
@@ -239,7 +242,7 @@ class Budget:
         return False
 
     def _may_wait(self, account: Account, needs: Sequence[Need]) -> bool:
-        if self.limit or not account.is_patient or sum([n.nbytes for n in needs]) <= _LARGE:
+        if self.limit or not account.is_patient or sum(map(_BYTES, needs)) <= _LARGE:
             return bool(self.limit)
         held = sum(map(account.holding, self._hosts))
         if (needed := held + self._on_host(_totals(needs))) > self._ceiling:
@@ -285,12 +288,14 @@ class Budget:
         return True
 
     def _grant(self, account: Account, needs: Sequence[Need]) -> None:
+        pooled = []
         for need in needs:
             account.held[need.memory] += need.nbytes
             self._ledgers[need.memory].charge(need.nbytes)
-        for need in sorted(needs, key=lambda need: -need.nbytes):
             if need.is_pooled:
-                self._draw_from_pool(account, need)
+                pooled.append(need)
+        for need in sorted(pooled, key=_BYTES, reverse=True) if pooled else ():
+            self._draw_from_pool(account, need)
 
     def _draw_from_pool(self, account: Account, need: Need) -> None:
         ledger = self._ledgers[need.memory]

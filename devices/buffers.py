@@ -26,7 +26,7 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     native: Any  # a flat array of bytes for host memory, or else the driver's object
     nbytes: int
@@ -40,7 +40,7 @@ class Buffer:
             block = np.empty(nbytes + alignment, np.uint8)
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of host memory") from None
-        address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # .ctypes is slower
+        address = _address_of(block)
         skip = -address % alignment
         return Buffer(block[skip : skip + nbytes], nbytes, address + skip)
 
@@ -49,7 +49,8 @@ class Buffer:
         """The memory behind an array, which must have no `layout_problem`."""
         if isinstance(data, DeviceArray):
             return data.buffer
-        return Buffer(data.ravel().view(np.uint8), data.nbytes, data.ctypes.data)
+        flat = data.ravel().view(np.uint8)
+        return Buffer(flat, data.nbytes, _address_of(flat))
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of host memory."""
@@ -62,6 +63,13 @@ class Buffer:
     def discard(self) -> None:
         """Lets go of the memory now, though plans may still name the buffer."""
         self.native, self.views = None, {}
+
+
+def _address_of(flat: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(flat))
+    except (TypeError, ValueError):  # it is read-only, or empty
+        return int(flat.ctypes.data)  # which takes four times as long
 
 
 @dataclass(frozen=True, eq=False)

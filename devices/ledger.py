@@ -38,7 +38,8 @@ class Ledger:
 
     def charge(self, nbytes: int) -> None:
         self.running += nbytes
-        self.peak = max(self.peak, self.lasting + self.running)
+        if self.lasting + self.running > self.peak:
+            self.peak = self.lasting + self.running
 
     def reuse(self, nbytes: int, slack: float) -> Buffer | None:
         """The smallest idle buffer that is large enough, and at most `slack` bytes too large.

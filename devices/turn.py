@@ -18,7 +18,7 @@ class Timing(NamedTuple):
     end: float
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Turn:
     """One job's hold on a queue. If outranked it makes some progress, stops, and queues again."""
 
