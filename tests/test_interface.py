@@ -7,6 +7,7 @@ change only in a way that keeps old calls working.
 import dataclasses
 import enum
 import inspect
+import re
 from pathlib import Path
 
 import typer.main
@@ -23,7 +24,7 @@ def signature(function):
     given = inspect.signature(function)
     parameters = [each.replace(annotation=each.empty) for each in given.parameters.values()]
     prefix = " [async]" * inspect.iscoroutinefunction(function)
-    return f"{inspect.Signature(parameters)}{prefix}"
+    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{inspect.Signature(parameters)}{prefix}")
 
 
 def describe_class(name, kind):
