@@ -27,8 +27,9 @@ def cache_dir(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def opencl():
-    """The names of the OpenCL devices. In CI there must be one."""
+    """The names of the OpenCL devices. In CI the first must be there, and open."""
     try:
+        fe.Engine(["opencl"]).close()
         return list(platforms.list_devices())
     except fe.DeviceError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))

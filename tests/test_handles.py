@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import flowengine as fe
 from flowengine import layers
+from flowengine.devices.opencl import platforms
 from tests.support import Net, assert_matches, chain, peer, plan_of, reshaped_by
 
 X = np.arange(12, dtype="float32").reshape(3, 4)
@@ -304,10 +305,11 @@ def test_tensors_come_from_anywhere_and_go_anywhere(request, kind, pins):
         model.run(feed, into={"out_z": np.zeros((2, 6), "float32")})
 
 
-def test_tensors_pass_between_two_discrete_devices(opencl):
-    names = opencl[:2]
-    if len(names) < 2:
-        pytest.skip("needs two OpenCL devices")
+def test_tensors_pass_between_two_discrete_devices(opencl, monkeypatch):
+    """They are one driver's device, opened twice, and so have a context each."""
+    names = ["opencl", "opencl:1"]
+    twice = dict.fromkeys(names, platforms.list_devices()["opencl"])
+    monkeypatch.setattr(platforms, "list_devices", lambda: twice)
     source, feed = chain(2)
     with fe.Engine(names, discrete=names) as engine:
         model = engine.load(source, placement="ordered", pins={"layer1/*": names[1]})

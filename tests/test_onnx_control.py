@@ -547,7 +547,7 @@ def test_functions_that_nest_too_deeply_are_refused(cpu):
     net = Nest()
     calls = [function(f"F{n}", [node(f"F{n + 1}", ["a"], domain="local")]) for n in range(2000)]
     source = net.model(net.F0(net.input([2]), domain="local"))
-    with pytest.raises(fe.UnsupportedError, match="too deeply"):
+    with pytest.raises(fe.UnsupportedError, match="depth of subgraphs and functions is 25"):
         cpu.load(with_functions(source, *calls, function("F2000", [node("Neg", ["a"])])))
 
 

@@ -223,3 +223,10 @@ def test_the_gemm_benchmark_runs(opencl, capsys):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("CLBlast is not installed")
     gemm.main(["--sets", "small", "--rounds", "1"])
     assert capsys.readouterr().out.splitlines()[-1].startswith("small")
+
+
+def test_a_cpu_driver_that_cannot_compile_is_named(opencl, monkeypatch):
+    monkeypatch.setattr(platforms, "kind_of", lambda device: "cpu")
+    monkeypatch.setattr(platforms, "_WIDTH_PROBE", "#error unknown target")
+    with pytest.raises(fe.DeviceError, match=r"(?s)older than the CPU.*unknown target"):
+        fe.Engine(["opencl"])

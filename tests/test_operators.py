@@ -4,10 +4,12 @@ A family is one model with many outputs, so that OpenCL builds one program for i
 """
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from onnx import TensorProto, numpy_helper
 
 import flowengine as fe
+from flowengine.devices.opencl import platforms
 from tests.support import Net, assert_matches, peer
 
 FAMILIES = {}
@@ -353,8 +355,19 @@ def test_family_without_passes(name, cpu):
     check(name, cpu, optimize=False)
 
 
-def test_every_opencl_device_computes(opencl):
+def has_a_compiler(device):
+    try:
+        return cl.Program(cl.Context([device]), "kernel void empty() {}").build().num_kernels == 1
+    except cl.RuntimeError:
+        return False
+
+
+def test_every_opencl_device_computes_or_names_its_drivers_fault(opencl):
     for name in opencl[1:] or opencl:
+        if not has_a_compiler(platforms.list_devices()[name]):
+            with pytest.raises(fe.DeviceError, match="cannot compile even an empty kernel"):
+                fe.Engine([name])
+            continue
         with fe.Engine([name]) as engine:
             check("activations", engine)
             check("integers_and_logic", engine)

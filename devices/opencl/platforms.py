@@ -13,7 +13,11 @@ from flowengine.ops.types import NARROW_DTYPES
 
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's OpenCL driver, or PoCL to run OpenCL on the "
-    "CPU: `pip install 'pyopencl[pocl]'` on Linux x86-64, or `apt install pocl-opencl-icd`"
+    "CPU: `apt install pocl-opencl-icd`, or `pip install 'pyopencl[pocl]'` on Linux x86-64"
+)
+_NO_COMPILER = (
+    "{device} cannot compile even an empty kernel, as happens when a driver is older than the "
+    "CPU. Install a newer one, such as your system's PoCL (`apt install pocl-opencl-icd`). {error}"
 )
 
 # A GPU thread gets one short vector of a row, so that neighbouring threads read neighbouring
@@ -81,7 +85,10 @@ def tiling_for(context: cl.Context) -> Tiling:
     [device] = context.devices
     kind, target = kind_of(device), GPU_TARGET
     if kind == "cpu":
-        probe = cl.Program(context, _WIDTH_PROBE).build()
+        try:
+            probe = cl.Program(context, _WIDTH_PROBE).build()
+        except cl.RuntimeError as error:
+            raise DeviceError(_NO_COMPILER.format(device=describe(device), error=error)) from error
         compiled_for = int(probe.kernel_names.removeprefix("lanes_"))
         lanes = max(4, min(device.native_vector_width_float, compiled_for))
         target = replace(Target.for_cpu(lanes), narrow_dtypes=NARROW_DTYPES)
