@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import os
+import shutil
 import tempfile
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 from flowengine import ops
@@ -41,6 +43,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         partial = Path(staging, path.name)
         partial.write_bytes(data)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, partial)
         partial.replace(path)
 
 

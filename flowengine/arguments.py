@@ -54,7 +54,7 @@ class Arguments:
         if not isinstance(value, Tensor):
             if not isinstance(value, np.ndarray) and is_pyopencl_array(value):
                 raise HandleError(f"input {name!r} is a pyopencl array: pass it to import_tensor")
-            return as_array(name, value, expected.dtype)
+            return as_array(name, value, expected)
         storage = self._borrow(value)
         if value.dtype != expected.dtype:
             raise InputError(f"input {name!r} must have dtype {expected.dtype}, got {value.dtype}")

@@ -78,13 +78,16 @@ def _require_names(given: Mapping[str, object], expected: Mapping[str, TensorTyp
     raise InputError(f"missing input {'; '.join(missing)}")
 
 
-def as_array(name: str, value: Any, dtype: DType) -> Array:
+def as_array(name: str, value: Any, tensor: TensorType) -> Array:
+    dtype = tensor.dtype
     is_plain = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
     try:
         array = np.asarray(value)
         if is_plain and (not array.size or _holds(dtype, array.dtype)):
             if is_small_type(dtype):  # whose conversions say nothing of an overflow
                 _require_range(array, dtype)
+            elif dtype.kind in "iu" and array.size:  # nor do those of the arrays in a list
+                np.array([int(array.min()), int(array.max())], dtype)
             with np.errstate(over="raise"):
                 return np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError, FloatingPointError) as error:
@@ -94,10 +97,10 @@ def as_array(name: str, value: Any, dtype: DType) -> Array:
     if array.dtype.kind not in "biuf" and not is_small_type(array.dtype):
         found = f"{type(value).__name__} ({array.dtype})"
         raise InputError(f"input {name!r} must be an array of {dtype}, got {found}")
-    raise InputError(
-        f"input {name!r} must have dtype {dtype}, got {array.dtype}.\n"
-        f"Nothing is cast for you: try np.asarray(x).astype('{dtype}')."
-    )
+    advice = f"Nothing is cast for you: try np.asarray(x).astype('{dtype}')."
+    if tensor.quant and kind_of(array.dtype) == "f":
+        advice = f"It takes quantized codes: try model.inputs[{name!r}].quantize(x)."
+    raise InputError(f"input {name!r} must have dtype {dtype}, got {array.dtype}.\n{advice}")
 
 
 def _holds(dtype: DType, natural: DType) -> bool:

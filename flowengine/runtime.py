@@ -81,7 +81,9 @@ class Runtime:
         for name in discrete:
             if name not in wanted or not name.startswith("opencl"):
                 raise InputError(f"discrete must list OpenCL devices of the engine, got {name!r}")
-        cache = Path(options.cache_dir or discovery.default_cache_dir())
+        if not isinstance(options.cache_dir, str | os.PathLike | None):
+            raise InputError(f"cache_dir must be a path, or None, got {options.cache_dir!r}")
+        cache = Path(options.cache_dir or discovery.default_cache_dir()).expanduser()
         self.devices = discovery.open_devices(wanted, threads, cache, discrete)
         self._named = self.devices[: len(wanted)]
         self.budget = Budget([device.memory for device in self.devices], memory_limit)

@@ -1,6 +1,7 @@
 """Blocking streams: one thread reads the items, and starts a thread's work on each."""
 
 import contextvars
+import os
 import threading
 import weakref
 from collections import deque
@@ -13,6 +14,7 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 
 from flowengine.devices.cancellation import Cancellation
+from flowengine.devices.errors import ClosedError
 
 T = TypeVar("T")
 
@@ -47,6 +49,7 @@ class Stream(Generic[T]):
     ) -> None:
         self._flow = _Flow(function, iter(items), max_in_flight, ordered, drops)
         self._return_exceptions = return_exceptions
+        self._process = os.getpid()
         weakref.finalize(self, self._flow.stop)
 
     @property
@@ -58,6 +61,8 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> tuple[T, Any]:
+        if os.getpid() != self._process:
+            raise ClosedError("a stream's threads do not survive fork: start one in this process")
         try:
             entry = self._flow.take()
             if entry.error is None:
@@ -70,8 +75,9 @@ class Stream(Generic[T]):
             raise
 
     def close(self) -> None:
-        self._flow.stop()
-        self._flow.wait()
+        if os.getpid() == self._process:
+            self._flow.stop()
+            self._flow.wait()
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ from flowengine.ops.errors import UnsupportedError
 
 RANK = 32
 TENSOR_BYTES = 1 << 40
-SPARSE_BYTES = 1 << 30  # of a sparse constant, once it is dense
+SPARSE_BYTES = 1 << 30  # of all sparse constants, once they are dense
 NODES = 200_000  # with each call of a function counted as its body, and loops as written out
 DEPTH = 24  # of subgraphs and functions within each other
 

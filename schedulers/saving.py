@@ -14,7 +14,7 @@ def save_bytes(path: str | os.PathLike[str], data: bytes) -> None:
         if target.exists() and not target.is_file():
             target.write_bytes(data)
         else:
-            write_atomically(target.resolve(), data)
+            write_atomically(Path(os.path.realpath(target)), data)
     except OSError as error:
         raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from None
 

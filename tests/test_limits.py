@@ -12,7 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 import flowengine as fe
 from benchmarks import scaling
 from flowengine.devices import host
-from tests.support import Net
+from flowengine.ops import limits
+from tests.support import Net, assert_matches, ops_of, peer
 
 CAPPED = """
 import resource, sys
@@ -70,7 +71,8 @@ def doubling(net, x):
 
 def sparse(net, x):
     values, places = (numpy_helper.from_array(np.ones(1, t)) for t in ("float32", "int64"))
-    return net.Add(x, net.Constant(sparse_value=helper.make_sparse_tensor(values, places, [2**32])))
+    gibibyte = helper.make_sparse_tensor(values, places, [2**28])
+    return net.Sum(x, *(net.Constant(sparse_value=gibibyte) for _ in range(16)))
 
 
 def many_nodes():
@@ -106,6 +108,19 @@ def test_under_caps_on_memory_and_processor_time(tmp_path, name):
     onnx.save(make(), tmp_path / "m.onnx")
     command = [sys.executable, "-c", CAPPED, tmp_path / "m.onnx"]
     assert words in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize("limit", ["FOLDED_GROWTH", "FOLDED_TOTAL", "FOLDED_WORK"])
+def test_past_a_limit_on_folding_a_constant_is_computed_in_each_run(cpu, monkeypatch, limit):
+    net = Net()
+    source = net.model(
+        net.Add(net.input([20, 20]), net.MatMul(net.weights(20, 1), net.weights(1, 20)))
+    )
+    assert "matmul" not in ops_of(cpu.load(source), net.feed)
+    monkeypatch.setattr(limits, limit, 100)
+    model = cpu.load(source)
+    assert ops_of(model, net.feed) == ["matmul"]
+    assert_matches(model.run(net.feed), peer(source, net.feed))
 
 
 def calls_in(function):

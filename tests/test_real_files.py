@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 
 import flowengine as fe
 from flowengine.cli.files import read_inputs, write_outputs
-from flowengine.cli.pictures import Normalisation, read_labels
+from flowengine.cli.pictures import Normalisation, read_labels, top_classes
 from tests.support import Net, assert_matches, chain, peer
 from tests.tflite_cases import Maker
 from tests.tflite_support import describe, litert, serialise
@@ -81,13 +81,28 @@ def test_a_real_pytorch_checkpoint(downloads, tmp_path):
         fe.read_graph(tmp_path / "model.onnx")
 
 
+@pytest.mark.parametrize("cause", ["Git LFS pointer", "web page"])
 @pytest.mark.parametrize("width", [2, 16], ids=["shorter", "longer"])
-def test_a_git_lfs_pointer_in_the_place_of_external_data(tmp_path, width):
+def test_a_failed_download_in_the_place_of_external_data(tmp_path, width, cause):
     path, source = tmp_path / "m.onnx", chain(width=width)[0]
     onnx.save(source, path, save_as_external_data=True, location="w", size_threshold=0)
-    (tmp_path / "w").write_bytes(LFS)
-    with pytest.raises(fe.ModelError, match="'w' is a Git LFS pointer"):
+    (tmp_path / "w").write_bytes(IMPOSTORS[cause][0] * 4)
+    with pytest.raises(fe.ModelError, match=f"'w' holds no weights: it is a {cause}"):
         fe.read_graph(path)
+
+
+def test_a_link_to_a_model_finds_the_data_beside_its_target(cpu, tmp_path):
+    (path := tmp_path / "v2" / "m.onnx").parent.mkdir()
+    onnx.save(chain()[0], path, save_as_external_data=True, location="w", size_threshold=0)
+    (tmp_path / "latest.onnx").symlink_to(path)
+    assert_matches(cpu.load(tmp_path / "latest.onnx").run(FEED), peer(SOURCE, FEED))
+
+
+def test_the_first_cause_is_the_one_named():
+    with pytest.raises(fe.ModelError, match="web page"):
+        fe.read_graph(b"<html>", signature="serving_default")
+    with pytest.raises(fe.InputError, match=r"download 'https://localhost/m\.onnx' first"):
+        fe.read_graph("https://localhost/m.onnx")
 
 
 def pixels_of(path):
@@ -105,6 +120,31 @@ GREYS = np.uint8([[0, 7, 90], [128, 200, 255]])
 def test_a_colour_picture(tmp_path, mode, kind):
     Image.fromarray(COLOURS).convert(mode).save(path := tmp_path / "Vue d'été.JPG", kind)
     np.testing.assert_array_equal(pixels_of(path), COLOURS)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_transparent_picture_lies_on_white(tmp_path, mode):
+    ink = Image.fromarray(np.uint8([[[0, 0, 0, alpha] for alpha in (0, 55, 255)]]))
+    ink.convert(mode).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(pixels_of(tmp_path / "a.png"), np.dstack([[255, 200, 0]] * 3))
+
+
+def test_inputs_that_are_damaged_or_packed(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (300, 300), np.uint8)
+    Image.fromarray(noise).save(png := io.BytesIO(), "PNG")
+    header = {"descr": "<f4", "fortran_order": False, "shape": (2**55,)}
+    np.lib.format.write_array_header_1_0(npy := io.BytesIO(), header)
+    for cause, content in {
+        "broken PNG": b"\0\0\0\0".join(png.getvalue().rsplit(b"IDAT", 1)),
+        "damaged, or too large": npy.getvalue(),
+        "unpack it": zipped("cat.jpg"),
+    }.items():
+        (tmp_path / "a").write_bytes(content)
+        with pytest.raises(fe.InputError, match=cause):
+            pixels_of(tmp_path / "a")
+    with pytest.raises(fe.InputError, match="too long"):
+        pixels_of("x=" + "a" * 300)
 
 
 def test_a_cmyk_jpeg_is_not_inverted(tmp_path):
@@ -150,6 +190,27 @@ def test_labels_keep_their_lines(tmp_path):
             read_labels(path)
 
 
+def test_labels_that_are_missing_are_not_guessed(tmp_path):
+    scores, tensor = np.float32([0, 1, 0]), fe.TensorType.of([3], "float32")
+    assert top_classes(scores, tensor, ["cat", "dog"])[0].endswith("cat")
+    assert top_classes(scores, tensor, ["__background__", "cat"]) is None
+    (tmp_path / "labels.txt").write_text("\n")
+    with pytest.raises(fe.InputError, match="has no labels"):
+        read_labels(tmp_path / "labels.txt")
+
+
+def test_the_advice_for_floats_in_the_place_of_codes_is_to_quantize(cpu):
+    graph = fe.Graph()
+    graph.output("y", graph.input("x", [1, 2], "uint8", quant=fe.Quant(0.5, 10)))
+    model = cpu.load(graph)
+    with pytest.raises(fe.InputError, match=r"model\.inputs\['x'\]\.quantize"):
+        model.run(np.float32([[1, 2]]))
+    assert model.run([np.array([0, 255])])["y"].tolist() == [[0, 255]]
+    for row in ([0, 256], [-1, 0]):
+        with pytest.raises(fe.InputError, match="out of bounds for uint8"):
+            model.run([np.array(row)])
+
+
 def test_lists_take_the_models_type_and_arrays_of_another_are_named(cpu):
     net = Net()
     x, k = net.input([1, 2], name="x"), net.input([2], "int64", name="k")
@@ -183,3 +244,15 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_other(tmp_path, small_fil
     with small_files(), pytest.raises(fe.InputError, match=r"cannot write .*out\.npz"):
         write_outputs(path, {"y": np.arange(100_000)})
     assert np.load(path)["y"].tolist() == [0, 1, 2] and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "out.npz").touch(0o600)
+    write_outputs(path, {"y": np.arange(3)})
+    assert path.stat().st_mode & 0o777 == 0o600 and np.load(path)["y"].tolist() == [0, 1, 2]
+
+
+def test_an_output_that_links_to_itself(tmp_path):
+    (path := tmp_path / "out.npz").symlink_to(path)
+    with pytest.raises(fe.InputError, match="symbolic links"):
+        write_outputs(path, {"y": np.arange(3)})

@@ -71,6 +71,35 @@ wait_until(lambda: is_computing(engine))
     assert output_of(python("-c", script)) == ("", "")
 
 
+def test_a_forked_child_is_told_what_it_cannot_use(opencl):
+    script = """
+import os, signal, flowengine as fe
+engine = fe.Engine(["opencl"], discrete=["opencl"])
+handle, stream = engine.device("opencl").allocate([4]), engine.stream(abs, range(99))
+next(stream)
+if not os.fork():
+    signal.alarm(60)
+    for use in (handle.numpy, lambda: fe.Engine(["opencl"]), lambda: list(stream), stream.close):
+        try:
+            use()
+        except fe.FlowError as error:
+            print(type(error).__name__, "survive fork" in str(error), flush=True)
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    printed, _ = output_of(python("-c", script))
+    assert printed.splitlines() == ["DeviceError True"] * 2 + ["ClosedError True"]
+
+
+def test_the_cache_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with fe.Engine(["cpu"], cache_dir="~/kernels") as engine:
+        engine.load(chain()[0])
+    assert list(tmp_path.glob("kernels/*/*"))
+    with pytest.raises(fe.InputError, match="cache_dir must be a path"):
+        fe.Engine(["cpu"], cache_dir=5)
+
+
 def test_processes_fill_one_cache_at_once(opencl, tmp_path):
     script = """
 import sys, flowengine as fe

@@ -1,5 +1,7 @@
 """Finds OpenCL devices, and says how kernels should be shaped for each."""
 
+import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -51,8 +53,15 @@ def is_pocl(device: cl.Device) -> bool:
     return device.platform.name == "Portable Computing Language"
 
 
+@functools.cache
+def _drivers_process() -> int:
+    """The process that first asked. Drivers start threads there, which a forked child lacks."""
+    return os.getpid()
+
+
 def list_devices() -> dict[str, cl.Device]:
     """Every device by its name in flowengine, GPUs first. Raises DeviceError if there is none."""
+    _drivers_process()
     found: list[cl.Device] = []
     with suppress(cl.Error):  # how the loader says that there is no platform
         for platform in cl.get_platforms():
@@ -99,6 +108,8 @@ def tiling_for(context: cl.Context) -> Tiling:
 
 @contextmanager
 def driver_errors(name: str) -> Iterator[None]:
+    if os.getpid() != _drivers_process():
+        raise DeviceError(f"{name}: OpenCL drivers do not survive fork: start workers with spawn")
     try:
         yield
     except cl.MemoryError as error:

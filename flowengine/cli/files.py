@@ -1,6 +1,7 @@
 """The command line's inputs and outputs: files, and seeded stand-ins for them."""
 
 import io
+import os
 import re
 import zipfile
 import zlib
@@ -26,7 +27,7 @@ def read_inputs(
     pictures = 0
     inputs: dict[str, Array] = {}
     for argument in arguments:
-        named = "=" in argument and not Path(argument).exists()
+        named = "=" in argument and not os.path.lexists(argument)
         name, file = argument.split("=", 1) if named else ("", argument)
         arrays = _read(Path(file))
         if arrays is None:
@@ -60,11 +61,16 @@ def _read(path: Path) -> dict[str, Array] | None:
             if not file.peek(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
                 return None
             loaded = np.load(file, allow_pickle=False)
-            return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}") from None
+    except MemoryError as error:
+        raise InputError(f"{str(path)!r} is damaged, or too large: {error}") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InputError(f"{str(path)!r} is not a whole .npy or .npz file of numbers") from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(f"{str(path)!r} is an archive of other files than arrays: unpack it")
+    return arrays
 
 
 def seeded_inputs(

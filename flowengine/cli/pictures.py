@@ -69,13 +69,16 @@ def read_picture(path: Path, name: str, tensor: TensorType, normalisation: Norma
     try:
         with Image.open(path) as opened:
             picture = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{str(path)!r} is no NumPy file, nor a whole picture: {error}") from None
     if picture.mode.startswith(("I", "F")):  # which `convert` would clip
         levels = np.asarray(picture)
         if picture.mode == "F" or not 0 <= levels.min() <= levels.max() < 1 << 16:
             raise InputError(f"{str(path)!r} has neither 8 nor 16 bits: pass it as an .npy file")
         picture = Image.fromarray((levels >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        paper = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(paper, picture.convert("RGBA"))
     size = [
         n if isinstance(n, int) else own
         for n, own in zip((width, height), picture.size, strict=True)
@@ -91,11 +94,14 @@ def read_picture(path: Path, name: str, tensor: TensorType, normalisation: Norma
 def read_labels(path: Path) -> list[str]:
     """One label a line."""
     try:
-        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+        text = path.read_text("utf-8-sig").rstrip()
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{str(path)!r} is not UTF-8 text: save it as that") from None
+    if not text:
+        raise InputError(f"{str(path)!r} has no labels")
+    return [line.strip() for line in text.split("\n")]
 
 
 def top_classes(output: Array, tensor: TensorType, labels: Sequence[str]) -> list[str] | None:
@@ -105,6 +111,8 @@ def top_classes(output: Array, tensor: TensorType, labels: Sequence[str]) -> lis
     """
     extra = output.size - len(labels)
     if abs(extra) > 1 or output.size not in output.shape:
+        return None
+    if extra == 1 and "background" in labels[0].lower():  # so it is another label that is missing
         return None
     names = ["(background)", *labels] if extra == 1 else labels[-extra:]
     scores = (tensor.dequantize(output) if tensor.quant else output).astype(float).ravel()

@@ -31,11 +31,12 @@ def read_graph(source: Source, *, signature: str | None = None) -> Graph:
         from flowengine.importers.tflite.reader import read_model
 
         return read_model(data, subject_of(file), signature)
-    if signature is not None:
-        raise InputError("only TFLite models have signatures")
-    if isinstance(source, Graph):
+    if isinstance(source, Graph) and signature is None:
         return source
 
     from flowengine.importers.onnx import reader
 
-    return reader.read_proto(source if data is None else reader.parse(data, file), file)
+    proto = source if data is None else reader.parse(data, file)
+    if signature is not None:
+        raise InputError("only TFLite models have signatures")
+    return reader.read_proto(proto, file)

@@ -1,15 +1,21 @@
-"""Says what a file is, when it has turned out to be no model."""
+"""Says what a file is, when it has turned out to be no model, or no weights."""
 
 import re
+from pathlib import Path
 
 from flowengine.ops.errors import ModelError
 
-LFS_POINTER = b"version https://git-lfs"
+# These are long enough that no weights start with one by chance.
+_FAILED_DOWNLOADS = {
+    b"version https://git-lfs": "it is a Git LFS pointer, so run `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype |html[ >]|\?xml )": (
+        "it is a web page or XML, so check the address that it came from"
+    ),
+}
 _EXPORT = "export the model to ONNX or TFLite"
 _SIGNS = {
     rb"\Z": "it is empty, or truncated to nothing",
-    LFS_POINTER: "it is a Git LFS pointer, so run `git lfs pull`",
-    rb"(\xef\xbb\xbf)?\s*<": "it is a web page or XML, so check the address that it came from",
+    **_FAILED_DOWNLOADS,
     rb"PK\x03\x04.*data\.pkl|\x80[\x02-\x05]": f"it is a PyTorch checkpoint or pickle: {_EXPORT}",
     rb"PK\x03\x04.*(config|metadata)\.json|\x89HDF": f"it is a Keras model, so {_EXPORT}",
     rb"PK\x03\x04|\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar": (
@@ -28,3 +34,11 @@ def not_a_model(data: bytes, subject: str) -> ModelError:
         if re.match(sign, data[:_HEAD], re.DOTALL):
             return ModelError(f"{problem}: {cause}")
     return ModelError(f"{problem}, or is truncated ({len(data)} bytes)")
+
+
+def require_weights(path: Path, subject: str) -> None:
+    with path.open("rb") as file:
+        head = file.read(_HEAD)
+    for sign, cause in _FAILED_DOWNLOADS.items():
+        if re.match(sign, head):
+            raise ModelError(f"{subject} holds no weights: {cause}")

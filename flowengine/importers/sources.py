@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from flowengine.importers.impostors import LFS_POINTER
+from flowengine.importers.impostors import require_weights
 from flowengine.ops.errors import InputError, ModelError, missing_extra
 from flowengine.ops.types import require
 
@@ -24,6 +24,8 @@ class ModelFile:
     @staticmethod
     def find(source: str | os.PathLike[str]) -> "ModelFile":
         """Downloads `hf://owner/repo[@revision]/path` into the hub's cache, unless it is there."""
+        if isinstance(source, str) and source.startswith(("http://", "https://")):
+            raise InputError(f"download {source!r} first: only {_HUB} models are fetched")
         if not (isinstance(source, str) and source.startswith(_HUB)):
             return ModelFile(Path(source))
         named = _HUB_FILE.fullmatch(source)
@@ -57,12 +59,11 @@ class ModelFile:
         if self.fetch:
             self.fetch(named.as_posix())
         folder, real_folder = self.path.parent.resolve(), self.path.resolve().parent
-        path = Path(os.path.realpath(folder / location))
+        home = folder if os.path.lexists(folder / location) else real_folder
+        path = Path(os.path.realpath(home / location))
         require(any(map(path.is_relative_to, (folder, real_folder))), outside)
         require(path.is_file(), f"its data file {location!r} is missing from {str(folder)!r}")
-        with path.open("rb") as file:
-            is_pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
-        require(not is_pointer, f"its data file {location!r} is a Git LFS pointer: `git lfs pull`")
+        require_weights(path, f"its data file {location!r}")
         return path
 
 

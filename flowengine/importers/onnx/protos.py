@@ -1,6 +1,7 @@
 """Turns ONNX's tensors, types and attributes into NumPy and Python values."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -79,10 +80,14 @@ def _external_bytes(tensor: TensorProto, file: ModelFile | None, nbytes: int) ->
         raise ModelError(f"cannot open {location!r}: {error.strerror}") from None
 
 
+def require_dense_room(tensors: Iterable[SparseTensorProto]) -> None:
+    nbytes = sum(math.prod(t.dims) * dtype_of(t.values.data_type).itemsize for t in tensors)
+    limits.require_within(nbytes, limits.SPARSE_BYTES, "the sparse tensors' dense size in bytes")
+
+
 def dense_array_of(sparse: SparseTensorProto, file: ModelFile | None) -> Array:
     values, places = array_of(sparse.values, file), array_of(sparse.indices, file)
-    nbytes = math.prod(sparse.dims) * values.itemsize
-    limits.require_within(nbytes, limits.SPARSE_BYTES, "a sparse tensor's dense size in bytes")
+    require_dense_room([sparse])
     try:
         array = np.zeros(tuple(sparse.dims), values.dtype)
         axes, shape = ([places], [array.size]) if places.ndim == 1 else (places.T, array.shape)

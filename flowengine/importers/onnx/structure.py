@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
+from flowengine.importers.onnx.protos import require_dense_room
 from flowengine.importers.operands import unsupported_operators
 from flowengine.ops import limits
 from flowengine.ops.errors import ModelError
@@ -82,6 +83,9 @@ def check_structure(
     nodes = list(_all_nodes(graph.node, functions, set()))
     for inner in (graph, *_inner_graphs(nodes, functions)):
         _require_text(inner)
+    sparse = [t for g in (graph, *_inner_graphs(nodes, functions)) for t in g.sparse_initializer]
+    sparse += [a.sparse_tensor for n in nodes for a in n.attribute if a.HasField("sparse_tensor")]
+    require_dense_room(sparse)
     for node in nodes:
         if function_key(node) not in functions and not is_supported(node):
             missing[operator_of(node)].append(name_of(node))
