@@ -3,7 +3,7 @@ PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-simulator test-cluster test-install fuzz soak lint bench gemm conformance gpu
+.PHONY: demo test test-exhaustive test-simulator test-cluster test-install fuzz soak lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -16,7 +16,10 @@ else
 endif
 
 test: .venv/has-test .venv/has-pocl
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-exhaustive: .venv/has-test .venv/has-pocl
+	$(PYTEST) -m exhaustive $(ARGS)
 
 test-simulator: .venv/has-test .venv/has-pocl
 	$(PYTEST) tests/simulator/test_oclgrind.py $(ARGS)

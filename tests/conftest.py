@@ -20,8 +20,11 @@ def pytest_report_header():
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):
+    """It is new in each run of the tests, whose workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    of_the_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLOWENGINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FLOWENGINE_CACHE_DIR", str(of_the_run / "cache"))
         yield
 
 

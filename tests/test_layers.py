@@ -12,7 +12,11 @@ from tests.layer_cases import CASES, Trial
 ON_THE_HOST = {"batch_matmul with an adjoint", "custom", "debug", "detection_postprocess"}
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
+# PoCL takes minutes to compile every type of every layer again, in the tilings for GPUs.
+MARKS = {"opencl-integrated": pytest.mark.exhaustive, "opencl-discrete": pytest.mark.exhaustive}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(v, marks=MARKS.get(v, ())) for v in VARIANTS])
 def device(request):
     with open_variant(request) as engine:
         yield engine
