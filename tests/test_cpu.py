@@ -1,5 +1,7 @@
 """The cpu device's compiler and its disk cache."""
 
+import os
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import flowengine as fe
 from flowengine.devices.cpu import jit
+from flowengine.devices.cpu.cores import step_aside
 from tests.support import Net, assert_matches, chain, peer
 from tests.test_instruction_sets import kernels_of
 
@@ -96,3 +99,12 @@ def test_convolutions_that_must_keep_exact_zeros(cpu, kind):
     [found] = cpu.load(source, optimize=kind != "not optimised").run(net.feed).values()
     [expected] = peer(source, net.feed).values()
     assert (expected == 0).mean() > 0.3 and not found[expected == 0].any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can move a thread")
+def test_a_leader_leaves_the_cores_that_are_taken_and_is_not_pinned():
+    allowed = os.sched_getaffinity(0)
+    for free in allowed:
+        assert step_aside(allowed - {free}) == free
+        assert os.sched_getaffinity(0) == allowed
+    assert step_aside(allowed) in allowed

@@ -14,6 +14,7 @@ import numpy as np
 from flowengine.devices.buffers import Buffer
 from flowengine.devices.cancellation import on_main_thread
 from flowengine.devices.cpu import runner
+from flowengine.devices.cpu.cores import NO_CORE, step_aside
 from flowengine.devices.cpu.jit import InstructionSet, Jit
 from flowengine.devices.gate import Gate
 from flowengine.devices.turn import Timing, Turn
@@ -60,6 +61,7 @@ class Table:
             self.workloads[call.workload] = len(steps)
         self.length, self._steps = len(steps), np.array(steps, INT64)
         self.address = self._steps.ctypes.data
+        self.is_long = totals[-1] > _STEP_WORK  # enough to be worth moving a thread for
         slices = [total // _SLICE_WORK for total in totals]
         self.pauses = [n for n in range(1, len(steps)) if slices[n] != slices[n - 1]]
 
@@ -85,6 +87,7 @@ class Pool:
         )
         lines[0, runner.WORKSPACES] = self._workspaces.address
         self._lanes = list(range(threads))
+        self._cores = [NO_CORE] * threads  # on which each lane's leader began
         self._helpers: list[threading.Thread] = []
         for number in range(1, threads):
             lock = _new_lock()
@@ -102,6 +105,8 @@ class Pool:
         """Leads a table from the turn's position. At most `threads` callers may be here at once."""
         lane = self._lanes.pop()
         try:
+            if table.is_long:
+                self._cores[lane] = step_aside(self._cores)
             if turn.timings is None or not turn.per_workload:
                 return self._lead_until(table.length, lane, table, bases, turn)
             for workload, end in table.workloads.items():
@@ -112,6 +117,7 @@ class Pool:
                     if turn.outranked.value:
                         return
         finally:
+            self._cores[lane] = NO_CORE
             self._lanes.append(lane)
 
     def _lead_until(
