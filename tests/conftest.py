@@ -19,10 +19,10 @@ def pytest_report_header():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache_dir(tmp_path_factory):
-    """It is new in each run of the tests, whose workers share it."""
+def cache_dir(tmp_path_factory, worker_id):
+    """It is new in each run of the tests, whose workers share it. A nested run has its own."""
     own = tmp_path_factory.getbasetemp()
-    of_the_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    of_the_run = own if worker_id == "master" else own.parent
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLOWENGINE_CACHE_DIR", str(of_the_run / "cache"))
         yield
