@@ -81,9 +81,10 @@ def check_structure(
     )
     missing = defaultdict(list)
     nodes = list(_all_nodes(graph.node, functions, set()))
-    for inner in (graph, *_inner_graphs(nodes, functions)):
+    inner_graphs = list(_inner_graphs(nodes, functions))
+    for inner in (graph, *inner_graphs):
         _require_text(inner)
-    sparse = [t for g in (graph, *_inner_graphs(nodes, functions)) for t in g.sparse_initializer]
+    sparse = [t for g in (graph, *inner_graphs) for t in g.sparse_initializer]
     sparse += [a.sparse_tensor for n in nodes for a in n.attribute if a.HasField("sparse_tensor")]
     require_dense_room(sparse)
     for node in nodes:
@@ -96,7 +97,7 @@ def check_structure(
             inside = _all_nodes(whole.node, {}, set())
             readers = (f"node {name_of(n)!r} ({n.op_type}): " for n in inside if name in n.input)
             raise ModelError(f"{next(readers, '')}nothing produces tensor {name!r}")
-    for inner in _inner_graphs(nodes, functions):
+    for inner in inner_graphs:
         in_order(inner.node)
         written = (name for node in inner.node for name in node.output if name)
         for name, count in Counter([*given_names(inner), *written]).items():
