@@ -38,6 +38,20 @@ def opencl():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
+class FourLanes(InstructionSet):
+    """The same instructions on 128-bit vectors. Unlike SSE, it keeps the float16 conversions."""
+
+    @property
+    def target(self):
+        return replace(super().target, lanes=4, byte_dot=None)
+
+
+def narrower(host):
+    if host.target.lanes == 16:
+        return host.capped("avx2")
+    return FourLanes(host.triple, host.cpu, host.features)
+
+
 def open_variant(request):
     """Each device as it is. A name with a suffix acts as that other kind of hardware does."""
     name, _, variant = request.param.removesuffix("-guarded").partition("-")
@@ -47,10 +61,7 @@ def open_variant(request):
         if name == "opencl" and variant:
             patch.setattr(platforms, "kind_of", lambda device: variant)
         if variant == "narrow":
-            host = InstructionSet.of_host()
-            older = "-avx512f" if "+avx512f" in host.features else "-avx"
-            features = f"{host.features.replace('+' + older[1:] + ',', '')},{older}"
-            narrow = replace(host, features=features) if host.is_x86 else host
+            narrow = narrower(InstructionSet.of_host())
             patch.setattr(InstructionSet, "of_host", lambda: narrow)
         engine = fe.Engine([name], threads=2, discrete=[name] * (variant == "discrete"))
         return guarded(engine) if request.param.endswith("-guarded") else engine

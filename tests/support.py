@@ -13,6 +13,9 @@ from flowengine.ops.partial import PartialEvaluator
 
 onnxruntime.set_default_logger_severity(4)
 
+# Every panel's width divides this, on any CPU, so packing weights of such a width pads nothing.
+WHOLE_PANELS = 192
+
 
 class Net:
     """`net.Relu(x)` adds a node and returns its output's name. Other operands become constants."""

@@ -99,3 +99,34 @@ def test_their_vector_widths_and_tiles_are_right_here(name, family, monkeypatch,
     monkeypatch.setattr(InstructionSet, "target", target)
     with fe.Engine(["cpu"], cache_dir=tmp_path) as engine:
         check(family, engine)
+
+
+@pytest.mark.parametrize(
+    "cap, used, unused",
+    [
+        ("sse4", r"\smulps.*xmm", r"[yz]mm|vfmadd|vpdpbusd"),
+        ("avx2", r"vfmadd.*ymm", r"zmm|%k\d|vpdpbusd"),
+        ("AVX2_VNNI", r"vpdpbusd.*ymm", r"zmm|%k\d"),
+        ("avx512", r"vfmadd.*zmm", r"vpdpbusd"),
+        ("all", r"vpdpbusd.*zmm", r"pmaddwd"),
+    ],
+)
+def test_a_cap_keeps_newer_instructions_out(cap, used, unused):
+    newest = InstructionSet(X86, "sapphirerapids", f"{AVX512},+avx512vnni,+avxvnni,+avx512bf16")
+    capped = newest.capped(cap)
+    code = "\n".join(
+        assembly_of(print_kernel(signature, capped.target, "f"), capped.machine())
+        for family in ("matrix_products", "quantized")
+        for signature in {type(s.kernel): s for s in kernels_of(family, capped.target)}.values()
+    )
+    assert re.search(used, code) and not re.search(unused, code)
+
+
+def test_the_environment_sets_the_cap(monkeypatch):
+    monkeypatch.setenv("FLOWENGINE_MAX_CPU_ISA", "sse4")
+    with fe.Engine(["cpu"]) as engine:
+        assert "128-bit" in engine.device("cpu").description
+        check("matrix_products", engine)
+    monkeypatch.setenv("FLOWENGINE_MAX_CPU_ISA", "avx3")
+    with pytest.raises(fe.DeviceError, match=r"must be one of sse4, avx2, .*got 'avx3'"):
+        fe.Engine(["cpu"])

@@ -13,7 +13,7 @@ import flowengine as fe
 from benchmarks import models
 from flowengine import layers
 from flowengine.devices import budget
-from tests.support import assert_matches, chain, peer, reshaped_by, wait_until
+from tests.support import WHOLE_PANELS, assert_matches, chain, peer, reshaped_by, wait_until
 from tests.test_plans import reshape_by_input
 
 WEIGHTS = 64 * 64 * 4
@@ -85,8 +85,9 @@ def test_what_can_never_fit_is_refused_at_once():
             model.run(np.vstack([feed["x"]] * 2))
         with pytest.raises(fe.OutOfMemoryError, match=f"needs {limit} bytes.* hold {WEIGHTS}"):
             engine.device("cpu").allocate(limit, "uint8")
-        with pytest.raises(fe.OutOfMemoryError, match="storing the weights needs 1048576 bytes"):
-            engine.load(chain(1, width=512)[0])
+        width = 2 * WHOLE_PANELS
+        with pytest.raises(fe.OutOfMemoryError, match=f"the weights needs {4 * width**2} bytes"):
+            engine.load(chain(1, width=width)[0])
         assert engine.device("cpu").memory().in_use == WEIGHTS
         assert_matches(model.run(feed), peer(source, feed))
 

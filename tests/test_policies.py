@@ -15,7 +15,16 @@ import flowengine as fe
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.schedulers import probe
 from flowengine.testing import SimulatedDevice, assert_overlap
-from tests.support import Net, assert_matches, chain, endless, peer, plan_of, wait_until
+from tests.support import (
+    WHOLE_PANELS,
+    Net,
+    assert_matches,
+    chain,
+    endless,
+    peer,
+    plan_of,
+    wait_until,
+)
 from tests.test_plans import reshape_by_input
 from tests.virtual import DIAMOND, X, computing, dag, devices_of, drain, line, timed
 
@@ -216,9 +225,9 @@ async def test_pins_and_refusals_override_every_policy(autojump_clock, flow_engi
 @pytest.mark.parametrize("policy", POLICIES)
 def test_every_policy_on_real_devices(opencl, policy, discrete):
     with fe.Engine(["cpu", "opencl"], threads=1, discrete=discrete) as engine:
-        source, feed = chain(6, width=256, rows=128, branch=True)
+        source, feed = chain(10, width=WHOLE_PANELS, rows=128, branch=True)
         model = engine.load(source, placement=policy)
-        model.prepare({"x": (128, 256)})
+        model.prepare({"x": (128, WHOLE_PANELS)})
         feeds = [{"x": feed["x"][:rows]} for rows in (128, 1, 0, 77, 128, 128, 128, 128)]
         with engine.trace() as trace:
             for each, outputs in model.stream(feeds):
@@ -226,7 +235,7 @@ def test_every_policy_on_real_devices(opencl, policy, discrete):
         if policy == "pipeline":
             assert {span.device for span in computing(trace)} == {"cpu", "opencl"}
         assert plan_of(model, feed)["placement"] == policy
-        weights = 0 if policy == "ordered" else 256 * 256 * 4
+        weights = 0 if policy == "ordered" else 4 * WHOLE_PANELS**2
         assert engine.device("opencl").memory().in_use == weights
 
         source, feed = reshape_by_input()

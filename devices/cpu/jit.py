@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from flowengine.devices.cache import CodeCache, emitter_version
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.language import Target
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import NARROW_DTYPES
@@ -39,20 +41,43 @@ _BYTE_DOTS: dict[int, list[tuple[str, Any]]] = {
     8: [("+avxvnni", "vnni")],
     4: [("+i8mm", "usdot"), ("+dotprod", "sdot")],
 }
+CAP_VARIABLE = "FLOWENGINE_MAX_CPU_ISA"
+# Each cap, with the x86 features that it switches off. LLVM drops those that build on them too.
+_CAPS = {
+    "sse4": ("avx",),
+    "avx2": ("avx512f", "avxvnni"),
+    "avx2_vnni": ("avx512f",),
+    "avx512": ("avx512vnni",),
+    "all": (),
+}
 _WORKSPACE = 512 * 1024  # half of a recent core's second-level cache
 FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """A processor as LLVM names it, and so the instructions that kernels may use."""
+
     triple: str
     cpu: str
     features: str
 
     @staticmethod
     def of_host() -> "InstructionSet":
+        """This machine's, within the cap that the environment sets."""
         features = llvm.get_host_cpu_features().flatten()
-        return InstructionSet(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        host = InstructionSet(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        return host.capped(os.environ.get(CAP_VARIABLE) or "all")
+
+    def capped(self, cap: str) -> "InstructionSet":
+        """Without the features above the cap. The caps are x86's, and leave other CPUs alone."""
+        dropped = _CAPS.get(cap.strip().lower())
+        if dropped is None:
+            raise DeviceError(f"{CAP_VARIABLE} must be one of {', '.join(_CAPS)}, got {cap!r}")
+        if not self.is_x86:
+            return self
+        kept = [each for each in self.features.split(",") if not each[1:].startswith(dropped)]
+        return replace(self, features=",".join([*kept, *(f"-{name}" for name in dropped)]))
 
     @property
     def is_x86(self) -> bool:
