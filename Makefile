@@ -28,13 +28,13 @@ test-cluster: .venv/has-test .venv/has-cluster
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster/test_ray.py $(ARGS)
 
 test-install: .venv/has-test
-	$(BIN)/python -m tests.installation $(PYTHONS)
+	$(BIN)/python -m tests.system.installation $(PYTHONS)
 
 fuzz: .venv/has-test
-	$(BIN)/python -m tests.fuzz onnx tflite $(ARGS)
+	$(BIN)/python -m tests.system.fuzz onnx tflite $(ARGS)
 
 soak: .venv/has-test .venv/has-pocl
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.system.soak $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

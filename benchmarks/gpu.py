@@ -9,12 +9,15 @@ from pathlib import Path
 
 from benchmarks import models
 
-KERNEL_TESTS = ["layers", "operators", "numerics", "tiles", "precision", "opencl", "handles"]
-MODEL_TESTS = ["models", "tflite"]
+KERNEL_TESTS = ["api/test_layers", "ops/test_numerics"]
+KERNEL_TESTS += [
+    f"devices/test_{n}" for n in ("operators", "tiles", "precision", "opencl", "handles")
+]
+MODEL_TESTS = ["system/test_models", "importers/test_tflite"]
 
 
 def parts() -> dict[str, list[str]]:
-    tests = [f"tests/test_{name}.py" for name in KERNEL_TESTS + MODEL_TESTS]
+    tests = [f"tests/{name}.py" for name in KERNEL_TESTS + MODEL_TESTS]
     timing = ["benchmarks", "--devices", "opencl", "--threads", "2", "--rounds", "5", "--streams"]
     return {
         "devices": ["flowengine", "devices"],

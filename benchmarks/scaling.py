@@ -12,7 +12,7 @@ import trio
 
 import flowengine as fe
 from benchmarks.timing import timed
-from tests.support import Net, chain
+from tests.support.nets import Net, chain
 
 
 def deep(count: int) -> onnx.ModelProto:

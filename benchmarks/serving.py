@@ -15,8 +15,8 @@ import tritonclient.http as triton
 import flowengine as fe
 from benchmarks import models
 from benchmarks.timing import timed
-from tests.serving import serving
-from tests.support import assert_matches, peer
+from tests.support.nets import assert_matches, peer
+from tests.support.serving import serving
 
 CONNECTIONS = 64
 

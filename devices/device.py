@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from flowengine.devices.buffers import Buffer, Buffers, Location
-from flowengine.devices.gate import Gate
-from flowengine.devices.memory import Memory
-from flowengine.devices.turn import Turn
+from flowengine.devices.memory.buffers import Buffer, Buffers, Location
+from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.sync.job_context import Turn
+from flowengine.devices.sync.semaphore import Gate
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowengine.devices.buffers import Buffers, Location
 from flowengine.devices.device import Constants, Device, Job, Program, Store
 from flowengine.devices.errors import OutOfMemoryError
-from flowengine.devices.gate import Gate
-from flowengine.devices.memory import Memory
-from flowengine.devices.turn import Timing, Turn
+from flowengine.devices.memory.buffers import Buffers, Location
+from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.sync.job_context import Timing, Turn
+from flowengine.devices.sync.semaphore import Gate
 from flowengine.ops.graph import Value, Workload, constants_in
 from flowengine.ops.movement import Slice
 from flowengine.ops.sizes import Sizes

@@ -9,13 +9,13 @@ from typing import Any
 
 import trio
 
-from flowengine.devices.buffers import Buffer, Buffers, Data, DeviceArray, Location
 from flowengine.devices.device import Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
-from flowengine.devices.gate import Gate
-from flowengine.devices.memory import Memory
+from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, Location
+from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.reference import Evaluation, evaluations
-from flowengine.devices.turn import Timing, Turn
+from flowengine.devices.sync.job_context import Timing, Turn
+from flowengine.devices.sync.semaphore import Gate
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes

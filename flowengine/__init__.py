@@ -3,11 +3,11 @@
 from flowengine import layers
 from flowengine.async_engine import AsyncEngine, AsyncModel
 from flowengine.batch import BatchPredictor
-from flowengine.devices.buffers import aligned_empty
 from flowengine.devices.errors import ClosedError, DeviceError, HandleError, OutOfMemoryError
-from flowengine.devices.handle import DeviceHandle
-from flowengine.devices.ledger import MemoryUsage
-from flowengine.devices.tensor import Tensor
+from flowengine.devices.memory.buffers import aligned_empty
+from flowengine.devices.memory.pool import MemoryUsage
+from flowengine.devices.tensors.handle import DeviceHandle
+from flowengine.devices.tensors.tensor import Tensor
 from flowengine.engine import Engine, Model
 from flowengine.importers import read_graph
 from flowengine.layers.graph import Graph, Value
@@ -15,9 +15,9 @@ from flowengine.ops.errors import FlowError, InputError, ModelError, Unsupported
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import TensorType
 from flowengine.report import write_report
-from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.spans import Span
-from flowengine.schedulers.trace import Trace
+from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.tracing.spans import Span
+from flowengine.schedulers.tracing.trace import Trace
 
 __all__ = [
     "AsyncEngine",

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.devices.buffers import Data
 from flowengine.devices.errors import HandleError
-from flowengine.devices.handle import Handles, is_pyopencl_array
-from flowengine.devices.ledger import Lease
-from flowengine.devices.memory import overlap
-from flowengine.devices.tensor import Storage, Tensor
+from flowengine.devices.memory.buffers import Data
+from flowengine.devices.memory.pool import Lease
+from flowengine.devices.memory.spaces import overlap
+from flowengine.devices.tensors.handle import Handles, is_pyopencl_array
+from flowengine.devices.tensors.tensor import Storage, Tensor
 from flowengine.inputs import as_array, by_name, listed
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, TensorType
-from flowengine.schedulers.request import Outputs
+from flowengine.schedulers.execution.request import Outputs
 
 
 class Arguments:

@@ -18,20 +18,20 @@ import anyio
 import trio
 
 from flowengine.async_streams import AsyncFlow, open_stream
-from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.errors import ClosedError
-from flowengine.devices.handle import DeviceHandle
 from flowengine.devices.simulated import SimulatedDevice
-from flowengine.devices.tensor import Tensor
+from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.tensors.handle import DeviceHandle
+from flowengine.devices.tensors.tensor import Tensor
 from flowengine.importers import Source
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
 from flowengine.ops.errors import InputError
 from flowengine.runtime import EngineOptions, Runtime
-from flowengine.schedulers.offload import in_thread
-from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.trace import MAX_SPANS, Trace
+from flowengine.schedulers.execution.offload import in_thread
+from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 
 T = TypeVar("T")
 AsyncStream: TypeAlias = AbstractAsyncContextManager[AsyncFlow[T]]

@@ -7,20 +7,20 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from flowengine.arguments import Arguments
-from flowengine.devices.cancellation import Cancellation, CtrlCCancels
-from flowengine.devices.handle import DeviceHandle
 from flowengine.devices.simulated import SimulatedDevice
-from flowengine.devices.tensor import Tensor
-from flowengine.devices.turn import Turn
+from flowengine.devices.sync.cancellation import Cancellation, CtrlCCancels
+from flowengine.devices.sync.job_context import Turn
+from flowengine.devices.tensors.handle import DeviceHandle
+from flowengine.devices.tensors.tensor import Tensor
 from flowengine.importers import Source
 from flowengine.inputs import WhenFull, by_name, drops_oldest
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
 from flowengine.runtime import EngineOptions, Runtime
-from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.request import Request
-from flowengine.schedulers.shortcut import layout_of
-from flowengine.schedulers.trace import MAX_SPANS, Trace
+from flowengine.schedulers.execution.request import Request
+from flowengine.schedulers.execution.shortcut import layout_of
+from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 from flowengine.streams import Stream, within_stream
 
 T = TypeVar("T")

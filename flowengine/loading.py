@@ -20,7 +20,7 @@ from flowengine.ops.graph import Graph, Value
 from flowengine.ops.types import TensorType
 from flowengine.passes import run_passes
 from flowengine.passes.precision import store_halves
-from flowengine.schedulers.policies import POLICIES
+from flowengine.schedulers.placement.policies import POLICIES
 
 _PRECISIONS = ("exact", "fp16")
 

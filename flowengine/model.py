@@ -8,18 +8,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from flowengine.arguments import Arguments
-from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.errors import ClosedError
-from flowengine.devices.ledger import Lease
+from flowengine.devices.memory.pool import Lease
+from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.inputs import sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import TensorType
 from flowengine.runtime import Loaded, Runtime
-from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.preparation import ORDINARY
-from flowengine.schedulers.request import Request
-from flowengine.schedulers.router import Router
+from flowengine.schedulers.execution.request import Request
+from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.routing.auto_placer import ORDINARY
+from flowengine.schedulers.routing.router import Router
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
 

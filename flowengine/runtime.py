@@ -14,27 +14,27 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from flowengine.devices import discovery, host
-from flowengine.devices.budget import Budget
 from flowengine.devices.cache import CodeCache
-from flowengine.devices.cancellation import Cancellation, Interrupted
 from flowengine.devices.device import Device
 from flowengine.devices.errors import ClosedError
-from flowengine.devices.handle import Handles
-from flowengine.devices.ledger import Lease
+from flowengine.devices.memory.budget import Budget
+from flowengine.devices.memory.pool import Lease
 from flowengine.devices.simulated import SimulatedDevice
+from flowengine.devices.sync.cancellation import Cancellation, Interrupted
+from flowengine.devices.tensors.handle import Handles
 from flowengine.importers import Source
 from flowengine.inputs import as_count, as_names
 from flowengine.loading import LoadOptions, load_graph, return_free_memory
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import TensorType
-from flowengine.schedulers.backlog import Backlog
-from flowengine.schedulers.bridge import Bridge
-from flowengine.schedulers.entrance import Entrance
-from flowengine.schedulers.library import Library
-from flowengine.schedulers.placement import Options
-from flowengine.schedulers.preparation import InBackground, Preparation, Surroundings
-from flowengine.schedulers.router import Router
-from flowengine.schedulers.trace import MAX_SPANS, Trace, Tracer
+from flowengine.schedulers.execution.admission import Entrance
+from flowengine.schedulers.execution.bridge import Bridge
+from flowengine.schedulers.placement.candidates import Options
+from flowengine.schedulers.planning.compiled import Library
+from flowengine.schedulers.routing.auto_placer import InBackground, Preparation, Surroundings
+from flowengine.schedulers.routing.backlog import Backlog
+from flowengine.schedulers.routing.router import Router
+from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace, Tracer
 
 
 class _Closable(Protocol):

@@ -13,8 +13,8 @@ from typing import Any, Generic, Self, TypeVar
 
 import trio
 
-from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.errors import ClosedError
+from flowengine.devices.sync.cancellation import Cancellation
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from flowengine.async_engine import AsyncEngine
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.engine import Engine
-from flowengine.schedulers.trace import Trace
+from flowengine.schedulers.tracing.trace import Trace
 
 __all__ = ["SimulatedDevice", "assert_no_leaks", "assert_order", "assert_overlap", "finish_order"]
 

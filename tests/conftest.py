@@ -11,7 +11,7 @@ import flowengine as fe
 from flowengine.devices import discovery
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.opencl import platforms
-from tests.guards import guarded
+from tests.support.guard_pages import guarded
 
 
 def pytest_report_header():

@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from flowengine.devices.buffers import Buffer, Buffers, Location
 from flowengine.devices.cache import emitter_version
 from flowengine.devices.cpu.jit import InstructionSet, Jit
 from flowengine.devices.cpu.pool import Call, Pool, Table
 from flowengine.devices.cpu.printer import print_kernel
 from flowengine.devices.device import Device, Job, Program, Store
-from flowengine.devices.gate import Gate
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.program import (
     STATUS_BUFFER,
@@ -20,8 +18,10 @@ from flowengine.devices.kernels.program import (
     LoweredModel,
 )
 from flowengine.devices.kernels.tiles import core_tiles
-from flowengine.devices.memory import Memory
-from flowengine.devices.turn import Turn
+from flowengine.devices.memory.buffers import Buffer, Buffers, Location
+from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.sync.job_context import Turn
+from flowengine.devices.sync.semaphore import Gate
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowengine.devices.buffers import Buffer
-from flowengine.devices.cancellation import on_main_thread
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.cores import NO_CORE, step_aside
 from flowengine.devices.cpu.jit import InstructionSet, Jit
-from flowengine.devices.gate import Gate
-from flowengine.devices.turn import Timing, Turn
+from flowengine.devices.memory.buffers import Buffer
+from flowengine.devices.sync.cancellation import on_main_thread
+from flowengine.devices.sync.job_context import Timing, Turn
+from flowengine.devices.sync.semaphore import Gate
 from flowengine.ops.graph import Workload
 from flowengine.ops.types import INT64
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.devices.buffers import ALIGNMENT, aligned
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.language import (
     BYTE,
@@ -21,6 +20,7 @@ from flowengine.devices.kernels.language import (
     Target,
     Var,
 )
+from flowengine.devices.memory.buffers import ALIGNMENT, aligned
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import FLOAT32, INT32, INT64, DType
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flowengine.devices.buffers import Buffer
 from flowengine.devices.kernels.indexing import Grid, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.memory.buffers import Buffer
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import Array
 

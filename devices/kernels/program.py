@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flowengine.devices.buffers import Buffer, Location
 from flowengine.devices.device import Constants, Program, Store
 from flowengine.devices.kernels.kernel import Call, Place, Signature
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import STATUS, Lowering
 from flowengine.devices.kernels.tiles import Tiler
+from flowengine.devices.memory.buffers import Buffer, Location
 from flowengine.ops.graph import MOVE_COST, Value, Workload, constants_in
 from flowengine.ops.movement import Concat, Gather, Slice, index_problem
 from flowengine.ops.sizes import Dim, Sizes, evaluate

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from flowengine.devices.buffers import Buffers, Location
 from flowengine.devices.cache import emitter_version
 from flowengine.devices.device import Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
@@ -23,6 +22,7 @@ from flowengine.devices.kernels.program import (
     LoweredModel,
 )
 from flowengine.devices.kernels.tiles import Product, Tile
+from flowengine.devices.memory.buffers import Buffers, Location
 from flowengine.devices.opencl import platforms
 from flowengine.devices.opencl.compiler import Compiler
 from flowengine.devices.opencl.memory import OpenClMemory
@@ -30,7 +30,7 @@ from flowengine.devices.opencl.platforms import driver_errors
 from flowengine.devices.opencl.queue import ComputeQueue, Dispatch, in_batches
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.opencl.tunings import Tunings
-from flowengine.devices.turn import Turn
+from flowengine.devices.sync.job_context import Turn
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import INT64

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from flowengine.devices.buffers import Buffer, Buffers
-from flowengine.devices.gate import Gate
+from flowengine.devices.memory.buffers import Buffer, Buffers
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.platforms import driver_errors
-from flowengine.devices.turn import Timing, Turn
+from flowengine.devices.sync.job_context import Timing, Turn
+from flowengine.devices.sync.semaphore import Gate
 from flowengine.ops.graph import Workload
 
 _BATCH_KERNELS = 32

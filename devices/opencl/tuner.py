@@ -11,15 +11,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from flowengine.devices.buffers import Buffer, Location
-from flowengine.devices.cancellation import Cancellation
 from flowengine.devices.device import Constants, Program
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.lowering import Lowering
 from flowengine.devices.kernels.tiles import Product, Tile
+from flowengine.devices.memory.buffers import Buffer, Location
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tiling import Tiling
-from flowengine.devices.turn import Turn
+from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.job_context import Turn
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import EpilogueOp
 from flowengine.ops.graph import Graph, Value, Workload

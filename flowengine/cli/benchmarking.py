@@ -9,8 +9,8 @@ import numpy as np
 
 from flowengine.engine import Engine, Model
 from flowengine.ops.types import Array
-from flowengine.schedulers.costs import format_seconds
-from flowengine.schedulers.text import format_bytes, table
+from flowengine.schedulers.inspection.text import format_bytes, table
+from flowengine.schedulers.placement.costs import format_seconds
 
 _PERCENTILES = (50, 90, 99)
 _SHARING_POLICIES = ("auto", "latency", "pipeline", "replicas")

@@ -18,7 +18,7 @@ from flowengine.importers.sources import ModelFile
 from flowengine.inputs import listed
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, TensorType
-from flowengine.schedulers.trace import Trace
+from flowengine.schedulers.tracing.trace import Trace
 
 Shape = list[int | str | None]
 

@@ -3,7 +3,6 @@
 from flowengine.ops.graph import Graph
 from flowengine.passes.absorb import fold_into_convolutions
 from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues
-from flowengine.passes.interpolation import allow_interpolation
 from flowengine.passes.layout import absorb_transposes, sink_transposes, transposes_to_views
 from flowengine.passes.patterns import recognise_patterns
 from flowengine.passes.simplify import (
@@ -12,6 +11,7 @@ from flowengine.passes.simplify import (
     merge_duplicates,
     remove_identities,
 )
+from flowengine.passes.winograd import allow_interpolation
 
 PASSES = (
     fold_constants,

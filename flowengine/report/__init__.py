@@ -8,9 +8,9 @@ from importlib import resources
 from string import Template
 
 from flowengine.ops.errors import InputError
-from flowengine.schedulers.plan import Plan
+from flowengine.schedulers.planning.plan import Plan
 from flowengine.schedulers.saving import save_text
-from flowengine.schedulers.trace import Trace
+from flowengine.schedulers.tracing.trace import Trace
 
 _SCRIPTS = ("page.js", "timeline.js", "graph.js", "arena.js", "table.js")
 

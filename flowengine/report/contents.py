@@ -8,10 +8,10 @@ from typing import Any
 
 from flowengine.report.layout import lay_out
 from flowengine.report.summary import Summary
-from flowengine.schedulers.plan import Plan
-from flowengine.schedulers.spans import Span, arrows_of, lanes_of
-from flowengine.schedulers.text import COLOURS, printable
-from flowengine.schedulers.trace import Trace
+from flowengine.schedulers.inspection.text import COLOURS, printable
+from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.tracing.spans import Span, arrows_of, lanes_of
+from flowengine.schedulers.tracing.trace import Trace
 
 
 def contents_of(plan: Plan, trace: Trace | None, title: str) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from flowengine.schedulers.costs import format_seconds
-from flowengine.schedulers.spans import Span, computing_together
+from flowengine.schedulers.placement.costs import format_seconds
+from flowengine.schedulers.tracing.spans import Span, computing_together
 
 _SATURATED = 0.8  # of the time, above which a queue is what holds the work back
 _TINY = 1e-4  # seconds, which is about what a request costs besides its work

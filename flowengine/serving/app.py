@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from flowengine.async_engine import AsyncModel
 from flowengine.devices.errors import OutOfMemoryError
-from flowengine.devices.handle import DeviceHandle
+from flowengine.devices.tensors.handle import DeviceHandle
 from flowengine.ops.errors import FlowError, InputError, UnsupportedError
 from flowengine.serving.intake import Intake, Limits
 from flowengine.serving.metrics import Metrics

@@ -5,7 +5,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from flowengine.devices.handle import DeviceHandle
+from flowengine.devices.tensors.handle import DeviceHandle
 from flowengine.serving.intake import Intake
 
 _BUCKETS = [digit * 10.0**power for power in range(-3, 2) for digit in (1, 2.5, 5)]

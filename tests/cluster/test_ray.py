@@ -15,7 +15,7 @@ import ray
 
 import flowengine as fe
 from examples import cluster_batch
-from tests.support import chain, peer
+from tests.support.nets import chain, peer
 
 ROWS, OUTPUT = 4096, "layer7/tanh:0"
 

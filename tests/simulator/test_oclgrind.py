@@ -41,19 +41,23 @@ def complaints(selection, fault=""):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("kind", ["cpu", "integrated", "discrete"])
 def test_layers_and_operators(kind):
-    files = ["tests/test_layers.py", "tests/test_operators.py", "tests/test_precision.py"]
+    files = [
+        "tests/api/test_layers.py",
+        "tests/devices/test_operators.py",
+        "tests/devices/test_precision.py",
+    ]
     assert complaints([*files, "-k", f"opencl-{kind}"]) == ""
 
 
 def test_every_tile():
-    assert complaints(["tests/test_tiles.py"]) == ""
+    assert complaints(["tests/devices/test_tiles.py"]) == ""
 
 
 def test_bad_indices():
-    assert complaints(["tests/test_opencl.py", "-k", "bad_indices"]) == ""
+    assert complaints(["tests/devices/test_opencl.py", "-k", "bad_indices"]) == ""
 
 
 @pytest.mark.parametrize("words", FAULTS)
 def test_a_planted_fault_is_found(words):
-    selection = ["tests/test_tiles.py::test_float_tile[4x1x4 in groups of 8x8, staging 16]"]
+    selection = ["tests/devices/test_tiles.py::test_float_tile[4x1x4 in groups of 8x8, staging 16]"]
     assert words in complaints(selection, FAULTS[words])

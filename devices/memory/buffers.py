@@ -1,0 +1,132 @@
+"""Buffers, places within them, and the arrays that lie in them."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from flowengine.devices.errors import OutOfMemoryError
+from flowengine.ops.errors import InputError, ModelError
+from flowengine.ops.types import Array, DType, TensorType
+
+if TYPE_CHECKING:
+    from flowengine.devices.memory.spaces import Memory
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+_PAGE = 4096
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    native: Any  # a flat array of bytes for host memory, or else the driver's object
+    nbytes: int
+    address: int = 0  # only host memory has one
+    owner: Memory | None = None  # only a device's own memory has one
+    views: dict[Memory, Any] = field(default_factory=dict)  # drivers' objects for host memory
+
+    @staticmethod
+    def on_host(nbytes: int, alignment: int = ALIGNMENT) -> Buffer:
+        try:
+            block = np.empty(nbytes + alignment, np.uint8)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of host memory") from None
+        address = _address_of(block)
+        skip = -address % alignment
+        return Buffer(block[skip : skip + nbytes], nbytes, address + skip)
+
+    @staticmethod
+    def of(data: Data) -> Buffer:
+        """The memory behind an array, which must have no `layout_problem`."""
+        if isinstance(data, DeviceArray):
+            return data.buffer
+        flat = data.ravel().view(np.uint8)
+        return Buffer(flat, data.nbytes, _address_of(flat))
+
+    def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A view of host memory."""
+        return np.ndarray(shape, dtype, self.native, offset)
+
+    def data(self, shape: tuple[int, ...], dtype: DType) -> Data:
+        """The array at the start of the buffer, wherever that is."""
+        return DeviceArray(self, shape, dtype) if self.owner else self.array(0, shape, dtype)
+
+    def discard(self) -> None:
+        """Lets go of the memory now, though plans may still name the buffer."""
+        self.native, self.views = None, {}
+
+
+def _address_of(flat: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(flat))
+    except (TypeError, ValueError):  # it is read-only, or empty
+        return int(flat.ctypes.data)  # which takes four times as long
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """A contiguous array in memory that the host cannot address."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def owner(self) -> Memory:
+        assert self.buffer.owner is not None
+        return self.buffer.owner
+
+    def reshape(self, shape: tuple[int, ...]) -> DeviceArray:
+        return DeviceArray(self.buffer, shape, self.dtype)
+
+
+Data: TypeAlias = "Array | DeviceArray"
+
+
+class Location(NamedTuple):
+    """Where a tensor starts. It names the buffer by a key, so that one plan serves all requests."""
+
+    buffer: int
+    offset: int = 0
+
+
+Buffers: TypeAlias = Mapping[int, Buffer]
+
+
+def layout_problem(array: Array) -> str | None:
+    """Why kernels cannot use the array's memory as it is, or None if they can."""
+    if not array.flags.c_contiguous:
+        return "it is not C-contiguous"
+    if not array.flags.aligned:
+        return "its elements are not aligned"
+    return None if array.dtype.isnative else "its bytes are not in this machine's order"
+
+
+def fixed_type(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], DType]:
+    """Checks the shape and dtype that a caller asks for."""
+    try:
+        tensor = TensorType.of([shape] if isinstance(shape, int | np.integer) else shape, dtype)
+    except (ModelError, TypeError) as error:
+        raise InputError(f"cannot make a tensor of shape {shape!r}: {error}") from None
+    if not tensor.is_static:
+        raise InputError(f"every axis needs a number, got {shape!r}")
+    return tensor.shape_at({}), tensor.dtype
+
+
+def aligned_empty(shape: Any, dtype: DTypeLike = "float32") -> Array:
+    """An uninitialised NumPy array that starts on a page, and that devices can share."""
+    extents, element = fixed_type(shape, dtype)
+    return Buffer.on_host(math.prod(extents) * element.itemsize, _PAGE).array(0, extents, element)

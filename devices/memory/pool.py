@@ -1,0 +1,79 @@
+"""The count of one device's bytes, its pool of idle buffers, and leases on lasting memory."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flowengine.devices.memory.buffers import Buffer
+
+
+@dataclass(frozen=True)
+class MemoryUsage:
+    """A device's memory at one moment, in bytes."""
+
+    in_use: int  # in handles, weights and running requests
+    pooled: int  # idle, and kept for later requests
+    peak: int  # the most that has been in use
+    limit: int | None  # on `in_use` and `pooled` together
+    bytes_copied: int  # into, out of and within the device's memory, since the engine opened
+
+
+class Ledger:
+    """The budget's lock guards it."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self.lasting = 0  # in weights and handles
+        self.running = 0  # in requests
+        self.peak = 0
+        self.idle: list[Buffer] = []
+
+    @property
+    def room(self) -> float:
+        return self.limit - self.lasting - self.running
+
+    @property
+    def pooled(self) -> int:
+        return sum(buffer.nbytes for buffer in self.idle)
+
+    def charge(self, nbytes: int) -> None:
+        self.running += nbytes
+        if self.lasting + self.running > self.peak:
+            self.peak = self.lasting + self.running
+
+    def reuse(self, nbytes: int, slack: float) -> Buffer | None:
+        """The smallest idle buffer that is large enough, and at most `slack` bytes too large.
+
+        If there is none the oldest is dropped, so the pool never holds more buffers than have been
+        in use at one time.
+        """
+        # Of equal buffers the last one returned is the likeliest to be in the cache still.
+        fitting = [b for b in reversed(self.idle) if 0 <= b.nbytes - nbytes <= slack]
+        if not fitting:
+            del self.idle[:1]
+            return None
+        best = min(fitting, key=lambda buffer: buffer.nbytes)
+        self.idle.remove(best)
+        return best
+
+    def trim(self, most: float) -> None:
+        """Drops idle buffers until they take at most so many bytes."""
+        while self.pooled > most:
+            del self.idle[0]
+
+
+class Lease:
+    """Calls `end` once: when the last holder lets go, or when the lease itself is collected."""
+
+    def __init__(self, end: Callable[[], object]) -> None:
+        self._holders: set[int] = set()
+        self._end = weakref.finalize(self, end)
+        self._end.atexit = False
+
+    def hold(self, holder: object) -> None:
+        self._holders.add(id(holder))
+
+    def let_go(self, holder: object) -> None:
+        self._holders.discard(id(holder))
+        if not self._holders:
+            self._end()

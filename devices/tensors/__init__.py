@@ -1,0 +1,1 @@
+"""The handles through which users keep tensors on a device."""

@@ -1,0 +1,1 @@
+"""Runs requests, for blocking and async callers."""

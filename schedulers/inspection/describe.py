@@ -1,0 +1,204 @@
+"""A plan as plain data, and as a networkx DAG. Its text, DOT and HTML are made from that data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from flowengine.devices.device import Device
+from flowengine.ops.control import ControlOp
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in
+from flowengine.schedulers.placement.candidates import Options, borrowing
+from flowengine.schedulers.placement.timetable import Timetable
+from flowengine.schedulers.planning.arena import Layout
+from flowengine.schedulers.planning.schedule import Schedule
+from flowengine.schedulers.planning.stages import Segment, Stage, Transfer
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+_NO_ARENA = Layout({}, {}, {})
+_READS_DATA = "it reads a shape from data"
+
+
+def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
+    """A deferred node follows all the steps of its stage, and precedes all those of the next."""
+    import networkx as nx
+
+    dag: nx.DiGraph[Any] = nx.DiGraph()
+    deciders: list[Any] = []
+    for stage in schedule.stages:
+        for step in stage.steps:
+            dag.add_node(step, kind="segment" if isinstance(step, Segment) else "transfer")
+            dag.add_edges_from((earlier, step) for earlier in step.after or deciders)
+        last = [step for step in stage.steps if not dag.out_degree(step)]
+        for workload in stage.deferred:
+            dag.add_node(workload, kind="deferred")
+            dag.add_edges_from((earlier, workload) for earlier in last or deciders)
+        deciders = list(stage.deferred)
+    nx.freeze(dag)
+    return dag
+
+
+class Description:
+    def __init__(
+        self, schedule: Schedule, stage: Stage, sizes: Sizes, layouts: Mapping[Device, Layout]
+    ) -> None:
+        self._schedule, self._stage, self._sizes, self._layouts = schedule, stage, sizes, layouts
+        self._dag, self._problem = as_dag(schedule), schedule.problem(sizes)
+        self._assigned = schedule.placement.assigned
+        self._numbers = {segment: number for number, segment in enumerate(schedule.segments)}
+        self._shared = {w: kind for each in layouts.values() for w, kind in each.shared.items()}
+
+    def as_dict(self) -> dict[str, Any]:
+        schedule = self._schedule
+        timetable = Timetable.of(self._problem, self._assigned, self._assigned)
+        holding = [device for device, layout in self._layouts.items() if layout.spans]
+        return {
+            "placement": schedule.placement.policy,
+            "inputs": [self._end(name, value) for name, value in schedule.inputs.items()],
+            "outputs": [self._end(name, value) for name, value in schedule.outputs.items()],
+            "workloads": [self._workload(workload) for workload in schedule.placement.choices],
+            "segments": [self._segment(segment) for segment in schedule.segments],
+            "transfers": [self._transfer(s) for s in self._dag if isinstance(s, Transfer)],
+            "deferred": [self._deferred(w) for stage in schedule.stages for w in stage.deferred],
+            "memory": {
+                device.name: self._memory(device) for device in (*schedule.devices, *holding)
+            },
+            "weights": {
+                memory.name: nbytes for memory, nbytes in schedule.weights.items() if nbytes
+            },
+            "tensors": self._tensors(),
+            "seconds": timetable.makespan,
+            "is_measured": all(map(self._is_measured, self._assigned)),
+            "critical_path": [workload.name for workload in timetable.critical_path()],
+        }
+
+    def _known(self, dim: Dim) -> int | None:
+        return evaluate(dim, self._sizes) if names_in(dim) <= self._sizes.keys() else None
+
+    def _shape(self, value: Value) -> list[int | None]:
+        return [self._known(dim) for dim in value.dims]
+
+    def _seconds(self, workload: Workload) -> float:
+        device = self._assigned.get(workload)
+        return self._problem.seconds[workload][device] if device else 0.0
+
+    def _is_measured(self, workload: Workload) -> bool:
+        """What leaves its data in place has nothing to measure."""
+        device, is_view = self._assigned.get(workload), self._shared.get(workload) == "view"
+        return not device or is_view or self._problem.costs.is_measured(workload, device)
+
+    def _end(self, name: str, value: Value) -> dict[str, Any]:
+        return {"name": name, "dtype": str(value.dtype), "shape": self._shape(value)}
+
+    def _workload(self, workload: Workload) -> dict[str, Any]:
+        device, reason = self._schedule.placement.choices[workload]
+        types = ([v.type for v in values] for values in (workload.inputs, workload.outputs))
+        return {
+            "name": workload.name,
+            "op": workload.op.name,
+            "device": device.name,
+            "reason": reason,
+            "is_fallback": self._problem.options.is_fallback(workload),
+            "sources": list(workload.sources),
+            "after": _producers(workload),
+            "shape": self._shape(workload.outputs[0]),
+            "stored_as": str(workload.outputs[0].type.stored),
+            "shares": "view" if workload.is_view else self._shared.get(workload),
+            "operations": 0 if workload.is_view else self._known(workload.op.cost(*types)),
+            "seconds": self._seconds(workload),
+            "is_measured": self._is_measured(workload),
+        }
+
+    def _deferred(self, workload: Workload) -> dict[str, Any]:
+        return {
+            **_choice(workload, self._problem.options),
+            "after": _producers(workload),
+            "inner": list(_inner(workload, self._problem.options)),
+        }
+
+    def _segment(self, segment: Segment) -> dict[str, Any]:
+        layout, steps = self._layouts.get(segment.device, _NO_ARENA), self._stage.steps
+        return {
+            "device": segment.device.name,
+            "workloads": [workload.name for workload in segment.workloads],
+            "after": sorted(self._segments_before(segment)),
+            "seconds": sum(map(self._seconds, segment.workloads)),
+            "bytes": layout.most_live(steps.index(segment)) if segment in steps else None,
+        }
+
+    def _segments_before(self, node: Any) -> set[int]:
+        found = (
+            {self._numbers[each]} if each in self._numbers else self._segments_before(each)
+            for each in self._dag.pred[node]
+        )
+        return set[int]().union(*found)
+
+    def _transfer(self, step: Transfer) -> dict[str, Any]:
+        ends = [end for end in (step.source, step.target) if end]
+        return {
+            "tensor": step.value.name,
+            "source": step.source.name if step.source else "host",
+            "target": step.target.name if step.target else "host",
+            "kind": step.kind,
+            "reason": step.reason,
+            "bytes": self._known(step.value.type.nbytes),
+            "seconds": sum(self._problem.copy(step.value, device) for device in ends),
+        }
+
+    def _memory(self, device: Device) -> dict[str, int]:
+        layout = self._layouts.get(device, _NO_ARENA)
+        return {
+            "arena": layout.nbytes,
+            "lower_bound": layout.most_live(),
+            "unshared": layout.unshared,
+        }
+
+    def _tensors(self) -> list[dict[str, Any]]:
+        """Their lives are counted in workloads, in the order of the segments."""
+        steps = self._stage.steps
+        firsts = [0, *itertools.accumulate(len(getattr(s, "workloads", ())) for s in steps)]
+        order = [w.name for step in steps if isinstance(step, Segment) for w in step.workloads]
+        found = []
+        for device, layout in self._layouts.items():
+            for slot, (start, end) in layout.spans.items():
+                first, last = (
+                    min(firsts[use.step] + use.position, len(order) - 1)
+                    for use in (slot.uses[0], slot.uses[-1])
+                )
+                owner = slot.value.producer.name if slot.value.producer else order[first]
+                place = {"device": device.name, "offset": start, "bytes": end - start}
+                found.append({"workload": owner, **place, "first": first, "last": last})
+        return found
+
+
+def _choice(workload: Workload, options: Options) -> dict[str, Any]:
+    """What is settled about a deferred node or a body's workload before a request gets there."""
+    if workload in options.devices:
+        devices, is_fallback = options.devices[workload], options.is_fallback(workload)
+        reason = options.forced(workload) or "placed with its body"
+    else:
+        devices, is_fallback = [], bool(borrowing(workload))
+        usual = "it runs graphs of its own" if isinstance(workload.op, ControlOp) else _READS_DATA
+        reason = borrowing(workload) or usual
+    return {
+        "name": workload.name,
+        "op": workload.op.name,
+        "devices": [device.name for device in devices] or ["host"],
+        "reason": reason,
+        "is_fallback": is_fallback,
+    }
+
+
+def _inner(workload: Workload, options: Options) -> Iterator[dict[str, Any]]:
+    for body in workload.op.bodies if isinstance(workload.op, ControlOp) else ():
+        for each in body.workloads:
+            yield _choice(each, options.bodies[body])
+            yield from _inner(each, options.bodies[body])
+
+
+def _producers(workload: Workload) -> list[str]:
+    return list(dict.fromkeys(v.producer.name for v in workload.inputs if v.producer))

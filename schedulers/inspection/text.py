@@ -1,0 +1,241 @@
+"""A plan's data as a readable table, and as DOT. Names from a model are shown, never obeyed."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from flowengine.schedulers.placement.costs import format_seconds
+
+Data: TypeAlias = Mapping[str, Any]
+
+# For devices, in order. They stay apart under the common kinds of colour blindness.
+COLOURS = ("#8ecae6", "#ffc971", "#b7e4c7", "#e0bbe4", "#ffadad", "#d9d9d9")
+_SHORT_ROWS = 8
+_SHORT_NAME = 56
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def format_bytes(nbytes: int | None) -> str:
+    if nbytes is None:
+        return "?"
+    scale, unit = next((s, u) for s, u in _BYTE_UNITS if nbytes >= 0.9995 * s or s == 1)
+    return f"{nbytes / scale:.3g} {unit}"
+
+
+_BYTE_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B"))
+
+
+def table(rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:
+    """The columns in `numbers` are aligned on the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if n in numbers else cell.ljust(width)
+            for n, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
+
+
+class PlanText:
+    """Unless it is `full`, long lists and names are cut. Fallbacks never are."""
+
+    def __init__(self, plan: Data, full: bool) -> None:
+        self._plan, self._full, self._is_cut = plan, full, False
+        self._workloads = {workload["name"]: workload for workload in plan["workloads"]}
+
+    def lines(self) -> Iterator[str]:
+        plan = self._plan
+        guessed = [name for name, w in self._workloads.items() if not w["is_measured"]]
+        source = "guessed from the arithmetic" if guessed else "measured"
+        if guessed and any(w["is_measured"] and w["seconds"] for w in self._workloads.values()):
+            source = printable(f"measured, but only guessed for {self._some(guessed)}")
+        yield (
+            f"Placement {plan['placement']!r}: {_count(len(self._workloads), 'workload')} in "
+            f"{_count(len(plan['segments']), 'segment')}, predicted to take "
+            f"{format_seconds(plan['seconds'])} with launches ({source})"
+        )
+        for title, lines in (
+            ("Inputs and outputs", self._ends()),
+            ("Segments", self._segments()),
+            ("Transfers", self._transfers()),
+            ("Fallbacks", self._fallbacks() or ["none"]),
+            ("Decided by data", table(map(_deferred_row, plan["deferred"]))),
+            ("Memory", self._memory()),
+            ("Critical path", self._critical_path()),
+            ("Workloads" if self._full else "Slowest workloads", self._listing()),
+        ):
+            if lines:
+                yield from ("", title, *(f"  {line}" for line in lines))
+        if self._is_cut:
+            yield from (
+                "",
+                "For everything: plan.describe(full=True), or flowengine inspect --full",
+            )
+
+    def _ends(self) -> list[str]:
+        return table(
+            (side, end["name"], end["dtype"] + _shape(end["shape"]))
+            for side in ("input", "output")
+            for end in self._plan[f"{side}s"]
+        )
+
+    def _segments(self) -> list[str]:
+        rows = []
+        for number, segment in enumerate(self._plan["segments"]):
+            members = [self._workloads[name] for name in segment["workloads"]]
+            slowest = max(members, key=lambda workload: workload["seconds"])
+            figures = (
+                str(len(members)),
+                format_seconds(segment["seconds"]),
+                format_bytes(segment["bytes"]),
+            )
+            after = ",".join(map(str, segment["after"]))
+            rows.append((str(number), segment["device"], *figures, after, slowest["reason"]))
+        heading = (
+            "#",
+            "device",
+            "workloads",
+            "time",
+            "memory",
+            "after",
+            "why its slowest is there",
+        )
+        return self._table(heading, rows, (0, 2, 3, 4))
+
+    def _transfers(self) -> list[str]:
+        rows = [
+            (
+                self._name(t["tensor"]),
+                t["source"],
+                t["target"],
+                t["kind"],
+                format_bytes(t["bytes"]),
+                t["reason"],
+            )
+            for t in self._plan["transfers"]
+        ]
+        return self._table(
+            ("tensor", "from", "to", "kind", "size", "why"), rows, (4,), is_whole=True
+        )
+
+    def _fallbacks(self) -> list[str]:
+        names = defaultdict(list)
+        for name, workload in self._workloads.items():
+            if workload["is_fallback"]:
+                names[workload["device"], workload["reason"]].append(name)
+        for node in self._plan["deferred"]:
+            for each in (node, *node["inner"]):
+                if each["is_fallback"]:
+                    names[each["devices"][0], each["reason"]].append(each["name"])
+        return [
+            printable(f"on {device}, since {reason}: {', '.join(each)}")
+            for (device, reason), each in names.items()
+        ]
+
+    def _memory(self) -> list[str]:
+        arenas, weights = self._plan["memory"], self._plan["weights"]
+        keys = ("arena", "lower_bound", "unshared")
+        rows = [
+            (
+                name,
+                *map(
+                    format_bytes,
+                    (weights.get(name, 0), *(arenas.get(name, {}).get(k, 0) for k in keys)),
+                ),
+            )
+            for name in arenas | weights
+        ]
+        heading = ("device", "weights", "arena", "most live", "with no reuse")
+        return self._table(heading, rows, (1, 2, 3, 4))
+
+    def _critical_path(self) -> list[str]:
+        path, rows = (self._workloads[name] for name in self._plan["critical_path"]), []
+        for device, run in itertools.groupby(path, lambda workload: workload["device"]):
+            members = list(run)
+            ends = dict.fromkeys(self._name(members[n]["name"]) for n in (0, -1))
+            seconds = format_seconds(sum(workload["seconds"] for workload in members))
+            rows.append((device, str(len(members)), seconds, " .. ".join(ends)))
+        return self._table(("device", "workloads", "time", "from .. to"), rows, (1, 2))
+
+    def _listing(self) -> list[str]:
+        workloads = list(self._workloads.values())
+        if not self._full:
+            workloads.sort(key=lambda workload: -workload["seconds"])
+        rows = []
+        for w in workloads:
+            fused = [source for source in w["sources"] if source != w["name"]]
+            last = (w["reason"], ", ".join(fused)) if self._full else (self._some(fused),)
+            seconds = "~" * (not w["is_measured"]) + format_seconds(w["seconds"])
+            figures = w["op"], w["device"], seconds, _shape(w["shape"])
+            rows.append((self._name(w["name"]), *figures, *last))
+        heading = ("name", "op", "device", "time", "result", *["why"] * self._full, "also does")
+        return self._table(heading, rows, (3,))
+
+    def _table(
+        self,
+        heading: Sequence[str],
+        rows: Sequence[Sequence[str]],
+        numbers: Sequence[int],
+        is_whole: bool = False,
+    ) -> list[str]:
+        shown = rows if self._full or is_whole else rows[:_SHORT_ROWS]
+        self._is_cut |= len(shown) < len(rows)
+        rest = [f"and {len(rows) - len(shown)} more"] if len(shown) < len(rows) else []
+        return table([heading, *shown], numbers) + rest if rows else []
+
+    def _name(self, name: str, length: int = _SHORT_NAME) -> str:
+        if self._full or len(name) <= length:
+            return name
+        self._is_cut = True
+        return "…" + name[1 - length :]
+
+    def _some(self, names: Sequence[str]) -> str:
+        self._is_cut |= len(names) > 2
+        shown = ", ".join(self._name(name, _SHORT_NAME // 3) for name in names[:2])
+        return shown + (f" and {len(names) - 2} more" if len(names) > 2 else "")
+
+
+def _deferred_row(node: Data) -> tuple[str, ...]:
+    inner = _count(len(node["inner"]), "workload") + " inside" if node["inner"] else ""
+    return node["name"], node["op"], inner
+
+
+def as_dot(plan: Data) -> str:
+    """The workloads' DAG, coloured by device. Edges between devices are bold."""
+    nodes = {node["name"]: node for node in (*plan["workloads"], *plan["deferred"])}
+    numbers = {name: number for number, name in enumerate(nodes)}
+    colours = dict(zip(sorted(plan["memory"]), itertools.cycle(COLOURS)))
+    lines = ["digraph plan {", '  node [shape=box, style="filled,rounded", fontname="sans-serif"];']
+    for name, node in nodes.items():
+        device = node.get("device", "host")
+        label = "\\n".join(map(_dot_text, (name, f"{node['op']} on {device}")))
+        tip, colour = (
+            _dot_text(node.get("reason", "it reads a shape")),
+            colours.get(device, "white"),
+        )
+        lines.append(
+            f'  n{numbers[name]} [label="{label}", tooltip="{tip}", fillcolor="{colour}"];'
+        )
+        for earlier in node["after"]:
+            style = " [penwidth=3]" if nodes[earlier].get("device", "host") != device else ""
+            lines.append(f"  n{numbers[earlier]} -> n{numbers[name]}{style};")
+    return "\n".join([*lines, "}", ""])
+
+
+def _dot_text(text: str) -> str:
+    """Graphviz reads backslashes, quotes and HTML entities in a string, and limits its length."""
+    return printable(text)[:1000].replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+
+
+def _shape(extents: Sequence[int | None]) -> str:
+    return f"({', '.join('?' if extent is None else str(extent) for extent in extents)})"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,1 @@
+"""Decides which device runs each workload, from the measured costs."""

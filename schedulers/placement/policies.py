@@ -1,0 +1,32 @@
+"""The routes that each placement policy gives a model, once its costs are known."""
+
+from flowengine.schedulers.placement.candidates import Placement
+from flowengine.schedulers.placement.costs import format_seconds
+from flowengine.schedulers.placement.latency import fastest_timetable, place_for_latency
+from flowengine.schedulers.placement.pipeline import place_in_stages
+from flowengine.schedulers.placement.timetable import Problem, Timetable
+
+POLICIES = ("auto", "ordered", "latency", "pipeline", "replicas")
+_WORTH_SPLITTING = 0.9  # of the best device's time alone, which leaves room for the model's errors
+
+
+def placements_for(policy: str, problem: Problem) -> list[Placement]:
+    if policy == "latency":
+        return [place_for_latency(problem, fastest_timetable(problem), policy)]
+    if policy == "pipeline":
+        return [place_in_stages(problem)]
+
+    options, workloads = problem.options, problem.workloads
+    alone = {
+        device: Timetable.of(problem, options.all_on(device), workloads)
+        for device in options.rivals
+    }
+    times = ", ".join(f"{format_seconds(each.makespan)} on {d.name}" for d, each in alone.items())
+    reason = f"a request goes where it will end first; with no queue it takes {times}"
+    placements = [options.preferring(device, policy, reason) for device in alone]
+    if policy == "auto":
+        split = fastest_timetable(problem)
+        margin = 1 if all(device.is_simulated for device in alone) else _WORTH_SPLITTING
+        if split.makespan < margin * min(each.makespan for each in alone.values()):
+            placements.append(place_for_latency(problem, split, policy))
+    return placements

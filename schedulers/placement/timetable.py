@@ -1,0 +1,147 @@
+"""Predicts when each workload of one request would run, on an engine with nothing else to do."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from flowengine.devices.device import Device
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.sizes import Sizes
+from flowengine.schedulers.placement.candidates import Options
+from flowengine.schedulers.placement.costs import Costs, guessing
+
+
+class Problem:
+    """The computing workloads, with numbers for their times and for their tensors' copies."""
+
+    def __init__(self, options: Options, costs: Costs, sizes: Sizes) -> None:
+        self.options, self.costs, self.sizes = options, costs, guessing(sizes)
+        self.workloads = options.computing
+        self.seconds = {
+            w: {device: costs.seconds(w, device, self.sizes) for device in options.devices[w]}
+            for w in self.workloads
+        }
+        self.reads = {
+            w: list(dict.fromkeys(v.storage for v in w.inputs if not v.storage.is_constant))
+            for w in self.workloads
+        }
+        self.readers: dict[Workload | None, list[tuple[Value, Workload]]] = defaultdict(list)
+        for workload, values in self.reads.items():
+            for value in values:
+                self.readers[value.producer].append((value, workload))
+        self.outputs = {value.storage for value in options.graph.outputs.values()}
+
+    def copy(self, value: Value, device: Device) -> float:
+        return self.costs.copy(device, value.type.nbytes, self.sizes)
+
+    def crossing(self, value: Value, source: Device, target: Device) -> float:
+        if source is target:
+            return 0.0
+        return self.copy(value, source) + self.copy(value, target) + self.costs.launch(target)
+
+
+class _Lane:
+    """The times for which a queue is booked."""
+
+    def __init__(self) -> None:
+        self._ends: list[float] = []
+        self._starts: list[float] = []
+
+    @property
+    def seconds(self) -> float:
+        return sum(self._ends) - sum(self._starts)
+
+    def take(self, ready: float, seconds: float, books: bool) -> float:
+        """The end of the first gap's worth of time from `ready` on."""
+        number = bisect.bisect_right(self._ends, ready)
+        while number < len(self._ends) and ready + seconds > self._starts[number]:
+            ready, number = self._ends[number], number + 1
+        if books and number and self._ends[number - 1] == ready:  # joined, so searches stay short
+            self._ends[number - 1] += seconds
+        elif books:
+            self._starts.insert(number, ready)
+            self._ends.insert(number, ready + seconds)
+        return ready + seconds
+
+
+class Timetable:
+    """Workloads are added one by one, each after those that it needs."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.assigned: dict[Workload, Device] = {}
+        self.ends: dict[Workload, float] = {}
+        self.makespan = 0.0
+        self._problem = problem
+        self._lanes: dict[tuple[Device, str], _Lane] = defaultdict(_Lane)
+        self._copied: dict[tuple[Value, Device | None], float] = {}
+
+    @staticmethod
+    def of(
+        problem: Problem, assigned: Mapping[Workload, Device], order: Iterable[Workload]
+    ) -> "Timetable":
+        timetable = Timetable(problem)
+        for workload in order:
+            timetable.add(workload, assigned[workload])
+        return timetable
+
+    @property
+    def starts(self) -> dict[Workload, float]:
+        seconds = self._problem.seconds
+        return {w: end - seconds[w][self.assigned[w]] for w, end in self.ends.items()}
+
+    def copying(self, device: Device) -> float:
+        return max(self._lanes[device, queue].seconds for queue in ("upload", "download"))
+
+    def critical_path(self) -> list[Workload]:
+        """Back from the last to end, by the input or earlier workload that each waited for."""
+        in_time = sorted(self.ends, key=self.ends.__getitem__)
+        earlier: dict[Workload, Workload | None] = {}
+        last: dict[Device, Workload] = {}
+        for workload in in_time:
+            inputs = [value.producer for value in self._problem.reads[workload]]
+            waits = [
+                w for w in (last.get(self.assigned[workload]), *inputs) if w and w in self.ends
+            ]
+            earlier[workload] = max(waits, key=self.ends.__getitem__, default=None)
+            last[self.assigned[workload]] = workload
+        path = in_time[-1:]
+        while path and (before := earlier[path[-1]]):
+            path.append(before)
+        return path[::-1]
+
+    def end_on(self, workload: Workload, device: Device, books: bool = False) -> float:
+        problem = self._problem
+        arrivals = [self._arrival(value, device, books) for value in problem.reads[workload]]
+        ready = max(arrivals, default=problem.costs.launch(device))
+        return self._lanes[device, "compute"].take(ready, problem.seconds[workload][device], books)
+
+    def add(self, workload: Workload, device: Device) -> None:
+        self.ends[workload] = self.end_on(workload, device, books=True)
+        self.assigned[workload] = device
+        results = [self._on_host(v, True) for v in workload.outputs if v in self._problem.outputs]
+        self.makespan = max(self.makespan, self.ends[workload], *results)
+
+    def _arrival(self, value: Value, device: Device, books: bool) -> float:
+        if value.producer and self.assigned.get(value.producer) is device:
+            return self.ends[value.producer]
+        there = self._copy(value, device, device, self._on_host(value, books), books)
+        return there + self._problem.costs.launch(device)
+
+    def _on_host(self, value: Value, books: bool) -> float:
+        if value.producer is None or value.producer not in self.assigned:
+            return 0.0
+        source = self.assigned[value.producer]
+        return self._copy(value, source, None, self.ends[value.producer], books)
+
+    def _copy(
+        self, value: Value, device: Device, target: Device | None, ready: float, books: bool
+    ) -> float:
+        if not device.memory.isolation:
+            return ready
+        if (value, target) in self._copied:
+            return self._copied[value, target]
+        lane = self._lanes[device, "upload" if target else "download"]
+        end = lane.take(ready, self._problem.copy(value, device), books)
+        if books:
+            self._copied[value, target] = end
+        return end

@@ -1,0 +1,157 @@
+"""Measures a model's workloads on real devices, and caches what it finds.
+
+A device runs all the workloads that it could be given as one segment, on zeros. So weights come
+from as far away as they do in a request, and no Python function of the user's is called.
+"""
+
+import hashlib
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from flowengine.devices.cache import CodeCache
+from flowengine.devices.device import Device
+from flowengine.devices.memory.budget import Account, Need
+from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.job_context import Rank, Timing, Turn
+from flowengine.ops.errors import InputError
+from flowengine.ops.graph import Value, Workload
+from flowengine.ops.host import HostFunction
+from flowengine.ops.sizes import Sizes, names_in
+from flowengine.schedulers.placement.costs import Speeds, work_at
+from flowengine.schedulers.planning.arena import Arena
+from flowengine.schedulers.planning.compiled import Library
+from flowengine.schedulers.planning.lifetimes import Slot, Use
+from flowengine.schedulers.tracing.trace import Owner
+
+_VERSION = 1
+_ROUNDS, _ENOUGH_SECONDS = 7, 1.5  # it stops at either, after two rounds at least
+_HAND_OFF = 1e-4  # seconds in which one thread wakes another
+_LARGE_COPY = 2**20
+
+
+def measure(
+    library: Library,
+    workloads: Mapping[Device, Sequence[Workload]],
+    sizes: Sizes,
+    cache: CodeCache,
+    rank: Rank,
+    cancellation: Cancellation,
+    outer: Account | None = None,
+) -> dict[Device, Speeds]:
+    """Every kernel is run at least once, since some drivers finish compiling it only then.
+
+    A body is measured while its request holds memory. `outer` is that request's account.
+    """
+    with ExitStack() as stack:
+        probes = {}
+        for device, own in workloads.items():
+            account = Account("measuring", rank, library.weights, is_patient=False, outer=outer)
+            stack.callback(library.budget.settle, account)
+            probes[device] = _Probe(library, device, own, sizes, account, cancellation)
+            probes[device].run()
+        entries = {device: cache.get(probe.key) for device, probe in probes.items()}
+        if all(entries.values()):
+            return {device: Speeds.from_bytes(entry or b"") for device, entry in entries.items()}
+        # The devices take turns, so that a drift in the machine's speed affects them alike.
+        start = time.perf_counter()
+        for number in range(_ROUNDS):
+            if number < 2 or time.perf_counter() - start < _ENOUGH_SECONDS:
+                for probe in probes.values():
+                    probe.run()
+        speeds = {device: probe.speeds() for device, probe in probes.items()}
+    for device, probe in probes.items():
+        cache.put(probe.key, speeds[device].to_bytes())
+    return speeds
+
+
+class _Probe:
+    def __init__(
+        self,
+        library: Library,
+        device: Device,
+        workloads: Sequence[Workload],
+        sizes: Sizes,
+        account: Account,
+        cancellation: Cancellation,
+    ) -> None:
+        self._device, self._sizes, self._tracer = device, sizes, library.tracer
+        self._owner = Owner(library.model)
+        self._account, self._cancellation = account, cancellation
+        workloads = [workload for workload in workloads if _is_measurable(workload, sizes)]
+        described = [(w.name, w.op, [v.type for v in w.inputs + w.outputs]) for w in workloads]
+        magnitudes = {name: size.bit_length() for name, size in sizes.items()}
+        identity = _VERSION, device.identity, device.memory.isolation, described, magnitudes
+        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+        program = library.program(device, workloads)
+        slots: dict[Value, Slot] = {}
+        for position, workload in enumerate(workloads):
+            workload.check(sizes)
+            written = (*program.scratch(workload), *workload.outputs)
+            for value in (*(value.storage for value in workload.inputs), *written):
+                if not value.is_constant:
+                    given = [] if value in written else [Use(0, -1)]
+                    slots.setdefault(value, Slot(value, given)).uses.append(Use(0, position))
+        layout = Arena(0, sorted(slots.values(), key=lambda s: s.uses[0]), [0]).lay_out(sizes)
+        self._zeros = np.zeros(layout.nbytes, np.uint8)
+        library.budget.provide(
+            account, [Need(0, device.memory, layout.nbytes, False)], cancellation
+        )
+        self._job = program.bind(sizes, layout.locations)
+        self._least: dict[Workload, float] = {}
+        self._launch = math.inf
+
+    def run(self) -> None:
+        """The least of each workload's times is kept."""
+        device, timings = self._device, list[Timing]()
+        turn = Turn(self._account.rank, self._cancellation, timings=timings, per_workload=True)
+        device.memory.upload(self._zeros, self._account.buffers[0], 0)
+        seconds: dict[Workload, float] = {}
+        with suppress(InputError):  # zeros may make a bad index
+            while True:
+                timings.clear()
+                with device.compute_queue.slot(turn):
+                    began, start = self._tracer.clock(), time.perf_counter()
+                    self._job(self._account.buffers, turn)
+                    elapsed = time.perf_counter() - start
+                self._tracer.record(
+                    "measure", "compile", device.name, "compute", self._owner, began
+                )
+                for workload, first, last in timings:
+                    assert workload is not None
+                    seconds[workload] = seconds.get(workload, 0) + (last - first) / turn.company
+                if timings:
+                    self._launch = min(self._launch, elapsed - (timings[-1].end - timings[0].start))
+                if turn.is_finished:
+                    break
+        for workload, each in seconds.items():
+            self._least[workload] = min(self._least.get(workload, math.inf), each)
+
+    def speeds(self) -> Speeds:
+        work = {workload: work_at(workload, self._sizes) for workload in self._least}
+        speeds = Speeds({w.name: seconds / work[w] for w, seconds in self._least.items()})
+        if work:
+            speeds.typical = sum(self._least.values()) / sum(work.values())
+            speeds.launch = max(self._launch, 0) + _HAND_OFF
+        if self._device.memory.isolation and self._zeros.size:
+            large = min(self._zeros.size, _LARGE_COPY)
+            latency, whole = (min(self._copy(n) for _ in range(5)) for n in (1, large))
+            speeds.copy_latency, speeds.copy_per_byte = latency, max(whole - latency, 0) / large
+        return speeds
+
+    def _copy(self, nbytes: int) -> float:
+        """The mean of both ways."""
+        memory, buffer, start = self._device.memory, self._account.buffers[0], time.perf_counter()
+        memory.upload(self._zeros[:nbytes], buffer, 0)
+        memory.download(buffer, 0, self._zeros[:nbytes])
+        return (time.perf_counter() - start) / 2
+
+
+def _is_measurable(workload: Workload, sizes: Sizes) -> bool:
+    values = (*workload.inputs, *workload.outputs)
+    names = workload.op.size_names | names_in(tuple(v.dims + v.storage.dims for v in values))
+    return names <= sizes.keys() and not isinstance(workload.op, HostFunction)

@@ -1,0 +1,65 @@
+"""One way through a model: a schedule, its plans, and how long they are expected to take."""
+
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from flowengine.devices.device import Device
+from flowengine.schedulers.placement.timetable import Problem, Timetable
+from flowengine.schedulers.planning.plan import Planner
+from flowengine.schedulers.planning.schedule import Schedule
+
+_MEMORY_SECONDS = 10.0  # after which a device that was slow is given another chance
+_NOISE = 1.5  # a smaller error is not corrected: it would only make requests switch to and fro
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """In seconds, for one request on an idle engine."""
+
+    latency: float
+    busy: dict[Device, float]  # computing
+    copying: Mapping[Device, float]  # in the device's busier direction
+
+    @property
+    def load(self) -> dict[Device, float]:
+        """For how long the request holds the next one back."""
+        return {device: max(s, self.copying.get(device, 0)) for device, s in self.busy.items()}
+
+
+class Route:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, placement = schedule, schedule.placement
+        # Splitting a request ends it sooner, but takes more from the devices in all.
+        self.only_when_idle = placement.policy == "auto" and placement.is_timetabled
+        self.planner = Planner(schedule)
+        # Recent requests: when each ended, and its time over the forecast's.
+        self._errors: dict[Device, deque[tuple[float, float]]] = defaultdict(
+            lambda: deque(maxlen=5)
+        )
+
+    def forecast(self, problem: Problem) -> Forecast:
+        assigned = self.schedule.placement.assigned
+        busy: dict[Device, float] = defaultdict(float)
+        for workload, device in assigned.items():
+            busy[device] += problem.seconds[workload][device]
+        for segment in self.schedule.segments:
+            busy[segment.device] += problem.costs.launch(segment.device)
+        timetable = Timetable.of(problem, assigned, assigned)
+        return Forecast(timetable.makespan, dict(busy), {d: timetable.copying(d) for d in busy})
+
+    def corrected(self, forecast: Forecast, now: float) -> Forecast:
+        busy = {device: s * self._error(device, now) for device, s in forecast.busy.items()}
+        slowdown = max((busy[d] / s for d, s in forecast.busy.items() if s), default=1)
+        return Forecast(forecast.latency * slowdown, busy, forecast.copying)
+
+    def learn(self, forecast: Forecast, busy: Mapping[Device, float], now: float) -> None:
+        for device, seconds in forecast.busy.items():
+            if seconds and device in busy:
+                self._errors[device].append((now, busy[device] / seconds))
+
+    def _error(self, device: Device, now: float) -> float:
+        recent = [error for when, error in self._errors[device] if now - when < _MEMORY_SECONDS]
+        error = statistics.median_low([1.0, *recent])
+        return 1.0 if 1 / _NOISE < error < _NOISE else error

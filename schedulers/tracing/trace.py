@@ -1,0 +1,133 @@
+"""Records which request held which device queue, and when."""
+
+import html
+import itertools
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from flowengine.devices.sync.job_context import Timing
+from flowengine.schedulers.inspection.text import printable
+from flowengine.schedulers.placement.costs import format_seconds
+from flowengine.schedulers.saving import save_text
+from flowengine.schedulers.tracing.spans import Span, chrome_events, computing_together, lanes_of
+
+MAX_SPANS = 200_000  # about 40 MB
+_NOTEBOOK_SPANS = 3000
+
+
+class Trace:
+    """It keeps the newest spans. `dropped` counts the older ones."""
+
+    def __init__(self, origin: float, per_workload: bool, max_spans: int) -> None:
+        self.dropped = 0
+        self._origin, self._per_workload = origin, per_workload
+        self._spans: deque[Span] = deque(maxlen=max_spans)
+        self._lock = threading.RLock()
+
+    @property
+    def spans(self) -> list[Span]:
+        with self._lock:
+            return list(self._spans)
+
+    def overlap(self, first: str, second: str) -> float:
+        """The seconds in which both devices were computing."""
+        return computing_together(self.spans, first, second)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """In Chrome's trace format, for Perfetto."""
+        events = list(chrome_events(self.spans))
+        save_text(path, json.dumps({"traceEvents": events, "otherData": {"dropped": self.dropped}}))
+
+    def __repr__(self) -> str:
+        dropped = f", after {self.dropped} older ones that were dropped" if self.dropped else ""
+        return f"<Trace of {len(self._spans)} spans{dropped}>"
+
+    def _repr_html_(self) -> str:
+        """A still timeline of the newest work, coloured by request."""
+        spans = [span for span in self.spans if span.kind != "wait"][-_NOTEBOOK_SPANS:]
+        start = min((span.start for span in spans), default=0)
+        seconds = max((span.end - start for span in spans), default=0)
+        scale, lanes, parts = 740 / (seconds or 1), lanes_of(spans), []
+        for row, lane in enumerate(lanes):
+            title = html.escape(printable(f"{lane.device} {lane.title}"))
+            parts.append(f'<text y="{22 * row + 14}" fill="currentColor">{title}</text>')
+            for span in lane.spans:
+                fill = "grey" if span.request is None else f"hsl({span.request * 137} 60% 60%)"
+                box = f'x="{160 + scale * (span.start - start):.1f}" y="{22 * row}" height="18"'
+                width, name = scale * (span.end - span.start), html.escape(printable(span.name))
+                parts.append(
+                    f'<rect {box} width="{width:.2f}" fill="{fill}"><title>{name}</title></rect>'
+                )
+        caption = html.escape(
+            f"{repr(self)[1:-1]}. Shown: {len(spans)}, over {format_seconds(seconds)}"
+        )
+        return f'<p>{caption}</p><svg width="900" height="{22 * len(lanes)}">{"".join(parts)}</svg>'
+
+    def _add(self, span: Span) -> None:
+        with self._lock:
+            self.dropped += len(self._spans) == self._spans.maxlen
+            self._spans.append(span)
+
+
+class Owner(NamedTuple):
+    """Whose a span is. These are the fields of `Span` that say so."""
+
+    model: int
+    request: int | None = None
+    task: int | None = None
+    after: tuple[int, ...] = ()
+    sizes: tuple[tuple[str, int], ...] = ()
+
+
+class Tracer:
+    """Hands each span to the traces that are open."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.model_numbers = itertools.count()
+        self.is_on = self.per_workload = False
+        self._open: list[Trace] = []
+
+    @contextmanager
+    def trace(self, per_workload: bool, max_spans: int) -> Iterator[Trace]:
+        trace = Trace(self.clock(), per_workload, max_spans)
+        self._open.append(trace)
+        self._refresh()
+        try:
+            yield trace
+        finally:
+            self._open.remove(trace)
+            self._refresh()
+
+    def record(
+        self,
+        name: str,
+        kind: str,
+        device: str,
+        queue: str,
+        owner: Owner,
+        start: float,
+        timings: Sequence[Timing] = (),
+    ) -> None:
+        """Notes a span from `start` until now, unless the device's own `timings` know better."""
+        for trace in tuple(self._open):
+            whole = (timings[0].start, timings[-1].end) if timings else (start, self.clock())
+            parts = timings if timings and trace._per_workload else [Timing(None, *whole)]
+            for workload, first, last in parts:
+                label, times = (
+                    workload.name if workload else name,
+                    (first - trace._origin, last - trace._origin),
+                )
+                model, request, task, after, sizes = owner
+                trace._add(
+                    Span(label, kind, device, queue, request, *times, model, task, after, sizes)
+                )
+
+    def _refresh(self) -> None:
+        self.is_on = bool(self._open)
+        self.per_workload = any(trace._per_workload for trace in self._open)

@@ -1,0 +1,80 @@
+"""Pins the public names, signatures and options. Programs rely on each line of interface.txt.
+
+After adding to the interface, `python -m tests.api.test_interface` writes the file again. A line may
+change only in a way that keeps old calls working.
+"""
+
+import dataclasses
+import enum
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import flowengine as fe
+from flowengine import compat, layers, onnx_backend, testing
+from flowengine.cli.app import app
+
+PINNED = Path(__file__).parents[1] / "interface.txt"
+
+
+def signature(function):
+    """Without annotations, whose text depends on the versions of Python and NumPy."""
+    given = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in given.parameters.values()]
+    prefix = " [async]" * inspect.iscoroutinefunction(function)
+    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{inspect.Signature(parameters)}{prefix}")
+
+
+def describe_class(name, kind):
+    if issubclass(kind, Exception):
+        yield f"{name}: {', '.join(base.__name__ for base in kind.__bases__)}"
+        return
+    if issubclass(kind, enum.Enum):
+        yield f"{name}: {', '.join(kind.__members__)}"
+        return
+    yield f"{name}{signature(kind) if name in CONSTRUCTED else ''}"
+    own = [base for base in kind.__mro__ if base.__module__.startswith("flowengine")]
+    fields = (
+        {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
+    )
+    for member in sorted({*fields, *(member for base in own for member in vars(base))}):
+        if not member.startswith("_") and member in MEMBERS.get(name, [member]):
+            value = getattr(kind, member, None)
+            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
+
+
+CONSTRUCTED = {"Engine", "AsyncEngine", "BatchPredictor", "Graph", "Quant", "layers.LstmGate"}
+CONSTRUCTED |= {"testing.SimulatedDevice", "compat.InferenceSession"}
+# These classes serve the engine too. The manual lists only these of their members.
+MEMBERS = {
+    "Graph": ["constant", "dag", "input", "output"],
+    "Value": ["dtype", "name", "quant", "rank", "shape", "type"],
+    "TensorType": ["dequantize", "dtype", "of", "quant", "quantize", "rank", "shape"],
+    "Quant": ["axis", "scale", "zero_point"],
+    "Plan": ["dag", "describe", "to_dict", "to_dot"],
+    "testing.SimulatedDevice": [],
+}
+
+
+def interface():
+    for module in (fe, layers, testing, compat, onnx_backend):
+        for member in sorted(module.__all__):
+            name = f"{module.__name__}.{member}".removeprefix("flowengine.")
+            value = getattr(module, member)
+            if inspect.isclass(value):
+                yield from describe_class(name, value)
+            else:
+                yield f"{name}{signature(value) if callable(value) else ''}"
+    for name, command in sorted(typer.main.get_command(app).commands.items()):
+        options = (option for each in command.params for option in each.opts if option[0] == "-")
+        yield " ".join(["flowengine", name, *options])
+
+
+def test_the_interface_is_as_it_was_pinned():
+    assert list(interface()) == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in interface()))

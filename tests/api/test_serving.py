@@ -1,0 +1,408 @@
+"""A real server process, with Triton's client and with hand-written requests."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+import tritonclient.http as triton
+from onnx import TensorProto, helper
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+from tests.support.nets import Net, assert_matches, chain, peer, wait_until
+from tests.support.serving import answer_of, serving
+
+DTYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
+DTYPES += ["float16", "float32", "float64"]
+INFER, SPIN = "/v2/models/chain/infer", "/v2/models/spin/infer"
+LENGTH = "Inference-Header-Content-Length"
+FOR_EVER = 2**62
+
+
+def echo(dtypes):
+    net = Net(21)
+    inputs = [net.input([(f"{t} rows", 0), 2], t, name=t) for t in dtypes]
+    return net.model(*[net.Identity(x, name=f"{x} again") for x in inputs])
+
+
+def spin():
+    """Counts to its input, so that a request takes as long as a test wants."""
+    net, scalar = Net(), lambda name, kind: helper.make_tensor_value_info(name, kind, [])
+    kinds = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "last": TensorProto.INT64}
+    nodes = [helper.make_node("Identity", [name], [f"{name}2"]) for name in ("go", "i")]
+    inputs = [scalar(name, kind) for name, kind in kinds.items()]
+    outputs = [scalar("go2", TensorProto.BOOL), scalar("i2", TensorProto.INT64)]
+    body, rounds = (
+        helper.make_graph(nodes, "body", inputs, outputs),
+        net.input([], "int64", name="n"),
+    )
+    return net.model(net.Loop(rounds, np.array(True), np.array(-1), body=body))
+
+
+def outer():
+    net = Net()
+    x = net.input([("n", 2), 1], name="x")
+    return net.model(net.MatMul(x, net.Transpose(x), name="square"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    models = {"chain": chain(branch=True)[0], "spin": spin(), "outer": outer()}
+    models |= {"echo": echo(DTYPES), "brain": echo(["bfloat16"]), "unnamed": chain()[0]}
+    for name, model in models.items():
+        onnx.save(model, folder / f"{name}.onnx")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    files = [folder / f"{name}.onnx" for name in ("chain", "spin", "outer", "brain")]
+    limits = "--max-body 4 --max-json 1 --max-answer 8 --devices cpu"
+    with serving(*files, f"same={folder / 'echo.onnx'}", *limits.split()) as server:
+        yield server
+        wait_until(lambda: not server.metric("flowengine_queue_length"))
+
+
+@pytest.fixture
+def client(server):
+    with triton.InferenceServerClient(server.url) as client:
+        yield client
+
+
+def tensors(feed, binary=True):
+    made = [triton.InferInput(n, x.shape, np_to_triton_dtype(x.dtype)) for n, x in feed.items()]
+    return [each.set_data_from_numpy(feed[each.name()], binary) for each in made]
+
+
+def row(**changes):
+    given = {"name": "x", "shape": [1, 16], "datatype": "FP32", "data": [0.5] * 16} | changes
+    return {"inputs": [{key: value for key, value in given.items() if value is not None}]}
+
+
+def rounds(count, **parameters):
+    return row(name="n", shape=[], datatype="INT64", data=[count]) | {"parameters": parameters}
+
+
+def assert_it_serves(server):
+    status, answer = server.ask(INFER, row())
+    assert status == 200 and answer["outputs"][1]["data"] == [-0.5] * 16
+
+
+def test_health_and_metadata(client):
+    assert client.is_server_live() and client.is_server_ready()
+    assert client.is_model_ready("chain") and client.is_model_ready("same", "1")
+    assert not client.is_model_ready("chain", "2")
+    assert not any(map(client.is_model_ready, ["unnamed", "echo", "../unnamed.onnx"]))
+    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    metadata = client.get_model_metadata("chain")
+    assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 16]}]
+    assert [output["name"] for output in metadata["outputs"]] == ["layer1/tanh:0", "side:0"]
+
+
+@pytest.mark.parametrize("binary_in", [False, True])
+@pytest.mark.parametrize("binary_out", [False, True])
+@pytest.mark.parametrize("rows", [0, 3, 700])
+def test_tritons_client_gets_the_peers_answer(client, binary_in, binary_out, rows):
+    feed = chain(rows=rows)[1]
+    expected = peer(chain(branch=True)[0], feed)
+    wanted = [triton.InferRequestedOutput(name, binary_out) for name in expected]
+    result = client.infer("chain", tensors(feed, binary_in), outputs=wanted, request_id="é")
+    assert_matches({name: result.as_numpy(name) for name in expected}, expected)
+    assert result.get_response()["id"] == "é"
+    assert all(("data" in each) != binary_out for each in result.get_response()["outputs"])
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_every_type_comes_back_exactly(client, binary):
+    def extremes(dtype):
+        if dtype.kind == "f":
+            return [np.finfo(dtype).max, np.finfo(dtype).tiny, 0.1, -0.0, np.nan, -np.inf]
+        return [0, 1] if dtype.kind == "b" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+
+    feed = {name: np.array(extremes(np.dtype(name)), name).reshape(-1, 2) for name in DTYPES}
+    wanted = [triton.InferRequestedOutput(f"{name} again:0", binary) for name in DTYPES]
+    result = client.infer("same", tensors(feed, binary), outputs=wanted)
+    for name, array in feed.items():
+        np.testing.assert_array_equal(result.as_numpy(f"{name} again:0"), array, strict=True)
+
+
+def test_bfloat16_as_bytes_and_as_json(server):
+    array = np.array([[1.5, -3e38]], ml_dtypes.bfloat16)
+    body = row(name="bfloat16", shape=[1, 2], datatype="BF16", data=None)
+    body["inputs"][0]["parameters"] = {"binary_data_size": 4}
+    head = json.dumps(body).encode()
+    _, answer = server.ask("/v2/models/brain/infer", head + array.tobytes(), {LENGTH: len(head)})
+    assert answer["outputs"][0]["data"] == array.astype(float).ravel().tolist()
+
+
+def test_chosen_outputs_nested_data_and_the_clients_own_labels(server):
+    body = row(data=[list(range(16))]) | {"outputs": [{"name": "side:0"}], "parameters": {"a": 1}}
+    status, answer = server.ask("/v2/models/chain/versions/1/infer", body)
+    assert status == 200
+    assert answer["outputs"] == [
+        {"name": "side:0", "datatype": "FP32", "shape": [1, 16], "data": [-n for n in range(16)]}
+    ]
+
+
+def test_many_connections_each_get_their_own_answer(server):
+    source, _ = chain(branch=True)
+    feeds = [{"x": np.full((n % 5 + 1, 16), n / 100, "float32")} for n in range(200)]
+    with triton.InferenceServerClient(server.url, concurrency=64) as client:
+        pending = [client.async_infer("chain", tensors(feed)) for feed in feeds]
+        for feed, result in zip(feeds, [each.get_result() for each in pending], strict=True):
+            expected = peer(source, feed)
+            assert_matches({name: result.as_numpy(name) for name in expected}, expected)
+
+
+BAD_BODIES = {
+    "not an inference request in JSON": [b"", b"{", b"\xff\xfe\x00", b"[" * 100_000, b"[]", {}],
+    "at `$.inputs[0].shape": [row(shape=[-1, 16]), row(shape=[1.5]), row(shape=[1] * 99)],
+    "at `$.parameters": [row() | {"parameters": {k: -1}} for k in ("priority", "timeout")],
+    "'sequence_id' is not supported": [row() | {"parameters": {"sequence_id": 7}}],
+    "'classification' is not supported": [
+        row() | {"outputs": [{"name": "side:0", "parameters": {"classification": 3}}]}
+    ],
+    "missing input 'x'": [{"inputs": []}],
+    "no input": [row(name="y"), row(name="\ud800")],
+    "no output 'y'": [row() | {"outputs": [{"name": "y"}]}],
+    "listed twice": [{"inputs": row()["inputs"] * 2}],
+    "must be FP32": [row(datatype="FP64"), row(datatype="BYTES")],
+    "must have shape (rows, 16)": [row(shape=[2, 8]), row(shape=[16])],
+    "a flat list of": [row(data=[1]), row(data=1), row(data=[[1] * 8] * 2), row(shape=[2**40, 16])],
+    "cannot hold a": [row(data=[1] * 15 + [odd]) for odd in ("1", None, True, [1], {})],
+    "input 'x'": [row(data=[1e300] * 16), row(data=[10**400] * 16), row(shape=[0, 2**62], data=[])],
+    "either 'data' or": [row(data=None), row(parameters={"binary_data_size": 64})],
+    "takes 64 bytes, got 60": [row(data=None, parameters={"binary_data_size": 60})],
+    "has only 0 more": [row(data=None, parameters={"binary_data_size": 64})],
+}
+
+
+@pytest.mark.parametrize("cause", BAD_BODIES)
+def test_a_bad_body_gets_400_and_its_cause(server, cause):
+    for body in BAD_BODIES[cause]:
+        status, answer = server.ask(INFER, body)
+        assert status == 400 and cause in answer["error"], (body, answer)
+    assert_it_serves(server)
+
+
+def test_other_mistakes(server, client):
+    head = json.dumps(row()).encode()
+    for path, body, headers, expected, cause in [
+        (INFER, head + b"..", {LENGTH: len(head)}, 400, "2 bytes that belong to no input"),
+        (INFER, head, {LENGTH: 10**9}, 400, "exceeds the body"),
+        (INFER, head, {LENGTH: "-1"}, 400, "must be a number"),
+        (INFER, head, {"Content-Encoding": "gzip"}, 415, "uncompressed"),
+        (SPIN, rounds(1.5), {}, 400, "INT64 data cannot hold a float"),
+        (SPIN, rounds(2**63), {}, 400, "input 'n'"),
+        ("/v2/models/unnamed/infer", head, {}, 404, "no model 'unnamed'"),
+        ("/v2/repository/models/unnamed/load", head, {}, 404, "Not Found"),
+        (INFER, None, {}, 405, "Not Allowed"),
+    ]:
+        status, answer = server.ask(path, body, headers)
+        assert status == expected and cause in answer["error"]
+    with pytest.raises(InferenceServerException, match=r"\[400\] input 'x' must have shape"):
+        client.infer("chain", tensors({"x": np.ones((2, 3), "float32")}))
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    request = f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: {2**40}\r\n\r\n"
+    with server.raw(request.encode()) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_client_that_sends_it_anyway_is_told_why(server, client):
+    with pytest.raises(InferenceServerException, match=r"\[413\].* at most 4194304 bytes"):
+        client.infer("chain", tensors({"x": np.ones((200_000, 16), "float32")}))
+    status, answer = server.ask(INFER, (b" " * 65536 for _ in range(40)))  # no length is declared
+    assert status == 413 and "1048576 bytes of JSON" in answer["error"]
+    assert client.is_server_ready()
+
+
+def test_a_small_request_cannot_exhaust_memory(client):
+    with pytest.raises(InferenceServerException, match=r"\[413\].*limit"):
+        client.infer("outer", tensors({"x": np.ones((1_000_000, 1), "float32")}))
+    with pytest.raises(InferenceServerException, match=r"\[413\] the answer may take 16000000"):
+        client.infer("outer", tensors({"x": np.ones((2000, 1), "float32")}))
+    assert client.infer("outer", tensors({"x": np.float32([[3]])})).as_numpy("square:0") == 9
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\x00\xff" * 100,
+        b"GET /v2 HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\nHTTP2-Settings: \xff\r\n\r\n",
+        b"GET /v2 HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\nHTTP2-Settings: a\r\n\r\n",
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\x01" * 100,
+        b"GET /v2 HTTP/1.1\r\nHost: a\r\nConnection: upgrade\r\nUpgrade: websocket\r\n"
+        b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: a\r\n\r\n",
+        f"POST {INFER} HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n".encode(),
+        f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{{".encode(),
+    ],
+    ids=["noise", "upgrade", "short upgrade", "http2", "websocket", "chunks", "half a body"],
+)
+def test_broken_http_ends_only_its_own_connection(server, data):
+    with server.raw(data) as connection, suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)
+        while connection.recv(4096):
+            pass
+    assert_it_serves(server)
+
+
+def test_a_timeout_reaches_the_scheduler(server):
+    status, answer = server.ask(SPIN, rounds(FOR_EVER, timeout=50_000))
+    assert status == 504 and "0.05" in answer["error"]
+    status, answer = server.ask(SPIN, rounds(5, timeout=2**63 - 1))
+    assert status == 200 and answer["outputs"][0]["data"] == [4]
+
+
+def test_a_dropped_connection_cancels_its_request(server):
+    with closing(server.send(SPIN, rounds(FOR_EVER))):
+        wait_until(lambda: server.metric("flowengine_queue_length") == 1)
+        assert_it_serves(server)
+    wait_until(lambda: server.metric("flowengine_queue_length") == 0)
+    assert server.metric("flowengine_requests_total", model="spin", status="499") == 1
+    body = json.dumps(rounds(FOR_EVER))
+    request = f"POST {SPIN} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with server.raw(f"{request}\r\n".encode()):  # after which hypercorn itself stops reading
+        wait_until(lambda: server.metric("flowengine_queue_length") == 1)
+    wait_until(lambda: server.metric("flowengine_queue_length") == 0)
+
+
+def test_unread_answers_are_bounded_and_keep_no_small_one_out(folder):
+    path, binary = "/v2/models/outer/infer", {"parameters": {"binary_data_output": True}}
+    large, small = (row(shape=[n, 1], data=[1] * n) | binary for n in (2500, 2))
+    with serving(folder / "outer.onnx", "--max-answer=25", "--devices=cpu") as server:
+        with ExitStack() as unread:
+            connections = (
+                unread.enter_context(closing(server.send(path, large))) for _ in range(5)
+            )
+            responses = [connection.getresponse() for connection in connections]
+            assert [response.status for response in responses] == [200] * 4 + [503]
+            assert server.ask(path, small)[0] == 200
+        wait_until(lambda: server.ask(path, large)[0] == 200)
+
+
+def test_closed_connections_leave_no_file_open(server):
+    before = server.metric("process_open_fds")
+    for _ in range(100):
+        assert_it_serves(server)
+    assert server.metric("process_open_fds") < before + 10
+
+
+def test_metrics_count_answers(server):
+    def counts():
+        total = [("flowengine_requests_total", {"status": status}) for status in ("200", "400")]
+        named = [*total, ("flowengine_request_seconds_count", {})]
+        return np.array([server.metric(n, model="chain", **labels) for n, labels in named])
+
+    before = counts()
+    for body in (row(), row(), {}):
+        server.ask(INFER, body)
+    assert (counts() - before).tolist() == [2, 1, 2]
+    assert server.metric("flowengine_memory_bytes", device="cpu") > 0
+
+
+def test_a_full_queue_refuses_at_once_and_priority_goes_first(folder):
+    files = folder / "spin.onnx", folder / "chain.onnx"
+    with serving(*files, "--threads=1", "--max-queue=5", "--devices=cpu") as server:
+        with ExitStack() as crowd:
+
+            def add(count):
+                total = server.metric("flowengine_queue_length") + count
+                for _ in range(count):
+                    crowd.enter_context(closing(server.send(SPIN, rounds(FOR_EVER, priority=2))))
+                wait_until(lambda: server.metric("flowengine_queue_length") == total)
+
+            add(4)
+            assert server.ask(INFER, row() | {"parameters": {"priority": 1}})[0] == 200
+            for lower in (0, 3):
+                waiting = {"priority": lower, "timeout": 200_000}
+                assert server.ask(INFER, row() | {"parameters": waiting})[0] == 504
+            add(1)
+            assert server.ask(INFER, b" " * 3_000_000) == (503, {"error": "the queue is full"})
+            assert server.ask("/v2/health/ready")[0] == 200
+        wait_until(lambda: not server.metric("flowengine_queue_length"))
+        assert_it_serves(server)
+
+
+def test_stalled_clients_take_no_place_and_are_dropped(folder):
+    files = folder / "chain.onnx", folder / "outer.onnx"
+    with serving(*files, "--max-queue=1", "--client-timeout=1", "--devices=cpu") as server:
+        request = f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{{"
+        assert_it_serves(server)
+        idle = server.metric("process_open_fds")
+        with server.raw(request.encode()) as silent:
+            assert_it_serves(server)
+            assert silent.recv(12) == b"HTTP/1.1 408"
+        large = row(shape=[4000, 1], data=[1] * 4000) | {"parameters": {"binary_data_output": True}}
+        with closing(server.send("/v2/models/outer/infer", large)):  # and never reads the answer
+            wait_until(lambda: server.metric("flowengine_request_seconds_count", model="outer"))
+            assert_it_serves(server)
+            wait_until(lambda: server.metric("process_open_fds") <= idle)
+
+
+def test_a_token_guards_all_but_health(folder):
+    with serving(folder / "chain.onnx", "--devices=cpu", token="s3cret") as server:
+        assert server.ask("/v2/health/live")[0] == server.ask("/v2/health/ready")[0] == 200
+        for wrong in ("", "Bearer", "Bearer s3cre", "Basic s3cret", "Bearer \xe9"):
+            for path, body in [(INFER, row()), ("/v2", None), ("/metrics", None)]:
+                status, answer = server.ask(path, body, {"Authorization": wrong})
+                assert status == 401 and "token" in answer["error"]
+        assert server.ask("/v2/models/unnamed/ready")[0] == 401
+        assert server.ask(INFER, row(), {"Authorization": "Bearer s3cret"})[0] == 200
+
+
+def test_sigterm_finishes_requests_and_takes_no_more(folder):
+    def is_refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
+    with serving(folder / "chain.onnx", "--devices=cpu") as server:
+        body = json.dumps(row()).encode()
+        idle = server.send("/v2")
+        idle.getresponse().read()
+        unfinished = server.send(INFER, body[:9], {"Content-Length": len(body)})
+        assert_it_serves(server)
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(is_refused)
+        unfinished.send(body[9:])
+        assert answer_of(unfinished)[1]["outputs"][1]["data"] == [-0.5] * 16
+        assert server.process.wait(20) == 0
+        idle.close()
+
+
+@pytest.mark.parametrize(
+    "drain, signals", [(0.5, [signal.SIGINT]), (99, [signal.SIGINT, signal.SIGTERM])]
+)
+def test_draining_has_an_end(folder, drain, signals):
+    with serving(folder / "spin.onnx", f"--drain={drain}") as server, ThreadPoolExecutor() as pool:
+        endless = pool.submit(server.ask, SPIN, rounds(FOR_EVER))
+        wait_until(lambda: server.metric("flowengine_queue_length") == 1)
+        for number in signals:
+            server.process.send_signal(number)
+        assert server.process.wait(20) == 0
+        assert endless.exception() or endless.result()[0] >= 500
+
+
+def test_mistakes_at_the_start(folder, server):
+    onnx.save(echo(["float8_e4m3fn"]), folder / "odd.onnx")
+    for arguments, token, cause in [
+        ("chain.onnx chain=spin.onnx", None, "'chain' is taken"),
+        ("odd.onnx", None, "no name for float8"),
+        (f"chain.onnx --port {server.port}", None, "cannot listen"),
+        ("chain.onnx", "", "printable ASCII"),
+    ]:
+        command = [sys.executable, "-m", "flowengine", "serve", "--port=0", *arguments.split()]
+        variables = os.environ | ({} if token is None else {"FLOWENGINE_SERVE_TOKEN": token})
+        done = subprocess.run(command, capture_output=True, cwd=folder, env=variables, timeout=60)
+        assert done.returncode == 1 and cause in done.stderr.decode()
+        assert b"Traceback" not in done.stderr

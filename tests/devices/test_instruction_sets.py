@@ -1,0 +1,132 @@
+"""Kernels for other processors: compiled for each, and run here in each one's shapes."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import llvmlite.binding as llvm
+import pytest
+
+import flowengine as fe
+from flowengine.devices.cpu import jit, runner
+from flowengine.devices.cpu.jit import InstructionSet
+from flowengine.devices.cpu.printer import print_kernel
+from flowengine.devices.kernels.lowering import refusal
+from flowengine.devices.kernels.program import LoweredModel
+from flowengine.devices.kernels.tiles import core_tiles
+from flowengine.loading import LoadOptions, load_graph
+from tests.devices.test_operators import FAMILIES, check
+from tests.support.nets import Net
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+# Each with the instructions that its float and 8-bit products must use.
+SETS = {
+    "sse2": (InstructionSet(X86, "x86-64", "+sse2"), r"mulps.*xmm", r"pmaddwd"),
+    "avx2": (InstructionSet(X86, "haswell", AVX2), r"vfmadd.*ymm", r"vpmaddwd.*ymm"),
+    "avx-vnni": (
+        InstructionSet(X86, "alderlake", f"{AVX2},+avxvnni"),
+        r"vfmadd.*ymm",
+        r"vpdpbusd.*ymm",
+    ),
+    "avx512": (InstructionSet(X86, "skylake-avx512", AVX512), r"vfmadd.*zmm", r"vpmaddwd.*zmm"),
+    "avx512-vnni": (
+        InstructionSet(X86, "icelake-server", f"{AVX512},+avx512vnni"),
+        r"vfmadd.*zmm",
+        r"vpdpbusd.*zmm",
+    ),
+    "neon": (InstructionSet(ARM, "cortex-a72", "+neon"), r"fmla.*\.4s", r"smull|mla"),
+    "neon-dotprod": (
+        InstructionSet(ARM, "neoverse-n1", "+neon,+dotprod"),
+        r"fmla.*\.4s",
+        r"\bsdot",
+    ),
+    "neon-i8mm": (
+        InstructionSet(ARM, "neoverse-v1", "+neon,+dotprod,+i8mm"),
+        r"fmla.*\.4s",
+        r"usdot",
+    ),
+}
+SAMPLE = [
+    "matrix_products",
+    "winograd",
+    "transposed_products",
+    "depthwise",
+    "normalisation",
+    "quantized",
+]
+
+
+def kernels_of(family, target):
+    opset, build = FAMILIES[family]
+    net = Net(opset)
+    graph, _ = load_graph(net.model(*build(net)), LoadOptions("ordered"), [])
+    workloads = [w for w in graph.workloads if not w.is_view and not refusal(w, target)]
+    return LoweredModel(workloads, target, partial(core_tiles, target)).signatures
+
+
+def assembly_of(source, machine):
+    with llvm.parse_assembly(source) as module:
+        jit.optimise(module, machine)
+        return machine.emit_assembly(module)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_kernels_compile_to_the_right_instructions(name):
+    instructions, for_floats, for_bytes = SETS[name]
+    target, machine = instructions.target, instructions.machine()
+    sources = [
+        print_kernel(signature, target, "f")
+        for family in SAMPLE
+        for signature in {type(s.kernel): s for s in kernels_of(family, target)}.values()
+    ]
+    sources += [each(instructions, "f") for each in (runner.print_lead, runner.print_help)]
+    code = "\n".join(assembly_of(source, machine) for source in sources)
+    assert re.search(for_floats, code) and re.search(for_bytes, code)
+    assert "pmaddubsw" not in code  # which saturates
+    called = re.findall(r"^\s(?:bl\s+|movabsq\s+\$)([A-Za-z_]\w*)", code, re.MULTILINE)
+    assert "sched_yield" in code and set(called) <= {*jit.FROM_C, *jit.FROM_PYTHON}
+
+
+@pytest.mark.parametrize("name", ["sse2", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize("family", SAMPLE)
+def test_their_vector_widths_and_tiles_are_right_here(name, family, monkeypatch, tmp_path):
+    """LLVM splits or joins the vectors to suit this machine."""
+    target = replace(
+        SETS[name][0].target, narrow_dtypes=InstructionSet.of_host().target.narrow_dtypes
+    )
+    monkeypatch.setattr(InstructionSet, "target", target)
+    with fe.Engine(["cpu"], cache_dir=tmp_path) as engine:
+        check(family, engine)
+
+
+@pytest.mark.parametrize(
+    "cap, used, unused",
+    [
+        ("sse4", r"\smulps.*xmm", r"[yz]mm|vfmadd|vpdpbusd"),
+        ("avx2", r"vfmadd.*ymm", r"zmm|%k\d|vpdpbusd"),
+        ("AVX2_VNNI", r"vpdpbusd.*ymm", r"zmm|%k\d"),
+        ("avx512", r"vfmadd.*zmm", r"vpdpbusd"),
+        ("all", r"vpdpbusd.*zmm", r"pmaddwd"),
+    ],
+)
+def test_a_cap_keeps_newer_instructions_out(cap, used, unused):
+    newest = InstructionSet(X86, "sapphirerapids", f"{AVX512},+avx512vnni,+avxvnni,+avx512bf16")
+    capped = newest.capped(cap)
+    code = "\n".join(
+        assembly_of(print_kernel(signature, capped.target, "f"), capped.machine())
+        for family in ("matrix_products", "quantized")
+        for signature in {type(s.kernel): s for s in kernels_of(family, capped.target)}.values()
+    )
+    assert re.search(used, code) and not re.search(unused, code)
+
+
+def test_the_environment_sets_the_cap(monkeypatch):
+    monkeypatch.setenv("FLOWENGINE_MAX_CPU_ISA", "sse4")
+    with fe.Engine(["cpu"]) as engine:
+        assert "128-bit" in engine.device("cpu").description
+        check("matrix_products", engine)
+    monkeypatch.setenv("FLOWENGINE_MAX_CPU_ISA", "avx3")
+    with pytest.raises(fe.DeviceError, match=r"must be one of sse4, avx2, .*got 'avx3'"):
+        fe.Engine(["cpu"])

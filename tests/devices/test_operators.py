@@ -1,0 +1,373 @@
+"""Each family of operators against ONNX Runtime, on every device and tiling.
+
+A family is one model with many outputs, so that OpenCL builds one program for it.
+"""
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from onnx import TensorProto, numpy_helper
+
+import flowengine as fe
+from flowengine.devices.opencl import platforms
+from tests.support.nets import Net, assert_matches, peer
+
+FAMILIES = {}
+END = 2**63 - 1
+
+
+def family(opset=19):
+    def register(build):
+        FAMILIES[build.__name__] = opset, build
+
+    return register
+
+
+def picture(net, channels, height=9, width=11):
+    return net.input([("n", 2), channels, (f"h{height}", height), (f"w{width}", width)])
+
+
+@family()
+def convolution(net):
+    x, w = picture(net, 6), net.weights
+    yield net.Conv(x, w(21, 6, 3, 3), w(21), pads=[1, 0, 2, 1], strides=[2, 1])
+    yield net.Conv(x, w(8, 6, 3, 2), dilations=[2, 3], pads=[2, 2, 2, 2])
+    yield net.Conv(x, w(70, 6, 1, 1), w(70), strides=[2, 2])
+    yield net.Conv(x, w(4, 6, 4, 4), auto_pad="SAME_UPPER", strides=[2, 3])
+    yield net.Conv(x, w(4, 6, 2, 2), auto_pad="SAME_LOWER")
+    yield net.Relu(net.Add(net.Conv(x, w(6, 3, 3, 3), w(6), group=2, pads=[1] * 4), x))
+    yield net.Conv(x, net.input([5, 6, 2, 3]), net.input([5]))
+
+
+@family()
+def convolution_in_other_ranks(net):
+    w = net.weights
+    yield net.Conv(net.input([2, 4, 19]), w(5, 4, 3), pads=[1, 2], strides=[2])
+    yield net.Conv(net.input([1, 4, 19]), w(4, 1, 3), group=4)
+    yield net.Conv(net.input([1, 2, 4, 5, 6]), w(3, 2, 2, 3, 2), pads=[1, 0, 1, 0, 1, 1])
+    yield net.Conv(net.input([1, 1, 5, 5]), w(1, 1, 5, 5))
+
+
+@family()
+def depthwise(net):
+    x, w = picture(net, 19), net.weights
+    yield net.Clip(net.Conv(x, w(19, 1, 3, 3), w(19), group=19, pads=[1] * 4), 0.0, 6.0)
+    yield net.Conv(x, w(19, 1, 5, 2), group=19, pads=[0, 3, 4, 1], strides=[2, 3], dilations=[1, 2])
+    yield net.Conv(x, w(38, 1, 3, 3), group=19)
+    yield net.Conv(net.input([1, 32, 7, 7]), net.input([32, 1, 3, 3]), group=32, pads=[1] * 4)
+
+
+@family()
+def matrix_products(net):
+    w, rows = net.weights, ("rows", 13)
+    x = net.input([3, rows, 17])
+    yield net.Add(net.MatMul(x, w(17, 75)), net.input([rows, 1]))
+    yield net.MatMul(x, net.input([2, 1, 17, ("columns", 37)]))
+    yield net.MatMul(x, w(3, 17, 5))
+    yield net.MatMul(w(4, 13), x)
+    yield net.MatMul(x, w(17))
+    yield net.MatMul(net.input([17]), net.input([17]))
+    yield net.Gemm(net.input([17, 5]), w(9, 17), w(9), alpha=0.5, beta=-2.0, transA=1, transB=1)
+    # Weights that do not stay in the cache, with more rows than one block.
+    yield net.MatMul(net.input([("many", 203), 600]), w(600, 150))
+
+
+@family()
+def winograd(net):
+    """On cpu: in blocks, in three calls, and with the smaller patch. Each has partial patches."""
+    w = net.weights
+    x = picture(net, 19, 13, 22)
+    yield net.Relu(net.Conv(x, w(37, 19, 3, 3), w(37), pads=[1, 0, 2, 1]))
+    y = net.input([1, 32, 14, 13])
+    yield net.Add(net.Conv(y, w(32, 32, 3, 3), pads=[1] * 4), y)
+    yield net.Conv(net.input([("n", 2), 70, 7, 6]), w(64, 70, 3, 3), pads=[1] * 4)
+
+
+@family()
+def transposed_products(net):
+    """Attention's transposes, which the products absorb."""
+    q, k, v = (
+        net.input([("n", 2), (name, n), 3, 21]) for name, n in (("a", 9), ("b", 70), ("b", 70))
+    )
+    scores = net.MatMul(net.Transpose(q, perm=[0, 2, 1, 3]), net.Transpose(k, perm=[0, 2, 3, 1]))
+    mixed = net.MatMul(net.Add(scores, net.input([("b", 70)])), net.Transpose(v, perm=[0, 2, 1, 3]))
+    yield net.Transpose(mixed, perm=[0, 2, 1, 3])
+    yield net.MatMul(net.input([5, 70]), net.Transpose(net.input([19, 70])))
+    yield net.Transpose(
+        net.MatMul(net.Transpose(q, perm=[2, 1, 0, 3]), net.weights(21, 8)), perm=[1, 2, 0, 3]
+    )
+    x = net.Pad(picture(net, 3), [0, 0, 1, 0, 0, 0, 2, 1])
+    yield net.Conv(x, net.weights(20, 3, 3, 3), strides=[2, 2], pads=[0, 1, 0, 0])
+    yield net.Conv(net.input([1, 3, 17, 17]), net.input([8, 3, 7, 7]), pads=[3] * 4)
+
+
+@family()
+def pooling(net):
+    x = picture(net, 19, 10, 12)
+    yield net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    yield net.MaxPool(x, kernel_shape=[3, 2], strides=[2, 3], dilations=[2, 1], ceil_mode=1)
+    yield net.MaxPool(x, kernel_shape=[2, 2], strides=[3, 3], pads=[0, 0, 1, 1], ceil_mode=1)
+    for counts in (0, 1):
+        options = {"strides": [2, 2], "pads": [1] * 4, "count_include_pad": counts}
+        yield net.AveragePool(x, kernel_shape=[3, 3], ceil_mode=1, **options)
+    yield net.AveragePool(x, kernel_shape=[3, 4], strides=[2, 2], auto_pad="SAME_LOWER")
+    yield net.MaxPool(net.input([1, 3, 9]), kernel_shape=[2])
+    yield net.GlobalAveragePool(x)
+    yield net.GlobalMaxPool(x)
+
+
+@family()
+def reductions(net):
+    x = net.input([3, ("a", 5), 2, ("b", 37)])
+    yield net.ReduceSum(x, [1, 3])
+    yield net.ReduceMean(x, [0, 2], keepdims=0)
+    yield net.ReduceMax(x, [-1])
+    yield net.ReduceMin(x, keepdims=0)
+    yield net.ReduceSum(x, noop_with_empty_axes=1)
+    yield net.ReduceMax(net.input([4, 21], "int32"), [1])
+    yield net.ReduceSum(net.input([4, 21], "int64"), [0])
+
+
+@family()
+def normalisation(net):
+    x, w = net.input([2, 5, ("width", 37)]), net.weights
+    yield net.Softmax(x)
+    yield net.Softmax(net.Mul(x, 100.0), axis=1)
+    yield net.LayerNormalization(x, w(37), w(37), epsilon=0.1)
+    yield net.LayerNormalization(net.input([3, 4, 8]), w(4, 8), axis=1)
+    yield net.BatchNormalization(x, w(5), w(5), w(5), w(5) ** 2, epsilon=0.01)
+    masked = [[0, -np.inf, 1], [-3.4e38] * 3]
+    yield net.Softmax(net.input([2, 3], values=masked))
+
+
+@family(opset=20)
+def activations(net):
+    x = net.input([3, ("width", 37)])
+    for name in [
+        "Relu",
+        "Sigmoid",
+        "Tanh",
+        "Erf",
+        "Exp",
+        "Gelu",
+        "HardSwish",
+        "Floor",
+        "Ceil",
+        "Neg",
+    ]:
+        yield getattr(net, name)(x)
+    yield net.Gelu(x, approximate="tanh")
+    yield net.HardSigmoid(net.LeakyRelu(x, alpha=0.3), alpha=0.4, beta=0.6)
+    yield net.Pow(net.Sqrt(net.Abs(x)), net.Log(net.Reciprocal(net.Abs(x))))
+    yield net.Clip(net.Pow(x, 3.0), "", net.input([]))
+
+
+@family(opset=22)
+def library_functions(net):
+    x = net.input([3, ("width", 37)])
+    for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atanh"):
+        yield getattr(net, name)(net.Mul(net.Tanh(x), 0.9))
+    for name in ("Atan", "Sinh", "Cosh", "Asinh", "Elu", "Celu", "Softplus", "Sign"):
+        yield getattr(net, name)(x)
+    yield net.Acosh(net.Add(net.Abs(x), 1.5))
+    yield net.Round(net.input([37], values=np.arange(-18, 19) / 4))
+    yield net.Mod(x, net.input([37]), fmod=1)
+
+
+@family()
+def remainders_and_bits(net):
+    for dtype in ("int32", "int64"):
+        a, b = net.input([2, 37], dtype), net.input([37], dtype, values=np.arange(37) * 2 - 31)
+        yield from (net.Mod(a, b), net.Mod(a, b, fmod=1), net.BitwiseNot(a))
+        yield from (net.BitwiseAnd(a, b), net.BitwiseOr(a, b), net.BitwiseXor(a, b))
+    codes = net.input([37], "uint8", values=np.arange(37) * 7)
+    counts = net.input([37], "uint8", values=np.arange(37) % 8)
+    yield from (net.BitShift(codes, counts, direction=way) for way in ("LEFT", "RIGHT"))
+    yield net.Xor(net.input([37], "bool"), net.input([2, 37], "bool"))
+
+
+@family()
+def running_sums(net):
+    x = net.input([3, ("a", 5), ("b", 37)])
+    yield net.CumSum(x, 1)
+    yield net.CumSum(x, -1, exclusive=1, reverse=1)
+    yield net.CumSum(net.input([4, 21], "int32"), 0, exclusive=1)
+    yield net.CumSum(net.input([4, 21], "int64"), 1, reverse=1)
+
+
+@family()
+def resampling(net):
+    x = picture(net, 3, 4, 5)
+    yield net.Resize(x, "", [1.0, 1.0, 2.0, 1.5])
+    yield net.Resize(x, "", [1.0, 1.0, 0.5, 2.0], mode="linear")
+    yield net.ConvTranspose(x, net.weights(3, 5, 3, 2), strides=[2, 3], pads=[1, 0, 0, 1])
+    yield net.Pad(x, [0, 0, 2, 0, 0, 0, 0, 3], mode="reflect")
+
+
+@family()
+def broadcasting(net):
+    x = net.input([2, ("a", 3), ("b", 37)])
+    yield net.Sub(x, net.input([("a", 3), 1]))
+    yield net.Div(net.input([4, 1, 1, 1]), x)
+    # Different names broadcast too, when one of them turns out to be 1.
+    yield net.Mul(x, net.input([("c", 1), ("d", 1)]))
+    yield net.Max(x, net.input([("e", 37)]), 0.5)
+    yield net.Add(net.input([]), [[1.0]])
+    yield net.Sum(net.input([40, 3]), net.weights(3), net.weights(40, 1))
+    yield net.Min(net.input([5000]), 0.0)
+
+
+@family()
+def integers_and_logic(net):
+    a, b = net.input([37], "int64"), net.input([37], "int64", values=np.arange(37) * 2 - 31)
+    small, flags = net.input([37], "int32"), net.input([2, 37], "bool")
+    yield net.Div(a, b)
+    yield net.Add(net.Mul(a, 2**40), net.Abs(b))
+    yield net.Where(net.And(net.Less(a, b), net.Not(flags)), a, net.Neg(b))
+    yield net.Or(
+        net.GreaterOrEqual(net.Cast(small, to=TensorProto.INT64), a), net.Equal(flags, True)
+    )
+    yield net.Cast(net.Mul(net.input([37]), 9.0), to=TensorProto.INT32)
+    yield net.Cast(net.Cast(small, to=TensorProto.BOOL), to=TensorProto.FLOAT)
+
+
+@family()
+def movement(net):
+    x = net.input([2, ("a", 5), 3, ("b", 19)])
+    yield net.Transpose(x, perm=[3, 0, 2, 1])
+    yield net.Transpose(net.input([3, 21], "bool"))
+    yield net.Transpose(net.input([2, 35, 3, 18]), perm=[3, 2, 0, 1])
+    yield net.Transpose(net.input([2, 32, ("b", 19)]), perm=[0, 2, 1])
+    yield net.Slice(x, [1, -2], [END, -END], [1, 3], [2, -3])
+    yield net.Slice(x, [-100], [-1], [-1])
+    yield net.Concat(x, net.input([2, ("c", 4), 3, ("b", 19)]), x, axis=1)
+    yield net.Concat(net.input([9, 1], "int64"), net.input([9, 2], "int64"), axis=-1)
+    yield from net.Split(x, axis=3, num_outputs=3, outputs=3)
+    yield net.Pad(x, [0, 1, 0, 2, 1, 0, 0, -3], 1.5)
+    yield net.Pad(net.input([2, 4100], "int32"), [1, 2047, 0, 5])
+    yield net.Expand(net.input([3, 1]), [2, 1, 21])
+    yield net.Gather(x, net.input([2, 2], "int32", values=[0, -1, 4, -5]), axis=1)
+    yield net.Gather(x, 18, axis=3)
+    yield net.Flatten(net.Squeeze(net.Unsqueeze(x, [0, -1]), [0]), axis=2)
+
+
+@family()
+def shape_arithmetic(net):
+    x = net.input([("n", 2), ("length", 6), 4])
+    shape = net.Shape(x)
+    length = net.Gather(shape, [1])
+    yield shape
+    yield net.Reshape(x, net.Concat([0], net.Div(length, 2), [-1], axis=0))
+    yield net.Slice(net.weights(50), [0], length)
+    yield net.Div(x, net.Cast(net.Size(x), to=TensorProto.FLOAT))
+    yield net.ConstantOfShape(length, value=numpy_helper.from_array(np.array([7], "int32")))
+    target = net.Concat([-1], length, axis=0)
+    yield net.Expand(net.input([3, 1]), net.Where(net.Equal(target, -1), 1, target))
+    smaller = net.Slice(x, [1], [END], [1])
+    rest = net.Sub(
+        net.Shape(net.MaxPool(net.Transpose(smaller, perm=[0, 2, 1]), kernel_shape=[3])), 0
+    )
+    yield net.Slice(x, [0, 0, 0], net.Div(net.Sub(rest, [0, 7, 1]), 2))
+    yield net.Expand(1.0, net.Where(net.Equal(rest, -1), 1, rest))
+
+
+@family()
+def empty_tensors(net):
+    x = net.input([("n", 0), 5])
+    yield net.Relu(net.MatMul(x, net.weights(5, 3)))
+    yield net.MatMul(net.Transpose(x), x)
+    yield net.Softmax(x)
+    yield net.ReduceSum(x, [0])
+    yield net.Concat(x, net.input([2, 5]), axis=0)
+    yield net.Gather(net.input([3, 2]), net.input([0], "int64"))
+    yield net.Conv(net.input([("n", 0), 2, 4, 4]), net.weights(3, 2, 3, 3), pads=[1] * 4)
+
+
+@family(opset=9)
+def older_opsets(net):
+    x = net.input([2, 3, 4])
+    yield net.Softmax(x)
+    yield net.Clip(x, min=-0.5)
+    yield net.Slice(x, starts=[1], ends=[3], axes=[2])
+    yield net.Pad(net.Dropout(x, ratio=0.3, outputs=2)[0], pads=[0, 1, 0, 0, 0, 2], value=2.0)
+    yield net.Squeeze(net.ReduceSum(net.Unsqueeze(x, axes=[1]), axes=[2]))
+    yield from net.Split(x, axis=2, split=[1, 3], outputs=2)
+
+
+@family(opset=17)
+def long_rows(net):
+    """Around the lengths at which a GPU's team of items takes a second turn."""
+    for width in (32, 131, ("open", 3), ("wide", 260)):
+        x = net.input([2, width])
+        extent = net.feed[x].shape[1]
+        yield net.Softmax(net.Neg(x))
+        yield net.ReduceMax(net.Cast(x, to=7), axes=[1])
+        yield net.ReduceMean(net.Abs(x))
+        if isinstance(width, int):
+            yield net.LayerNormalization(net.Exp(x), net.weights(extent))
+
+
+@family(opset=19)
+def quantized(net):
+    """The scales are powers of two, so that every engine must give the same codes."""
+
+    def codes(dtype, *shape):  # small enough that ONNX Runtime's 16-bit pairs cannot saturate
+        return net.random.integers(-60 * (dtype == "int8"), 60, shape).astype(dtype)
+
+    def at(scale, zero, dtype="uint8"):
+        return np.array(scale, "float32"), np.array(zero, dtype)
+
+    ties = net.input([2, 3, 5], values=np.arange(-15, 15) * 10.25)
+    per_channel = at([0.5, 1, 2], [-3, 0, 100], "int8")
+    yield net.QuantizeLinear(ties, *at(0.5, 101))
+    yield net.QuantizeLinear(ties, np.array(0.5, "float32"))
+    yield net.DequantizeLinear(net.QuantizeLinear(ties, *per_channel), *per_channel)
+    yield net.DequantizeLinear(net.input([4], "int32"), np.array(0.25, "float32"))
+
+    x = net.input([("n", 2), 4, 5, 6], "uint8", values=codes("uint8", 2, 4, 5, 6) * 4)
+    bias, slices = codes("int8", 6).astype("int32") * 50, at(2.0 ** -np.arange(6), [0] * 6, "int8")
+    given, result = (x, *at(0.5, 120)), at(64, 128)
+    yield net.QLinearConv(*given, codes("int8", 6, 4, 3, 3), *slices, *result, bias, pads=[1] * 4)
+    yield net.QLinearConv(*given, codes("uint8", 4, 1, 3, 3), *at(1, 30), *result, group=4)
+    weights = net.input([3, 4, 1, 2], "int8", values=codes("int8", 3, 4, 1, 2))
+    yield net.QLinearConv(*given, weights, *at(1, 5, "int8"), *result, strides=[2, 1])
+    yield net.QLinearMatMul(*given, codes("int8", 6, 3), *at(1, -2, "int8"), *result)
+    yield net.QLinearMatMul(*given, codes("uint8", 6, 3), *at([1, 2, 1], [9, 30, 0]), *result)
+    for operator in (net.QLinearAdd, net.QLinearMul):
+        yield operator(*given, codes("uint8", 6), *at(1, 7), *at(4, 100), domain="com.microsoft")
+
+
+def check(name, engine, **options):
+    opset, build = FAMILIES[name]
+    net = Net(opset)
+    model = net.model(*build(net))
+    outputs = engine.load(model, fallback=False, **options).run(net.feed)
+    assert_matches(outputs, peer(model, net.feed))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family(name, any_tiling):
+    check(name, any_tiling)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_without_passes(name, cpu):
+    check(name, cpu, optimize=False)
+
+
+def has_a_compiler(device):
+    try:
+        return cl.Program(cl.Context([device]), "kernel void empty() {}").build().num_kernels == 1
+    except cl.RuntimeError:
+        return False
+
+
+def test_every_opencl_device_computes_or_names_its_drivers_fault(opencl):
+    for name in opencl[1:] or opencl:
+        if not has_a_compiler(platforms.list_devices()[name]):
+            with pytest.raises(fe.DeviceError, match="cannot compile even an empty kernel"):
+                fe.Engine([name])
+            continue
+        with fe.Engine([name]) as engine:
+            check("activations", engine)
+            check("integers_and_logic", engine)

@@ -1,0 +1,90 @@
+"""hf:// sources, from the hub and from a stand-in for it on loopback."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import onnx
+import pytest
+
+import flowengine as fe
+from benchmarks import models
+from tests.support.nets import assert_matches, chain, peer
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs the command line against a hub whose one repository is tmp_path/repo."""
+    asked = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            file = tmp_path / "repo" / self.path.split("/", 5)[-1]
+            data = file.read_bytes() if file.is_file() else b""
+            self.send_response(200 if data else 404)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha1(data).hexdigest())
+            self.send_header("Content-Length", len(data))
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    def run(line, **more):
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "*"}
+        variables |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1", **more}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+        words = [sys.executable, "-m", "flowengine", *line.split()]
+        options = {"cwd": tmp_path, "env": inherited | variables, "capture_output": True}
+        return subprocess.run(words, **options, text=True), asked
+
+    (tmp_path / "repo" / "onnx").mkdir(parents=True)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        yield run
+        hub.shutdown()
+
+
+def test_external_data_comes_from_the_same_commit_and_stays_cached(command, tmp_path):
+    source, feed = chain()
+    expected, apart = peer(source, feed), {"location": "m.data", "size_threshold": 0}
+    onnx.save(source, tmp_path / "repo/onnx/m.onnx", save_as_external_data=True, **apart)
+    np.savez(tmp_path / "in.npz", **feed)
+    for offline in "01":
+        line = f"run hf://owner/repo@v2/onnx/m.onnx -i in.npz -o out{offline}.npz"
+        done, asked = command(line, HF_HUB_OFFLINE=offline)
+        assert done.returncode == 0, done.stderr
+        assert_matches(dict(np.load(tmp_path / f"out{offline}.npz")), expected)
+    assert asked[0] == "/owner/repo/resolve/v2/onnx/m.onnx"
+    assert asked[-1] == f"/owner/repo/resolve/{COMMIT}/onnx/m.data"
+
+
+def test_a_missing_file_is_named(command):
+    done, _ = command("run hf://owner/repo/absent.onnx")
+    assert "ModelError: cannot get 'absent.onnx' from hf://owner/repo" in done.stderr
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("source", ["hf://", "hf://owner/repo", "hf://a/b/", "hf://a/b/../c"])
+def test_a_malformed_name(source):
+    with pytest.raises(fe.InputError, match="hf://owner/repo/path"):
+        fe.read_graph(source)
+
+
+def test_without_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(fe.UnsupportedError, match="'hub' extra"):
+        fe.read_graph("hf://owner/repo/m.onnx")
+
+
+def test_the_real_hub(cpu, downloads):
+    model, feed = cpu.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"), models.tokens(1, 9)
+    assert_matches(model.run(feed), peer(models.minilm(), feed), 1e-4)

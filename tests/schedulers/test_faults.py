@@ -1,0 +1,169 @@
+"""Cancels, and injects faults, at every point of a request's life."""
+
+import asyncio
+import itertools
+import threading
+import time
+from contextlib import suppress
+
+import anyio
+import numpy as np
+import pytest
+import trio
+
+import flowengine as fe
+from flowengine.devices.cpu.pool import Pool
+from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.opencl.memory import OpenClMemory
+from flowengine.devices.opencl.queue import ComputeQueue
+from flowengine.devices.sync.semaphore import Gate
+from flowengine.schedulers.execution.request import Request
+from flowengine.schedulers.planning.plan import Planner
+from flowengine.testing import SimulatedDevice, assert_no_leaks
+from tests.schedulers.test_plans import reshape_by_input
+from tests.support.nets import assert_matches, endless, is_computing, peer
+from tests.support.virtual import DIAMOND, X, dag, drain, timed
+
+PINS = {"stem": "gpu", "left": "cpu", "right": "gpu", "join": "gpu"}
+
+
+def devices(**options):
+    gpu = SimulatedDevice("gpu", seconds=1, bandwidth=16, **options)
+    return [SimulatedDevice("cpu", seconds=1, **options), gpu]
+
+
+@pytest.mark.parametrize("how", ["scope", "timeout", "stream", "close"])
+async def test_stopping_at_every_moment_of_virtual_time(autojump_clock, how):
+    """Two requests are ahead, so the third waits at the entrance, for memory, and in queues."""
+    for moment in np.arange(0, 30, 0.5):
+        async with fe.AsyncEngine(devices(), max_requests=2, memory_limit=200) as engine:
+            model = await engine.load(dag(DIAMOND), pins=PINS)
+            expected = await model.run(X)
+
+            async def bystander(model=model, expected=expected):
+                with suppress(*[fe.ClosedError] * (how == "close")):
+                    assert_matches(await model.run(X), expected, tolerance=0)
+
+            async def victim(model=model, engine=engine, moment=moment):
+                if how == "scope":
+                    with trio.move_on_after(moment):
+                        await model.run(X)
+                elif how == "timeout":
+                    with suppress(TimeoutError):
+                        await model.run(X, timeout=moment)
+                else:
+                    async with model.stream([X] * 2, return_exceptions=True):
+                        await trio.sleep(moment)
+                        if how == "close":
+                            await engine.aclose()
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(bystander)
+                nursery.start_soon(bystander)
+                await trio.sleep(0.1)
+                assert await timed(victim()) <= moment + 1e-9
+            assert not is_computing(engine) and not engine._runtime.is_busy
+            assert [engine.device(name).memory().in_use for name in ("cpu", "gpu")] == [0, 0]
+
+
+async def test_a_failure_in_any_execution_touches_no_other_request(autojump_clock, flow_seed):
+    for doomed in range(12):
+        executions = itertools.count(-4)
+        fail = lambda workload: next(executions) == doomed  # noqa: B023, E731
+        async with fe.AsyncEngine(devices(fail=fail, seed=flow_seed)) as engine:
+            model = await engine.load(dag(DIAMOND), pins=PINS)
+            expected = await model.run(X)
+            pairs = await drain(model.stream([X] * 3, return_exceptions=True))
+            assert not is_computing(engine) and engine.device("gpu").memory().in_use == 0
+        failures = [result for _, result in pairs if isinstance(result, Exception)]
+        assert [type(failure) for failure in failures] == [fe.DeviceError]
+        for _, result in pairs:
+            if not isinstance(result, Exception):
+                assert_matches(result, expected, tolerance=0)
+
+
+POINTS = [
+    (Gate, "_enter_if_empty"),
+    (Planner, "plan"),
+    (Request, "_provisions"),
+    (Request, "deciding"),
+    (Request, "outputs"),
+    (Memory, "allocate"),
+    (OpenClMemory, "allocate"),
+    (OpenClMemory, "upload"),
+    (OpenClMemory, "download"),
+    (ComputeQueue, "run"),
+    (Pool, "run"),
+]
+
+
+class Tripwire:
+    """Calls `action` at the n-th of the points that a request passes, on whatever thread."""
+
+    def __init__(self, monkeypatch):
+        self.arm(-1, None)
+        for owner, name in POINTS:
+            monkeypatch.setattr(owner, name, self._wrapped(getattr(owner, name)))
+
+    def arm(self, number, action):
+        self._count, self._number, self._action = itertools.count(), number, action
+        self.has_tripped = False
+
+    def _wrapped(self, function):
+        def passing(*arguments):
+            if next(self._count) == self._number:
+                self.has_tripped = True
+                self._action()
+            return function(*arguments)
+
+        return passing
+
+
+def device_fault():
+    raise fe.DeviceError("injected")
+
+
+@pytest.mark.parametrize("pins", [{}, {"exp*": "opencl", "softmax*": "opencl"}], ids=["one", "two"])
+@pytest.mark.parametrize("how", ["fault", "cancel"])
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+def test_every_point_on_real_devices(opencl, monkeypatch, loop, how, pins):
+    source, feed = reshape_by_input()
+    feed["shape"] = np.array([3, 8])
+    expected, wire = peer(source, feed), Tripwire(monkeypatch)
+
+    async def main():
+        home = threading.get_ident()
+        later = (
+            trio.lowlevel.current_trio_token().run_sync_soon
+            if loop == "trio"
+            else asyncio.get_running_loop().call_soon_threadsafe
+        )
+        async with fe.AsyncEngine(["cpu", "opencl"], discrete=["opencl"]) as engine:
+            model = await engine.load(source, placement="ordered", pins=pins)
+            with assert_no_leaks(engine):
+                for number in itertools.count():
+                    with anyio.CancelScope() as scope, suppress(fe.DeviceError):
+
+                        def cancel(scope=scope):
+                            later(scope.cancel)
+                            time.sleep(0.002 * (threading.get_ident() != home))
+
+                        wire.arm(number, device_fault if how == "fault" else cancel)
+                        assert_matches(await model.run(feed), expected)
+                        assert how == "cancel" or not wire.has_tripped
+                    assert not is_computing(engine) and not engine._runtime.is_busy
+                    if not wire.has_tripped:
+                        return number
+                    wire.arm(-1, None)
+                    assert_matches(await model.run(feed), expected)
+
+    assert anyio.run(main, backend=loop) >= (20 if pins else 10)
+
+
+@pytest.mark.parametrize("name", ["cpu", "opencl"])
+def test_a_timeout_stops_a_device_between_kernels(opencl, name):
+    source, feed = endless()
+    with fe.Engine([name]) as engine:
+        model = engine.load(source)
+        with assert_no_leaks(engine), pytest.raises(TimeoutError):
+            model.run(feed, timeout=0.2)
