@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from flowengine.devices.memory.buffers import Buffer, Buffers, Location
 from flowengine.devices.memory.spaces import Memory
-from flowengine.devices.sync.job_context import Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
@@ -15,7 +15,7 @@ from flowengine.ops.types import Array
 # A job runs on one request's buffers, and returns or raises only once the device has finished with
 # them. Many threads may call it at once, each holding a slot of the job's queue. A simulated
 # device's jobs are async functions.
-Job: TypeAlias = Callable[[Buffers, Turn], Awaitable[None] | None]
+Job: TypeAlias = Callable[[Buffers, JobContext], Awaitable[None] | None]
 
 # Where each constant is on a device: a buffer, and a byte offset.
 Constants: TypeAlias = Mapping[Value, tuple[Buffer, int]]
@@ -45,7 +45,9 @@ class Device(ABC):
     is_slow_to_compile = False
     uses_our_threads = False  # so that feeding other devices takes time from it
 
-    def __init__(self, name: str, description: str, queue: Gate, memory: Memory) -> None:
+    def __init__(
+        self, name: str, description: str, queue: PrioritySemaphore, memory: Memory
+    ) -> None:
         self.name = name
         self.description = description
         self.compute_queue = queue

@@ -9,8 +9,8 @@ from flowengine.devices.device import Constants, Device, Job, Program, Store
 from flowengine.devices.errors import OutOfMemoryError
 from flowengine.devices.memory.buffers import Buffers, Location
 from flowengine.devices.memory.spaces import Memory
-from flowengine.devices.sync.job_context import Timing, Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext, Timing
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Value, Workload, constants_in
 from flowengine.ops.movement import Slice
 from flowengine.ops.sizes import Sizes
@@ -54,7 +54,9 @@ class ReferenceDevice(Device):
 
     def __init__(self, slots: int) -> None:
         description = f"NumPy {np.__version__}"
-        super().__init__("reference", description, Gate("compute", slots), Memory("reference"))
+        super().__init__(
+            "reference", description, PrioritySemaphore("compute", slots), Memory("reference")
+        )
 
     def refusal(self, workload: Workload) -> None:
         return None
@@ -71,12 +73,12 @@ class _Interpreter(Program):
         self._routines = routines
 
     def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
-        def run(buffers: Buffers, turn: Turn) -> None:
+        def run(buffers: Buffers, context: JobContext) -> None:
             for routine in self._routines:
-                turn.cancellation.check()
-                start = turn.clock()
+                context.cancellation.check()
+                start = context.clock()
                 routine.run(sizes, locations, buffers)
-                if turn.timings is not None:
-                    turn.timings.append(Timing(routine.workload, start, turn.clock()))
+                if context.timings is not None:
+                    context.timings.append(Timing(routine.workload, start, context.clock()))
 
         return run

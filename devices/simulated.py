@@ -14,8 +14,8 @@ from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, Location
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.reference import Evaluation, evaluations
-from flowengine.devices.sync.job_context import Timing, Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext, Timing
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
@@ -62,7 +62,7 @@ class Simulator(Device):
     is_simulated = True
 
     def __init__(self, spec: SimulatedDevice) -> None:
-        name, queue = spec.name, Gate("compute", 1, preemptive=True)
+        name, queue = spec.name, PrioritySemaphore("compute", 1, preemptive=True)
         memory = Memory(name) if spec.bandwidth is None else _OwnMemory(name, spec.bandwidth)
         super().__init__(name, "simulated", queue, memory)
         self._spec = spec
@@ -97,17 +97,17 @@ class _Program(Program):
         self._device, self._routines = device, routines
 
     def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
-        async def run(buffers: Buffers, turn: Turn) -> None:
-            for routine in self._routines[turn.position :]:
-                start = turn.clock()
+        async def run(buffers: Buffers, context: JobContext) -> None:
+            for routine in self._routines[context.position :]:
+                start = context.clock()
                 try:
-                    await self._device.take_time(routine.workload, turn.rank[1])
+                    await self._device.take_time(routine.workload, context.rank[1])
                     routine.run(sizes, locations, buffers)
                 finally:
-                    if turn.timings is not None:
-                        turn.timings.append(Timing(routine.workload, start, turn.clock()))
-                turn.stop_at(turn.position + 1, len(self._routines))
-                if turn.outranked.value:
+                    if context.timings is not None:
+                        context.timings.append(Timing(routine.workload, start, context.clock()))
+                context.stop_at(context.position + 1, len(self._routines))
+                if context.outranked.value:
                     return
 
         return run

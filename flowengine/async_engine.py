@@ -58,20 +58,20 @@ class AsyncModel(LoadedModel):
         request = self._request(arguments, keep_on_device, priority, timeout)
         with self._working(request.cancellation, arguments.leases):
             self._open_router()
-            return arguments.results(await self._runtime.entrance.run_async(request))
+            return arguments.results(await self._runtime.admission.run_async(request))
 
     async def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """As `Model.prepare`."""
         stop = Cancellation()
         work = partial(self._prepare, self._sizes(shapes), measure, stop)
-        if self._runtime.surroundings.is_threadless:
+        if self._runtime.engine_context.is_threadless:
             return work()
         await in_thread(work, stop)
 
     def plan(self, shapes: Shapes = None) -> Plan:
         """What an idle engine would run now. Await `prepare` first, or this may have to block."""
         router, runtime = self._open_router(), self._runtime
-        if not router.preparation.routes and not router.is_threadless and runtime.is_busy:
+        if not router.placer.routes and not router.is_threadless and runtime.is_busy:
             # Measuring would wait for requests that need this very loop.
             raise InputError("the model is not placed yet: await model.prepare(shapes) first")
         return self._plan(self._sizes(shapes), Cancellation())

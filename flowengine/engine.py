@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from flowengine.arguments import Arguments
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.sync.cancellation import Cancellation, CtrlCCancels
-from flowengine.devices.sync.job_context import Turn
+from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.tensors.handle import DeviceHandle
 from flowengine.devices.tensors.tensor import Tensor
 from flowengine.importers import Source
@@ -57,7 +57,7 @@ class Model(LoadedModel):
         stop = request.cancellation
         with CtrlCCancels(stop), self._working(stop, arguments.leases), within_stream(stop):
             self._open_router()
-            return arguments.results(self._runtime.entrance.run(request)), request
+            return arguments.results(self._runtime.admission.run(request)), request
 
     def _run_plainly(self, inputs: Any) -> dict[str, Any]:
         """The first run on arrays of some layout leaves a shortcut for the others, if it can."""
@@ -68,12 +68,12 @@ class Model(LoadedModel):
         if shortcut is None or runtime.tracer.is_on:
             results, request = self._run(self._arguments(given, None), False, 0, None)
             if layout is not None:
-                runtime.entrance.remember(request, layout)
+                runtime.admission.remember(request, layout)
             return results
         stop = Cancellation()
         with CtrlCCancels(stop), self._working(stop), within_stream(stop):
             self._open_router()
-            return shortcut.run(given, Turn((0, next(runtime.numbers)), stop))
+            return shortcut.run(given, JobContext((0, next(runtime.numbers)), stop))
 
     def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """Waits until the model has been compiled, measured and placed on all its devices.

@@ -26,7 +26,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
 
 class LoadedModel:
     def __init__(self, runtime: Runtime, loaded: Loaded) -> None:
-        inputs = loaded.router.library.graph.inputs
+        inputs = loaded.router.compiled.graph.inputs
         self.inputs: Mapping[str, TensorType] = MappingProxyType(
             {n: v.type for n, v in inputs.items()}
         )
@@ -59,15 +59,15 @@ class LoadedModel:
     def _prepare(self, sizes: Sizes, measure: bool, cancellation: Cancellation) -> None:
         with self._working(cancellation):
             router = self._open_router()
-            router.preparation.finish(sizes, cancellation)
+            router.placer.finish(sizes, cancellation)
             if measure:
                 schedule = router.choose(sizes, None, 0).route.schedule
-                router.preparation.measure(schedule, sizes, cancellation)
+                router.placer.measure(schedule, sizes, cancellation)
 
     def _plan(self, sizes: Sizes, cancellation: Cancellation) -> Plan:
         with self._working(cancellation):
             router = self._open_router()
-            router.preparation.start(sizes, ORDINARY, cancellation)
+            router.placer.start(sizes, ORDINARY, cancellation)
             return router.choose(sizes, None, 0).route.planner.plan(sizes)
 
     def _arguments(self, inputs: Any, into: Any) -> Arguments:

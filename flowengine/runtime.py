@@ -17,7 +17,7 @@ from flowengine.devices import discovery, host
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.device import Device
 from flowengine.devices.errors import ClosedError
-from flowengine.devices.memory.budget import Budget
+from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
@@ -27,11 +27,11 @@ from flowengine.inputs import as_count, as_names
 from flowengine.loading import LoadOptions, load_graph, return_free_memory
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import TensorType
-from flowengine.schedulers.execution.admission import Entrance
+from flowengine.schedulers.execution.admission import Admission
 from flowengine.schedulers.execution.bridge import Bridge
-from flowengine.schedulers.placement.candidates import Options
-from flowengine.schedulers.planning.compiled import Library
-from flowengine.schedulers.routing.auto_placer import InBackground, Preparation, Surroundings
+from flowengine.schedulers.placement.candidates import Candidates
+from flowengine.schedulers.planning.compiled import CompiledModel
+from flowengine.schedulers.routing.auto_placer import AutoPlacer, EngineContext, InBackground
 from flowengine.schedulers.routing.backlog import Backlog
 from flowengine.schedulers.routing.router import Router
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace, Tracer
@@ -86,13 +86,13 @@ class Runtime:
         cache = Path(options.cache_dir or discovery.default_cache_dir()).expanduser()
         self.devices = discovery.open_devices(wanted, threads, cache, discrete)
         self._named = self.devices[: len(wanted)]
-        self.budget = Budget([device.memory for device in self.devices], memory_limit)
+        self.budget = MemoryBudget([device.memory for device in self.devices], memory_limit)
         self.handles = Handles(self.devices, self.budget)
         # Enough for every device to be busy, with as many again transferring or ready to follow.
         usual = 2 * sum(device.compute_queue.slots for device in self._named)
-        self.entrance = Entrance(max_requests or usual, reserve=0 if max_requests else usual)
+        self.admission = Admission(max_requests or usual, reserve=0 if max_requests else usual)
         self.tracer = Tracer(clock)
-        self.surroundings = Surroundings(
+        self.engine_context = EngineContext(
             Backlog(clock) if len(wanted) > 1 else None,
             CodeCache(cache / "costs"),
             any(options.simulated),
@@ -108,7 +108,7 @@ class Runtime:
         self._changed = threading.Condition(self._lock)
         self._closed = False
         # An engine that is never closed stops its threads when it is collected, or at exit.
-        parts = self._active, self._threads, self.entrance.bridge, self.devices, self.budget
+        parts = self._active, self._threads, self.admission.bridge, self.devices, self.budget
         self._release = weakref.finalize(self, _release, *parts)
 
     @property
@@ -118,7 +118,7 @@ class Runtime:
     @property
     def in_flight(self) -> int:
         """How many requests are admitted, or wait to be."""
-        return self.entrance.gate.holders + self.entrance.gate.waiters
+        return self.admission.semaphore.holders + self.admission.semaphore.waiters
 
     def leftovers(self) -> list[str]:
         """What a finished test should not have."""
@@ -130,13 +130,15 @@ class Runtime:
         cancellation, background = Cancellation(), Cancellation()
         with self.working(cancellation), ExitStack() as on_failure:
             graph, types = load_graph(source, options, self.devices)
-            libraries: list[Library] = []
-            lease = Lease(partial(_free, libraries))
+            compiled_models: list[CompiledModel] = []
+            lease = Lease(partial(_free, compiled_models))
             lease.hold(background)  # which stands for the model
             on_failure.callback(lease.let_go, background)
             spawn = partial(self._in_background, lease, background)
-            choices = Options(graph, self.devices if options.fallback else self._named, self._named)
-            router = self._router(choices, options.placement, libraries, spawn, cancellation)
+            choices = Candidates(
+                graph, self.devices if options.fallback else self._named, self._named
+            )
+            router = self._router(choices, options.placement, compiled_models, spawn, cancellation)
             cancellation.check()
             on_failure.pop_all()
         return_free_memory()
@@ -144,30 +146,32 @@ class Runtime:
 
     def _router(
         self,
-        choices: Options,
+        choices: Candidates,
         policy: str,
-        libraries: list[Library],
+        compiled_models: list[CompiledModel],
         spawn: InBackground,
         cancellation: Cancellation,
     ) -> Router:
         """The body of each If and Loop is placed and compiled as a model of its own."""
         near = next(device for device in self.devices if not device.memory.isolation)
-        weights = libraries[0].weights if libraries else Counter()
-        libraries.append(library := Library(choices.graph, near, self.budget, self.tracer, weights))
+        weights = compiled_models[0].weights if compiled_models else Counter()
+        compiled_models.append(
+            compiled := CompiledModel(choices.graph, near, self.budget, self.tracer, weights)
+        )
         bodies = {
-            body: self._router(inner, policy, libraries, spawn, cancellation)
+            body: self._router(inner, policy, compiled_models, spawn, cancellation)
             for body, inner in choices.bodies.items()
         }
-        around = self.surroundings
-        preparation = Preparation(policy, choices, library, around, spawn, cancellation)
-        return Router(preparation, around, bodies)
+        around = self.engine_context
+        placer = AutoPlacer(policy, choices, compiled, around, spawn, cancellation)
+        return Router(placer, around, bodies)
 
     def trace(self, per_workload: bool, max_spans: int) -> AbstractContextManager[Trace]:
         return self.tracer.trace(per_workload, as_count("max_spans", max_spans) or MAX_SPANS)
 
     def window(self, max_in_flight: int | None) -> int:
         """How many items a stream may have in flight."""
-        return as_count("max_in_flight", max_in_flight) or self.entrance.gate.slots
+        return as_count("max_in_flight", max_in_flight) or self.admission.semaphore.slots
 
     def _in_background(
         self, lease: Lease, cancellation: Cancellation, work: Callable[[Cancellation], object]
@@ -267,9 +271,9 @@ def _wanted_devices(options: EngineOptions) -> list[str | SimulatedDevice]:
     return wanted
 
 
-def _free(libraries: Iterable[Library]) -> None:
-    for library in libraries:
-        library.free()
+def _free(compiled_models: Iterable[CompiledModel]) -> None:
+    for compiled in compiled_models:
+        compiled.free()
 
 
 def _closed_error() -> ClosedError:
@@ -286,7 +290,7 @@ def _release(
     threads: Sequence[threading.Thread],
     bridge: Bridge,
     devices: Sequence[Device],
-    budget: Budget,
+    budget: MemoryBudget,
 ) -> None:
     _cancel(active)
     for thread in threads:  # a driver must not be compiling while the process exits

@@ -76,7 +76,7 @@ class OpenResults(DeferredOp):
 
 
 @dataclass(frozen=True)
-class Search(OpenResults):
+class DynamicHostOp(OpenResults):
     """A Python function that finds some number of things, as NonZero does."""
 
     label: str

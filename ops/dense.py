@@ -52,7 +52,7 @@ class Conv(EpilogueOp):
     groups: int
     zero_points: tuple[int, int] = (0, 0)
     order: Order = ()  # of x
-    may_interpolate: bool = False  # as Winograd's method does, whose rounding spreads over a patch
+    allow_winograd: bool = False  # as Winograd's method does, whose rounding spreads over a patch
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         x, weights, bias = _turned(inputs[0], self.order), *inputs[1:]

@@ -33,7 +33,7 @@ class Literal:
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     function: str
     operands: tuple[int, ...]  # positions among the formula's inputs, then its steps
     dtype: DType
@@ -50,7 +50,7 @@ class Formula:
     """The result is the last step's, or with no steps the only input."""
 
     inputs: tuple[DType, ...]
-    steps: tuple[Step | Literal, ...] = ()
+    steps: tuple[Instruction | Literal, ...] = ()
 
     @staticmethod
     def of(function: str, inputs: Sequence[DType], dtype: DType | None = None) -> Formula:
@@ -69,13 +69,13 @@ class Formula:
 
     @property
     def functions(self) -> list[str]:
-        return [step.function for step in self.steps if isinstance(step, Step)]
+        return [step.function for step in self.steps if isinstance(step, Instruction)]
 
     @property
     def plain_function(self) -> str | None:
         """The function's name, if the formula is just one call on its inputs in order."""
         match self.steps:
-            case (Step(function, operands),) if operands == tuple(range(len(self.inputs))):
+            case (Instruction(function, operands),) if operands == tuple(range(len(self.inputs))):
                 return function
         return None
 
@@ -86,7 +86,7 @@ class Formula:
         computed = {
             dtypes[position]
             for step in self.steps
-            if isinstance(step, Step) and step.function not in ("cast", "where")
+            if isinstance(step, Instruction) and step.function not in ("cast", "where")
             for position in step.operands
         }
         return (computed | set(dtypes) - set(NARROW_DTYPES)) - set(COMPUTE_DTYPES)
@@ -110,7 +110,7 @@ class Recorder:
 
     def __init__(self, inputs: Sequence[DType]) -> None:
         self._inputs = tuple(inputs)
-        self._steps: list[Step | Literal] = []
+        self._steps: list[Instruction | Literal] = []
 
     def literal(self, value: Array) -> int:
         return self._append(Literal.of(value))
@@ -118,12 +118,14 @@ class Recorder:
     def call(self, function: str, operands: Sequence[int], dtype: DType | None = None) -> int:
         dtypes = self.formula().dtypes
         natural = result_dtype(function, [dtypes[position] for position in operands])
-        return self._append(Step(function, tuple(operands), natural if dtype is None else dtype))
+        return self._append(
+            Instruction(function, tuple(operands), natural if dtype is None else dtype)
+        )
 
     def formula(self) -> Formula:
         return Formula(self._inputs, tuple(self._steps))
 
-    def _append(self, step: Step | Literal) -> int:
+    def _append(self, step: Instruction | Literal) -> int:
         self._steps.append(step)
         return len(self._inputs) + len(self._steps) - 1
 

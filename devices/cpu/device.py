@@ -20,8 +20,8 @@ from flowengine.devices.kernels.program import (
 from flowengine.devices.kernels.tiles import core_tiles
 from flowengine.devices.memory.buffers import Buffer, Buffers, Location
 from flowengine.devices.memory.spaces import Memory
-from flowengine.devices.sync.job_context import Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 
@@ -30,7 +30,10 @@ class CpuDevice(Device):
     uses_our_threads = True
 
     def __init__(self, threads: int, cache_dir: Path) -> None:
-        instructions, queue = InstructionSet.of_host(), Gate("compute", threads, preemptive=True)
+        instructions, queue = (
+            InstructionSet.of_host(),
+            PrioritySemaphore("compute", threads, preemptive=True),
+        )
         self._target = instructions.target
         super().__init__("cpu", instructions.description, queue, Memory("cpu"))
         self._jit = Jit(instructions, cache_dir)
@@ -80,12 +83,12 @@ class _Program(KernelProgram):
         table, keys = Table(calls, self._pool.threads), list(bases)[1:]
         status_words = ctypes.c_int64 * self.status_words
 
-        def run(buffers: Buffers, turn: Turn) -> None:
+        def run(buffers: Buffers, context: JobContext) -> None:
             status = status_words()
             addresses = [0, ctypes.addressof(status)]
             for key in keys:
                 addresses.append(buffers[key].address)
-            self._pool.run(table, addresses, turn)
+            self._pool.run(table, addresses, context)
             if self.status_words:
                 self.raise_reported(list(status), sizes)
 

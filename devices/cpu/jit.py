@@ -163,6 +163,6 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
     libc = ctypes.CDLL(None)
     paired = ("sincosf",) if hasattr(libc, "sincosf") else ()  # LLVM uses it only where it exists
-    for library, names in ((libc, FROM_C + paired), (ctypes.pythonapi, FROM_PYTHON)):
+    for compiled, names in ((libc, FROM_C + paired), (ctypes.pythonapi, FROM_PYTHON)):
         for name in names:
-            llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+            llvm.add_symbol(name, ctypes.cast(getattr(compiled, name), ctypes.c_void_p).value)

@@ -16,8 +16,8 @@ from flowengine.devices.cpu.cores import NO_CORE, step_aside
 from flowengine.devices.cpu.jit import InstructionSet, Jit
 from flowengine.devices.memory.buffers import Buffer
 from flowengine.devices.sync.cancellation import on_main_thread
-from flowengine.devices.sync.job_context import Timing, Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext, Timing
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Workload
 from flowengine.ops.types import INT64
 
@@ -67,7 +67,7 @@ class Table:
 
 
 class Pool:
-    def __init__(self, jit: Jit, queue: Gate) -> None:
+    def __init__(self, jit: Jit, queue: PrioritySemaphore) -> None:
         """Each holder of the queue may lead."""
         self.threads = threads = queue.slots
         self._leaders = queue.occupancy
@@ -101,38 +101,38 @@ class Pool:
             helper.start()
             self._helpers.append(helper)
 
-    def run(self, table: Table, bases: Sequence[int], turn: Turn) -> None:
+    def run(self, table: Table, bases: Sequence[int], context: JobContext) -> None:
         """Leads a table from the turn's position. At most `threads` callers may be here at once."""
         lane = self._lanes.pop()
         try:
             if table.is_long:
                 self._cores[lane] = step_aside(self._cores)
-            if turn.timings is None or not turn.per_workload:
-                return self._lead_until(table.length, lane, table, bases, turn)
+            if context.timings is None or not context.per_workload:
+                return self._lead_until(table.length, lane, table, bases, context)
             for workload, end in table.workloads.items():
-                position, began = turn.position, turn.clock()
-                self._lead_until(end, lane, table, bases, turn)
-                if turn.position > position:
-                    turn.timings.append(Timing(workload, began, turn.clock()))
-                    if turn.outranked.value:
+                position, began = context.position, context.clock()
+                self._lead_until(end, lane, table, bases, context)
+                if context.position > position:
+                    context.timings.append(Timing(workload, began, context.clock()))
+                    if context.outranked.value:
                         return
         finally:
             self._cores[lane] = NO_CORE
             self._lanes.append(lane)
 
     def _lead_until(
-        self, end: int, lane: int, table: Table, bases: Sequence[int], turn: Turn
+        self, end: int, lane: int, table: Table, bases: Sequence[int], context: JobContext
     ) -> None:
-        cancellation, stops = turn.cancellation, [end]
+        cancellation, stops = context.cancellation, [end]
         # Coming back to Python means waiting for the GIL, so only those who need to do it.
         if table.pauses and (cancellation.timeout is not None or on_main_thread()):
-            stops = [*(n for n in table.pauses if turn.position < n < end), end]
-        flags = ctypes.addressof(cancellation.flag), ctypes.addressof(turn.outranked)
+            stops = [*(n for n in table.pauses if context.position < n < end), end]
+        flags = ctypes.addressof(cancellation.flag), ctypes.addressof(context.outranked)
         for stop in stops:
-            words = array("q", (lane, table.address, turn.position, stop, *flags, *bases))
-            turn.stop_at(self._lead(self._state.address, words.tobytes()), table.length)
+            words = array("q", (lane, table.address, context.position, stop, *flags, *bases))
+            context.stop_at(self._lead(self._state.address, words.tobytes()), table.length)
             cancellation.check()
-            if turn.outranked.value:
+            if context.outranked.value:
                 return
 
     def close(self) -> None:

@@ -11,11 +11,17 @@ from flowengine.devices.kernels.movement import (
     Counting,
     Map,
     Numbers,
-    Surround,
+    PadKernel,
     Take,
-    Turning,
+    TransposeKernel,
 )
-from flowengine.devices.kernels.reductions import Reducing, RowNorm, RowSoftmax, Running, team_for
+from flowengine.devices.kernels.reductions import (
+    CumulativeKernel,
+    Reducing,
+    RowNorm,
+    RowSoftmax,
+    team_for,
+)
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import Pooling
 from flowengine.ops.blend import Blend
@@ -138,7 +144,7 @@ def _single_call(workload: Workload, target: Target) -> Call:
                 Place(x, first), tuple(a * b for a, b in zip(steps, strides, strict=True)), y
             )
         case Pad(padding, fill):
-            return Call(Surround.over(x.dims, padding, Literal.of(np.array(fill, x.dtype))), y, x)
+            return Call(PadKernel.over(x.dims, padding, Literal.of(np.array(fill, x.dtype))), y, x)
         case Gather(axis):
             outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
             return Call(Take(outer, x.dims[axis], inputs[1].type.size, width), y, *inputs, STATUS)
@@ -148,7 +154,7 @@ def _single_call(workload: Workload, target: Target) -> Call:
         case Reduce() as op:
             return Call(_reducing(op, x.dims, target), y, x)
         case Cumulative(kind):
-            return Call(Running(kind, *x.dims), y, x)
+            return Call(CumulativeKernel(kind, *x.dims), y, x)
         case Softmax():
             team = team_for(target, x.dims[-1])
             return Call(RowSoftmax(team, product(x.dims[:-1]), x.dims[-1]), y, x)
@@ -171,7 +177,7 @@ def _transpose(x: Value, strides: Dims, y: Value, target: Target) -> Call:
     if any(isinstance(n, int) and n < target.lanes // 2 for n in (extents[axis], extents[-1])):
         return _copy(Place(x), strides, y)
     others = Grid.merged(*(each[:axis] + each[axis + 1 : -1] for each in (extents, written, read)))
-    return Call(Turning(others, extents[axis], extents[-1], written[axis], read[-1]), y, x)
+    return Call(TransposeKernel(others, extents[axis], extents[-1], written[axis], read[-1]), y, x)
 
 
 def _concat(axis: int, inputs: tuple[Value, ...], y: Value) -> list[Call]:

@@ -13,7 +13,7 @@ from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
-from flowengine.devices.kernels.movement import Map, Surround
+from flowengine.devices.kernels.movement import Map, PadKernel
 from flowengine.devices.kernels.packing import Pack, pack
 from flowengine.devices.kernels.staged_gemm import StagedGemm
 from flowengine.devices.kernels.tiles import Product, Tile, Tiler
@@ -117,7 +117,7 @@ class DenseLowering:
         padded = _scratch(tuple(d + a + b for d, (a, b) in zip(x.dims, padding, strict=True)), x)
         if self._target.widens_first:
             padded.type = replace(padded.type, is_halved=False)
-        surround = Surround.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
+        surround = PadKernel.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
         return [Call(surround, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
 
     def _depthwise(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:

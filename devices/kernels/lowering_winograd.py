@@ -43,7 +43,7 @@ def patch_size(op: Conv, x: Value, weights: Value, y: Value, target: Target) -> 
         1,
     )
     channels, filters = x.dims[-1], y.dims[-1]
-    is_allowed = op.may_interpolate and not op.order and target.workspace
+    is_allowed = op.allow_winograd and not op.order and target.workspace
     if not (fits and is_allowed and data is not None and data.dtype == FLOAT32):
         return None
     if not (isinstance(channels, int) and isinstance(filters, int)):

@@ -57,7 +57,7 @@ def _is_short(extent: Dim) -> bool:
 
 
 @dataclass(frozen=True)
-class Surround(Kernel):
+class PadKernel(Kernel):
     """Copies a tensor into the middle of a larger one, which is otherwise `fill`."""
 
     inner: Dims
@@ -66,14 +66,14 @@ class Surround(Kernel):
     fill: Literal
 
     @staticmethod
-    def over(dims: Dims, padding: Padding, fill: Literal) -> "Surround":
+    def over(dims: Dims, padding: Padding, fill: Literal) -> "PadKernel":
         """Trailing axes without padding join the axis before them, to make long rows."""
         last = max((axis for axis, pads in enumerate(padding) if pads != (0, 0)), default=0)
         dims, padding, unit = dims or (1,), padding or ((0, 0),), product(dims[last + 1 :])
         inner = (*dims[:last], dims[last] * unit)
         pads = (*padding[:last], (padding[last][0] * unit, padding[last][1] * unit))
         outer = tuple(dim + a + b for dim, (a, b) in zip(inner, pads, strict=True))
-        return Surround((1, *inner), (1, *outer), (0, *(a for a, _ in pads)), fill)
+        return PadKernel((1, *inner), (1, *outer), (0, *(a for a, _ in pads)), fill)
 
     def items(self, target: Target) -> Dim:
         return product(self.outer[:-1]) * ceil_div(self.outer[-1], target.span)
@@ -168,7 +168,7 @@ class Blending(Kernel):
 
 
 @dataclass(frozen=True)
-class Turning(Kernel):
+class TransposeKernel(Kernel):
     """A transpose that changes the last axis. An item is a square, which it turns in registers."""
 
     others: Grid  # the output's strides, and the input's

@@ -144,7 +144,7 @@ class Reducing(_ByTeams):
 
 
 @dataclass(frozen=True)
-class Running(Kernel):
+class CumulativeKernel(Kernel):
     """Running totals along the middle axis of (outer, extent, width)."""
 
     function: str

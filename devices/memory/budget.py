@@ -28,12 +28,12 @@ import sniffio
 from flowengine.devices import host
 from flowengine.devices.errors import OutOfMemoryError
 from flowengine.devices.memory.buffers import Buffer
-from flowengine.devices.memory.pool import Ledger, MemoryUsage
+from flowengine.devices.memory.pool import DevicePool, MemoryUsage
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import Rank
 from flowengine.devices.sync.signals import TaskSignal, ThreadSignal
-from flowengine.devices.sync.wait_queue import Line
+from flowengine.devices.sync.wait_queue import WaitQueue
 
 PATIENCE = 5.0  # seconds for which a stuck request waits
 _CEILING = 0.5  # of the host's memory, for all requests
@@ -42,7 +42,7 @@ _BYTES = operator.attrgetter("nbytes")
 _ALLOCATING: Rank = (-math.inf, -1)
 
 
-class Need(NamedTuple):
+class BufferSpec(NamedTuple):
     key: int
     memory: Memory
     nbytes: int
@@ -51,7 +51,7 @@ class Need(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Account:
+class Reservation:
     """What one request, or one allocation, holds."""
 
     subject: str
@@ -61,11 +61,11 @@ class Account:
     is_patient: bool = True  # or else it fails as soon as it is stuck
     buffers: dict[int, Buffer] = field(default_factory=dict)
     held: dict[Memory, int] = field(default_factory=lambda: defaultdict(int))
-    pooled: list[Need] = field(default_factory=list)
-    outer: Account | None = None  # the account of what runs this body
+    pooled: list[BufferSpec] = field(default_factory=list)
+    outer: Reservation | None = None  # the account of what runs this body
 
     @property
-    def request(self) -> Account:
+    def request(self) -> Reservation:
         return self.outer.request if self.outer else self
 
     def holding(self, memory: Memory) -> int:
@@ -75,45 +75,47 @@ class Account:
 
 @dataclass(eq=False)
 class _Claim:
-    account: Account
-    needs: Sequence[Need]
+    reservation: Reservation
+    needs: Sequence[BufferSpec]
     totals: Counter[Memory]
     wake: Callable[[], object]
     granted: bool = False
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, memories: Iterable[Memory], limit: int | None) -> None:
         self.limit = limit
-        self._ledgers = {memory: Ledger(limit or math.inf) for memory in memories}
+        self._pools = {memory: DevicePool(limit or math.inf) for memory in memories}
         self._ceiling = int(host.memory() * _CEILING)
-        self._hosts = [memory for memory in self._ledgers if not memory.isolation]
-        self._waiting: Line[_Claim] = Line()
-        self._growing: Account | None = None
+        self._hosts = [memory for memory in self._pools if not memory.isolation]
+        self._waiting: WaitQueue[_Claim] = WaitQueue()
+        self._growing: Reservation | None = None
         self._returned: deque[tuple[Memory, int, bool]] = deque()
         self._lock = threading.Lock()
 
     def usage(self, memory: Memory) -> MemoryUsage:
-        ledger = self._ledgers[memory]
+        pool = self._pools[memory]
         with self._locked():
-            in_use = ledger.lasting + ledger.running
-            return MemoryUsage(in_use, ledger.pooled, ledger.peak, self.limit, memory.bytes_copied)
+            in_use = pool.lasting + pool.running
+            return MemoryUsage(in_use, pool.pooled, pool.peak, self.limit, memory.bytes_copied)
 
-    def could_fit(self, needs: Iterable[Need]) -> bool:
+    def could_fit(self, needs: Iterable[BufferSpec]) -> bool:
         """Whether there would be room once the running requests have ended."""
-        claim = _Claim(Account(""), (), _totals(needs), lambda: None)
+        claim = _Claim(Reservation(""), (), _totals(needs), lambda: None)
         with self._locked():
             return self._stuck_on(claim) is None
 
-    def provide(self, account: Account, needs: Sequence[Need], cancellation: Cancellation) -> bool:
+    def provide(
+        self, reservation: Reservation, needs: Sequence[BufferSpec], cancellation: Cancellation
+    ) -> bool:
         """Blocks until there is room, and puts a buffer for each need into the account.
 
         Says whether it had to wait.
         """
-        if not self._may_wait(account, needs):
-            return self._provide_at_once(account, needs)
+        if not self._may_wait(reservation, needs):
+            return self._provide_at_once(reservation, needs)
         signal, was_stuck = ThreadSignal(), False
-        with self._claiming(account, needs, signal.set) as claim:
+        with self._claiming(reservation, needs, signal.set) as claim:
             waits = not claim.granted
             while not claim.granted:
                 was_stuck = self._check_progress(claim, was_stuck)
@@ -121,31 +123,31 @@ class Budget:
         return waits
 
     async def async_provide(
-        self, account: Account, needs: Sequence[Need], cancellation: Cancellation
+        self, reservation: Reservation, needs: Sequence[BufferSpec], cancellation: Cancellation
     ) -> bool:
         """The same for a task, whose own cancellation ends the wait too."""
-        if not self._may_wait(account, needs):
-            return self._provide_at_once(account, needs)
+        if not self._may_wait(reservation, needs):
+            return self._provide_at_once(reservation, needs)
         signal, was_stuck = TaskSignal(), False
-        with self._claiming(account, needs, signal.set) as claim:
+        with self._claiming(reservation, needs, signal.set) as claim:
             waits = not claim.granted
             while not claim.granted:
                 was_stuck = self._check_progress(claim, was_stuck)
                 await signal.wait(cancellation, PATIENCE)
         return waits
 
-    def settle(self, account: Account) -> None:
+    def settle(self, reservation: Reservation) -> None:
         """Takes back all that the account holds. No device may be using it any more."""
         with self._lock:
-            for memory, nbytes in account.held.items():
-                self._ledgers[memory].running -= nbytes
-            for need in account.pooled:
-                if need.key in account.buffers:
-                    self._ledgers[need.memory].idle.append(account.buffers[need.key])
-            account.held.clear()
-            account.pooled.clear()
-            account.buffers.clear()
-            if self._growing is account:
+            for memory, nbytes in reservation.held.items():
+                self._pools[memory].running -= nbytes
+            for need in reservation.pooled:
+                if need.key in reservation.buffers:
+                    self._pools[need.memory].idle.append(reservation.buffers[need.key])
+            reservation.held.clear()
+            reservation.pooled.clear()
+            reservation.buffers.clear()
+            if self._growing is reservation:
                 self._growing = None
             if self.limit or self._waiting:
                 self._take_returns()
@@ -156,27 +158,27 @@ class Budget:
         self, subject: str, memory: Memory, sizes: Sequence[int], cancellation: Cancellation
     ) -> list[Buffer]:
         """Buffers that count until `give_back`. It waits for running requests, but for no more."""
-        account = Account(subject, is_patient=False)
-        needs = [Need(key, memory, nbytes, False) for key, nbytes in enumerate(sizes)]
+        reservation = Reservation(subject, is_patient=False)
+        needs = [BufferSpec(key, memory, nbytes, False) for key, nbytes in enumerate(sizes)]
         try:
             if self.limit and _in_event_loop():  # waiting would stop the requests it waits for
-                with self._claiming(account, needs, lambda: None) as claim:
+                with self._claiming(reservation, needs, lambda: None) as claim:
                     if not claim.granted:
-                        raise self._shortage(claim, memory, self._ledgers[memory].running)
+                        raise self._shortage(claim, memory, self._pools[memory].running)
             else:
-                self.provide(account, needs, cancellation)
-            self.keep(account, memory, sum(sizes))
-            return [account.buffers[need.key] for need in needs]
+                self.provide(reservation, needs, cancellation)
+            self.keep(reservation, memory, sum(sizes))
+            return [reservation.buffers[need.key] for need in needs]
         finally:
-            self.settle(account)
+            self.settle(reservation)
 
-    def keep(self, account: Account, memory: Memory, nbytes: int) -> None:
+    def keep(self, reservation: Reservation, memory: Memory, nbytes: int) -> None:
         """Lets some of the account's bytes outlive it, until `give_back`."""
-        ledger = self._ledgers[memory]
+        pool = self._pools[memory]
         with self._locked():
-            account.held[memory] -= nbytes
-            ledger.running -= nbytes
-            ledger.lasting += nbytes
+            reservation.held[memory] -= nbytes
+            pool.running -= nbytes
+            pool.lasting += nbytes
 
     def give_back(self, memory: Memory, nbytes: int, empty_pool: bool = False) -> None:
         """The collector may call this at any point, even while its thread holds the lock."""
@@ -205,49 +207,52 @@ class Budget:
     def _take_returns(self) -> None:
         while self._returned:
             memory, nbytes, empty_pool = self._returned.popleft()
-            self._ledgers[memory].lasting -= nbytes
+            self._pools[memory].lasting -= nbytes
             if empty_pool:
-                self._ledgers[memory].idle.clear()
+                self._pools[memory].idle.clear()
 
     @contextmanager
     def _claiming(
-        self, account: Account, needs: Sequence[Need], wake: Callable[[], object]
+        self, reservation: Reservation, needs: Sequence[BufferSpec], wake: Callable[[], object]
     ) -> Iterator[_Claim]:
         """Queues a claim. When the block ends with it granted, allocates what the pools lacked."""
-        claim = _Claim(account, needs, _totals(needs), wake)
+        claim = _Claim(reservation, needs, _totals(needs), wake)
         for memory, nbytes in claim.totals.items():
-            needed, weights = nbytes + account.holding(memory), account.weights.get(memory, 0)
+            needed, weights = (
+                nbytes + reservation.holding(memory),
+                reservation.weights.get(memory, 0),
+            )
             if self.limit and needed + weights > self.limit:
                 beside = f" beside {weights} bytes of weights" if weights else ""
                 raise OutOfMemoryError(
-                    f"{memory.name}: {account.subject} needs {needed} bytes{beside}, "
+                    f"{memory.name}: {reservation.subject} needs {needed} bytes{beside}, "
                     f"but memory_limit is {self.limit}"
                 )
         try:
             with self._locked():
                 if self._waiting or not self._try_grant(claim):
-                    self._waiting.add(claim, account.rank)
+                    self._waiting.add(claim, reservation.rank)
             yield claim
         finally:
             if not claim.granted:
                 with self._locked():
                     self._waiting.discard(claim)
-        _allocate_the_rest(account, needs)
+        _allocate_the_rest(reservation, needs)
 
-    def _provide_at_once(self, account: Account, needs: Sequence[Need]) -> bool:
+    def _provide_at_once(self, reservation: Reservation, needs: Sequence[BufferSpec]) -> bool:
         with self._lock:
             self._take_returns()
-            self._grant(account, needs)
-        _allocate_the_rest(account, needs)
+            self._grant(reservation, needs)
+        _allocate_the_rest(reservation, needs)
         return False
 
-    def _may_wait(self, account: Account, needs: Sequence[Need]) -> bool:
-        if self.limit or not account.is_patient or sum(map(_BYTES, needs)) <= _LARGE:
+    def _may_wait(self, reservation: Reservation, needs: Sequence[BufferSpec]) -> bool:
+        if self.limit or not reservation.is_patient or sum(map(_BYTES, needs)) <= _LARGE:
             return bool(self.limit)
-        held = sum(map(account.holding, self._hosts))
+        held = sum(map(reservation.holding, self._hosts))
         if (needed := held + self._on_host(_totals(needs))) > self._ceiling:
             raise OutOfMemoryError(
-                f"{account.subject} needs {needed} bytes. The limit is half of the host's memory, "
+                f"{reservation.subject} needs {needed} bytes. The limit is half of the host's memory, "
                 f"{self._ceiling}, unless you set memory_limit."
             )
         return not held
@@ -257,12 +262,14 @@ class Budget:
 
     def _headroom(self) -> float:
         """What is left under the ceiling."""
-        running = sum(self._ledgers[memory].running for memory in self._hosts)
+        running = sum(self._pools[memory].running for memory in self._hosts)
         return math.inf if self.limit else max(self._ceiling - running, 0)
 
     def _admit(self) -> None:
         # A request's second claim goes before all others, since they may be waiting for it to end.
-        for claim in sorted(self._waiting, key=lambda c: c.account.request is not self._growing):
+        for claim in sorted(
+            self._waiting, key=lambda c: c.reservation.request is not self._growing
+        ):
             if self._try_grant(claim):
                 self._waiting.serve(claim)
                 claim.wake()
@@ -270,49 +277,49 @@ class Budget:
                 return
 
     def _awaits_turn(self, claim: _Claim) -> bool:
-        request = claim.account.request
+        request = claim.reservation.request
         return request.claims_again and self._growing not in (None, request)
 
     def _try_grant(self, claim: _Claim) -> bool:
-        account, ledgers = claim.account, self._ledgers
-        if self._awaits_turn(claim) or any(n > ledgers[m].room for m, n in claim.totals.items()):
+        reservation, pools = claim.reservation, self._pools
+        if self._awaits_turn(claim) or any(n > pools[m].room for m, n in claim.totals.items()):
             return False
         if self._on_host(claim.totals) > self._headroom():
             return False
-        if self.limit and account.claims_again:
-            self._growing = account.request
-        self._grant(account, claim.needs)
+        if self.limit and reservation.claims_again:
+            self._growing = reservation.request
+        self._grant(reservation, claim.needs)
         for memory in claim.totals:
-            ledgers[memory].trim(min(ledgers[memory].room, self._headroom()))
+            pools[memory].trim(min(pools[memory].room, self._headroom()))
         claim.granted = True
         return True
 
-    def _grant(self, account: Account, needs: Sequence[Need]) -> None:
+    def _grant(self, reservation: Reservation, needs: Sequence[BufferSpec]) -> None:
         pooled = []
         for need in needs:
-            account.held[need.memory] += need.nbytes
-            self._ledgers[need.memory].charge(need.nbytes)
+            reservation.held[need.memory] += need.nbytes
+            self._pools[need.memory].charge(need.nbytes)
             if need.is_pooled:
                 pooled.append(need)
         for need in sorted(pooled, key=_BYTES, reverse=True) if pooled else ():
-            self._draw_from_pool(account, need)
+            self._draw_from_pool(reservation, need)
 
-    def _draw_from_pool(self, account: Account, need: Need) -> None:
-        ledger = self._ledgers[need.memory]
-        account.pooled.append(need)
+    def _draw_from_pool(self, reservation: Reservation, need: BufferSpec) -> None:
+        pool = self._pools[need.memory]
+        reservation.pooled.append(need)
         slack = math.inf
         if self.limit:  # where slack keeps others waiting, or counts against the next claim
-            slack = 0 if account.request is self._growing else min(ledger.room, need.nbytes)
-        if buffer := ledger.reuse(need.nbytes, slack):
-            account.buffers[need.key] = buffer
-            account.held[need.memory] += buffer.nbytes - need.nbytes
-            ledger.charge(buffer.nbytes - need.nbytes)
+            slack = 0 if reservation.request is self._growing else min(pool.room, need.nbytes)
+        if buffer := pool.reuse(need.nbytes, slack):
+            reservation.buffers[need.key] = buffer
+            reservation.held[need.memory] += buffer.nbytes - need.nbytes
+            pool.charge(buffer.nbytes - need.nbytes)
 
     def _stuck_on(self, claim: _Claim) -> Memory | None:
         """A device on which the claim would not fit even if all other requests ended."""
         for memory, nbytes in claim.totals.items():
-            ledger = self._ledgers[memory]
-            if nbytes + claim.account.holding(memory) + ledger.lasting > ledger.limit:
+            pool = self._pools[memory]
+            if nbytes + claim.reservation.holding(memory) + pool.lasting > pool.limit:
                 return memory
         return None
 
@@ -320,31 +327,31 @@ class Budget:
         """Says whether the claim is stuck, and raises if it was at the last check too."""
         with self._locked():
             memory = None if claim.granted else self._stuck_on(claim)
-        if memory and (was_stuck or not claim.account.is_patient):
+        if memory and (was_stuck or not claim.reservation.is_patient):
             raise self._shortage(claim, memory, 0)
         return memory is not None
 
     def _shortage(self, claim: _Claim, memory: Memory, running: int) -> OutOfMemoryError:
-        needed = claim.totals[memory] + claim.account.holding(memory)
+        needed = claim.totals[memory] + claim.reservation.holding(memory)
         others = f", and running requests {running}" if running else ""
         return OutOfMemoryError(
-            f"{memory.name}: {claim.account.subject} needs {needed} bytes, but memory_limit is "
-            f"{self.limit}, of which weights and handles hold {self._ledgers[memory].lasting}"
+            f"{memory.name}: {claim.reservation.subject} needs {needed} bytes, but memory_limit "
+            f"is {self.limit}, of which weights and handles hold {self._pools[memory].lasting}"
             f"{others}. Release a handle, close a model, or raise the limit."
         )
 
 
-def _totals(needs: Iterable[Need]) -> Counter[Memory]:
+def _totals(needs: Iterable[BufferSpec]) -> Counter[Memory]:
     totals: Counter[Memory] = Counter()
     for need in needs:
         totals[need.memory] += need.nbytes
     return totals
 
 
-def _allocate_the_rest(account: Account, needs: Sequence[Need]) -> None:
+def _allocate_the_rest(reservation: Reservation, needs: Sequence[BufferSpec]) -> None:
     for need in needs:
-        if not need.exists and need.key not in account.buffers:
-            account.buffers[need.key] = need.memory.allocate(need.nbytes)
+        if not need.exists and need.key not in reservation.buffers:
+            reservation.buffers[need.key] = need.memory.allocate(need.nbytes)
 
 
 def _in_event_loop() -> bool:

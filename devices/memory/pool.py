@@ -18,7 +18,7 @@ class MemoryUsage:
     bytes_copied: int  # into, out of and within the device's memory, since the engine opened
 
 
-class Ledger:
+class DevicePool:
     """The budget's lock guards it."""
 
     def __init__(self, limit: float) -> None:

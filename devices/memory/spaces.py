@@ -8,7 +8,7 @@ import numpy as np
 
 from flowengine.devices.errors import HandleError
 from flowengine.devices.memory.buffers import Buffer, Data, DeviceArray, layout_problem
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.types import Array
 
 
@@ -21,8 +21,8 @@ class Memory:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.upload_queue = Gate("upload", 1)
-        self.download_queue = Gate("download", 1)
+        self.upload_queue = PrioritySemaphore("upload", 1)
+        self.download_queue = PrioritySemaphore("download", 1)
         self.bytes_copied = 0
         self._lock = threading.Lock()
 

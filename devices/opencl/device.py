@@ -30,7 +30,7 @@ from flowengine.devices.opencl.platforms import driver_errors
 from flowengine.devices.opencl.queue import ComputeQueue, Dispatch, in_batches
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.opencl.tunings import Tunings
-from flowengine.devices.sync.job_context import Turn
+from flowengine.devices.sync.job_context import JobContext
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import INT64
@@ -63,7 +63,7 @@ class OpenClDevice(Device):
             self._compiler = Compiler(context, self.tiling.target, cache_dir / "opencl")
             memory = OpenClMemory(name, context, discrete)
             self.queue = ComputeQueue(context, memory)
-            super().__init__(name, platforms.describe(self._device), self.queue.gate, memory)
+            super().__init__(name, platforms.describe(self._device), self.queue.semaphore, memory)
 
     @property
     def identity(self) -> str:
@@ -123,13 +123,13 @@ class _Program(KernelProgram):
         dispatches = [self._dispatch(launch) for launch in self.launches(sizes, locations)]
         batches = in_batches(dispatches, _BATCH_WORK[self._device.tiling.kind])
 
-        def run(buffers: Buffers, turn: Turn) -> None:
+        def run(buffers: Buffers, context: JobContext) -> None:
             if not self.status_words:
-                return queue.run(batches, buffers, turn)
+                return queue.run(batches, buffers, context)
             status = np.zeros(self.status_words, INT64)
             words = memory.allocate(status.nbytes)
             memory.upload(status, words, 0)
-            queue.run(batches, {**buffers, STATUS_BUFFER: words}, turn)
+            queue.run(batches, {**buffers, STATUS_BUFFER: words}, context)
             memory.download(words, 0, status)
             self.raise_reported(status.tolist(), sizes)
 

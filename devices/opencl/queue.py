@@ -11,8 +11,8 @@ import pyopencl as cl
 from flowengine.devices.memory.buffers import Buffer, Buffers
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.platforms import driver_errors
-from flowengine.devices.sync.job_context import Timing, Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext, Timing
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Workload
 
 _BATCH_KERNELS = 32
@@ -48,20 +48,24 @@ class ComputeQueue:
     def __init__(self, context: cl.Context, memory: OpenClMemory) -> None:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self.native = cl.CommandQueue(context, properties=profiling)
-        self.gate = Gate("compute", 1, preemptive=True)
+        self.semaphore = PrioritySemaphore("compute", 1, preemptive=True)
         self._memory = memory
         self._tie = 0.0, -math.inf
         self._last: cl.Event | None = None  # the end of the newest batch, whoever queued it
 
-    def run(self, batches: Sequence[Sequence[Dispatch]], buffers: Buffers, turn: Turn) -> None:
+    def run(
+        self, batches: Sequence[Sequence[Dispatch]], buffers: Buffers, context: JobContext
+    ) -> None:
         """While one batch runs the next is queued, and no more. That may be the next job's."""
         events: list[cl.Event] = []
-        first = position = turn.position
-        began = turn.clock()
+        first = position = context.position
+        began = context.clock()
         with driver_errors(self._memory.name):
             try:
-                while position < len(batches) and (position == first or not turn.outranked.value):
-                    turn.cancellation.check()
+                while position < len(batches) and (
+                    position == first or not context.outranked.value
+                ):
+                    context.cancellation.check()
                     running = self._last
                     for dispatch in batches[position]:
                         events.append(self._enqueue(dispatch, buffers))
@@ -70,19 +74,19 @@ class ComputeQueue:
                     if running is not None:
                         with suppress(cl.Error):  # the job that it belongs to reports it
                             running.wait()
-                self.gate.leave(turn)
+                self.semaphore.leave(context)
                 if events:
                     events[-1].wait()
                     cl.wait_for_events(events)  # an earlier command may have failed alone
             except BaseException:
                 self.native.finish()
                 raise
-            if events and turn.timings is not None:
+            if events and context.timings is not None:
                 dispatches = list(itertools.chain(*batches[first:position]))
                 offset = self._clock_offset(began, events[0])
-                turn.timings += _timings(dispatches, events, offset, turn.per_workload)
-        turn.stop_at(position, len(batches))
-        turn.cancellation.check()
+                context.timings += _timings(dispatches, events, offset, context.per_workload)
+        context.stop_at(position, len(batches))
+        context.cancellation.check()
 
     def _clock_offset(self, before: float, event: cl.Event) -> float:
         """The host's clock less the device's. The event was queued at some time after `before`.

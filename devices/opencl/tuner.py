@@ -19,7 +19,7 @@ from flowengine.devices.memory.buffers import Buffer, Location
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import Turn
+from flowengine.devices.sync.job_context import JobContext
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import EpilogueOp
 from flowengine.ops.graph import Graph, Value, Workload
@@ -68,7 +68,7 @@ class _Subject:
         job = program.bind(self._sizes, locations)
 
         def run() -> None:
-            job(buffers, Turn((0, 0), Cancellation()))
+            job(buffers, JobContext((0, 0), Cancellation()))
 
         return run
 

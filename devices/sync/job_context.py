@@ -19,7 +19,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Turn:
+class JobContext:
     """One job's hold on a queue. If outranked it makes some progress, stops, and queues again."""
 
     rank: Rank

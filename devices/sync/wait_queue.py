@@ -13,7 +13,7 @@ T = TypeVar("T")
 PASSES = 16
 
 
-class Line(Generic[T]):
+class WaitQueue(Generic[T]):
     """The oldest waiter goes first once higher priorities pass it `PASSES` times in a row."""
 
     def __init__(self) -> None:

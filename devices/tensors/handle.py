@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
 from flowengine.devices.errors import ClosedError, DeviceError, HandleError
-from flowengine.devices.memory.budget import Budget
+from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.buffers import Data, DeviceArray, fixed_type, layout_problem
 from flowengine.devices.memory.pool import Lease, MemoryUsage
 from flowengine.devices.memory.spaces import copy as copy_data
@@ -100,7 +100,7 @@ class DeviceHandle:
 class Handles:
     """One engine's device handles, and the tensors that closing it must release."""
 
-    def __init__(self, devices: Iterable[Device], budget: Budget) -> None:
+    def __init__(self, devices: Iterable[Device], budget: MemoryBudget) -> None:
         self.budget = budget
         self.is_closed = False
         self._devices = {device.name: DeviceHandle(device, self) for device in devices}

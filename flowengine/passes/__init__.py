@@ -11,7 +11,7 @@ from flowengine.passes.simplify import (
     merge_duplicates,
     remove_identities,
 )
-from flowengine.passes.winograd import allow_interpolation
+from flowengine.passes.winograd import mark_winograd
 
 PASSES = (
     fold_constants,
@@ -26,7 +26,7 @@ PASSES = (
     fuse_elementwise,
     fuse_epilogues,
     absorb_transposes,
-    allow_interpolation,
+    mark_winograd,
 )
 
 

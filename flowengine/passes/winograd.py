@@ -10,7 +10,7 @@ from flowengine.ops.types import FLOAT32, Array
 from flowengine.passes.rewrite import Rewriter, rewrite
 
 
-def allow_interpolation(graph: Graph) -> Graph:
+def mark_winograd(graph: Graph) -> Graph:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op = workload.op
         if not (isinstance(op, Conv) and op.window.kernel == (3, 3) and op.groups == 1):
@@ -18,7 +18,7 @@ def allow_interpolation(graph: Graph) -> Graph:
         weights = workload.inputs[1].storage.data
         if weights is None or weights.dtype != FLOAT32 or _is_designed(weights):
             return None
-        return rewriter.add(replace(op, may_interpolate=True), workload.inputs, workload)
+        return rewriter.add(replace(op, allow_winograd=True), workload.inputs, workload)
 
     return rewrite(graph, rule)
 

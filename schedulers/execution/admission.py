@@ -9,7 +9,7 @@ from typing import cast
 
 import trio
 
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.types import Array
 from flowengine.schedulers.execution.bridge import Bridge
 from flowengine.schedulers.execution.concurrent import off_the_loop, run_concurrently
@@ -21,23 +21,23 @@ from flowengine.schedulers.execution.shortcut import Shortcut
 _SHORTCUTS = 64  # for each model
 
 
-class Entrance:
+class Admission:
     def __init__(self, slots: int, reserve: int) -> None:
-        self.gate = Gate("admission", slots, reserve)
+        self.semaphore = PrioritySemaphore("admission", slots, reserve)
         self.bridge = Bridge()
 
     def run(self, request: Request) -> Outputs:
-        turn = request.turn()
+        context = request.context()
         try:
-            self.gate.enter(turn)
-            request.note_admission(turn)
+            self.semaphore.enter(context)
+            request.note_admission(context)
             plan = request.first_plan()
             if plan.schedule.is_serial and not request.router.has_simulation:
                 return run_serially(request, plan)
             return self.bridge.run(request, plan)
         finally:
             request.settle()
-            self.gate.leave(turn)
+            self.semaphore.leave(context)
 
     def remember(self, request: Request, layout: Hashable) -> None:
         """Leaves a shortcut for requests like this one, which has succeeded."""
@@ -47,16 +47,16 @@ class Entrance:
                 router.shortcuts.clear()
             inputs = cast(Mapping[str, Array], request.inputs)
             router.shortcuts[layout] = Shortcut.through(
-                request.first_plan(), inputs, self.gate, request.budget
+                request.first_plan(), inputs, self.semaphore, request.budget
             )
 
     async def run_async(self, request: Request) -> Outputs:
-        turn, is_trio = request.turn(), trio.lowlevel.in_trio_task()
+        context, is_trio = request.context(), trio.lowlevel.in_trio_task()
         if is_trio:
             await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            await self.gate.async_enter(turn)
-            request.note_admission(turn)
+            await self.semaphore.async_enter(context)
+            request.note_admission(context)
             plan = request.known_plan() or await off_the_loop(request, request.first_plan)
             if plan.schedule.is_serial and not request.router.has_simulation:
                 return await await_serially(request, plan)
@@ -65,4 +65,4 @@ class Entrance:
             return await awaited(partial(self.bridge.submit, request, plan), request.cancellation)
         finally:
             request.settle()
-            self.gate.leave(turn)
+            self.semaphore.leave(context)

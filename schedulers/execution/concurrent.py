@@ -14,10 +14,10 @@ from typing import TypeVar, cast
 import trio
 
 from flowengine.devices.sync.cancellation import Interrupted
-from flowengine.devices.sync.job_context import Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.schedulers.execution.offload import in_thread
-from flowengine.schedulers.execution.port_binding import Provisions
+from flowengine.schedulers.execution.port_binding import StageResources
 from flowengine.schedulers.execution.request import Outputs, Request
 from flowengine.schedulers.execution.serial import next_plan
 from flowengine.schedulers.planning.plan import Plan
@@ -77,10 +77,12 @@ async def off_the_loop(request: Request, function: Callable[[], T]) -> T:
     return await in_thread(function, request.cancellation)
 
 
-async def _run_stage(request: Request, plan: Plan, extra: Provisions) -> None:
+async def _run_stage(request: Request, plan: Plan, extra: StageResources) -> None:
     prerequisites = extra.prerequisites(plan)
     done = {task: trio.Event() for task in prerequisites}
-    last: dict[Gate, list[Task]] = {}  # inputs arrive in the order in which they are needed
+    last: dict[
+        PrioritySemaphore, list[Task]
+    ] = {}  # inputs arrive in the order in which they are needed
     for arrival in extra.arrivals.values():
         prerequisites[arrival], last[arrival.queue] = last.get(arrival.queue, []), [arrival]
 
@@ -102,28 +104,28 @@ async def _run_stage(request: Request, plan: Plan, extra: Provisions) -> None:
 
 
 async def _perform(request: Request, task: Task) -> None:
-    turn = request.turn()
+    context = request.context()
     while True:
-        since = turn.clock()
+        since = context.clock()
         await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            await task.queue.async_enter(turn)
+            await task.queue.async_enter(context)
             if task.is_simulated:
-                await _simulate(request, task, turn, since)
+                await _simulate(request, task, context, since)
             else:
-                await off_the_loop(request, partial(request.perform, task, turn, since))
+                await off_the_loop(request, partial(request.perform, task, context, since))
         finally:
-            task.queue.leave(turn)
-        if turn.is_finished:
+            task.queue.leave(context)
+        if context.is_finished:
             return
 
 
-async def _simulate(request: Request, task: Task, turn: Turn, since: float) -> None:
-    start = request.begin(task, turn, since)
+async def _simulate(request: Request, task: Task, context: JobContext, since: float) -> None:
+    start = request.begin(task, context, since)
     try:
-        await cast(Awaitable[None], task.job(request.account.buffers, turn))
+        await cast(Awaitable[None], task.job(request.reservation.buffers, context))
     finally:
-        request.end(task, turn, start)
+        request.end(task, context, start)
 
 
 def _itself(error: BaseException) -> BaseException:

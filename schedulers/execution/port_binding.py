@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from flowengine.devices.device import Device
 from flowengine.devices.errors import HandleError
-from flowengine.devices.memory.budget import Need
+from flowengine.devices.memory.budget import BufferSpec
 from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, layout_problem
 from flowengine.devices.memory.spaces import copy
 from flowengine.ops.sizes import evaluate
@@ -31,11 +31,11 @@ class Result(NamedTuple):
 
 
 @dataclass
-class Provisions:
+class StageResources:
     """What one stage takes, besides its steps."""
 
     given: dict[int, Buffer] = field(default_factory=dict)
-    needs: list[Need] = field(default_factory=list)
+    needs: list[BufferSpec] = field(default_factory=list)
     arrivals: dict[int, Task] = field(default_factory=dict)  # by the port that each fills
     departures: dict[Task, Step | None] = field(default_factory=dict)  # with what each follows
 
@@ -53,7 +53,7 @@ class Provisions:
         return found | {task: stands_for.get(step, []) for task, step in self.departures.items()}
 
 
-class Boundary:
+class PortBinding:
     def __init__(
         self,
         schedule: Schedule,
@@ -67,7 +67,7 @@ class Boundary:
         self._unplaced = dict.fromkeys(schedule.outputs)
         self._ports: list[Port] = []
 
-    def provisions(self, plan: Plan) -> Provisions:
+    def provisions(self, plan: Plan) -> StageResources:
         for name, target in self._into.items():
             shape = plan.output_shapes.get(name, target.shape)
             if shape != target.shape:
@@ -75,19 +75,19 @@ class Boundary:
                     f"into[{name!r}] must have shape {format_shape(shape)}, "
                     f"got {format_shape(target.shape)}"
                 )
-        provisions = Provisions(needs=list(plan.arenas))
+        provisions = StageResources(needs=list(plan.arenas))
         for port, nbytes in plan.ports:
             self._ports.append(port)
             if port.input_name is not None:
                 self._bring_in(self._inputs[port.input_name], port, provisions)
             elif not any(self._place(name, port, nbytes, provisions) for name in port.output_names):
-                provisions.needs.append(Need(port.key, port.device.memory, nbytes))
+                provisions.needs.append(BufferSpec(port.key, port.device.memory, nbytes))
         if not plan.stage.deferred:
             for name in self._unplaced:
                 self._copy_out(name, plan, provisions)
         return provisions
 
-    def _bring_in(self, source: Data, port: Port, provisions: Provisions) -> None:
+    def _bring_in(self, source: Data, port: Port, provisions: StageResources) -> None:
         if self._fits(source, port):
             provisions.given[port.key] = Buffer.of(source)
             return
@@ -96,11 +96,11 @@ class Boundary:
         def job(buffers: Buffers) -> None:
             copy(source, buffers[port.key].data(source.shape, dtype), memory)
 
-        provisions.needs.append(Need(port.key, memory, source.nbytes))
+        provisions.needs.append(BufferSpec(port.key, memory, source.nbytes))
         task = transfer_task(port.value.name, port.device, True, source.nbytes, job)
         provisions.arrivals[port.key] = task
 
-    def _place(self, name: str, port: Port, nbytes: int, provisions: Provisions) -> bool:
+    def _place(self, name: str, port: Port, nbytes: int, provisions: StageResources) -> bool:
         """Makes the port's buffer the output itself, if it is in the right memory."""
         if name not in self._unplaced:
             return False
@@ -112,18 +112,18 @@ class Boundary:
             device = self._destination(name)
             if memory_of(device) is not memory_of(port.device):
                 return False
-            provisions.needs.append(Need(port.key, device.memory, nbytes, is_pooled=False))
+            provisions.needs.append(BufferSpec(port.key, device.memory, nbytes, is_pooled=False))
             self.results[name] = Result(port.key, device)
         del self._unplaced[name]
         return True
 
-    def _copy_out(self, name: str, plan: Plan, provisions: Provisions) -> None:
+    def _copy_out(self, name: str, plan: Plan, provisions: StageResources) -> None:
         value, shape = self._schedule.outputs[name], plan.output_shapes[name]
         device, key = self._destination(name), self._schedule.result_keys[name]
         given, wanted = self._into.get(name), memory_of(device)
         nbytes = evaluate(value.type.nbytes, plan.sizes)
         if given is None:
-            provisions.needs.append(Need(key, device.memory, nbytes, is_pooled=False))
+            provisions.needs.append(BufferSpec(key, device.memory, nbytes, is_pooled=False))
             self.results[name] = Result(key, device)
         else:
             wanted = given.owner if isinstance(given, DeviceArray) else None

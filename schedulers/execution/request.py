@@ -11,17 +11,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from flowengine.devices.device import Device
-from flowengine.devices.memory.budget import Account, Need
+from flowengine.devices.memory.budget import BufferSpec, Reservation
 from flowengine.devices.memory.buffers import Buffer, Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import Rank, Turn
+from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.ops.control import ControlOp, Run, Runs
 from flowengine.ops.graph import Workload
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Size, Sizes
 from flowengine.ops.types import Array
-from flowengine.schedulers.execution.port_binding import Boundary, Provisions
+from flowengine.schedulers.execution.port_binding import PortBinding, StageResources
 from flowengine.schedulers.planning.plan import Plan
 from flowengine.schedulers.planning.task import Task
 from flowengine.schedulers.routing.route import Route
@@ -52,12 +52,12 @@ class Request:
     uncounted: int = 0  # bytes of deferred nodes' results, which its next claim will include
 
     def __post_init__(self) -> None:
-        library = self.router.library
-        self.budget, self.tracer = library.budget, library.tracer
+        compiled = self.router.compiled
+        self.budget, self.tracer = compiled.budget, compiled.tracer
         # Among equal priorities the older request goes first, so started work drains.
         self.rank: Rank = -self.priority, self.number
-        self.account = Account("the request", self.rank, library.weights)
-        self.account.outer = self.outer.account if self.outer else None
+        self.reservation = Reservation("the request", self.rank, compiled.weights)
+        self.reservation.outer = self.outer.reservation if self.outer else None
         self._booking: Booking | None = None
         self._busy: dict[Device, float] = defaultdict(float)
         self._has_succeeded = False
@@ -66,7 +66,7 @@ class Request:
 
     def settle(self) -> None:
         """Gives back the route and the memory. No device may be using them any more."""
-        self.budget.settle(self.account)
+        self.budget.settle(self.reservation)
         self.router.settle(self, self._booking, self._busy if self._has_succeeded else {})
 
     def known_plan(self) -> Plan | None:
@@ -80,56 +80,58 @@ class Request:
     def first_plan(self) -> Plan:
         return self._route().planner.plan(self.sizes)
 
-    def provide(self, plan: Plan) -> Provisions:
+    def provide(self, plan: Plan) -> StageResources:
         """Blocks until the stage has its memory."""
         provisions, since = self._provisions(plan), self.tracer.clock()
-        if self.budget.provide(self.account, provisions.needs, self.cancellation):
+        if self.budget.provide(self.reservation, provisions.needs, self.cancellation):
             self._note_wait("memory", "host", "memory", since)
         return provisions
 
-    async def async_provide(self, plan: Plan) -> Provisions:
+    async def async_provide(self, plan: Plan) -> StageResources:
         provisions, since = self._provisions(plan), self.tracer.clock()
-        if await self.budget.async_provide(self.account, provisions.needs, self.cancellation):
+        if await self.budget.async_provide(self.reservation, provisions.needs, self.cancellation):
             self._note_wait("memory", "host", "memory", since)
         return provisions
 
-    def turn(self) -> Turn:
+    def context(self) -> JobContext:
         tracer = self.tracer
-        return Turn(self.rank, self.cancellation, tracer.clock, None, tracer.per_workload)
+        return JobContext(self.rank, self.cancellation, tracer.clock, None, tracer.per_workload)
 
-    def note_admission(self, turn: Turn) -> None:
-        if turn.has_waited:
+    def note_admission(self, context: JobContext) -> None:
+        if context.has_waited:
             self._note_wait("admission", "host", "admission", self._called)
 
-    def begin(self, task: Task, turn: Turn, since: float) -> float:
+    def begin(self, task: Task, context: JobContext, since: float) -> float:
         """Comes before one turn of the task's job. `since` is when it asked for the slot."""
-        if turn.has_waited:
+        if context.has_waited:
             self._note_wait(task.name, task.device.name, task.queue.name, since)
-        turn.timings = [] if self.tracer.is_on else None
-        return turn.clock()
+        context.timings = [] if self.tracer.is_on else None
+        return context.clock()
 
-    def end(self, task: Task, turn: Turn, start: float) -> None:
+    def end(self, task: Task, context: JobContext, start: float) -> None:
         """Comes after it, however it ended. `start` is what `begin` returned."""
         if task.kind == "compute":
-            self._busy[task.device] += (turn.clock() - start) / turn.company
-        if turn.timings is not None:
+            self._busy[task.device] += (context.clock() - start) / context.company
+        if context.timings is not None:
             names = task.name, task.kind, task.device.name, task.queue.name
-            self.tracer.record(*names, self._owners.get(task) or self._owner, start, turn.timings)
+            self.tracer.record(
+                *names, self._owners.get(task) or self._owner, start, context.timings
+            )
 
-    def perform(self, task: Task, turn: Turn, since: float) -> None:
+    def perform(self, task: Task, context: JobContext, since: float) -> None:
         """One turn of a job that blocks. The caller holds the slot."""
-        start = self.begin(task, turn, since)
+        start = self.begin(task, context, since)
         try:
-            task.job(self.account.buffers, turn)
+            task.job(self.reservation.buffers, context)
         finally:
-            self.end(task, turn, start)
+            self.end(task, context, start)
 
     def deciding(self, plan: Plan) -> Generator[Request, Outputs, Plan]:
         """Runs a finished plan's deferred nodes, and returns the child plan that they decide.
 
         For each run of a body it yields a request, which the executor must run and answer.
         """
-        sizes, buffers = dict(plan.sizes), self.account.buffers
+        sizes, buffers = dict(plan.sizes), self.reservation.buffers
         for workload in plan.stage.deferred:
             op = workload.op.bind(plan.sizes)
             assert isinstance(op, DeferredOp)
@@ -187,9 +189,9 @@ class Request:
         """They share memory with nothing else: no input, no constant and no other output."""
         outputs = {}
         for name, (key, device) in self._boundary.results.items():
-            buffer, lease = self.account.buffers[key], None
+            buffer, lease = self.reservation.buffers[key], None
             if self.keep_on_device:
-                self.budget.keep(self.account, device.memory, buffer.nbytes)
+                self.budget.keep(self.reservation, device.memory, buffer.nbytes)
                 lease = Lease(partial(self.budget.give_back, device.memory, buffer.nbytes))
             data = buffer.data(plan.output_shapes[name], plan.schedule.outputs[name].dtype)
             outputs[name] = Output(data, device, lease)
@@ -199,22 +201,22 @@ class Request:
     def _note_wait(self, name: str, device: str, queue: str, since: float) -> None:
         self.tracer.record(name, "wait", device, queue, self._owner, since)
 
-    def _provisions(self, plan: Plan) -> Provisions:
+    def _provisions(self, plan: Plan) -> StageResources:
         if not plan.depth:
-            self._boundary = Boundary(plan.schedule, self.inputs, self.into, self.keep_on_device)
-            self.account.claims_again = bool(plan.stage.deferred)
+            self._boundary = PortBinding(plan.schedule, self.inputs, self.into, self.keep_on_device)
+            self.reservation.claims_again = bool(plan.stage.deferred)
         provisions = self._boundary.provisions(plan)
         if self.uncounted:
             host, nbytes, self.uncounted = plan.schedule.host.memory, self.uncounted, 0
-            provisions.needs.append(Need(-1, host, nbytes, is_pooled=False, exists=True))
-        self.account.buffers.update(provisions.given)
+            provisions.needs.append(BufferSpec(-1, host, nbytes, is_pooled=False, exists=True))
+        self.reservation.buffers.update(provisions.given)
         if self.tracer.is_on and not self.outer:
             self._number_tasks(provisions.prerequisites(plan))
         return provisions
 
     @property
     def _owner(self) -> Owner:
-        return Owner(self.router.library.model, self.number, sizes=tuple(self.sizes.items()))
+        return Owner(self.router.compiled.model, self.number, sizes=tuple(self.sizes.items()))
 
     def _number_tasks(self, prerequisites: Mapping[Task, Iterable[Task]]) -> None:
         """A stage's first tasks follow the last ones of the stage before."""
@@ -228,8 +230,8 @@ class Request:
     def _route(self) -> Route:
         """A request keeps the route that it starts on."""
         if self._booking is None:
-            self.router.preparation.start(
-                self.sizes, self.rank, self.cancellation, self.account.outer
+            self.router.placer.start(
+                self.sizes, self.rank, self.cancellation, self.reservation.outer
             )
             data = [*self.inputs.values(), *self.into.values()]
             self._booking = self.router.choose(self.sizes, self, self.priority, data)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import cast
 
 from flowengine.schedulers.execution.offload import in_thread
-from flowengine.schedulers.execution.port_binding import Provisions
+from flowengine.schedulers.execution.port_binding import StageResources
 from flowengine.schedulers.execution.request import Outputs, Request
 from flowengine.schedulers.planning.plan import Plan
 from flowengine.schedulers.planning.task import Task
@@ -49,17 +49,17 @@ def next_plan(request: Request, plan: Plan) -> Plan:
 
 def perform(request: Request, tasks: Iterable[Task]) -> None:
     for task in tasks:
-        turn = request.turn()
+        context = request.context()
         while True:
-            since = turn.clock()
+            since = context.clock()
             try:
-                task.queue.enter(turn)
-                request.perform(task, turn, since)
+                task.queue.enter(context)
+                request.perform(task, context, since)
             finally:
-                task.queue.leave(turn)
-            if turn.is_finished:
+                task.queue.leave(context)
+            if context.is_finished:
                 break
 
 
-def _in_order(plan: Plan, extra: Provisions) -> list[Task]:
+def _in_order(plan: Plan, extra: StageResources) -> list[Task]:
     return [*extra.arrivals.values(), *filter(None, plan.tasks.values()), *extra.departures]

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.devices.memory.budget import Account, Budget, Need
+from flowengine.devices.memory.budget import BufferSpec, MemoryBudget, Reservation
 from flowengine.devices.memory.buffers import Buffer, layout_problem
-from flowengine.devices.sync.job_context import Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.types import Array
 from flowengine.schedulers.planning.plan import Plan
 from flowengine.schedulers.planning.task import Task
@@ -31,7 +31,9 @@ def layout_of(inputs: Mapping[Any, Any]) -> Hashable | None:
 
 
 class Shortcut:
-    def __init__(self, plan: Plan, task: Task, admission: Gate, budget: Budget) -> None:
+    def __init__(
+        self, plan: Plan, task: Task, admission: PrioritySemaphore, budget: MemoryBudget
+    ) -> None:
         self._task, self._admission, self._budget = task, admission, budget
         self._weights, self._needs = plan.schedule.weights, list(plan.arenas)
         self._inputs, keys = [], {}
@@ -40,7 +42,9 @@ class Shortcut:
                 self._inputs.append((port.input_name, port.key))
             else:
                 keys[port.output_names[0]] = port.key
-                self._needs.append(Need(port.key, port.device.memory, nbytes, is_pooled=False))
+                self._needs.append(
+                    BufferSpec(port.key, port.device.memory, nbytes, is_pooled=False)
+                )
         self._outputs = [
             (name, keys[name], plan.output_shapes[name], value.dtype)
             for name, value in plan.schedule.outputs.items()
@@ -48,7 +52,7 @@ class Shortcut:
 
     @staticmethod
     def through(
-        plan: Plan, inputs: Mapping[str, Array], admission: Gate, budget: Budget
+        plan: Plan, inputs: Mapping[str, Array], admission: PrioritySemaphore, budget: MemoryBudget
     ) -> Shortcut | None:
         """None unless one task does it all, with nothing to copy before or after it."""
         tasks = list(filter(None, plan.tasks.values()))
@@ -59,26 +63,26 @@ class Shortcut:
             return None
         return Shortcut(plan, tasks[0], admission, budget)
 
-    def run(self, inputs: Mapping[str, Array], turn: Turn) -> dict[str, Array]:
-        account = Account("the request", turn.rank, self._weights)
-        queue, buffers = self._task.queue, account.buffers
+    def run(self, inputs: Mapping[str, Array], context: JobContext) -> dict[str, Array]:
+        reservation = Reservation("the request", context.rank, self._weights)
+        queue, buffers = self._task.queue, reservation.buffers
         try:
-            self._admission.enter(turn)
-            self._budget.provide(account, self._needs, turn.cancellation)
+            self._admission.enter(context)
+            self._budget.provide(reservation, self._needs, context.cancellation)
             for name, key in self._inputs:
                 buffers[key] = Buffer.of(inputs[name])
             while True:
                 try:
-                    queue.enter(turn)
-                    self._task.job(buffers, turn)
+                    queue.enter(context)
+                    self._task.job(buffers, context)
                 finally:
-                    queue.leave(turn)
-                if turn.is_finished:
+                    queue.leave(context)
+                if context.is_finished:
                     break
             return {
                 name: buffers[key].array(0, shape, dtype)
                 for name, key, shape, dtype in self._outputs
             }
         finally:
-            self._budget.settle(account)
-            self._admission.leave(turn)
+            self._budget.settle(reservation)
+            self._admission.leave(context)

@@ -10,7 +10,7 @@ from flowengine.devices.device import Device
 from flowengine.ops.control import ControlOp
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in
-from flowengine.schedulers.placement.candidates import Options, borrowing
+from flowengine.schedulers.placement.candidates import Candidates, borrowing
 from flowengine.schedulers.placement.timetable import Timetable
 from flowengine.schedulers.planning.arena import Layout
 from flowengine.schedulers.planning.schedule import Schedule
@@ -47,14 +47,14 @@ class Description:
         self, schedule: Schedule, stage: Stage, sizes: Sizes, layouts: Mapping[Device, Layout]
     ) -> None:
         self._schedule, self._stage, self._sizes, self._layouts = schedule, stage, sizes, layouts
-        self._dag, self._problem = as_dag(schedule), schedule.problem(sizes)
+        self._dag, self._table = as_dag(schedule), schedule.table(sizes)
         self._assigned = schedule.placement.assigned
         self._numbers = {segment: number for number, segment in enumerate(schedule.segments)}
         self._shared = {w: kind for each in layouts.values() for w, kind in each.shared.items()}
 
     def as_dict(self) -> dict[str, Any]:
         schedule = self._schedule
-        timetable = Timetable.of(self._problem, self._assigned, self._assigned)
+        timetable = Timetable.of(self._table, self._assigned, self._assigned)
         holding = [device for device, layout in self._layouts.items() if layout.spans]
         return {
             "placement": schedule.placement.policy,
@@ -84,12 +84,12 @@ class Description:
 
     def _seconds(self, workload: Workload) -> float:
         device = self._assigned.get(workload)
-        return self._problem.seconds[workload][device] if device else 0.0
+        return self._table.seconds[workload][device] if device else 0.0
 
     def _is_measured(self, workload: Workload) -> bool:
         """What leaves its data in place has nothing to measure."""
         device, is_view = self._assigned.get(workload), self._shared.get(workload) == "view"
-        return not device or is_view or self._problem.costs.is_measured(workload, device)
+        return not device or is_view or self._table.costs.is_measured(workload, device)
 
     def _end(self, name: str, value: Value) -> dict[str, Any]:
         return {"name": name, "dtype": str(value.dtype), "shape": self._shape(value)}
@@ -102,7 +102,7 @@ class Description:
             "op": workload.op.name,
             "device": device.name,
             "reason": reason,
-            "is_fallback": self._problem.options.is_fallback(workload),
+            "is_fallback": self._table.candidates.is_fallback(workload),
             "sources": list(workload.sources),
             "after": _producers(workload),
             "shape": self._shape(workload.outputs[0]),
@@ -115,9 +115,9 @@ class Description:
 
     def _deferred(self, workload: Workload) -> dict[str, Any]:
         return {
-            **_choice(workload, self._problem.options),
+            **_choice(workload, self._table.candidates),
             "after": _producers(workload),
-            "inner": list(_inner(workload, self._problem.options)),
+            "inner": list(_inner(workload, self._table.candidates)),
         }
 
     def _segment(self, segment: Segment) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class Description:
             "kind": step.kind,
             "reason": step.reason,
             "bytes": self._known(step.value.type.nbytes),
-            "seconds": sum(self._problem.copy(step.value, device) for device in ends),
+            "seconds": sum(self._table.copy(step.value, device) for device in ends),
         }
 
     def _memory(self, device: Device) -> dict[str, int]:
@@ -175,11 +175,11 @@ class Description:
         return found
 
 
-def _choice(workload: Workload, options: Options) -> dict[str, Any]:
+def _choice(workload: Workload, candidates: Candidates) -> dict[str, Any]:
     """What is settled about a deferred node or a body's workload before a request gets there."""
-    if workload in options.devices:
-        devices, is_fallback = options.devices[workload], options.is_fallback(workload)
-        reason = options.forced(workload) or "placed with its body"
+    if workload in candidates.devices:
+        devices, is_fallback = candidates.devices[workload], candidates.is_fallback(workload)
+        reason = candidates.forced(workload) or "placed with its body"
     else:
         devices, is_fallback = [], bool(borrowing(workload))
         usual = "it runs graphs of its own" if isinstance(workload.op, ControlOp) else _READS_DATA
@@ -193,11 +193,11 @@ def _choice(workload: Workload, options: Options) -> dict[str, Any]:
     }
 
 
-def _inner(workload: Workload, options: Options) -> Iterator[dict[str, Any]]:
+def _inner(workload: Workload, candidates: Candidates) -> Iterator[dict[str, Any]]:
     for body in workload.op.bodies if isinstance(workload.op, ControlOp) else ():
         for each in body.workloads:
-            yield _choice(each, options.bodies[body])
-            yield from _inner(each, options.bodies[body])
+            yield _choice(each, candidates.bodies[body])
+            yield from _inner(each, candidates.bodies[body])
 
 
 def _producers(workload: Workload) -> list[str]:

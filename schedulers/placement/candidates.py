@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 from flowengine.devices.device import Device
 from flowengine.ops.control import Body, bodies_of
-from flowengine.ops.deferred import Search
+from flowengine.ops.deferred import DynamicHostOp
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.graph import Graph, Workload
 from flowengine.ops.host import HostFunction
@@ -35,17 +35,17 @@ class Placement:
 
 def borrowing(workload: Workload) -> str | None:
     """Says so, if the work is left to another library."""
-    if isinstance(op := workload.op, HostFunction | Search) and op.library:
+    if isinstance(op := workload.op, HostFunction | DynamicHostOp) and op.library:
         return f"only {op.library} computes {op.name}"
     return None
 
 
-class Options:
+class Candidates:
     """The devices that may run each workload: its pin, or the named ones, or else the fallback."""
 
     def __init__(self, graph: Body, allowed: Sequence[Device], named: Collection[Device]) -> None:
         self.graph, self._allowed = cast(Graph, graph), allowed
-        self.bodies = {body: Options(body, allowed, named) for body in bodies_of(graph)}
+        self.bodies = {body: Candidates(body, allowed, named) for body in bodies_of(graph)}
         self.devices: dict[Workload, list[Device]] = {}
         self._refusals: dict[Workload, dict[Device, str]] = {}
         problems = []

@@ -13,29 +13,29 @@ from flowengine.devices.device import Device
 from flowengine.ops.graph import Value, Workload
 from flowengine.schedulers.placement.candidates import Placement
 from flowengine.schedulers.placement.costs import format_seconds
-from flowengine.schedulers.placement.timetable import Problem, Timetable
+from flowengine.schedulers.placement.timetable import CostTable, Timetable
 
 _EFFORT = 20_000  # workloads that the improving may place, which takes about a quarter of a second
 
 
-def fastest_timetable(problem: Problem) -> Timetable:
+def fastest_timetable(table: CostTable) -> Timetable:
     def timetable(assigned: Mapping[Workload, Device]) -> Timetable:
         order = _by_what_remains(
-            problem,
-            lambda w: problem.seconds[w][assigned[w]],
-            lambda value, a, b: problem.crossing(value, assigned[a], assigned[b]),
+            table,
+            lambda w: table.seconds[w][assigned[w]],
+            lambda value, a, b: table.crossing(value, assigned[a], assigned[b]),
         )
-        return Timetable.of(problem, assigned, order)
+        return Timetable.of(table, assigned, order)
 
-    options = problem.options
-    alone = [timetable(options.all_on(device)) for device in options.rivals]
-    starts = sorted([*alone, _heft(problem)], key=lambda each: each.makespan)
-    trials, results = iter(range(_EFFORT // len(problem.workloads))), []
+    candidates = table.candidates
+    alone = [timetable(candidates.all_on(device)) for device in candidates.rivals]
+    starts = sorted([*alone, _heft(table)], key=lambda each: each.makespan)
+    trials, results = iter(range(_EFFORT // len(table.workloads))), []
     for best in starts:
         is_improving = True
         while is_improving:
             is_improving = False
-            for move, _ in zip(_moves(problem, best.assigned), trials, strict=False):
+            for move, _ in zip(_moves(table, best.assigned), trials, strict=False):
                 trial = timetable(best.assigned | move)
                 if trial.makespan < best.makespan * (1 - 1e-9):
                     best, is_improving = trial, True
@@ -43,66 +43,64 @@ def fastest_timetable(problem: Problem) -> Timetable:
     return min(results, key=lambda each: each.makespan)
 
 
-def place_for_latency(problem: Problem, timetable: Timetable, policy: str) -> Placement:
+def place_for_latency(table: CostTable, timetable: Timetable, policy: str) -> Placement:
     starts, is_split = timetable.starts, len(set(timetable.assigned.values())) > 1
 
     def reason(workload: Workload) -> str:
         times = ", ".join(
-            f"{format_seconds(s)} on {d.name}" for d, s in problem.seconds[workload].items()
+            f"{format_seconds(s)} on {d.name}" for d, s in table.seconds[workload].items()
         )
         why = "the request ends soonest with it here" if is_split else "no split would be faster"
         return f"{why}; it takes {times}"
 
-    return problem.options.placement(
+    return table.candidates.placement(
         policy, timetable.assigned, reason, starts if is_split else None
     )
 
 
-def _heft(problem: Problem) -> Timetable:
+def _heft(table: CostTable) -> Timetable:
     def crossing(value: Value, a: Workload, b: Workload) -> float:
-        pairs = itertools.product(problem.seconds[a], problem.seconds[b])
-        return statistics.fmean(problem.crossing(value, *pair) for pair in pairs)
+        pairs = itertools.product(table.seconds[a], table.seconds[b])
+        return statistics.fmean(table.crossing(value, *pair) for pair in pairs)
 
-    timetable = Timetable(problem)
-    order = _by_what_remains(
-        problem, lambda w: statistics.fmean(problem.seconds[w].values()), crossing
-    )
+    timetable = Timetable(table)
+    order = _by_what_remains(table, lambda w: statistics.fmean(table.seconds[w].values()), crossing)
     for workload in order:
-        ends = {device: timetable.end_on(workload, device) for device in problem.seconds[workload]}
+        ends = {device: timetable.end_on(workload, device) for device in table.seconds[workload]}
         timetable.add(workload, min(ends, key=ends.__getitem__))
     return timetable
 
 
 def _by_what_remains(
-    problem: Problem,
+    table: CostTable,
     seconds: Callable[[Workload], float],
     crossing: Callable[[Value, Workload, Workload], float],
 ) -> list[Workload]:
     """The longest way to the end first. The sort is stable, so the order stays topological."""
     remains: dict[Workload, float] = {}
-    for workload in reversed(problem.workloads):
-        ways = (crossing(v, workload, r) + remains[r] for v, r in problem.readers[workload])
+    for workload in reversed(table.workloads):
+        ways = (crossing(v, workload, r) + remains[r] for v, r in table.readers[workload])
         remains[workload] = seconds(workload) + max(ways, default=0)
-    return sorted(problem.workloads, key=lambda workload: -remains[workload])
+    return sorted(table.workloads, key=lambda workload: -remains[workload])
 
 
 def _moves(
-    problem: Problem, assigned: Mapping[Workload, Device]
+    table: CostTable, assigned: Mapping[Workload, Device]
 ) -> Iterator[dict[Workload, Device]]:
     """The boldest first, since a large model has effort for only a few."""
     chains: dict[Workload, list[Workload]] = {}
-    for workload in problem.workloads:
-        producers = [v.producer for v in problem.reads[workload] if v.producer in chains]
+    for workload in table.workloads:
+        producers = [v.producer for v in table.reads[workload] if v.producer in chains]
         before = producers[0] if len(producers) == 1 else None
-        chains[workload] = chains[before] if before and len(problem.readers[before]) == 1 else []
+        chains[workload] = chains[before] if before and len(table.readers[before]) == 1 else []
         chains[workload].append(workload)
     groups = [chain for workload, chain in chains.items() if chain[0] is workload]
     groups += [[workload] for workload, chain in chains.items() if len(chain) > 1]
 
     def moved(group: list[Workload], device: Device) -> dict[Workload, Device]:
-        return {workload: device for workload in group if device in problem.seconds[workload]}
+        return {workload: device for workload in group if device in table.seconds[workload]}
 
-    for group, device in itertools.product(groups, problem.options.rivals):
+    for group, device in itertools.product(groups, table.candidates.rivals):
         if any(assigned[workload] is not device for workload in moved(group, device)):
             yield moved(group, device)
     for a, b in itertools.combinations(groups, 2):

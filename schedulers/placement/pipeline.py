@@ -16,40 +16,42 @@ from flowengine.ops.graph import Value, Workload
 from flowengine.ops.types import Array
 from flowengine.schedulers.placement.candidates import Placement
 from flowengine.schedulers.placement.costs import format_seconds
-from flowengine.schedulers.placement.timetable import Problem
+from flowengine.schedulers.placement.timetable import CostTable
 
 _ORDERS = 24  # of the devices, which is all of them for up to four
 
 
-def place_in_stages(problem: Problem) -> Placement:
-    options, workloads = problem.options, problem.workloads
-    orders = itertools.permutations(options.rivals, min(len(options.rivals), len(workloads)))
-    candidates = [(*_best_cuts(problem, o), o) for o in itertools.islice(orders, _ORDERS)]
-    _, cuts, devices = min(candidates, key=lambda candidate: candidate[0])
+def place_in_stages(table: CostTable) -> Placement:
+    candidates, workloads = table.candidates, table.workloads
+    orders = itertools.permutations(candidates.rivals, min(len(candidates.rivals), len(workloads)))
+    splits = [(*_best_cuts(table, o), o) for o in itertools.islice(orders, _ORDERS)]
+    _, cuts, devices = min(splits, key=lambda split: split[0])
     assigned: dict[Workload, Device] = {}
     reasons: dict[Workload, str] = {}
     for number, (device, (first, end)) in enumerate(
         zip(devices, itertools.pairwise(cuts), strict=True)
     ):
-        stage = {workload: options.nearest(workload, device) for workload in workloads[first:end]}
-        seconds = sum(problem.seconds[workload][each] for workload, each in stage.items())
+        stage = {
+            workload: candidates.nearest(workload, device) for workload in workloads[first:end]
+        }
+        seconds = sum(table.seconds[workload][each] for workload, each in stage.items())
         reason = f"in stage {number + 1} of {len(devices)}, which takes {format_seconds(seconds)}"
         assigned |= stage
         reasons |= dict.fromkeys(stage, reason)
-    return replace(options.placement("pipeline", assigned, reasons.__getitem__), is_staged=True)
+    return replace(candidates.placement("pipeline", assigned, reasons.__getitem__), is_staged=True)
 
 
-def _best_cuts(problem: Problem, devices: Sequence[Device]) -> tuple[float, list[int]]:
+def _best_cuts(table: CostTable, devices: Sequence[Device]) -> tuple[float, list[int]]:
     """The slowest stage's seconds, and the positions at which the stages start and end."""
-    count = len(problem.workloads)
+    count = len(table.workloads)
     slowest = np.r_[0, np.full(count, np.inf)]  # of the stages so far, if they end at each position
     starts = []
     for device in devices:
-        forced = sum(s.get(device, 0) for s in problem.seconds.values() if len(s) == 1)
+        forced = sum(s.get(device, 0) for s in table.seconds.values() if len(s) == 1)
         if device.uses_our_threads:
-            forced += sum(map(problem.costs.launch, devices))
-        own = [s.get(device, 0) * (len(s) > 1) for s in problem.seconds.values()]
-        totals, copies = np.r_[0, np.cumsum(own)], _copies_at_cuts(problem, device)
+            forced += sum(map(table.costs.launch, devices))
+        own = [s.get(device, 0) * (len(s) > 1) for s in table.seconds.values()]
+        totals, copies = np.r_[0, np.cumsum(own)], _copies_at_cuts(table, device)
         before, slowest = np.maximum(slowest, copies), np.full(count + 1, np.inf)
         starts.append(np.zeros(count + 1, int))
         for end in range(1, count + 1):
@@ -62,15 +64,13 @@ def _best_cuts(problem: Problem, devices: Sequence[Device]) -> tuple[float, list
     return float(slowest[count]), cuts
 
 
-def _copies_at_cuts(problem: Problem, device: Device) -> Array:
+def _copies_at_cuts(table: CostTable, device: Device) -> Array:
     """For each position, the seconds in which the device copies what is live there."""
-    positions = {workload: number for number, workload in enumerate(problem.workloads)}
-    last: dict[Value, int] = {
-        v: positions[w] for w, values in problem.reads.items() for v in values
-    }
-    last |= {value: len(positions) for value in problem.outputs if not value.is_constant}
+    positions = {workload: number for number, workload in enumerate(table.workloads)}
+    last: dict[Value, int] = {v: positions[w] for w, values in table.reads.items() for v in values}
+    last |= {value: len(positions) for value in table.outputs if not value.is_constant}
     seconds = np.zeros(len(positions) + 1)
     for value, end in last.items():
         born = positions.get(value.producer, -1) if value.producer else -1
-        seconds[born + 1 : end + 1] += problem.copy(value, device)
+        seconds[born + 1 : end + 1] += table.copy(value, device)
     return seconds

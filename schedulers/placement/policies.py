@@ -4,29 +4,29 @@ from flowengine.schedulers.placement.candidates import Placement
 from flowengine.schedulers.placement.costs import format_seconds
 from flowengine.schedulers.placement.latency import fastest_timetable, place_for_latency
 from flowengine.schedulers.placement.pipeline import place_in_stages
-from flowengine.schedulers.placement.timetable import Problem, Timetable
+from flowengine.schedulers.placement.timetable import CostTable, Timetable
 
 POLICIES = ("auto", "ordered", "latency", "pipeline", "replicas")
 _WORTH_SPLITTING = 0.9  # of the best device's time alone, which leaves room for the model's errors
 
 
-def placements_for(policy: str, problem: Problem) -> list[Placement]:
+def placements_for(policy: str, table: CostTable) -> list[Placement]:
     if policy == "latency":
-        return [place_for_latency(problem, fastest_timetable(problem), policy)]
+        return [place_for_latency(table, fastest_timetable(table), policy)]
     if policy == "pipeline":
-        return [place_in_stages(problem)]
+        return [place_in_stages(table)]
 
-    options, workloads = problem.options, problem.workloads
+    candidates, workloads = table.candidates, table.workloads
     alone = {
-        device: Timetable.of(problem, options.all_on(device), workloads)
-        for device in options.rivals
+        device: Timetable.of(table, candidates.all_on(device), workloads)
+        for device in candidates.rivals
     }
     times = ", ".join(f"{format_seconds(each.makespan)} on {d.name}" for d, each in alone.items())
     reason = f"a request goes where it will end first; with no queue it takes {times}"
-    placements = [options.preferring(device, policy, reason) for device in alone]
+    placements = [candidates.preferring(device, policy, reason) for device in alone]
     if policy == "auto":
-        split = fastest_timetable(problem)
+        split = fastest_timetable(table)
         margin = 1 if all(device.is_simulated for device in alone) else _WORTH_SPLITTING
         if split.makespan < margin * min(each.makespan for each in alone.values()):
-            placements.append(place_for_latency(problem, split, policy))
+            placements.append(place_for_latency(table, split, policy))
     return placements

@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping
 from flowengine.devices.device import Device
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
-from flowengine.schedulers.placement.candidates import Options
+from flowengine.schedulers.placement.candidates import Candidates
 from flowengine.schedulers.placement.costs import Costs, guessing
 
 
-class Problem:
+class CostTable:
     """The computing workloads, with numbers for their times and for their tensors' copies."""
 
-    def __init__(self, options: Options, costs: Costs, sizes: Sizes) -> None:
-        self.options, self.costs, self.sizes = options, costs, guessing(sizes)
-        self.workloads = options.computing
+    def __init__(self, candidates: Candidates, costs: Costs, sizes: Sizes) -> None:
+        self.candidates, self.costs, self.sizes = candidates, costs, guessing(sizes)
+        self.workloads = candidates.computing
         self.seconds = {
-            w: {device: costs.seconds(w, device, self.sizes) for device in options.devices[w]}
+            w: {device: costs.seconds(w, device, self.sizes) for device in candidates.devices[w]}
             for w in self.workloads
         }
         self.reads = {
@@ -29,7 +29,7 @@ class Problem:
         for workload, values in self.reads.items():
             for value in values:
                 self.readers[value.producer].append((value, workload))
-        self.outputs = {value.storage for value in options.graph.outputs.values()}
+        self.outputs = {value.storage for value in candidates.graph.outputs.values()}
 
     def copy(self, value: Value, device: Device) -> float:
         return self.costs.copy(device, value.type.nbytes, self.sizes)
@@ -67,26 +67,26 @@ class _Lane:
 class Timetable:
     """Workloads are added one by one, each after those that it needs."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, table: CostTable) -> None:
         self.assigned: dict[Workload, Device] = {}
         self.ends: dict[Workload, float] = {}
         self.makespan = 0.0
-        self._problem = problem
+        self._table = table
         self._lanes: dict[tuple[Device, str], _Lane] = defaultdict(_Lane)
         self._copied: dict[tuple[Value, Device | None], float] = {}
 
     @staticmethod
     def of(
-        problem: Problem, assigned: Mapping[Workload, Device], order: Iterable[Workload]
+        table: CostTable, assigned: Mapping[Workload, Device], order: Iterable[Workload]
     ) -> "Timetable":
-        timetable = Timetable(problem)
+        timetable = Timetable(table)
         for workload in order:
             timetable.add(workload, assigned[workload])
         return timetable
 
     @property
     def starts(self) -> dict[Workload, float]:
-        seconds = self._problem.seconds
+        seconds = self._table.seconds
         return {w: end - seconds[w][self.assigned[w]] for w, end in self.ends.items()}
 
     def copying(self, device: Device) -> float:
@@ -98,7 +98,7 @@ class Timetable:
         earlier: dict[Workload, Workload | None] = {}
         last: dict[Device, Workload] = {}
         for workload in in_time:
-            inputs = [value.producer for value in self._problem.reads[workload]]
+            inputs = [value.producer for value in self._table.reads[workload]]
             waits = [
                 w for w in (last.get(self.assigned[workload]), *inputs) if w and w in self.ends
             ]
@@ -110,22 +110,22 @@ class Timetable:
         return path[::-1]
 
     def end_on(self, workload: Workload, device: Device, books: bool = False) -> float:
-        problem = self._problem
-        arrivals = [self._arrival(value, device, books) for value in problem.reads[workload]]
-        ready = max(arrivals, default=problem.costs.launch(device))
-        return self._lanes[device, "compute"].take(ready, problem.seconds[workload][device], books)
+        table = self._table
+        arrivals = [self._arrival(value, device, books) for value in table.reads[workload]]
+        ready = max(arrivals, default=table.costs.launch(device))
+        return self._lanes[device, "compute"].take(ready, table.seconds[workload][device], books)
 
     def add(self, workload: Workload, device: Device) -> None:
         self.ends[workload] = self.end_on(workload, device, books=True)
         self.assigned[workload] = device
-        results = [self._on_host(v, True) for v in workload.outputs if v in self._problem.outputs]
+        results = [self._on_host(v, True) for v in workload.outputs if v in self._table.outputs]
         self.makespan = max(self.makespan, self.ends[workload], *results)
 
     def _arrival(self, value: Value, device: Device, books: bool) -> float:
         if value.producer and self.assigned.get(value.producer) is device:
             return self.ends[value.producer]
         there = self._copy(value, device, device, self._on_host(value, books), books)
-        return there + self._problem.costs.launch(device)
+        return there + self._table.costs.launch(device)
 
     def _on_host(self, value: Value, books: bool) -> float:
         if value.producer is None or value.producer not in self.assigned:
@@ -141,7 +141,7 @@ class Timetable:
         if (value, target) in self._copied:
             return self._copied[value, target]
         lane = self._lanes[device, "upload" if target else "download"]
-        end = lane.take(ready, self._problem.copy(value, device), books)
+        end = lane.take(ready, self._table.copy(value, device), books)
         if books:
             self._copied[value, target] = end
         return end

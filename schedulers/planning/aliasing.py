@@ -31,7 +31,7 @@ class Group:
         return any(slot.is_apart for slot in self.offsets)
 
 
-class Sharing:
+class Aliasing:
     def __init__(self, slots: Sequence[Slot], ancestors: Sequence[int], sizes: Sizes) -> None:
         """`slots` are one arena's, in the order of their first uses."""
         self.lengths = {slot: evaluate(slot.value.type.nbytes, sizes) for slot in slots}

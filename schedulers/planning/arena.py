@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flowengine.devices.memory.buffers import Location, aligned
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
-from flowengine.schedulers.planning.aliasing import Group, Kind, Sharing
+from flowengine.schedulers.planning.aliasing import Aliasing, Group, Kind
 from flowengine.schedulers.planning.lifetimes import Slot, Use, find_conflicts
 
 
@@ -52,16 +52,16 @@ class Arena:
 
     def lay_out(self, sizes: Sizes) -> Layout:
         """The largest group first, each at the lowest offset that is clear of its conflicts."""
-        sharing = Sharing(self._slots, self._ancestors, sizes)
-        layout, top = Layout({}, {}, sharing.kinds), 0
-        for group in sorted(sharing.groups, key=lambda group: (group.is_apart, -group.nbytes)):
+        aliasing = Aliasing(self._slots, self._ancestors, sizes)
+        layout, top = Layout({}, {}, aliasing.kinds), 0
+        for group in sorted(aliasing.groups, key=lambda group: (group.is_apart, -group.nbytes)):
             base = 0
             if group.port is None:
-                base = top if group.is_apart else _lowest(group, sharing.lengths, layout.spans)
+                base = top if group.is_apart else _lowest(group, aliasing.lengths, layout.spans)
                 top = max(top, aligned(base + group.nbytes))
             for slot, offset in group.offsets.items():
                 if group.port is None:
-                    layout.spans[slot] = base + offset, base + offset + sharing.lengths[slot]
+                    layout.spans[slot] = base + offset, base + offset + aliasing.lengths[slot]
                 key = self.key if group.port is None else group.port
                 layout.locations[slot.value] = Location(key, base + offset)
         return layout

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from flowengine.devices.device import Constants, Device, Program, Routine
-from flowengine.devices.memory.budget import Budget
+from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.buffers import Buffer, aligned
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.cancellation import Cancellation
@@ -15,9 +15,14 @@ from flowengine.ops.types import Array
 from flowengine.schedulers.tracing.trace import Owner, Tracer
 
 
-class Library:
+class CompiledModel:
     def __init__(
-        self, graph: Graph, host: Device, budget: Budget, tracer: Tracer, weights: Counter[Memory]
+        self,
+        graph: Graph,
+        host: Device,
+        budget: MemoryBudget,
+        tracer: Tracer,
+        weights: Counter[Memory],
     ) -> None:
         """`host` provides the host memory that no computing device does.
 

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from flowengine.devices.memory.budget import Need
+from flowengine.devices.memory.budget import BufferSpec
 from flowengine.devices.memory.buffers import Buffers, Location
 from flowengine.devices.memory.spaces import Memory
 from flowengine.ops.graph import Value
@@ -40,7 +40,7 @@ class Plan:
         arenas = schedule.arenas[self.stage]
         self.layouts = {device: arena.lay_out(sizes) for device, arena in arenas.items()}
         self.arenas = [
-            Need(arenas[device].key, device.memory, layout.nbytes)
+            BufferSpec(arenas[device].key, device.memory, layout.nbytes)
             for device, layout in self.layouts.items()
             if layout.spans
         ]

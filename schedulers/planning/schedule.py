@@ -10,9 +10,9 @@ from flowengine.devices.memory.spaces import Memory
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.placement.candidates import Placement
-from flowengine.schedulers.placement.timetable import Problem
+from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.arena import Arena
-from flowengine.schedulers.planning.compiled import Library
+from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.lifetimes import Slot, Use
 from flowengine.schedulers.planning.stages import Segment, Stage, Step, cut_into_stages, memory_of
 
@@ -31,17 +31,17 @@ class Port:
 
 class Schedule:
     def __init__(
-        self, library: Library, placement: Placement, problem: Callable[[Sizes], Problem]
+        self, compiled: CompiledModel, placement: Placement, table: Callable[[Sizes], CostTable]
     ) -> None:
         """The library must have compiled every workload on the device that it is placed on."""
-        self.inputs, self.outputs = library.graph.inputs, library.graph.outputs
-        self.placement, self.host = placement, library.host
-        self.host_constants, self.weights = library.host_constants, library.weights
-        self.model, self.problem = library.model, problem
-        self.stages = cut_into_stages(library.graph, placement)
+        self.inputs, self.outputs = compiled.graph.inputs, compiled.graph.outputs
+        self.placement, self.host = placement, compiled.host
+        self.host_constants, self.weights = compiled.host_constants, compiled.weights
+        self.model, self.table = compiled.model, table
+        self.stages = cut_into_stages(compiled.graph, placement)
         self.segments = [s for stage in self.stages for s in stage.steps if isinstance(s, Segment)]
         self.devices = list(dict.fromkeys(segment.device for segment in self.segments))
-        self.programs = {s: library.program(s.device, s.workloads) for s in self.segments}
+        self.programs = {s: compiled.program(s.device, s.workloads) for s in self.segments}
         self.is_serial = all(map(_is_chain, self.stages))
 
         self._keys = itertools.count()

@@ -10,8 +10,8 @@ import trio
 
 from flowengine.devices.device import Device, Job
 from flowengine.devices.memory.buffers import Buffers
-from flowengine.devices.sync.job_context import Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Task:
     name: str
     kind: Literal["compute", "transfer"]
     device: Device
-    queue: Gate
+    queue: PrioritySemaphore
     job: Job
 
     @cached_property
@@ -32,10 +32,10 @@ def transfer_task(
 ) -> Task:
     memory = device.memory
 
-    def job(buffers: Buffers, turn: Turn) -> None:
+    def job(buffers: Buffers, context: JobContext) -> None:
         copy(buffers)
 
-    async def simulated(buffers: Buffers, turn: Turn) -> None:
+    async def simulated(buffers: Buffers, context: JobContext) -> None:
         assert memory.simulated_bandwidth
         await trio.sleep(nbytes / memory.simulated_bandwidth)
         copy(buffers)

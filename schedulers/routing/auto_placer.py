@@ -15,18 +15,18 @@ from typing import TypeAlias
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.device import Device
 from flowengine.devices.errors import DeviceError
-from flowengine.devices.memory.budget import Account
+from flowengine.devices.memory.budget import Reservation
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import Rank, Turn
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.job_context import JobContext, Rank
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Workload
 from flowengine.ops.sizes import Sizes
-from flowengine.schedulers.placement.candidates import Options, Placement
+from flowengine.schedulers.placement.candidates import Candidates, Placement
 from flowengine.schedulers.placement.costs import Costs, guessing, work_at
 from flowengine.schedulers.placement.policies import placements_for
-from flowengine.schedulers.placement.timetable import Problem
-from flowengine.schedulers.planning.compiled import Library
+from flowengine.schedulers.placement.timetable import CostTable
+from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.routing.backlog import Backlog
 from flowengine.schedulers.routing.probe import measure
@@ -44,7 +44,7 @@ InBackground: TypeAlias = Callable[[Callable[[Cancellation], object]], None]
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class EngineContext:
     """What an engine lends to each of its models."""
 
     backlog: Backlog | None  # an engine of one device has no use for it
@@ -53,44 +53,44 @@ class Surroundings:
     is_threadless: bool  # all its devices are simulated
 
 
-class Preparation:
+class AutoPlacer:
     def __init__(
         self,
         policy: str,
-        options: Options,
-        library: Library,
-        surroundings: Surroundings,
+        candidates: Candidates,
+        compiled: CompiledModel,
+        engine_context: EngineContext,
         in_background: InBackground,
         cancellation: Cancellation,
     ) -> None:
-        self.options, self.library, self.costs = options, library, Costs()
+        self.candidates, self.compiled, self.costs = candidates, compiled, Costs()
         self.routes: tuple[Route, ...] = ()
-        self._policy, self._cache, self._in_background = policy, surroundings.cache, in_background
-        self._gate = Gate("preparation", 1)
-        self._is_started = self._is_settled = policy == "ordered" or len(options.rivals) < 2
-        self._callers_wait = policy != "auto" or surroundings.is_threadless
-        self._is_small = lru_cache(maxsize=256)(partial(_is_small, options))
+        self._policy, self._cache, self._in_background = policy, engine_context.cache, in_background
+        self._semaphore = PrioritySemaphore("preparation", 1)
+        self._is_started = self._is_settled = policy == "ordered" or len(candidates.rivals) < 2
+        self._callers_wait = policy != "auto" or engine_context.is_threadless
+        self._is_small = lru_cache(maxsize=256)(partial(_is_small, candidates))
 
-        library.store_host_constants(cancellation)
-        is_static = all(value.type.is_static for value in options.graph.inputs.values())
+        compiled.store_host_constants(cancellation)
+        is_static = all(value.type.is_static for value in candidates.graph.inputs.values())
         if self._is_settled:
-            self.routes = (self._route(options.preferring(None, policy, _FIRST), cancellation),)
+            self.routes = (self._route(candidates.preferring(None, policy, _FIRST), cancellation),)
         elif self._callers_wait:
             self._compile_for_rivals(cancellation)
-            self._compile(options.preferring(None, policy, _FIRST), cancellation)
+            self._compile(candidates.preferring(None, policy, _FIRST), cancellation)
         else:
             self._is_started = self._is_settled = is_static and self._is_small(())
-            placement = options.preferring(
+            placement = candidates.preferring(
                 self._quickest, policy, _SMALL if self._is_settled else _MEANWHILE
             )
             self.routes = (self._route(placement, cancellation),)
         if self._is_settled or self._callers_wait:
-            library.seal()
+            compiled.seal()
         if is_static:
             self.start({}, ORDINARY, cancellation)
 
     def start(
-        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Account | None = None
+        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None = None
     ) -> None:
         """Sees to it that the model has a route, and that its better ones are on their way.
 
@@ -107,12 +107,12 @@ class Preparation:
         sizes: Sizes,
         cancellation: Cancellation,
         rank: Rank = _LOWEST,
-        outer: Account | None = None,
+        outer: Reservation | None = None,
     ) -> None:
         """Blocks until the model has its final routes. If it is cancelled, a later call goes on."""
         if self._is_settled or (not self._callers_wait and self._is_small(tuple(sizes.items()))):
             return
-        with self._gate.slot(Turn(rank, cancellation)):
+        with self._semaphore.slot(JobContext(rank, cancellation)):
             if not self._is_settled:
                 self._settle(sizes, rank, cancellation, outer)
 
@@ -124,7 +124,7 @@ class Preparation:
             if not device.is_simulated and device not in self.costs.speeds
         }
         self.costs.speeds |= measure(
-            self.library, workloads, sizes, self._cache, ORDINARY, cancellation
+            self.compiled, workloads, sizes, self._cache, ORDINARY, cancellation
         )
 
     def _finish_quietly(self, sizes: Sizes, cancellation: Cancellation) -> None:
@@ -134,53 +134,53 @@ class Preparation:
             self._is_started = False
 
     def _settle(
-        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Account | None
+        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None
     ) -> None:
-        options, library = self.options, self.library
+        candidates, compiled = self.candidates, self.compiled
         try:
             self._compile_for_rivals(cancellation)
-            real = {d: options.on(d) for d in options.rivals if not d.is_simulated}
+            real = {d: candidates.on(d) for d in candidates.rivals if not d.is_simulated}
             self.costs.speeds |= measure(
-                library, real, sizes, self._cache, rank, cancellation, outer
+                compiled, real, sizes, self._cache, rank, cancellation, outer
             )
         except DeviceError as error:
             if self._callers_wait:
                 raise
             self._give_up(error, cancellation)
         else:
-            placements = placements_for(self._policy, Problem(options, self.costs, sizes))
+            placements = placements_for(self._policy, CostTable(candidates, self.costs, sizes))
             self.routes = tuple(self._route(each, cancellation) for each in placements)
         self._is_started = self._is_settled = True
-        library.seal()
+        compiled.seal()
 
     def _compile_for_rivals(self, cancellation: Cancellation) -> None:
-        for device in self.options.rivals:
-            self.library.compile(device, self.options.on(device), cancellation)
+        for device in self.candidates.rivals:
+            self.compiled.compile(device, self.candidates.on(device), cancellation)
 
     def _give_up(self, error: DeviceError, cancellation: Cancellation) -> None:
         reason = f"other devices could not be prepared: {error}"
-        placement = self.options.preferring(self._quickest, self._policy, reason)
+        placement = self.candidates.preferring(self._quickest, self._policy, reason)
         self.routes = (self._route(placement, cancellation),)
         used = self.routes[0].schedule.devices
-        for device in self.options.rivals:
-            holds_outputs = device is self.library.host and self.library.host_constants
+        for device in self.candidates.rivals:
+            holds_outputs = device is self.compiled.host and self.compiled.host_constants
             if device not in used and not holds_outputs:
-                self.library.abandon(device.memory)
+                self.compiled.abandon(device.memory)
         names = ", ".join(device.name for device in used)
         warnings.warn(f"placement 'auto' keeps the model on {names}: {error}", stacklevel=1)
 
     @property
     def _quickest(self) -> Device:
-        return min(self.options.rivals, key=lambda d: (d.is_slow_to_compile, d.name != "cpu"))
+        return min(self.candidates.rivals, key=lambda d: (d.is_slow_to_compile, d.name != "cpu"))
 
     def _compile(self, placement: Placement, cancellation: Cancellation) -> None:
         for device, workloads in _by_device(placement).items():
-            self.library.compile(device, workloads, cancellation)
+            self.compiled.compile(device, workloads, cancellation)
 
     def _route(self, placement: Placement, cancellation: Cancellation) -> Route:
         self._compile(placement, cancellation)
-        problem = partial(Problem, self.options, self.costs)
-        return Route(Schedule(self.library, placement, problem))
+        table = partial(CostTable, self.candidates, self.costs)
+        return Route(Schedule(self.compiled, placement, table))
 
 
 def _by_device(placement: Placement) -> dict[Device, list[Workload]]:
@@ -190,7 +190,7 @@ def _by_device(placement: Placement) -> dict[Device, list[Workload]]:
     return workloads
 
 
-def _is_small(options: Options, sizes: Iterable[tuple[str, int]]) -> bool:
+def _is_small(candidates: Candidates, sizes: Iterable[tuple[str, int]]) -> bool:
     known = guessing(dict(sizes))
-    is_real = not any(device.is_simulated for device in options.rivals)
-    return is_real and sum(work_at(w, known) for w in options.computing) < _WORTH_A_SECOND_DEVICE
+    is_real = not any(device.is_simulated for device in candidates.rivals)
+    return is_real and sum(work_at(w, known) for w in candidates.computing) < _WORTH_A_SECOND_DEVICE

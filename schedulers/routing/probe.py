@@ -14,16 +14,16 @@ import numpy as np
 
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.device import Device
-from flowengine.devices.memory.budget import Account, Need
+from flowengine.devices.memory.budget import BufferSpec, Reservation
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import Rank, Timing, Turn
+from flowengine.devices.sync.job_context import JobContext, Rank, Timing
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.host import HostFunction
 from flowengine.ops.sizes import Sizes, names_in
 from flowengine.schedulers.placement.costs import Speeds, work_at
 from flowengine.schedulers.planning.arena import Arena
-from flowengine.schedulers.planning.compiled import Library
+from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.lifetimes import Slot, Use
 from flowengine.schedulers.tracing.trace import Owner
 
@@ -34,13 +34,13 @@ _LARGE_COPY = 2**20
 
 
 def measure(
-    library: Library,
+    compiled: CompiledModel,
     workloads: Mapping[Device, Sequence[Workload]],
     sizes: Sizes,
     cache: CodeCache,
     rank: Rank,
     cancellation: Cancellation,
-    outer: Account | None = None,
+    outer: Reservation | None = None,
 ) -> dict[Device, Speeds]:
     """Every kernel is run at least once, since some drivers finish compiling it only then.
 
@@ -49,9 +49,11 @@ def measure(
     with ExitStack() as stack:
         probes = {}
         for device, own in workloads.items():
-            account = Account("measuring", rank, library.weights, is_patient=False, outer=outer)
-            stack.callback(library.budget.settle, account)
-            probes[device] = _Probe(library, device, own, sizes, account, cancellation)
+            reservation = Reservation(
+                "measuring", rank, compiled.weights, is_patient=False, outer=outer
+            )
+            stack.callback(compiled.budget.settle, reservation)
+            probes[device] = _Probe(compiled, device, own, sizes, reservation, cancellation)
             probes[device].run()
         entries = {device: cache.get(probe.key) for device, probe in probes.items()}
         if all(entries.values()):
@@ -71,23 +73,23 @@ def measure(
 class _Probe:
     def __init__(
         self,
-        library: Library,
+        compiled: CompiledModel,
         device: Device,
         workloads: Sequence[Workload],
         sizes: Sizes,
-        account: Account,
+        reservation: Reservation,
         cancellation: Cancellation,
     ) -> None:
-        self._device, self._sizes, self._tracer = device, sizes, library.tracer
-        self._owner = Owner(library.model)
-        self._account, self._cancellation = account, cancellation
+        self._device, self._sizes, self._tracer = device, sizes, compiled.tracer
+        self._owner = Owner(compiled.model)
+        self._reservation, self._cancellation = reservation, cancellation
         workloads = [workload for workload in workloads if _is_measurable(workload, sizes)]
         described = [(w.name, w.op, [v.type for v in w.inputs + w.outputs]) for w in workloads]
         magnitudes = {name: size.bit_length() for name, size in sizes.items()}
         identity = _VERSION, device.identity, device.memory.isolation, described, magnitudes
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
-        program = library.program(device, workloads)
+        program = compiled.program(device, workloads)
         slots: dict[Value, Slot] = {}
         for position, workload in enumerate(workloads):
             workload.check(sizes)
@@ -98,8 +100,8 @@ class _Probe:
                     slots.setdefault(value, Slot(value, given)).uses.append(Use(0, position))
         layout = Arena(0, sorted(slots.values(), key=lambda s: s.uses[0]), [0]).lay_out(sizes)
         self._zeros = np.zeros(layout.nbytes, np.uint8)
-        library.budget.provide(
-            account, [Need(0, device.memory, layout.nbytes, False)], cancellation
+        compiled.budget.provide(
+            reservation, [BufferSpec(0, device.memory, layout.nbytes, False)], cancellation
         )
         self._job = program.bind(sizes, layout.locations)
         self._least: dict[Workload, float] = {}
@@ -108,25 +110,27 @@ class _Probe:
     def run(self) -> None:
         """The least of each workload's times is kept."""
         device, timings = self._device, list[Timing]()
-        turn = Turn(self._account.rank, self._cancellation, timings=timings, per_workload=True)
-        device.memory.upload(self._zeros, self._account.buffers[0], 0)
+        context = JobContext(
+            self._reservation.rank, self._cancellation, timings=timings, per_workload=True
+        )
+        device.memory.upload(self._zeros, self._reservation.buffers[0], 0)
         seconds: dict[Workload, float] = {}
         with suppress(InputError):  # zeros may make a bad index
             while True:
                 timings.clear()
-                with device.compute_queue.slot(turn):
+                with device.compute_queue.slot(context):
                     began, start = self._tracer.clock(), time.perf_counter()
-                    self._job(self._account.buffers, turn)
+                    self._job(self._reservation.buffers, context)
                     elapsed = time.perf_counter() - start
                 self._tracer.record(
                     "measure", "compile", device.name, "compute", self._owner, began
                 )
                 for workload, first, last in timings:
                     assert workload is not None
-                    seconds[workload] = seconds.get(workload, 0) + (last - first) / turn.company
+                    seconds[workload] = seconds.get(workload, 0) + (last - first) / context.company
                 if timings:
                     self._launch = min(self._launch, elapsed - (timings[-1].end - timings[0].start))
-                if turn.is_finished:
+                if context.is_finished:
                     break
         for workload, each in seconds.items():
             self._least[workload] = min(self._least.get(workload, math.inf), each)
@@ -145,7 +149,11 @@ class _Probe:
 
     def _copy(self, nbytes: int) -> float:
         """The mean of both ways."""
-        memory, buffer, start = self._device.memory, self._account.buffers[0], time.perf_counter()
+        memory, buffer, start = (
+            self._device.memory,
+            self._reservation.buffers[0],
+            time.perf_counter(),
+        )
         memory.upload(self._zeros[:nbytes], buffer, 0)
         memory.download(buffer, 0, self._zeros[:nbytes])
         return (time.perf_counter() - start) / 2

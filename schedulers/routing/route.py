@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from flowengine.devices.device import Device
-from flowengine.schedulers.placement.timetable import Problem, Timetable
+from flowengine.schedulers.placement.timetable import CostTable, Timetable
 from flowengine.schedulers.planning.plan import Planner
 from flowengine.schedulers.planning.schedule import Schedule
 
@@ -39,14 +39,14 @@ class Route:
             lambda: deque(maxlen=5)
         )
 
-    def forecast(self, problem: Problem) -> Forecast:
+    def forecast(self, table: CostTable) -> Forecast:
         assigned = self.schedule.placement.assigned
         busy: dict[Device, float] = defaultdict(float)
         for workload, device in assigned.items():
-            busy[device] += problem.seconds[workload][device]
+            busy[device] += table.seconds[workload][device]
         for segment in self.schedule.segments:
-            busy[segment.device] += problem.costs.launch(segment.device)
-        timetable = Timetable.of(problem, assigned, assigned)
+            busy[segment.device] += table.costs.launch(segment.device)
+        timetable = Timetable.of(table, assigned, assigned)
         return Forecast(timetable.makespan, dict(busy), {d: timetable.copying(d) for d in busy})
 
     def corrected(self, forecast: Forecast, now: float) -> Forecast:

@@ -115,7 +115,7 @@ def test_waiting_requests_go_by_priority():
             waiters = []
             for priority in (0, 5, 1):
                 waiters.append(pool.submit(model.run, feed, priority=priority))
-                wait_until(lambda: engine._runtime.entrance.gate.waiters == len(waiters))
+                wait_until(lambda: engine._runtime.admission.semaphore.waiters == len(waiters))
             running.cancel(TimeoutError)
             assert isinstance(blocker.exception(), TimeoutError)
             assert all(waiter.result() for waiter in waiters)

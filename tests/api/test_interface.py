@@ -1,7 +1,7 @@
 """Pins the public names, signatures and options. Programs rely on each line of interface.txt.
 
-After adding to the interface, `python -m tests.api.test_interface` writes the file again. A line may
-change only in a way that keeps old calls working.
+After adding to the interface, `python -m tests.api.test_interface` writes the file again. A line
+may change only in a way that keeps old calls working.
 """
 
 import dataclasses

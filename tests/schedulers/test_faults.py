@@ -16,7 +16,7 @@ from flowengine.devices.cpu.pool import Pool
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.queue import ComputeQueue
-from flowengine.devices.sync.semaphore import Gate
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.schedulers.execution.request import Request
 from flowengine.schedulers.planning.plan import Planner
 from flowengine.testing import SimulatedDevice, assert_no_leaks
@@ -83,7 +83,7 @@ async def test_a_failure_in_any_execution_touches_no_other_request(autojump_cloc
 
 
 POINTS = [
-    (Gate, "_enter_if_empty"),
+    (PrioritySemaphore, "_enter_if_empty"),
     (Planner, "plan"),
     (Request, "_provisions"),
     (Request, "deciding"),

@@ -13,7 +13,7 @@ import numpy as np
 from flowengine.devices.cpu.device import _Program
 from flowengine.devices.kernels.lowering import STATUS
 from flowengine.devices.memory.buffers import Buffer
-from flowengine.devices.sync.job_context import Turn
+from flowengine.devices.sync.job_context import JobContext
 from flowengine.ops.sizes import evaluate
 
 GUARD = 1 << 24  # bytes on each side, so that a whole row too far still lands in it
@@ -57,6 +57,6 @@ class GuardedProgram(_Program):
                 for value, address in addresses.items()
             }
             job = alone.bind(sizes, {value: (copy, 0) for value, copy in copies.items()})
-            job({}, Turn(turn.rank, turn.cancellation))
+            job({}, JobContext(turn.rank, turn.cancellation))
         for value in copies.keys() & routine.workload.outputs:
             ctypes.memmove(addresses[value], copies[value].address, copies[value].nbytes)

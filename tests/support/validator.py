@@ -186,12 +186,12 @@ def run_shuffled(model, feed, choose):
             perform(request, extra.arrivals.values())
             waiting, done = list(plan.tasks), {"start"}
             while waiting:
-                poison(validator, done, request.account.buffers)
+                poison(validator, done, request.reservation.buffers)
                 step = choose.choice([s for s in waiting if not set(s.after) & set(waiting)])
                 perform(request, filter(None, [plan.tasks[step]]))
                 waiting.remove(step)
                 done.update(validator.parts[step])
-            poison(validator, done, request.account.buffers)
+            poison(validator, done, request.reservation.buffers)
             perform(request, extra.departures)
             if not plan.stage.deferred:
                 return arguments.results(request.outputs(plan))

@@ -108,10 +108,12 @@ class Round(NamedTuple):
 
 
 # A function of a node to build with, the round's number, the states, and the scanned entries.
-Step: TypeAlias = Callable[[Node, Value, Sequence[Value], Sequence[Value]], Round]
+RoundBuilder: TypeAlias = Callable[[Node, Value, Sequence[Value], Sequence[Value]], Round]
 
 
-def scan(node: Node, step: Step, states: Sequence[Value], scanned: Sequence[Value]) -> list[Value]:
+def scan(
+    node: Node, step: RoundBuilder, states: Sequence[Value], scanned: Sequence[Value]
+) -> list[Value]:
     """A round for each entry along the first axis of `scanned`. Gives the states and the stacks."""
     require(all(x.rank for x in scanned), "a scalar cannot be scanned")
     length = scanned[0].dims[0]
@@ -135,7 +137,11 @@ def stacks_of(node: Node, rounds: Sequence[Sequence[Value]]) -> list[Value]:
 
 
 def loop(
-    node: Node, step: Step, states: Sequence[Value], limit: Value | None, starts: Value | None
+    node: Node,
+    step: RoundBuilder,
+    states: Sequence[Value],
+    limit: Value | None,
+    starts: Value | None,
 ) -> list[Value]:
     """Rounds until `limit`, or until one says to stop. Gives the states and the stacks."""
     length = None
@@ -150,7 +156,7 @@ def loop(
 @dataclass
 class _Looping:
     node: Node
-    step: Step
+    step: RoundBuilder
     states: Sequence[Value]
     scanned: Sequence[Value]
 

@@ -110,7 +110,11 @@ def loop(
 
 
 def _written_out(
-    node: Node, step: bodies.Step, states: Sequence[Any], limit: Value | None, starts: Value | None
+    node: Node,
+    step: bodies.RoundBuilder,
+    states: Sequence[Any],
+    limit: Value | None,
+    starts: Value | None,
 ) -> list[Any]:
     """A copy of the body for each round, where no one body could serve them all."""
 

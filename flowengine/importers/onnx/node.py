@@ -18,7 +18,7 @@ import numpy as np
 from flowengine.importers.operands import SourceNode
 from flowengine.layers.graph import Value
 from flowengine.layers.terms import Term, record
-from flowengine.ops.deferred import Declared, Search
+from flowengine.ops.deferred import Declared, DynamicHostOp
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.host import HostFunction, refusing_odd_data
 from flowengine.ops.movement import Broadcast, Cut, Reshape, Slice, Transpose, axis_last, inverse
@@ -255,7 +255,9 @@ class Node(SourceNode):
             Declared(r.dtype, tuple(names[d] if isinstance(d, str) else d for d in r.dims))
             for r in results
         )
-        return self.add_all(Search(tuple(names.values()), declared, label, call, library), *inputs)
+        return self.add_all(
+            DynamicHostOp(tuple(names.values()), declared, label, call, library), *inputs
+        )
 
 
 def _wide(dtype: DType) -> DType:
