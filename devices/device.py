@@ -1,10 +1,11 @@
 """The interface through which schedulers see every device."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from flowengine.devices.memory.buffers import Buffer, Buffers, Location
+from flowengine.devices.memory.buffers import Buffer, Buffers, Locations
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
@@ -27,13 +28,15 @@ Routine: TypeAlias = Any  # a compiled workload, in the device's own form
 class Program(ABC):
     """A segment, compiled for all values of its named sizes."""
 
+    tensors: Sequence[Value]  # all that it reads or writes, apart from constants and reshapes
+
     def scratch(self, workload: Workload) -> Sequence[Value]:
         """Temporary tensors, for which the plan must find room while the workload runs."""
         return ()
 
     @abstractmethod
-    def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
-        """The job for one shape. `locations` has every tensor that is not a constant or a reshape.
+    def bind(self, sizes: Sizes, locations: Locations) -> Job:
+        """The job for one shape. `locations` are those of `tensors`. This must be quick.
 
         An output may lie on top of one of the op's `pointwise_inputs`. A Concat's inputs may lie
         within its output. A Slice's output may lie within its input, and then must not be written.
@@ -43,7 +46,11 @@ class Program(ABC):
 class Device(ABC):
     is_simulated = False
     is_slow_to_compile = False
+    runs_control = False  # whether it can run an If or a Loop as the steps of ops/inline.py
     uses_our_threads = False  # so that feeding other devices takes time from it
+    # Rough times, which decide only whether some work is worth handing to another thread.
+    seconds_per_workload = math.inf
+    seconds_per_operation = 0.0
 
     def __init__(
         self, name: str, description: str, queue: PrioritySemaphore, memory: Memory

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from flowengine.devices.device import Constants, Device, Job, Program, Store
 from flowengine.devices.errors import OutOfMemoryError
-from flowengine.devices.memory.buffers import Buffers, Location
+from flowengine.devices.memory.buffers import Buffers, Locations
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.semaphore import PrioritySemaphore
@@ -16,18 +17,22 @@ from flowengine.ops.movement import Slice
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
 
+Places: TypeAlias = Mapping[Value, tuple[int, int]]  # a key of a buffer, and a byte offset
+
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A workload that is run by its NumPy definition."""
+
     workload: Workload
     constants: Constants
 
-    def run(self, sizes: Sizes, locations: Mapping[Value, Location], buffers: Buffers) -> None:
+    def run(self, sizes: Sizes, places: Places, buffers: Buffers) -> None:
         def view(value: Value) -> Array:
             if value.storage in self.constants:
                 buffer, offset = self.constants[value.storage]
             else:
-                key, offset = locations[value.storage]
+                key, offset = places[value.storage]
                 buffer = buffers[key]
             return buffer.array(offset, value.type.shape_at(sizes), value.type.stored)
 
@@ -50,7 +55,10 @@ def evaluations(workloads: Sequence[Workload], store: Store) -> dict[Workload, E
 
 
 class ReferenceDevice(Device):
+    """Runs any workload, slowly. `slots` is how many requests it serves at once."""
+
     uses_our_threads = True
+    seconds_per_workload, seconds_per_operation = 3e-5, 5e-10
 
     def __init__(self, slots: int) -> None:
         description = f"NumPy {np.__version__}"
@@ -65,19 +73,29 @@ class ReferenceDevice(Device):
         return evaluations(workloads, store)
 
     def link(self, routines: Sequence[Evaluation]) -> Program:
-        return _Interpreter(routines)
+        return Interpreter(routines)
 
 
-class _Interpreter(Program):
+class Interpreter(Program):
+    """A segment as a list of evaluations."""
+
     def __init__(self, routines: Sequence[Evaluation]) -> None:
         self._routines = routines
+        used = (v.storage for r in routines for v in (*r.workload.inputs, *r.workload.outputs))
+        self.tensors = [value for value in dict.fromkeys(used) if not value.is_constant]
 
-    def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
+    def places(self, locations: Locations) -> Places:
+        pairs = zip(locations.buffers.tolist(), locations.offsets.tolist(), strict=True)
+        return dict(zip(self.tensors, pairs, strict=True))
+
+    def bind(self, sizes: Sizes, locations: Locations) -> Job:
+        places = self.places(locations)
+
         def run(buffers: Buffers, context: JobContext) -> None:
             for routine in self._routines:
                 context.cancellation.check()
                 start = context.clock()
-                routine.run(sizes, locations, buffers)
+                routine.run(sizes, places, buffers)
                 if context.timings is not None:
                     context.timings.append(Timing(routine.workload, start, context.clock()))
 

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
@@ -11,13 +12,13 @@ import trio
 
 from flowengine.devices.device import Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
-from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, Location
+from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, Locations
 from flowengine.devices.memory.spaces import Memory
-from flowengine.devices.reference import Evaluation, evaluations
+from flowengine.devices.reference import Evaluation, Interpreter, evaluations
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.errors import InputError
-from flowengine.ops.graph import Value, Workload
+from flowengine.ops.graph import Workload
 from flowengine.ops.sizes import Sizes
 
 
@@ -92,23 +93,29 @@ class Simulator(Device):
             raise DeviceError(f"{self.name}: simulated failure in {workload.name!r}")
 
 
-class _Program(Program):
-    def __init__(self, device: Simulator, routines: Sequence[Evaluation]) -> None:
-        self._device, self._routines = device, routines
+class _Program(Interpreter):
+    """Takes each workload's time before it evaluates it, and can be overtaken between two."""
 
-    def bind(self, sizes: Sizes, locations: Mapping[Value, Location]) -> Job:
+    def __init__(self, device: Simulator, routines: Sequence[Evaluation]) -> None:
+        super().__init__(routines)
+        self._device = device
+
+    def bind(self, sizes: Sizes, locations: Locations) -> Job:
+        places = self.places(locations)
+
         async def run(buffers: Buffers, context: JobContext) -> None:
-            for routine in self._routines[context.position :]:
-                start = context.clock()
+            remaining = context.state = context.state or deque(self._routines)
+            while remaining:
+                routine, start = remaining.popleft(), context.clock()
                 try:
                     await self._device.take_time(routine.workload, context.rank[1])
-                    routine.run(sizes, locations, buffers)
+                    routine.run(sizes, places, buffers)
                 finally:
                     if context.timings is not None:
                         context.timings.append(Timing(routine.workload, start, context.clock()))
-                context.stop_at(context.position + 1, len(self._routines))
-                if context.outranked.value:
-                    return
+                if context.outranked[0]:
+                    break
+            context.is_finished = not remaining
 
         return run
 

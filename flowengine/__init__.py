@@ -15,7 +15,7 @@ from flowengine.ops.errors import FlowError, InputError, ModelError, Unsupported
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import TensorType
 from flowengine.report import write_report
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.spans import Span
 from flowengine.schedulers.tracing.trace import Trace
 

@@ -30,7 +30,7 @@ from flowengine.model import LoadedModel, Shapes
 from flowengine.ops.errors import InputError
 from flowengine.runtime import EngineOptions, Runtime
 from flowengine.schedulers.execution.offload import in_thread
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 
 T = TypeVar("T")

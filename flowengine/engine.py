@@ -19,7 +19,7 @@ from flowengine.model import LoadedModel, Shapes
 from flowengine.runtime import EngineOptions, Runtime
 from flowengine.schedulers.execution.request import Request
 from flowengine.schedulers.execution.shortcut import layout_of
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 from flowengine.streams import Stream, within_stream
 

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import cast
 
 from flowengine.devices.device import Device
@@ -16,9 +17,11 @@ from flowengine.inputs import as_names
 from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.control import Body, ControlOp, bodies_of
 from flowengine.ops.errors import InputError, UnsupportedError
-from flowengine.ops.graph import Graph, Value
+from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.inline import InlinedControl
 from flowengine.ops.types import TensorType
 from flowengine.passes import run_passes
+from flowengine.passes.inlining import inline_control
 from flowengine.passes.precision import store_halves
 from flowengine.schedulers.placement.policies import POLICIES
 
@@ -27,6 +30,8 @@ _PRECISIONS = ("exact", "fp16")
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """The arguments of `engine.load`."""
+
     placement: str
     pins: Mapping[str, str] | None = None
     fallback: bool = True
@@ -60,7 +65,22 @@ def load_graph(
         types = {name: value.type for name, value in graph.outputs.items()}
     if options.precision == "fp16":
         _store_halves(graph)
+    if not any(device.is_simulated for device in devices):  # which time the model's own nodes
+        inline_control(graph, partial(_suits_one_device, devices))
     return graph, types
+
+
+def _suits_one_device(devices: Sequence[Device], control: Workload) -> bool:
+    """Whether all of an inlined If or Loop would go to one device first, and that can run it."""
+    assert isinstance(control.op, InlinedControl)
+
+    def first_choice(workload: Workload) -> Device | None:
+        asked = (device for device in devices if workload.pin in (None, device.name))
+        return next((device for device in asked if not device.refusal(workload)), None)
+
+    device = first_choice(control)
+    inner = (w for w in control.op.body_workloads if not (w.is_view or isinstance(w.op, ControlOp)))
+    return bool(device and device.runs_control) and all(first_choice(w) is device for w in inner)
 
 
 def return_free_memory() -> None:

@@ -17,7 +17,7 @@ from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import TensorType
 from flowengine.runtime import Loaded, Runtime
 from flowengine.schedulers.execution.request import Request
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.router import Router
 
@@ -68,7 +68,7 @@ class LoadedModel:
         with self._working(cancellation):
             router = self._open_router()
             router.placer.start(sizes, ORDINARY, cancellation)
-            return router.choose(sizes, None, 0).route.planner.plan(sizes)
+            return Plan(router.choose(sizes, None, 0).route.planner.plan(sizes))
 
     def _arguments(self, inputs: Any, into: Any) -> Arguments:
         self._open_router()

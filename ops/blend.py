@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowengine.ops.guards import at_least, equal, may_hold
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import INT32, Array, TensorType, require
@@ -25,7 +26,8 @@ class Blend(Op):
         fits = (places.dtype, places.rank, places.dims) == (INT32, 2, weights.dims)
         require(fits and weights.dtype == x.dtype, f"{places} and {weights} do not fit {x}")
         count = places.dims[1]
-        require(x.dims[self.axis] != 0 or count == 0, "an empty axis cannot be interpolated")
+        has_entries = may_hold(at_least(x.dims[self.axis], 1), equal(count, 0))
+        require(has_entries, "an empty axis cannot be interpolated")
         return [x.with_dims((*x.dims[: self.axis], count, *x.dims[self.axis + 1 :]))]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:

@@ -1,26 +1,30 @@
 """If and Loop: ops that hold graphs of their own, with what those capture as explicit inputs.
 
-Such an op only says which body to run next, and on what. An executor runs the body as it runs any
-model, so its workloads are placed, compiled and cancelled like all others.
+Most are replaced at load by the steps of ops/inline.py. The others are deferred nodes: the op says
+which body to run next, and on what, and the request runs that body as it runs any model.
 """
 
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from flowengine.ops.deferred import Declared, OpenResults
 from flowengine.ops.errors import ModelError
 from flowengine.ops.graph import BaseGraph, Workload
-from flowengine.ops.sizes import Dims
+from flowengine.ops.inline import flattened
+from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import INT64, Array, require
 
 Body: TypeAlias = BaseGraph[Any]
+T = TypeVar("T")
 
 
 class Run(NamedTuple):
+    """One run of a body that an op asks for."""
+
     body: Body
     inputs: Sequence[Array]
     kept: int = 0  # the bytes of earlier runs' outputs that the op holds meanwhile
@@ -32,6 +36,8 @@ Runs: TypeAlias = Generator[Run, Sequence[Array], list[Array]]
 
 @dataclass(frozen=True)
 class ControlOp(OpenResults):
+    """An op that holds graphs, which are called its bodies."""
+
     bodies: tuple[Body, ...]
     needs: Dims  # the sizes from outside that the bodies use
 
@@ -39,7 +45,7 @@ class ControlOp(OpenResults):
     def runs(self, inputs: Sequence[Array]) -> Runs: ...
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        raise NotImplementedError("only an executor can run the bodies")
+        raise NotImplementedError("only a request can run the bodies")
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,12 @@ class If(ControlOp):
         branch = self.branches[bool(condition)]
         if isinstance(branch, str):
             raise ModelError(branch)
-        first = sum(len(body.inputs) for body in self.bodies[:branch])
-        body = self.bodies[branch]
-        return list((yield Run(body, captured[first : first + len(body.inputs)])))
+        return list((yield Run(*self.taken(branch, captured))))
+
+    def taken(self, number: int, captured: Sequence[T]) -> tuple[Body, Sequence[T]]:
+        """A body, and its share of the inputs that follow the condition."""
+        first, body = sum(len(body.inputs) for body in self.bodies[:number]), self.bodies[number]
+        return body, captured[first : first + len(body.inputs)]
 
 
 @dataclass(frozen=True)
@@ -73,11 +82,16 @@ class Loop(ControlOp):
     states: int
     scanned: int
     may_stop: bool
+    rounds: Dim | None  # how many there are, if sizes alone decide that
+
+    def split(self, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The states, the scanned tensors and the captures, from the inputs after the first two."""
+        end = self.states + self.scanned
+        return inputs[: self.states], inputs[self.states : end], inputs[end:]
 
     def runs(self, inputs: Sequence[Array]) -> Runs:
         limit, goes_on, *rest = inputs
-        states, rest = rest[: self.states], rest[self.states :]
-        scanned, captured = rest[: self.scanned], rest[self.scanned :]
+        states, scanned, captured = self.split(rest)
         stacks: list[list[Array]] = [[] for _ in self.results[self.states :]]
         stacked = kept = 0
         for number in range(int(limit) if goes_on else 0):
@@ -102,7 +116,8 @@ def bodies_of(graph: Body) -> list[Body]:
 
 def all_workloads(graph: Body) -> list[Workload]:
     """Its own, and those of the bodies in it."""
-    return [*graph.workloads, *(w for body in bodies_of(graph) for w in all_workloads(body))]
+    inner = (workload for body in bodies_of(graph) for workload in all_workloads(body))
+    return [*flattened(graph.workloads), *inner]
 
 
 def _stacked(entries: Sequence[Array], result: Declared) -> Array:

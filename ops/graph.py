@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -19,16 +19,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, InputError, ModelError
+from flowengine.ops.guards import Guard, at_least, may_hold, recording
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp, Op
 from flowengine.ops.quant import Quant
-from flowengine.ops.sizes import Dim, Sizes
+from flowengine.ops.sizes import Dim, Dims, Sizes, maximum, product
 from flowengine.ops.types import Array, DType, TensorType, require
 
 if TYPE_CHECKING:
     import networkx as nx
 
 MOVE_COST = 16  # the arithmetic that a core could do in the time that it moves one element
+_MOST_ELEMENTS = 2**59 - 1  # so that the bytes of any tensor can be counted in an int64
 
 
 @dataclass(eq=False)
@@ -93,12 +95,22 @@ class Workload:
         inputs, outputs = ([v.type for v in values] for values in (self.inputs, self.outputs))
         return self.op.cost(inputs, outputs) + MOVE_COST * sum(tensor.size for tensor in outputs)
 
+    def guards(self) -> list[Guard]:
+        """What the op's type rule asks of the named sizes."""
+        if isinstance(self.op, DeferredOp):  # whose results are checked once they exist
+            return []
+        if not self.op.size_names and all(value.type.is_static for value in self.inputs):
+            return []
+        with recording() as guards:
+            for tensor in self.op.infer([v.type.with_dims(v.dims) for v in self.inputs]):
+                guards += _guards_of_extents(tensor.dims)
+        return guards
+
     def check(self, sizes: Sizes) -> None:
-        """Applies the op's type rule to real extents: named ones leave some questions open."""
-        if self.op.size_names or not all(value.type.is_static for value in self.inputs):
-            with self.blaming_inputs():
-                types = [v.type.with_dims(v.type.shape_at(sizes)) for v in self.inputs]
-                _infer(self.op.bind(sizes), types)
+        """Applies the op's type rule to real extents. That is slow, but its errors say the most."""
+        with self.blaming_inputs():
+            types = [v.type.with_dims(v.type.shape_at(sizes)) for v in self.inputs]
+            _infer(self.op.bind(sizes), types)
 
     def evaluate(self, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
         with self.blaming_inputs(), np.errstate(all="ignore"):
@@ -257,9 +269,19 @@ def _infer(op: Op, inputs: Sequence[TensorType]) -> list[TensorType]:
     for tensor in outputs:
         if any(isinstance(dim, int) and dim < 0 for dim in tensor.dims):
             raise ModelError(f"the result would have a negative extent: {tensor}")
-        if _fixed_elements(tensor) >= 2**59:
+        if _fixed_elements(tensor) > _MOST_ELEMENTS:
             raise ModelError(f"the result would be too large to address: {tensor}")
     return outputs
+
+
+@lru_cache(maxsize=1024)
+def _guards_of_extents(dims: Dims) -> list[Guard]:
+    """What `_infer` asks of a result, for named sizes."""
+    with recording() as guards:
+        for dim in dims:
+            may_hold(at_least(dim, 0))
+        may_hold(at_least(_MOST_ELEMENTS, product(maximum(dim, 1) for dim in dims)))
+    return guards
 
 
 def _limited(tensor: TensorType) -> TensorType:

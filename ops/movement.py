@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from flowengine.ops.errors import InputError
+from flowengine.ops.guards import at_least, may_hold
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, maximum, minimum, product
 from flowengine.ops.types import (
@@ -129,11 +130,14 @@ class Slice(Op):
         for dim, start, step, count in zip(
             x.dims, self.starts, self.steps, self.counts, strict=True
         ):
-            if isinstance(count, int) and count > 0:
-                ends = (start, start + (count - 1) * step)
-                margins = [margin for end in ends for margin in (end, dim - 1 - end)]
-                fits = all(margin >= 0 for margin in margins if isinstance(margin, int))
-                require(fits, f"{count} elements from position {start} do not fit an axis of {dim}")
+            if (start, step, count) == (0, 1, dim):
+                continue
+            is_empty = at_least(0, count)
+            fits = all(
+                may_hold(is_empty, at_least(end, 0)) and may_hold(is_empty, at_least(dim - 1, end))
+                for end in (start, start + (count - 1) * step)
+            )
+            require(fits, f"{count} elements from position {start} do not fit an axis of {dim}")
         return [x.with_dims(self.counts)]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:

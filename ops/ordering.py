@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from flowengine.ops.guards import at_least, may_hold
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim, evaluate
 from flowengine.ops.types import INT64, Array, TensorType, may_equal, require
@@ -40,8 +41,7 @@ class Ranking(Op):
 
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
         [x] = inputs
-        spare = x.dims[-1] - self.count
-        fits = not isinstance(spare, int) or spare >= 0
+        fits = may_hold(at_least(x.dims[-1], self.count))
         require(fits, f"cannot pick {self.count} of {x.dims[-1]} entries")
         return [TensorType(INT64, (*x.dims[:-1], self.count))]
 

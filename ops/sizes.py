@@ -16,10 +16,11 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 Sizes: TypeAlias = Mapping[str, int]
-_Factors: TypeAlias = "tuple[str | _Call, ...]"
+Factor: TypeAlias = "str | _Call"
+_Factors: TypeAlias = "tuple[Factor, ...]"
 T = TypeVar("T")
 
-_FUNCTIONS: dict[str, Callable[..., int]] = {
+FUNCTIONS: dict[str, Callable[..., int]] = {
     "div": lambda a, b: a // b if b else 0,
     "min": min,
     "max": max,
@@ -29,6 +30,8 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 
 @dataclass(frozen=True)
 class _Call:
+    """One of `FUNCTIONS`, applied to expressions."""
+
     function: str
     arguments: Dims
 
@@ -104,7 +107,7 @@ def evaluate(dim: Dim, sizes: Sizes) -> int:
             if isinstance(factor, str):
                 term *= sizes[factor]
             else:
-                term *= _FUNCTIONS[factor.function](*(evaluate(a, sizes) for a in factor.arguments))
+                term *= FUNCTIONS[factor.function](*(evaluate(a, sizes) for a in factor.arguments))
         total += term
     return total
 
@@ -145,8 +148,10 @@ def broadcast(a: Size, b: Size) -> Dim:
 
 def never_negative(dim: Dim) -> bool:
     """True only if that can be seen from the expression's form."""
+    if isinstance(dim, int):
+        return dim >= 0
 
-    def holds(factor: str | _Call) -> bool:
+    def holds(factor: Factor) -> bool:
         if isinstance(factor, str):
             return True
         combine = any if factor.function == "max" else all

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from flowengine.ops import sizes
 from flowengine.ops.errors import InputError, ModelError
+from flowengine.ops.guards import equal, may_hold
 from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import Dim, Dims, Size, Sizes
 
@@ -168,9 +169,8 @@ def axis_in(axis: int, rank: int) -> int:
 
 
 def may_equal(a: Dim, b: Dim) -> bool:
-    """False only if the two surely differ. Doubtful cases are checked again for each shape."""
-    difference = a - b
-    return isinstance(difference, Size) or difference == 0
+    """False only if the two surely differ. In a type rule, a doubtful case becomes a guard."""
+    return may_hold(equal(a, b))
 
 
 def broadcast_dims(shapes: Sequence[Dims]) -> Dims:
@@ -182,11 +182,11 @@ def broadcast_dims(shapes: Sequence[Dims]) -> Dims:
             current = result[axis]
             if dim in (1, current):
                 continue
-            if isinstance(current, Size):
-                result[axis] = sizes.broadcast(current, dim) if isinstance(dim, Size) else dim
-            elif current == 1:
-                result[axis] = dim
-            elif isinstance(dim, int):
+            if current != 1 and not may_hold(equal(current, dim), equal(current, 1), equal(dim, 1)):
                 listed = " and ".join(map(format_shape, shapes))
                 raise ModelError(f"shapes {listed} do not broadcast")
+            if isinstance(current, Size) and isinstance(dim, Size):
+                result[axis] = sizes.broadcast(current, dim)
+            elif isinstance(current, Size) or current == 1:
+                result[axis] = dim
     return tuple(result)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from flowengine.ops.guards import at_least, may_hold
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, maximum, minimum
 from flowengine.ops.types import Array, format_shape, require
 
@@ -43,12 +44,13 @@ class Window:
         """The spatial extents of the result, given all the extents of the input."""
         rank = len(self.kernel) + 2
         require(len(dims) == rank, f"the input must have rank {rank}, got {format_shape(dims)}")
+        require_padding(self.padding)
         result = []
         for dim, pads, reach, stride in zip(
             dims[1:-1], self.padding, self.reach, self.strides, strict=True
         ):
             slack = dim + pads[0] + pads[1] - reach
-            if isinstance(slack, int) and slack < 0:
+            if not may_hold(at_least(slack, 0)):
                 require(
                     False, f"a window of {reach} does not fit a padded extent of {slack + reach}"
                 )
@@ -97,8 +99,8 @@ class Window:
 
 
 def require_padding(padding: Padding) -> None:
-    negative = any(isinstance(n, int) and n < 0 for pair in padding for n in pair)
-    require(not negative, "padding must not be negative")
+    fits = all(may_hold(at_least(n, 0)) for pair in padding for n in pair)
+    require(fits, "padding must not be negative")
 
 
 def pad_array(x: Array, padding: Padding, fill: float | Array) -> Array:

@@ -1,31 +1,19 @@
-"""The Python side of the native runner: its threads, its shared state and its tables."""
+"""The Python side of the native runner: its threads, and the state that they share."""
 
 import ctypes
-import itertools
 import threading
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from flowengine.devices.cpu import runner
-from flowengine.devices.cpu.cores import NO_CORE, step_aside
+from flowengine.devices.cpu.cores import step_aside
 from flowengine.devices.cpu.jit import InstructionSet, Jit
 from flowengine.devices.memory.buffers import Buffer
-from flowengine.devices.sync.cancellation import on_main_thread
-from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.semaphore import PrioritySemaphore
-from flowengine.ops.graph import Workload
 from flowengine.ops.types import INT64
-
-_CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core
-_CHUNKS_PER_THREAD = 16  # more even out the threads' ends, and cost more claims
-_STEP_WORK = 64_000_000  # under 1 ms: a longer call is cut up, since only a step's end can stop it
-_MAX_PARTS = 4096
-_SLICE_WORK = 1_000_000_000  # about 10 ms between chances to notice Ctrl-C or a timeout
 
 # Python's own locks are portable semaphores, and native code can wait on one without the GIL.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -35,44 +23,15 @@ _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 
 
-class Call(NamedTuple):
-    workload: Workload
-    function: int
-    words: list[int]
-    items: int
-    work: int
-
-
-class Table:
-    """Calls as steps that native code can read. Requests share it, and never change it."""
-
-    def __init__(self, calls: Sequence[Call], threads: int) -> None:
-        self._words = np.array([word for call in calls for word in call.words], INT64)
-        words, steps, totals = self._words.ctypes.data, [], [0]
-        self.workloads: dict[Workload, int] = {}  # with the position at which each ends
-        for call in calls:
-            parts = max(min(call.work // _STEP_WORK, call.items // threads, _MAX_PARTS), 1)
-            work = call.work // parts
-            for first, end in itertools.pairwise(n * call.items // parts for n in range(parts + 1)):
-                chunks = min(end - first, work // _CHUNK_WORK, threads * _CHUNKS_PER_THREAD)
-                steps.append((call.function, words, first, end - first, chunks))
-                totals.append(totals[-1] + work)
-            words += 8 * len(call.words)
-            self.workloads[call.workload] = len(steps)
-        self.length, self._steps = len(steps), np.array(steps, INT64)
-        self.address = self._steps.ctypes.data
-        self.is_long = totals[-1] > _STEP_WORK  # enough to be worth moving a thread for
-        slices = [total // _SLICE_WORK for total in totals]
-        self.pauses = [n for n in range(1, len(steps)) if slices[n] != slices[n - 1]]
-
-
 class Pool:
+    """The helper threads, which assist whichever threads are running programs."""
+
     def __init__(self, jit: Jit, queue: PrioritySemaphore) -> None:
         """Each holder of the queue may lead."""
         self.threads = threads = queue.slots
         self._leaders = queue.occupancy
         self._jit = jit
-        self._lead = self._load(runner.print_lead, ctypes.c_char_p)
+        self._lead = self._load(runner.print_lead, ctypes.c_int64)
         self._close = self._load(runner.print_close)
         run_helper = self._load(runner.print_help, ctypes.c_int64)
 
@@ -86,8 +45,7 @@ class Pool:
             2 * threads * runner.workspace_bytes(jit.instructions.target)
         )
         lines[0, runner.WORKSPACES] = self._workspaces.address
-        self._lanes = list(range(threads))
-        self._cores = [NO_CORE] * threads  # on which each lane's leader began
+        self._cores: dict[int, int] = {}  # on which each leader of a long program began
         self._helpers: list[threading.Thread] = []
         for number in range(1, threads):
             lock = _new_lock()
@@ -101,39 +59,17 @@ class Pool:
             helper.start()
             self._helpers.append(helper)
 
-    def run(self, table: Table, bases: Sequence[int], context: JobContext) -> None:
-        """Leads a table from the turn's position. At most `threads` callers may be here at once."""
-        lane = self._lanes.pop()
+    def lead(self, frame: "array[int]", is_long: bool) -> bool:
+        """Runs the frame's program on this thread. Says whether it stopped at a failed check."""
+        if not is_long:
+            return bool(self._lead(self._state.address, frame.buffer_info()[0]))
+        thread = threading.get_ident()
         try:
-            if table.is_long:
-                self._cores[lane] = step_aside(self._cores)
-            if context.timings is None or not context.per_workload:
-                return self._lead_until(table.length, lane, table, bases, context)
-            for workload, end in table.workloads.items():
-                position, began = context.position, context.clock()
-                self._lead_until(end, lane, table, bases, context)
-                if context.position > position:
-                    context.timings.append(Timing(workload, began, context.clock()))
-                    if context.outranked.value:
-                        return
+            others = [core for other, core in self._cores.copy().items() if other != thread]
+            self._cores[thread] = step_aside(others)
+            return bool(self._lead(self._state.address, frame.buffer_info()[0]))
         finally:
-            self._cores[lane] = NO_CORE
-            self._lanes.append(lane)
-
-    def _lead_until(
-        self, end: int, lane: int, table: Table, bases: Sequence[int], context: JobContext
-    ) -> None:
-        cancellation, stops = context.cancellation, [end]
-        # Coming back to Python means waiting for the GIL, so only those who need to do it.
-        if table.pauses and (cancellation.timeout is not None or on_main_thread()):
-            stops = [*(n for n in table.pauses if context.position < n < end), end]
-        flags = ctypes.addressof(cancellation.flag), ctypes.addressof(context.outranked)
-        for stop in stops:
-            words = array("q", (lane, table.address, context.position, stop, *flags, *bases))
-            context.stop_at(self._lead(self._state.address, words.tobytes()), table.length)
-            cancellation.check()
-            if context.outranked.value:
-                return
+            self._cores.pop(thread, None)
 
     def close(self) -> None:
         self._close(self._state.address)

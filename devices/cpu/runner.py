@@ -1,13 +1,14 @@
-"""The native runner: code that walks a table of kernel calls on several threads, without the GIL.
+"""The native runner: code that follows a program's table on several threads, without the GIL.
 
-The thread that owns a request *leads* it, in a lane of its own. For each step it deals the step's
-chunks into one range for each thread, and starts on its own range. *Helpers* are the other threads
-of the budget: each takes chunks from the front of its range, then steals from the backs of the
-others. A helper steps aside for each further leader. So the same threads speed up a lone request,
-and take one request each under load.
+The thread that runs a request is its *leader*, and takes a *lane*, which is a record that other
+threads watch. A long call is cut into *parts*, between which the request can be stopped. The leader
+cuts each part into *chunks*, deals those into one range for each thread, and starts on its own
+range. *Helpers* are the pool's other threads: each takes chunks from the front of its range, then
+steals from the backs of the others. A helper steps aside for each further leader. So the same
+threads speed up a lone request, and take one request each under load.
 
-A claim is one compare-and-swap, and a step cannot end before its claimed chunks have. So whoever
-has claimed a chunk may read the lane's step, and the request's memory is still there.
+A claim is one compare-and-swap, and a part cannot end before its claimed chunks have. So whoever
+has claimed a chunk may read the lane, and the request's memory is still there.
 """
 
 from collections.abc import Callable
@@ -15,18 +16,25 @@ from collections.abc import Callable
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.cpu.printer import LlvmPrinter, typed
 from flowengine.devices.kernels.language import Cell, Index, Pointer, Target, Var
+from flowengine.devices.kernels.program import Opcode
 from flowengine.ops.types import BOOL
 
-# A step in the table.
-FUNCTION, WORDS, FIRST, ITEMS, CHUNKS = range(STEP_WORDS := 5)
-LEAD_WORDS = 6
+# An instruction in the table. WORK and CHUNKS are for each of its PARTS.
+OPCODE, FUNCTION, WORDS, ITEMS, PARTS, CHUNKS, WORK, TARGET, COUNTER = range(INSTRUCTION_WORDS := 9)
+
+# The start of a job's frame. The leader goes on from POSITION and PART while that is from BEGIN up
+# to END, the flags at the addresses CANCELLED and OUTRANKED are down, and it has done less work
+# than its ALLOWANCE. NULL is 0 and SELF is the frame's address, as bases for pointers.
+FRAME_HEADER = 10
+NULL, SELF, TABLE, POSITION, PART, BEGIN, END, ALLOWANCE, CANCELLED, OUTRANKED = range(FRAME_HEADER)
+_INSTRUCTION_WORK = 10_000  # counted for each, so that a loop of tiny calls uses its allowance too
 
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
 THREADS, LEADERS, CLOSING, WORKSPACES = range(4)  # in the header; LEADERS is an address
 ASLEEP, LOCK = range(2)  # in a helper's line
 # A lane has one line for these, and then a line for each thread's range.
-_STEP, _BASES, _UNFINISHED = range(3)
+_IS_TAKEN, _INSTRUCTION, _FRAME, _FIRST, _COUNT, _UNFINISHED = range(6)
 _RANGE_BASE = 1 << 32  # a range is end * _RANGE_BASE + first
 
 # An idle thread spins, then yields its core, and then, if it is a helper, sleeps. Spinning for
@@ -44,6 +52,8 @@ def workspace_bytes(target: Target) -> int:
 
 
 class _Printer(LlvmPrinter):
+    """Adds the atomic operations and the routines that leaders and helpers share."""
+
     own_workspace: Var
 
     def __init__(self, instructions: InstructionSet, name: str, parameter_count: int) -> None:
@@ -72,14 +82,14 @@ class _Printer(LlvmPrinter):
         """The lanes have the first ones, and the helpers the rest."""
         self.own_workspace = self.state.load(WORKSPACES) + number * workspace_bytes(self.target)
 
-    def call_kernel(self, step: Pointer, bases: Var, first: Index, end: Var) -> None:
-        function, skipped = self.pointer(step.load(FUNCTION)), step.load(FIRST)
-        values = step.load(WORDS), bases, skipped + first, skipped + end, self.own_workspace
+    def call_kernel(self, instruction: Pointer, frame: Var, first: Var, end: Var) -> None:
+        function = self.pointer(instruction.load(FUNCTION))
+        values = instruction.load(WORDS), frame, first, end, self.own_workspace
         arguments = ", ".join(map(typed, values))
         self.emit(f"call i64 {function.text}({arguments})")
 
     def work(self, lane: Pointer, thread: Var, may_go_on: Callable[[], Var]) -> Var:
-        """Runs chunks of the lane's step until none is left to claim. Says if it ran any."""
+        """Runs chunks of the lane's part until none is left to claim. Says if it ran any."""
         ran = self.cell(False, BOOL)
         for turn in self.range(self.threads):
             word = lane + LINE * (1 + (thread + turn) % self.threads)
@@ -96,10 +106,10 @@ class _Printer(LlvmPrinter):
         return ran.get()
 
     def _run_chunk(self, lane: Pointer, chunk: Var) -> None:
-        step = self.pointer(lane.load(_STEP))
-        items, chunks = step.load(ITEMS), step.load(CHUNKS)
-        first, end = chunk * items // chunks, (chunk + 1) * items // chunks
-        self.call_kernel(step, lane.load(_BASES), first, end)
+        instruction = self.pointer(lane.load(_INSTRUCTION))
+        start, count, chunks = lane.load(_FIRST), lane.load(_COUNT), instruction.load(CHUNKS)
+        first, end = (start + n * count // chunks for n in (chunk, chunk + 1))
+        self.call_kernel(instruction, lane.load(_FRAME), first, end)
         self.update("add", lane + _UNFINISHED, -1)
 
     def idle(self, rounds: Cell) -> None:
@@ -129,42 +139,92 @@ class _Printer(LlvmPrinter):
 
 
 def print_lead(instructions: InstructionSet, name: str) -> str:
-    """Runs steps from `start` up to `end`, unless a flag is raised. Returns where it is.
-
-    ctypes is slow to pass arguments, so all but the state come as words, followed by the bases.
-    """
+    """Follows instructions for as long as their frame allows. Returns 1 if a check fails."""
     k = _Printer(instructions, name, 2)
-    words, bases = k.pointer(k.parameters[1]), k.parameters[1] + 8 * LEAD_WORDS
-    lane_number, table, start, end, *flags = map(words.load, range(LEAD_WORDS))
-    lane, position = k.lane(lane_number), k.cell(start)
-    k.take_workspace(lane_number)
-    lane.store(_BASES, bases)
+    frame, lane = k.pointer(k.parameters[1]), _take_lane(k)
+    frame.store(SELF, k.parameters[1])
+    lane.store(_FRAME, k.parameters[1])
+    spent, has_failed = k.cell(0), k.cell(0)
     with k.forever():
-        cancelled, outranked = (k.read(k.pointer(flag)) > 0 for flag in flags)
-        # One step is always taken, or a run of short urgent requests would allow none.
-        with k.when((position.get() >= end) | cancelled | (outranked & (position.get() > start))):
+        position = frame.load(POSITION)
+        cancelled, outranked = (
+            k.read(k.pointer(frame.load(n))) > 0 for n in (CANCELLED, OUTRANKED)
+        )
+        is_outside = (position < frame.load(BEGIN)) | (position >= frame.load(END))
+        should_pause = outranked | (spent.get() >= frame.load(ALLOWANCE))
+        # Some progress is always made, or a run of short urgent requests would allow none.
+        with k.when(is_outside | cancelled | (should_pause & (spent.get() > 0))):
             k.leave()
-        address = table + position.get() * (8 * STEP_WORDS)
-        step = k.pointer(address)
-        chunks, active = step.load(CHUNKS), k.active_threads()
-        shared = (chunks > 1) & (active > 1)
-        with k.when(~shared):
-            k.call_kernel(step, bases, 0, step.load(ITEMS))
-        with k.when(shared):
-            lane.store(_STEP, address)
-            k.update("xchg", lane + _UNFINISHED, chunks)
-            for thread in k.range(active):
-                first, last = thread * chunks // active, (thread + 1) * chunks // active
-                k.update("xchg", lane + LINE * (1 + thread), last * _RANGE_BASE + first)
-            k.wake(active)
-            k.work(lane, k.var(0), lambda: k.var(True, BOOL))
-            rounds = k.cell(0)
-            with k.forever():
-                with k.when(k.read(lane + _UNFINISHED).equals(0)):
-                    k.leave()
-                k.idle(rounds)
-        position.set(position.get() + 1)
-    return k.finish(position.get())
+        address = frame.load(TABLE) + position * (8 * INSTRUCTION_WORDS)
+        instruction = k.pointer(address)
+        opcode, has_items = instruction.load(OPCODE), instruction.load(ITEMS) > 0
+        with k.when(opcode.equals(Opcode.CHECK) & has_items):
+            has_failed.set(1)
+            k.leave()
+        frame.store(POSITION, position + 1)
+        with k.when(opcode.equals(Opcode.CALL) & has_items):
+            lane.store(_INSTRUCTION, address)
+            _run_part(k, lane, frame, instruction)
+            frame.store(POSITION, k.select(frame.load(PART) > 0, position, position + 1))
+        with k.when(~opcode.equals(Opcode.CALL)):
+            _follow_jump(k, frame, instruction)
+        spent.set(spent.get() + instruction.load(WORK) + _INSTRUCTION_WORK)
+    k.update("xchg", lane + _IS_TAKEN, 0)
+    return k.finish(has_failed.get())
+
+
+def _take_lane(k: _Printer) -> Pointer:
+    """One is free, since the device's queue admits no more leaders than there are lanes."""
+    number = k.cell(0)
+    with k.forever():
+        with k.when(k.update("xchg", k.lane(number.get()) + _IS_TAKEN, 1).equals(0)):
+            k.leave()
+        number.set((number.get() + 1) % k.threads)
+    k.take_workspace(number.get())
+    return k.lane(number.get())
+
+
+def _run_part(k: _Printer, lane: Pointer, frame: Pointer, call: Pointer) -> None:
+    """Runs the frame's next part of a call, with the helpers if it is worth sharing."""
+    items, parts, part = call.load(ITEMS), call.load(PARTS), frame.load(PART)
+    first, end = k.cell(0), k.cell(items)
+    with k.when(parts > 1):
+        first.set(part * items // parts)
+        end.set((part + 1) * items // parts)
+        frame.store(PART, (part + 1) % parts)
+    chunks, active = call.load(CHUNKS), k.active_threads()
+    is_shared = (chunks > 1) & (active > 1)
+    with k.when(~is_shared):
+        k.call_kernel(call, frame.load(SELF), first.get(), end.get())
+    with k.when(is_shared):
+        lane.store(_FIRST, first.get())
+        lane.store(_COUNT, end.get() - first.get())
+        k.update("xchg", lane + _UNFINISHED, chunks)
+        for thread in k.range(active):
+            low, high = thread * chunks // active, (thread + 1) * chunks // active
+            k.update("xchg", lane + LINE * (1 + thread), high * _RANGE_BASE + low)
+        k.wake(active)
+        k.work(lane, k.var(0), lambda: k.var(True, BOOL))
+        rounds = k.cell(0)
+        with k.forever():
+            with k.when(k.read(lane + _UNFINISHED).equals(0)):
+                k.leave()
+            k.idle(rounds)
+
+
+def _follow_jump(k: _Printer, frame: Pointer, instruction: Pointer) -> None:
+    opcode, counter = instruction.load(OPCODE), frame + instruction.load(COUNTER)
+    jumps = k.cell(opcode.equals(Opcode.JUMP), BOOL)
+    with k.when(opcode.equals(Opcode.SET_COUNTER)):
+        counter.store(0, instruction.load(ITEMS))
+    with k.when(opcode.equals(Opcode.COUNT_DOWN)):
+        jumps.set(counter.load() <= 0)
+        counter.store(0, counter.load() - 1)
+    with k.when(opcode.equals(Opcode.JUMP_UNLESS)):
+        words = k.pointer(instruction.load(WORDS))
+        jumps.set(~k.pointer(frame.load(words.load(0)) + words.load(1), BOOL).load())
+    with k.when(jumps.get()):
+        frame.store(POSITION, instruction.load(TARGET))
 
 
 def print_help(instructions: InstructionSet, name: str) -> str:
@@ -185,7 +245,7 @@ def print_help(instructions: InstructionSet, name: str) -> str:
                     rounds.set(0)
         k.idle(rounds)
         with k.when((rounds.get() > _SPINS + _YIELDS) | ~is_wanted()):
-            # A wake-up that is missed here costs one step's help. Closing is never missed.
+            # A wake-up that is missed here costs one part's help. Closing is never missed.
             k.update("xchg", line + ASLEEP, 1)
             with k.when(k.read(k.state + CLOSING) > 0):
                 k.leave()

@@ -22,14 +22,16 @@ from flowengine.devices.kernels.reductions import (
     RowSoftmax,
     team_for,
 )
+from flowengine.devices.kernels.rows import RowKernel
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import Pooling
 from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import Elementwise, EpilogueOp
 from flowengine.ops.formula import Formula, Literal
-from flowengine.ops.graph import Value, Workload
+from flowengine.ops.graph import MOVE_COST, Value, Workload
 from flowengine.ops.host import HostFunction
+from flowengine.ops.inline import Assign, InlinedControl, LoadRow, Marker, StoreRow
 from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
 from flowengine.ops.op import Op
 from flowengine.ops.ordering import Cumulative, Ranking, Scatter
@@ -54,8 +56,10 @@ STATUS = Value("status", TensorType(INT64, (2,)))
 def refusal(workload: Workload, target: Target) -> str | None:
     """Why the workload has no kernel, or None if it has one."""
     op = workload.op
-    if workload.is_view:
+    if workload.is_view or isinstance(op, Marker):
         return None
+    if isinstance(op, InlinedControl):
+        return next(filter(None, (refusal(step, target) for step in op.steps)), None)
     if isinstance(op, HostFunction | Ranking | Scatter):
         return f"no {op.name} kernel"
     dtypes = [value.dtype for value in workload.inputs + workload.outputs]
@@ -105,8 +109,10 @@ class Lowering:
         return list(self._dense.weights.values())
 
     def calls(self, workload: Workload) -> list[Call]:
+        if workload.is_view or isinstance(workload.op, Marker):
+            return []
         inputs, [y] = workload.inputs, workload.outputs
-        if workload.is_view or y.type.size == 0:
+        if y.type.size == 0:
             return []
         match workload.op:
             case Conv() as op:
@@ -130,6 +136,13 @@ def _single_call(workload: Workload, target: Target) -> Call:
         case Elementwise(formula):
             reads = [broadcast_strides(value.dims, y.dims) for value in inputs]
             return Call(Map.over(formula, y.dims, strides_of(y.dims), *reads), y, *inputs)
+        case Assign():
+            return _copy(Place(x), strides_of(y.dims), y)
+        case LoadRow():
+            return Call(RowKernel(x.dims[0], y.type.size, writes_matrix=False), y, *inputs)
+        case StoreRow():
+            kernel = RowKernel(y.dims[0], x.type.size, writes_matrix=True)
+            return Call(kernel, x, y, inputs[1], work=MOVE_COST * x.type.size)
         case Broadcast():
             return _copy(Place(x), broadcast_strides(x.dims, y.dims), y)
         case Transpose(order):

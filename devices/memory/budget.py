@@ -252,8 +252,8 @@ class MemoryBudget:
         held = sum(map(reservation.holding, self._hosts))
         if (needed := held + self._on_host(_totals(needs))) > self._ceiling:
             raise OutOfMemoryError(
-                f"{reservation.subject} needs {needed} bytes. The limit is half of the host's memory, "
-                f"{self._ceiling}, unless you set memory_limit."
+                f"{reservation.subject} needs {needed} bytes. The limit is half of the host's "
+                f"memory, {self._ceiling}, unless you set memory_limit."
             )
         return not held
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from flowengine.devices.errors import OutOfMemoryError
 from flowengine.ops.errors import InputError, ModelError
-from flowengine.ops.types import Array, DType, TensorType
+from flowengine.ops.types import INT64, Array, DType, TensorType
 
 if TYPE_CHECKING:
     from flowengine.devices.memory.spaces import Memory
@@ -96,11 +96,20 @@ class DeviceArray:
 Data: TypeAlias = "Array | DeviceArray"
 
 
-class Location(NamedTuple):
-    """Where a tensor starts. It names the buffer by a key, so that one plan serves all requests."""
+class Locations(NamedTuple):
+    """Where each of some tensors starts. Buffers go by keys, so one plan serves all requests."""
 
-    buffer: int
-    offset: int = 0
+    buffers: Array
+    offsets: Array  # in bytes
+
+    @staticmethod
+    def apart(keys: Iterable[int]) -> Locations:
+        """Each tensor at the start of a buffer of its own."""
+        buffers = np.fromiter(keys, INT64)
+        return Locations(buffers, np.zeros_like(buffers))
+
+    def select(self, rows: Array) -> Locations:
+        return Locations(self.buffers[rows], self.offsets[rows])
 
 
 Buffers: TypeAlias = Mapping[int, Buffer]

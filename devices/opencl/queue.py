@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from flowengine.devices.memory.buffers import Buffer, Buffers
+from flowengine.devices.kernels.program import Instruction
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.platforms import driver_errors
 from flowengine.devices.sync.job_context import JobContext, Timing
@@ -19,73 +19,76 @@ _BATCH_KERNELS = 32
 _DRIFT = 1e-4  # the most that two clocks differ in rate
 
 
-class Dispatch(NamedTuple):
-    workload: Workload
-    kernel: cl.Kernel
-    buffers: list[Buffer | int]
+class Launch(NamedTuple):
+    """One kernel to be queued."""
+
+    instruction: Instruction
+    buffers: list[Any]  # the driver's
     words: bytes
     work_items: int
-    group: int
     work: int
 
 
-def in_batches(dispatches: Sequence[Dispatch], work: float) -> list[list[Dispatch]]:
-    """Each batch ends with the kernel that brings it to that much work."""
-    batches: list[list[Dispatch]] = []
-    total = work
-    for dispatch in dispatches:
-        if total >= work or len(batches[-1]) == _BATCH_KERNELS:
-            batches.append([])
-            total = 0
-        batches[-1].append(dispatch)
-        total += dispatch.work
-    return batches
+class Launches:
+    """A job's launches that have not been queued yet. It looks ahead, to know which is the last."""
+
+    def __init__(self, launches: Iterator[Launch]) -> None:
+        self._launches = launches
+        self._ahead: Launch | None = None
+
+    def peek(self) -> Launch | None:
+        self._ahead = self._ahead or next(self._launches, None)
+        return self._ahead
+
+    def batch(self, work: float) -> Iterator[Launch]:
+        """It ends with the kernel that brings it to that much work."""
+        for _ in range(_BATCH_KERNELS):
+            if work <= 0 or not (launch := self.peek()):
+                return
+            self._ahead, work = None, work - launch.work
+            yield launch
 
 
 class ComputeQueue:
-    """Only the holder of `gate` may queue kernels, whose arguments are set in the kernel itself."""
+    """Only the holder of `semaphore` may queue a kernel, since its arguments are set in place."""
 
     def __init__(self, context: cl.Context, memory: OpenClMemory) -> None:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self.native = cl.CommandQueue(context, properties=profiling)
         self.semaphore = PrioritySemaphore("compute", 1, preemptive=True)
-        self._memory = memory
+        self.memory = memory
         self._tie = 0.0, -math.inf
         self._last: cl.Event | None = None  # the end of the newest batch, whoever queued it
 
-    def run(
-        self, batches: Sequence[Sequence[Dispatch]], buffers: Buffers, context: JobContext
-    ) -> None:
+    def run(self, launches: Launches, batch_work: float, context: JobContext) -> None:
         """While one batch runs the next is queued, and no more. That may be the next job's."""
-        events: list[cl.Event] = []
-        first = position = context.position
+        events: list[cl.Event] = []  # of the newest batch
+        timed: list[tuple[Instruction, cl.Event]] = []
         began = context.clock()
-        with driver_errors(self._memory.name):
+        with driver_errors(self.memory.name):
             try:
-                while position < len(batches) and (
-                    position == first or not context.outranked.value
-                ):
+                while launches.peek() and not (events and context.outranked[0]):
                     context.cancellation.check()
-                    running = self._last
-                    for dispatch in batches[position]:
-                        events.append(self._enqueue(dispatch, buffers))
-                    self._last, position = events[-1], position + 1
+                    running, earlier, events = self._last, events, []
+                    for launch in launches.batch(batch_work):
+                        events.append(self._enqueue(launch))
+                        if context.timings is not None:
+                            del timed[len(timed) if context.per_workload else 1 :]
+                            timed.append((launch.instruction, events[-1]))
+                    self._last = events[-1]
                     self.native.flush()
                     if running is not None:
                         with suppress(cl.Error):  # the job that it belongs to reports it
                             running.wait()
+                    _wait_for(earlier)
+                context.is_finished = not launches.peek()
                 self.semaphore.leave(context)
-                if events:
-                    events[-1].wait()
-                    cl.wait_for_events(events)  # an earlier command may have failed alone
+                _wait_for(events)
             except BaseException:
                 self.native.finish()
                 raise
-            if events and context.timings is not None:
-                dispatches = list(itertools.chain(*batches[first:position]))
-                offset = self._clock_offset(began, events[0])
-                context.timings += _timings(dispatches, events, offset, context.per_workload)
-        context.stop_at(position, len(batches))
+            if timed and context.timings is not None:
+                context.timings += _timings(timed, self._clock_offset(began, timed[0][1]), context)
         context.cancellation.check()
 
     def _clock_offset(self, before: float, event: cl.Event) -> float:
@@ -99,25 +102,30 @@ class ComputeQueue:
         self._tie = before, offset
         return offset
 
-    def _enqueue(self, dispatch: Dispatch, buffers: Buffers) -> cl.Event:
-        kernel = dispatch.kernel
-        for position, operand in enumerate(dispatch.buffers):
-            buffer = operand if isinstance(operand, Buffer) else buffers[operand]
-            kernel.set_arg(position, self._memory.native(buffer))
+    def _enqueue(self, launch: Launch) -> cl.Event:
+        kernel, group = launch.instruction.code
+        for position, buffer in enumerate(launch.buffers):
+            kernel.set_arg(position, buffer)
         # For bytes, `set_arg` comes here after trying other types, which takes 50 times as long.
-        kernel._set_arg_buf(len(dispatch.buffers), dispatch.words)  # type: ignore[attr-defined]
-        sizes = (dispatch.work_items,), (dispatch.group,)
-        return cl.enqueue_nd_range_kernel(self.native, kernel, *sizes)
+        kernel._set_arg_buf(len(launch.buffers), launch.words)
+        return cl.enqueue_nd_range_kernel(self.native, kernel, (launch.work_items,), (group,))
+
+
+def _wait_for(events: Sequence[cl.Event]) -> None:
+    if events:
+        events[-1].wait()
+        cl.wait_for_events(events)  # an earlier command may have failed alone
 
 
 def _timings(
-    dispatches: Sequence[Dispatch], events: Sequence[cl.Event], offset: float, per_workload: bool
-) -> list[Timing]:
-    def timing(workload: Workload | None, own: Sequence[cl.Event]) -> Timing:
-        ticks = own[0].profile.start, own[-1].profile.end
-        return Timing(workload, *(offset + 1e-9 * tick for tick in ticks))
+    timed: Sequence[tuple[Instruction, cl.Event]], offset: float, context: JobContext
+) -> Iterator[Timing]:
+    def workload_of(pair: tuple[Instruction, cl.Event]) -> Workload | None:
+        if not context.per_workload:
+            return None
+        return pair[0].workload if context.times_bodies else pair[0].outer
 
-    if not per_workload:
-        return [timing(None, events)]
-    groups = itertools.groupby(zip(dispatches, events, strict=True), lambda pair: pair[0].workload)
-    return [timing(workload, [event for _, event in pairs]) for workload, pairs in groups]
+    for workload, pairs in itertools.groupby(timed, workload_of):
+        events = [event for _, event in pairs]
+        ticks = events[0].profile.start, events[-1].profile.end
+        yield Timing(workload, *(offset + 1e-9 * tick for tick in ticks))

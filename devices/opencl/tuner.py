@@ -15,7 +15,7 @@ from flowengine.devices.device import Constants, Program
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.lowering import Lowering
 from flowengine.devices.kernels.tiles import Product, Tile
-from flowengine.devices.memory.buffers import Buffer, Location
+from flowengine.devices.memory.buffers import Buffer, Locations
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.sync.cancellation import Cancellation
@@ -34,6 +34,8 @@ _TOLERANCE = 1e-4  # of the largest output
 
 @dataclass
 class Finding:
+    """What the search found for one product."""
+
     product: Product
     default: Tile
     best: Tile
@@ -48,7 +50,7 @@ class _Subject:
         self.workload = workload
         self._memory, self._sizes = device.memory, sizes
         self._buffers: dict[int, Buffer] = {}
-        self._locations: dict[Value, Location] = {}
+        self._keys: dict[Value, int] = {}
         arrays: dict[Value, Array] = {}
         for owner in dict.fromkeys(value.storage for value in workload.inputs):
             arrays[owner] = self._noise(owner) if owner.data is None else owner.data
@@ -61,11 +63,11 @@ class _Subject:
         self._output = self._place(output)
 
     def bind(self, program: Program) -> Callable[[], None]:
-        locations, buffers = dict(self._locations), dict(self._buffers)
+        keys, buffers = dict(self._keys), dict(self._buffers)
         for key, value in enumerate(program.scratch(self.workload), len(buffers)):
-            locations[value] = Location(key)
+            keys[value] = key
             buffers[key] = self._memory.allocate(evaluate(value.type.nbytes, self._sizes))
-        job = program.bind(self._sizes, locations)
+        job = program.bind(self._sizes, Locations.apart(keys[x] for x in program.tensors))
 
         def run() -> None:
             job(buffers, JobContext((0, 0), Cancellation()))
@@ -91,7 +93,7 @@ class _Subject:
 
     def _place(self, value: Value) -> Buffer:
         key = len(self._buffers)
-        self._locations[value] = Location(key)
+        self._keys[value] = key
         self._buffers[key] = self._memory.allocate(evaluate(value.type.nbytes, self._sizes))
         return self._buffers[key]
 

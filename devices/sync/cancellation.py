@@ -1,14 +1,18 @@
 """A stop signal that any thread can raise, and that native code can poll."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes 4 µs a call to try for an enum
-import ctypes
 import signal
 import threading
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 _SIGINT, _USUAL_HANDLER = int(signal.SIGINT), signal.default_int_handler
+
+Flag: TypeAlias = "array[int]"
+new_flag = array("q", [0]).__copy__
 
 
 class Interrupted(BaseException):
@@ -21,7 +25,7 @@ class Cancellation:
     def __init__(
         self, timeout: float | None = None, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self.flag = ctypes.c_int64(0)
+        self.flag = new_flag()
         self.timeout = timeout
         self._clock, self._started = clock, clock()
         self._reason: Callable[[], BaseException] | None = None
@@ -34,7 +38,7 @@ class Cancellation:
             if self._reason is not None:
                 return
             self._reason = reason
-            self.flag.value = 1
+            self.flag[0] = 1
             for listener in tuple(self._listeners):
                 listener()
 

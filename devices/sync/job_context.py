@@ -1,12 +1,11 @@
 """What passes between a queue, the job that holds one of its slots, and the executor."""
 
-import ctypes
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.cancellation import Cancellation, Flag, new_flag
 from flowengine.ops.graph import Workload
 
 Rank: TypeAlias = tuple[float, int]  # minus the priority, then the request's number: lowest first
@@ -28,14 +27,13 @@ class JobContext:
     timings: list[Timing] | None = None  # if wanted, a job adds what the device itself measured
     per_workload: bool = False  # whether it must add one for each workload
 
+    times_bodies: bool = True  # or else an inlined If or Loop counts as one workload
+
     # The queue sets these.
-    outranked: ctypes.c_int64 = field(default_factory=ctypes.c_int64)
+    outranked: Flag = field(default_factory=new_flag)
     has_waited: bool = False
     company: int = 1  # the most jobs that held slots at once, this one included
 
     # The job sets these.
-    position: int = 0  # where its next turn starts
+    state: Any = None  # what it needs to go on from where it stopped
     is_finished: bool = True
-
-    def stop_at(self, position: int, end: int) -> None:
-        self.position, self.is_finished = position, position == end

@@ -65,7 +65,7 @@ class PrioritySemaphore:
             self.leave(context)
 
     def _enter_if_empty(self, context: JobContext) -> bool:
-        context.outranked.value, context.company, context.has_waited = 0, 1, False
+        context.outranked[0], context.company, context.has_waited = 0, 1, False
         with self._lock:
             if not self._holders:
                 self._holders[context], self.occupancy.value = False, 1
@@ -107,7 +107,7 @@ class PrioritySemaphore:
         if self._preemptive and (ordinary := self._ordinary()):
             best = min(context.rank for context in (*ordinary, self._line.best) if context)
             for context in ordinary:
-                context.outranked.value |= context.rank[0] > best[0]
+                context.outranked[0] |= context.rank[0] > best[0]
 
     def _has_room(self, context: JobContext, is_aged: bool) -> bool:
         if len(self._holders) >= self.slots:

@@ -8,7 +8,7 @@ from importlib import resources
 from string import Template
 
 from flowengine.ops.errors import InputError
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.saving import save_text
 from flowengine.schedulers.tracing.trace import Trace
 

@@ -8,15 +8,16 @@ from typing import Any
 
 from flowengine.report.layout import lay_out
 from flowengine.report.summary import Summary
+from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.inspection.text import COLOURS, printable
-from flowengine.schedulers.planning.plan import Plan
 from flowengine.schedulers.tracing.spans import Span, arrows_of, lanes_of
 from flowengine.schedulers.tracing.trace import Trace
 
 
 def contents_of(plan: Plan, trace: Trace | None, title: str) -> dict[str, Any]:
     data, spans = plan.to_dict(), trace.spans if trace else []
-    nodes = [*data["workloads"], *({**node, **_ON_THE_HOST} for node in data["deferred"])]
+    on_the_host = (node for node in data["deferred"] if node["devices"] == ["host"])
+    nodes = [*data["workloads"], *({**node, **_ON_THE_HOST} for node in on_the_host)]
     numbers = {node["name"]: number for number, node in enumerate(nodes)}
     like_the_plan = plan.schedule.model, tuple(plan.sizes.items())
     own = [span for span in spans if (span.model, span.sizes) == like_the_plan]

@@ -32,7 +32,7 @@ class Admission:
             self.semaphore.enter(context)
             request.note_admission(context)
             plan = request.first_plan()
-            if plan.schedule.is_serial and not request.router.has_simulation:
+            if all(t.is_chain for t in plan.schedule.tables) and not request.router.has_simulation:
                 return run_serially(request, plan)
             return self.bridge.run(request, plan)
         finally:
@@ -58,7 +58,7 @@ class Admission:
             await self.semaphore.async_enter(context)
             request.note_admission(context)
             plan = request.known_plan() or await off_the_loop(request, request.first_plan)
-            if plan.schedule.is_serial and not request.router.has_simulation:
+            if all(t.is_chain for t in plan.schedule.tables) and not request.router.has_simulation:
                 return await await_serially(request, plan)
             if is_trio:
                 return await run_concurrently(request, plan)

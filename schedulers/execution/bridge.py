@@ -9,7 +9,7 @@ import trio
 from flowengine.schedulers.execution.concurrent import run_concurrently
 from flowengine.schedulers.execution.offload import Deliver
 from flowengine.schedulers.execution.request import Outputs, Request
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.planning.plan import StagePlan
 
 
 class Bridge:
@@ -20,7 +20,7 @@ class Bridge:
         self._thread: threading.Thread | None = None
         self._loop: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
 
-    def run(self, request: Request, plan: Plan) -> Outputs:
+    def run(self, request: Request, plan: StagePlan) -> Outputs:
         """Blocks. If the wait is interrupted it stops the request, and waits for the devices."""
         future: Future[outcome.Outcome[Outputs]] = Future()
         self.submit(request, plan, future.set_result)
@@ -30,7 +30,7 @@ class Bridge:
             request.cancellation.cancel()
             future.result()
 
-    def submit(self, request: Request, plan: Plan, deliver: Deliver[Outputs]) -> None:
+    def submit(self, request: Request, plan: StagePlan, deliver: Deliver[Outputs]) -> None:
         async def run() -> None:
             deliver(await outcome.acapture(run_concurrently, request, plan))
 

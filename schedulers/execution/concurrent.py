@@ -20,13 +20,13 @@ from flowengine.schedulers.execution.offload import in_thread
 from flowengine.schedulers.execution.port_binding import StageResources
 from flowengine.schedulers.execution.request import Outputs, Request
 from flowengine.schedulers.execution.serial import next_plan
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.task import Task
 
 T = TypeVar("T")
 
 
-async def run_concurrently(request: Request, plan: Plan) -> Outputs:
+async def run_concurrently(request: Request, plan: StagePlan) -> Outputs:
     cancellation, remaining = request.cancellation, request.cancellation.remaining()
     token = trio.lowlevel.current_trio_token()
 
@@ -46,7 +46,7 @@ async def run_concurrently(request: Request, plan: Plan) -> Outputs:
     raise AssertionError("the request stopped without a reason")
 
 
-async def _run_stages(request: Request, plan: Plan) -> Outputs:
+async def _run_stages(request: Request, plan: StagePlan) -> Outputs:
     while True:
         await _run_stage(request, plan, await request.async_provide(plan))
         if not plan.stage.deferred:
@@ -57,13 +57,13 @@ async def _run_stages(request: Request, plan: Plan) -> Outputs:
             plan = await off_the_loop(request, partial(next_plan, request, plan))
 
 
-async def _next_plan(request: Request, plan: Plan) -> Plan:
+async def _next_plan(request: Request, plan: StagePlan) -> StagePlan:
     deciding, outputs = request.deciding(plan), cast(Outputs, None)
     while True:
         try:
             inner = deciding.send(outputs)
         except StopIteration as end:
-            return cast(Plan, end.value)
+            return cast(StagePlan, end.value)
         try:
             outputs = await _run_stages(inner, await off_the_loop(inner, inner.first_plan))
         finally:
@@ -77,7 +77,7 @@ async def off_the_loop(request: Request, function: Callable[[], T]) -> T:
     return await in_thread(function, request.cancellation)
 
 
-async def _run_stage(request: Request, plan: Plan, extra: StageResources) -> None:
+async def _run_stage(request: Request, plan: StagePlan, extra: StageResources) -> None:
     prerequisites = extra.prerequisites(plan)
     done = {task: trio.Event() for task in prerequisites}
     last: dict[

@@ -17,8 +17,9 @@ from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray
 from flowengine.devices.memory.spaces import copy
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import format_shape
-from flowengine.schedulers.planning.plan import Plan
-from flowengine.schedulers.planning.schedule import Port, Schedule
+from flowengine.schedulers.planning.plan import StagePlan
+from flowengine.schedulers.planning.schedule import Schedule
+from flowengine.schedulers.planning.slots import Port
 from flowengine.schedulers.planning.stages import Step, memory_of
 from flowengine.schedulers.planning.task import Task, transfer_task
 
@@ -39,12 +40,13 @@ class StageResources:
     arrivals: dict[int, Task] = field(default_factory=dict)  # by the port that each fills
     departures: dict[Task, Step | None] = field(default_factory=dict)  # with what each follows
 
-    def prerequisites(self, plan: Plan) -> dict[Task, list[Task]]:
+    def prerequisites(self, plan: StagePlan) -> dict[Task, list[Task]]:
         """All the stage's tasks in order, each with those that it waits for."""
         found: dict[Task, list[Task]] = {task: [] for task in self.arrivals.values()}
         stands_for: dict[Step | None, list[Task]] = {}  # a step with no work passes its own on
-        for step, task in plan.tasks.items():
-            ports = sorted(plan.schedule.ports_read[step] & self.arrivals.keys())
+        for step in plan.stage.steps:
+            task = plan.tasks.get(step)
+            ports = sorted(plan.schedule.slots.ports_used[step] & self.arrivals.keys())
             earlier = [each for before in step.after for each in stands_for[before]]
             earlier = list(dict.fromkeys([*earlier, *(self.arrivals[key] for key in ports)]))
             stands_for[step] = [task] if task else earlier
@@ -67,7 +69,7 @@ class PortBinding:
         self._unplaced = dict.fromkeys(schedule.outputs)
         self._ports: list[Port] = []
 
-    def provisions(self, plan: Plan) -> StageResources:
+    def provisions(self, plan: StagePlan) -> StageResources:
         for name, target in self._into.items():
             shape = plan.output_shapes.get(name, target.shape)
             if shape != target.shape:
@@ -117,7 +119,7 @@ class PortBinding:
         del self._unplaced[name]
         return True
 
-    def _copy_out(self, name: str, plan: Plan, provisions: StageResources) -> None:
+    def _copy_out(self, name: str, plan: StagePlan, provisions: StageResources) -> None:
         value, shape = self._schedule.outputs[name], plan.output_shapes[name]
         device, key = self._destination(name), self._schedule.result_keys[name]
         given, wanted = self._into.get(name), memory_of(device)
@@ -138,7 +140,7 @@ class PortBinding:
         task = transfer_task(value.name, copier, False, nbytes, job)
         provisions.departures[task] = nearest.first_step if nearest else None
 
-    def _output_data(self, name: str, port: Port | None, plan: Plan, buffers: Buffers) -> Data:
+    def _output_data(self, name: str, port: Port | None, plan: StagePlan, buffers: Buffers) -> Data:
         """An output is an input, or has been computed into a port, or is known to the host."""
         value, shape = self._schedule.outputs[name], plan.output_shapes[name]
         for input_name, each in self._schedule.inputs.items():

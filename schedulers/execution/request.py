@@ -22,7 +22,7 @@ from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Size, Sizes
 from flowengine.ops.types import Array
 from flowengine.schedulers.execution.port_binding import PortBinding, StageResources
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.task import Task
 from flowengine.schedulers.routing.route import Route
 from flowengine.schedulers.routing.router import Booking, Router
@@ -69,7 +69,7 @@ class Request:
         self.budget.settle(self.reservation)
         self.router.settle(self, self._booking, self._busy if self._has_succeeded else {})
 
-    def known_plan(self) -> Plan | None:
+    def known_plan(self) -> StagePlan | None:
         """The first plan, if that takes no measuring, predicting or laying out."""
         return (
             self._route().planner.cached(self.sizes)
@@ -77,17 +77,17 @@ class Request:
             else None
         )
 
-    def first_plan(self) -> Plan:
+    def first_plan(self) -> StagePlan:
         return self._route().planner.plan(self.sizes)
 
-    def provide(self, plan: Plan) -> StageResources:
+    def provide(self, plan: StagePlan) -> StageResources:
         """Blocks until the stage has its memory."""
         provisions, since = self._provisions(plan), self.tracer.clock()
         if self.budget.provide(self.reservation, provisions.needs, self.cancellation):
             self._note_wait("memory", "host", "memory", since)
         return provisions
 
-    async def async_provide(self, plan: Plan) -> StageResources:
+    async def async_provide(self, plan: StagePlan) -> StageResources:
         provisions, since = self._provisions(plan), self.tracer.clock()
         if await self.budget.async_provide(self.reservation, provisions.needs, self.cancellation):
             self._note_wait("memory", "host", "memory", since)
@@ -126,7 +126,7 @@ class Request:
         finally:
             self.end(task, context, start)
 
-    def deciding(self, plan: Plan) -> Generator[Request, Outputs, Plan]:
+    def deciding(self, plan: StagePlan) -> Generator[Request, Outputs, StagePlan]:
         """Runs a finished plan's deferred nodes, and returns the child plan that they decide.
 
         For each run of a body it yields a request, which the executor must run and answer.
@@ -148,7 +148,7 @@ class Request:
                 sizes |= op.sizes_from(outputs)
             for value, array in zip(workload.outputs, outputs, strict=True):
                 self.uncounted += array.nbytes
-                buffers[plan.schedule.decided[value]] = Buffer.of(
+                buffers[plan.schedule.slots.decided[value]] = Buffer.of(
                     np.require(array, None, ["C", "A"])
                 )
         return self._route().planner.plan(sizes, plan)
@@ -185,7 +185,7 @@ class Request:
             uncounted=self.uncounted + kept,
         )
 
-    def outputs(self, plan: Plan) -> Outputs:
+    def outputs(self, plan: StagePlan) -> Outputs:
         """They share memory with nothing else: no input, no constant and no other output."""
         outputs = {}
         for name, (key, device) in self._boundary.results.items():
@@ -201,7 +201,7 @@ class Request:
     def _note_wait(self, name: str, device: str, queue: str, since: float) -> None:
         self.tracer.record(name, "wait", device, queue, self._owner, since)
 
-    def _provisions(self, plan: Plan) -> StageResources:
+    def _provisions(self, plan: StagePlan) -> StageResources:
         if not plan.depth:
             self._boundary = PortBinding(plan.schedule, self.inputs, self.into, self.keep_on_device)
             self.reservation.claims_again = bool(plan.stage.deferred)

@@ -7,11 +7,11 @@ from typing import cast
 from flowengine.schedulers.execution.offload import in_thread
 from flowengine.schedulers.execution.port_binding import StageResources
 from flowengine.schedulers.execution.request import Outputs, Request
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.task import Task
 
 
-def run_serially(request: Request, plan: Plan) -> Outputs:
+def run_serially(request: Request, plan: StagePlan) -> Outputs:
     """Walks the plan on the calling thread, entering each device through its queue."""
     while True:
         perform(request, _in_order(plan, request.provide(plan)))
@@ -20,7 +20,7 @@ def run_serially(request: Request, plan: Plan) -> Outputs:
         plan = next_plan(request, plan)
 
 
-async def await_serially(request: Request, plan: Plan) -> Outputs:
+async def await_serially(request: Request, plan: StagePlan) -> Outputs:
     """The same, with one hand-off for each stage.
 
     Only the tasks go to the thread. Python objects that two cores take turns with are slow.
@@ -33,14 +33,14 @@ async def await_serially(request: Request, plan: Plan) -> Outputs:
         plan = await in_thread(partial(next_plan, request, plan), request.cancellation)
 
 
-def next_plan(request: Request, plan: Plan) -> Plan:
+def next_plan(request: Request, plan: StagePlan) -> StagePlan:
     """Runs the stage's deferred nodes, and any bodies that they have, on the calling thread."""
     deciding, outputs = request.deciding(plan), cast(Outputs, None)
     while True:
         try:
             inner = deciding.send(outputs)
         except StopIteration as end:
-            return cast(Plan, end.value)
+            return cast(StagePlan, end.value)
         try:
             outputs = run_serially(inner, inner.first_plan())
         finally:
@@ -61,5 +61,5 @@ def perform(request: Request, tasks: Iterable[Task]) -> None:
                 break
 
 
-def _in_order(plan: Plan, extra: StageResources) -> list[Task]:
+def _in_order(plan: StagePlan, extra: StageResources) -> list[Task]:
     return [*extra.arrivals.values(), *filter(None, plan.tasks.values()), *extra.departures]

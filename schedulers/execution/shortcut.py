@@ -16,7 +16,7 @@ from flowengine.devices.memory.buffers import Buffer, layout_problem
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.types import Array
-from flowengine.schedulers.planning.plan import Plan
+from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.task import Task
 
 
@@ -32,7 +32,7 @@ def layout_of(inputs: Mapping[Any, Any]) -> Hashable | None:
 
 class Shortcut:
     def __init__(
-        self, plan: Plan, task: Task, admission: PrioritySemaphore, budget: MemoryBudget
+        self, plan: StagePlan, task: Task, admission: PrioritySemaphore, budget: MemoryBudget
     ) -> None:
         self._task, self._admission, self._budget = task, admission, budget
         self._weights, self._needs = plan.schedule.weights, list(plan.arenas)
@@ -52,7 +52,10 @@ class Shortcut:
 
     @staticmethod
     def through(
-        plan: Plan, inputs: Mapping[str, Array], admission: PrioritySemaphore, budget: MemoryBudget
+        plan: StagePlan,
+        inputs: Mapping[str, Array],
+        admission: PrioritySemaphore,
+        budget: MemoryBudget,
     ) -> Shortcut | None:
         """None unless one task does it all, with nothing to copy before or after it."""
         tasks = list(filter(None, plan.tasks.values()))

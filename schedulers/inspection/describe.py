@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from flowengine.devices.device import Device
 from flowengine.ops.control import ControlOp
 from flowengine.ops.graph import Value, Workload
-from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in
+from flowengine.ops.inline import InlinedControl
+from flowengine.ops.op import DeferredOp
+from flowengine.ops.sizes import Dim, evaluate, names_in
 from flowengine.schedulers.placement.candidates import Candidates, borrowing
 from flowengine.schedulers.placement.timetable import Timetable
-from flowengine.schedulers.planning.arena import Layout
+from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.schedule import Schedule
-from flowengine.schedulers.planning.stages import Segment, Stage, Transfer
+from flowengine.schedulers.planning.stages import Segment, Transfer
 
 if TYPE_CHECKING:
     import networkx as nx
 
-_NO_ARENA = Layout({}, {}, {})
 _READS_DATA = "it reads a shape from data"
+_INLINED = "its device runs its bodies with no help from the host"
 
 
 def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
@@ -43,10 +45,16 @@ def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
 
 
 class Description:
-    def __init__(
-        self, schedule: Schedule, stage: Stage, sizes: Sizes, layouts: Mapping[Device, Layout]
-    ) -> None:
-        self._schedule, self._stage, self._sizes, self._layouts = schedule, stage, sizes, layouts
+    """Writes the dict that `Plan.to_dict` returns, from the plan of a model's first stage."""
+
+    def __init__(self, plan: StagePlan) -> None:
+        schedule, sizes, layouts = plan.schedule, plan.sizes, plan.layouts
+        self._schedule, self._stage, self._sizes, self._layouts = (
+            schedule,
+            plan.stage,
+            sizes,
+            layouts,
+        )
         self._dag, self._table = as_dag(schedule), schedule.table(sizes)
         self._assigned = schedule.placement.assigned
         self._numbers = {segment: number for number, segment in enumerate(schedule.segments)}
@@ -63,7 +71,9 @@ class Description:
             "workloads": [self._workload(workload) for workload in schedule.placement.choices],
             "segments": [self._segment(segment) for segment in schedule.segments],
             "transfers": [self._transfer(s) for s in self._dag if isinstance(s, Transfer)],
-            "deferred": [self._deferred(w) for stage in schedule.stages for w in stage.deferred],
+            "deferred": [
+                self._deferred(w) for w in schedule.placement.order if _is_decided_by_data(w)
+            ],
             "memory": {
                 device.name: self._memory(device) for device in (*schedule.devices, *holding)
             },
@@ -121,13 +131,15 @@ class Description:
         }
 
     def _segment(self, segment: Segment) -> dict[str, Any]:
-        layout, steps = self._layouts.get(segment.device, _NO_ARENA), self._stage.steps
+        layout, steps = self._layouts.get(segment.device), self._stage.steps
         return {
             "device": segment.device.name,
             "workloads": [workload.name for workload in segment.workloads],
             "after": sorted(self._segments_before(segment)),
             "seconds": sum(map(self._seconds, segment.workloads)),
-            "bytes": layout.most_live(steps.index(segment)) if segment in steps else None,
+            "bytes": (layout.most_live(steps.index(segment)) if layout else 0)
+            if segment in steps
+            else None,
         }
 
     def _segments_before(self, node: Any) -> set[int]:
@@ -150,36 +162,39 @@ class Description:
         }
 
     def _memory(self, device: Device) -> dict[str, int]:
-        layout = self._layouts.get(device, _NO_ARENA)
-        return {
-            "arena": layout.nbytes,
-            "lower_bound": layout.most_live(),
-            "unshared": layout.unshared,
-        }
+        layout = self._layouts.get(device)
+        figures = (layout.nbytes, layout.most_live(), layout.unshared) if layout else (0, 0, 0)
+        return dict(zip(("arena", "lower_bound", "unshared"), figures, strict=True))
 
     def _tensors(self) -> list[dict[str, Any]]:
         """Their lives are counted in workloads, in the order of the segments."""
         steps = self._stage.steps
         firsts = [0, *itertools.accumulate(len(getattr(s, "workloads", ())) for s in steps)]
         order = [w.name for step in steps if isinstance(step, Segment) for w in step.workloads]
-        found = []
+        choices, found = self._schedule.placement.choices, []
         for device, layout in self._layouts.items():
             for slot, (start, end) in layout.spans.items():
                 first, last = (
                     min(firsts[use.step] + use.position, len(order) - 1)
                     for use in (slot.uses[0], slot.uses[-1])
                 )
-                owner = slot.value.producer.name if slot.value.producer else order[first]
+                producer = slot.value.producer  # which may be inside an inlined If or Loop
+                owner = producer.name if producer and producer in choices else order[first]
                 place = {"device": device.name, "offset": start, "bytes": end - start}
                 found.append({"workload": owner, **place, "first": first, "last": last})
         return found
+
+
+def _is_decided_by_data(workload: Workload) -> bool:
+    return isinstance(workload.op, DeferredOp | InlinedControl)
 
 
 def _choice(workload: Workload, candidates: Candidates) -> dict[str, Any]:
     """What is settled about a deferred node or a body's workload before a request gets there."""
     if workload in candidates.devices:
         devices, is_fallback = candidates.devices[workload], candidates.is_fallback(workload)
-        reason = candidates.forced(workload) or "placed with its body"
+        usual = _INLINED if isinstance(workload.op, InlinedControl) else "placed with its body"
+        reason = candidates.forced(workload) or usual
     else:
         devices, is_fallback = [], bool(borrowing(workload))
         usual = "it runs graphs of its own" if isinstance(workload.op, ControlOp) else _READS_DATA
@@ -194,6 +209,10 @@ def _choice(workload: Workload, candidates: Candidates) -> dict[str, Any]:
 
 
 def _inner(workload: Workload, candidates: Candidates) -> Iterator[dict[str, Any]]:
+    if isinstance(workload.op, InlinedControl):
+        shared = _choice(workload, candidates) | {"reason": "placed with its body"}
+        for each in workload.op.body_workloads:
+            yield shared | {"name": each.name, "op": each.op.name}
     for body in workload.op.bodies if isinstance(workload.op, ControlOp) else ():
         for each in body.workloads:
             yield _choice(each, candidates.bodies[body])

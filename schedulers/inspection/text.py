@@ -208,7 +208,7 @@ def _deferred_row(node: Data) -> tuple[str, ...]:
 
 def as_dot(plan: Data) -> str:
     """The workloads' DAG, coloured by device. Edges between devices are bold."""
-    nodes = {node["name"]: node for node in (*plan["workloads"], *plan["deferred"])}
+    nodes = {node["name"]: node for node in (*plan["deferred"], *plan["workloads"])}
     numbers = {name: number for number, name in enumerate(nodes)}
     colours = dict(zip(sorted(plan["memory"]), itertools.cycle(COLOURS)))
     lines = ["digraph plan {", '  node [shape=box, style="filled,rounded", fontname="sans-serif"];']

@@ -11,16 +11,21 @@ from flowengine.ops.deferred import DynamicHostOp
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.graph import Graph, Workload
 from flowengine.ops.host import HostFunction
+from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
 
 
 class Choice(NamedTuple):
+    """A workload's device, with the reason that the plan shows."""
+
     device: Device
     reason: str
 
 
 @dataclass(frozen=True)
 class Placement:
+    """A device for each workload of a model."""
+
     policy: str
     order: list[Workload]  # all of them, each after those that it needs
     choices: dict[Workload, Choice]  # for all but the deferred ones, which the host runs
@@ -56,6 +61,8 @@ class Candidates:
                     problems.append(f"  {workload.name!r}: {reason}")
                 continue
             asked = [device for device in allowed if workload.pin in (None, device.name)]
+            if isinstance(workload.op, InlinedControl):
+                asked = [device for device in asked if device.runs_control]
             refusals = {d: f"{d.name} has {why}" for d in asked if (why := d.refusal(workload))}
             able = [device for device in asked if device not in refusals]
             self.devices[workload] = [device for device in able if device in named] or able

@@ -1,80 +1,107 @@
-"""Finds the tensors that can lie on top of each other, for one set of sizes.
+"""Finds the tensors that can lie inside others, so that no copy or new memory is needed.
 
 A contiguous Slice lies within its input. The inputs of a contiguous Concat are written straight
 into its output. An elementwise result overwrites an input that nothing else needs any more.
+
+This is decided once, for all sizes. Whether a slice is contiguous can depend on them, as when it
+needs a batch of 1. Such an alias has guards, and where they fail the tensor gets bytes of its own.
+The search assumes that all guards hold, which is the case that allows the least.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from flowengine.ops.graph import Value, Workload
+from flowengine.ops.guards import Guard, at_least, equal, may_hold, recording
 from flowengine.ops.movement import Concat, Slice
-from flowengine.ops.sizes import Sizes, evaluate
+from flowengine.ops.sizes import Dim, known_divisor, never_negative, product
 from flowengine.schedulers.planning.lifetimes import MOST_ALIVE, Slot, precedes
 
 Kind: TypeAlias = Literal["view", "in place"]
 
+_MOST_NESTED = 8  # guarded aliases within each other. Each adds to the work of a layout
+
+
+class Alias(NamedTuple):
+    """Says that a tensor lies within another, at a byte offset, if the guards hold."""
+
+    parent: Slot
+    offset: Dim
+    guards: Sequence[Guard]
+    workload: Workload  # that is spared a copy, or a buffer
+    kind: Kind
+
 
 @dataclass(eq=False)
-class Group:
-    """Tensors at fixed offsets from each other."""
+class _Group:
+    """A tensor, and all that lie within it."""
 
-    offsets: dict[Slot, int]
-    nbytes: int
-    port: int | None  # if it has one, the group lies in that buffer and needs no room in the arena
+    root: Slot
+    offsets: dict[Slot, Dim]  # from the root's start
     current: list[Slot]  # the members that have not been overwritten
-
-    @property
-    def is_apart(self) -> bool:
-        return any(slot.is_apart for slot in self.offsets)
+    nesting: int = 0  # of guarded aliases
 
 
-class Aliasing:
-    def __init__(self, slots: Sequence[Slot], ancestors: Sequence[int], sizes: Sizes) -> None:
-        """`slots` are one arena's, in the order of their first uses."""
-        self.lengths = {slot: evaluate(slot.value.type.nbytes, sizes) for slot in slots}
-        self.kinds: dict[Workload, Kind] = {}
+def find_aliases(slots: Sequence[Slot], ancestors: Sequence[int]) -> dict[Slot, Alias]:
+    """`slots` are one arena's, in the order of their first uses."""
+    search = _Search(slots, ancestors)
+    for slot in slots:
+        search.add(slot)
+    return search.aliases
+
+
+class _Search:
+    """Looks at each tensor as it is written, and joins its group to those of its inputs."""
+
+    def __init__(self, slots: Sequence[Slot], ancestors: Sequence[int]) -> None:
+        self.aliases: dict[Slot, Alias] = {}
         self._slots: Mapping[Value, Slot] = {slot.value: slot for slot in slots}
-        self._ancestors, self._sizes = ancestors, sizes
-        self._groups: dict[Slot, Group] = {}
-        for slot, length in self.lengths.items():
-            self._groups[slot] = Group({slot: 0}, length, slot.port, [slot])
-            if not slot.writer or not length:
-                continue
-            if isinstance(slot.writer.op, Concat):
-                self._gather_parts(slot, slot.writer, slot.writer.op)
-            elif slot.port is None and isinstance(slot.writer.op, Slice):
-                self._look_into(slot, slot.writer, slot.writer.op)
-            elif slot.port is None:
-                self._overwrite(slot, slot.writer)
+        self._ancestors = ancestors
+        self._groups: dict[Slot, _Group] = {}
+        self._guarded: set[Slot] = set()  # those that lie in their group only if guards hold
 
-    @property
-    def groups(self) -> list[Group]:
-        return list(dict.fromkeys(self._groups.values()))
+    def add(self, slot: Slot) -> None:
+        self._groups[slot] = _Group(slot, {slot: 0}, [slot])
+        if not slot.writer or slot.nbytes == 0:
+            return
+        if isinstance(slot.writer.op, Concat):
+            self._gather_parts(slot, slot.writer, slot.writer.op)
+        elif slot.port is None and isinstance(slot.writer.op, Slice):
+            self._look_into(slot, slot.writer, slot.writer.op)
+        elif slot.port is None:
+            self._overwrite(slot, slot.writer)
 
     def _gather_parts(self, whole: Slot, workload: Workload, op: Concat) -> None:
-        if math.prod(whole.value.type.shape_at(self._sizes)[: op.axis]) != 1:
-            return
-        target, offset = self._groups[whole], 0
+        rows = product(whole.value.dims[: op.axis])
+        with recording() as guards:
+            if known_divisor(rows) != 1 or not may_hold(equal(rows, 1)):
+                return
+        offset: Dim = 0
         for value in workload.inputs:
-            length = evaluate(value.type.size, self._sizes) * whole.value.type.stored.itemsize
-            part = self._slots.get(value.storage)
-            group = self._groups[part] if part and _stored_alike(part, whole) else target
-            if group is not target and group.port is None and group.nbytes == length:
-                self._move(group, target, offset)
-                self.kinds[workload] = "view"
-            offset += length
+            part = self._movable(value, whole)
+            if part and part not in self._guarded:
+                root = self._groups[part].root
+                if root is not whole and root.port is None and root.nbytes == part.nbytes:
+                    self._join(root, Alias(whole, offset, guards, workload, "view"))
+            offset += value.type.size * whole.value.type.stored.itemsize
 
     def _look_into(self, part: Slot, workload: Workload, op: Slice) -> None:
         [x] = workload.inputs
-        whole, first = self._slots.get(x.storage), _start_of_run(op, x, self._sizes)
-        if whole and first is not None and _stored_alike(part, whole):
-            group = self._groups[whole]
-            offset = group.offsets[whole] + first * x.type.stored.itemsize
-            self._move(self._groups[part], group, offset)
-            self.kinds[workload] = "view"
+        with recording() as guards:
+            first = _start_of_run(op, x)
+            may_hold(at_least(part.nbytes, 1))  # an empty slice may start anywhere
+        if first is not None and (whole := self._movable(x, part)):
+            offset = first * x.type.stored.itemsize
+            self._join(part, Alias(whole, offset, guards, workload, "view"))
+
+    def _movable(self, value: Value, result: Slot) -> Slot | None:
+        """The input's slot, if the result may share its bytes. A loop's state may still change."""
+        slot = self._slots.get(value.storage)
+        if not slot or slot.value.type.stored != result.value.type.stored:
+            return None
+        is_final = not slot.rewritten or precedes(slot.rewritten, result.uses[0], self._ancestors)
+        return slot if is_final and self._groups[slot].nesting < _MOST_NESTED else None
 
     def _overwrite(self, result: Slot, workload: Workload) -> None:
         candidates, now = list(self._pointwise(result, workload)), result.uses[0]
@@ -88,17 +115,15 @@ class Aliasing:
 
         for slot in candidates:
             group = self._groups[slot]
-            if len(group.current) > MOST_ALIVE:
+            if len(group.current) > MOST_ALIVE or group.root.port is not None:
                 continue
-            spans = {
-                s: (group.offsets[s], group.offsets[s] + self.lengths[s]) for s in group.current
-            }
-            start, end = group.offsets[slot], group.offsets[slot] + self.lengths[slot]
-            touched = [(s, a == start) for s, (a, b) in spans.items() if a < end and start < b]
-            if group.port is None and all(is_finished_with(*each) for each in touched):
-                group.current = [s for s, (a, b) in spans.items() if a < start or b > end]
-                self._move(self._groups[result], group, start)
-                self.kinds[workload] = "in place"
+            starts = {other: group.offsets[other] - group.offsets[slot] for other in group.current}
+            if all(
+                is_finished_with(other, start == 0) or _is_outside(other, start, slot)
+                for other, start in starts.items()
+            ):
+                group.current = [s for s, start in starts.items() if not _is_within(s, start, slot)]
+                self._join(result, Alias(slot, 0, (), workload, "in place"))
                 return
 
     def _pointwise(self, result: Slot, workload: Workload) -> Iterator[Slot]:
@@ -106,35 +131,58 @@ class Aliasing:
         owners = [value.storage for value in workload.inputs]
         positions = workload.op.pointwise_inputs(len(owners))
         others = [owner for position, owner in enumerate(owners) if position not in positions]
-        for owner in owners:
+        for value, owner in zip(workload.inputs, owners, strict=True):
             slot = self._slots.get(owner)
             if (
                 slot
                 and owner not in others
                 and owner.type.stored.itemsize == result.value.type.stored.itemsize
-                and self.lengths[slot] == self.lengths[result]
+                and result.value.type.size in (value.type.size, owner.type.size)
             ):
                 yield slot
 
-    def _move(self, group: Group, target: Group, offset: int) -> None:
+    def _join(self, root: Slot, alias: Alias) -> None:
+        """Moves the root's group into the parent's."""
+        self.aliases[root] = alias
+        group, target = self._groups[root], self._groups[alias.parent]
+        shift = target.offsets[alias.parent] + alias.offset
         for slot, start in group.offsets.items():
-            target.offsets[slot] = offset + start
+            target.offsets[slot] = shift + start
             self._groups[slot] = target
         target.current += group.current
+        if alias.guards or alias.parent in self._guarded:
+            self._guarded.update(group.offsets)
+        if alias.guards:
+            target.nesting = max(target.nesting, group.nesting + 1, self._nesting_of(root))
+
+    def _nesting_of(self, slot: Slot) -> int:
+        count = 0
+        while slot in self._guarded and slot in self.aliases:
+            count, slot = count + bool(self.aliases[slot].guards), self.aliases[slot].parent
+        return count
 
 
-def _stored_alike(a: Slot, b: Slot) -> bool:
-    return a.value.type.stored == b.value.type.stored
+def _is_outside(other: Slot, start: Dim, slot: Slot) -> bool:
+    """Whether `other`, which starts so far after `slot` does, surely shares no byte with it."""
+    return never_negative(start - slot.nbytes) or never_negative(-start - other.nbytes)
 
 
-def _start_of_run(op: Slice, x: Value, sizes: Sizes) -> int | None:
-    """The position of the slice's first element, if the others follow it without a gap."""
-    first, stride, run = 0, 1, 1
-    axes = zip(x.type.shape_at(sizes), op.starts, op.steps, op.counts, strict=True)
-    for extent, start, step, dim in reversed(list(axes)):
-        count = evaluate(dim, sizes)
-        if count > 1 and evaluate(step, sizes) * stride != run:
+def _is_within(other: Slot, start: Dim, slot: Slot) -> bool:
+    return other is slot or (
+        never_negative(start) and never_negative(slot.nbytes - start - other.nbytes)
+    )
+
+
+def _start_of_run(op: Slice, x: Value) -> Dim | None:
+    """The position of the slice's first element, if the others may follow it without a gap."""
+    first: Dim = 0
+    stride: Dim = 1
+    run: Dim = 1
+    for extent, start, step, count in reversed(
+        list(zip(x.dims, op.starts, op.steps, op.counts, strict=True))
+    ):
+        if not may_hold(at_least(1, count), equal(step * stride, run)):
             return None
-        first += evaluate(start, sizes) * stride
+        first += start * stride
         stride, run = stride * extent, run * count
     return first

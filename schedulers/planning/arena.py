@@ -1,24 +1,160 @@
-"""Lays out the tensors of one device and stage in one buffer."""
+"""Lays out the tensors of one device and stage in one buffer, which is called an arena.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+Tensors that lie within each other form a *block*. Blocks, their sizes as expressions, and which of
+them may not overlap are worked out once. Their offsets are chosen for a *capacity*, which is a size
+for each block, and then serve all the requests that fit it.
+"""
 
-from flowengine.devices.memory.buffers import Location, aligned
-from flowengine.ops.graph import Value, Workload
-from flowengine.ops.sizes import Sizes
-from flowengine.schedulers.planning.aliasing import Aliasing, Group, Kind
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+
+import numpy as np
+
+from flowengine.devices.memory.buffers import Locations, aligned
+from flowengine.ops.graph import Workload
+from flowengine.ops.size_table import SizeTable
+from flowengine.ops.types import INT64, Array
+from flowengine.schedulers.planning.aliasing import Kind, find_aliases
 from flowengine.schedulers.planning.lifetimes import Slot, Use, find_conflicts
 
+_CACHED_CAPACITIES = 32
+_LARGEST_OFFSET = 2**62  # no larger arena can be allocated, so its offsets are never used
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
+class _Block:
+    """Bytes that are placed as one. They are in the arena, or else they are a port's buffer."""
+
+    size: int  # a register
+    key: int  # of the buffer
+    conflicts: set[int] = field(default_factory=set)  # the numbers of blocks it may not overlap
+    is_apart: bool = False  # if so its conflicts are not all known
+
+
+class Arena:
+    """One arena, for all sizes. It adds its expressions to a table, whose values a layout takes."""
+
+    def __init__(
+        self, key: int, slots: Sequence[Slot], ancestors: Sequence[int], table: SizeTable
+    ) -> None:
+        """`slots` are in order of first use. `ancestors` has a bit mask for each step."""
+        self.key, self.slots = key, slots
+        find_conflicts([slot for slot in slots if slot.port is None], ancestors)
+        self.aliases = find_aliases(slots, ancestors)
+        self.holds = {slot: table.add_guards(alias.guards) for slot, alias in self.aliases.items()}
+        self.lengths = table.add_all(slot.nbytes for slot in slots)
+
+        self._blocks: list[_Block] = []
+        places: dict[Slot, tuple[int, int]] = {}  # registers for its block's number, and its offset
+        homes: dict[Slot, list[int]] = {}  # the arena's blocks in which it may lie
+        for slot in self._parents_first():
+            places[slot], homes[slot] = self._place(slot, places, homes, table)
+        for slot in slots:
+            others = {number for other in slot.conflicts for number in homes[other]}
+            for number in homes[slot]:
+                self._blocks[number].conflicts |= others - {number}
+                self._blocks[number].is_apart |= slot.is_apart
+
+        self._numbers, self._offsets = (
+            np.array([places[s] for s in slots], np.intp).reshape(-1, 2).T
+        )
+        self._sizes = np.array([block.size for block in self._blocks], np.intp)
+        self._keys = np.array([block.key for block in self._blocks], INT64)
+        self._pack = lru_cache(_CACHED_CAPACITIES)(partial(_pack, self._blocks))
+
+    def lay_out(self, values: Array, roomier: Array) -> Layout:
+        """For the table's `values`, with a capacity that covers the values `roomier` too."""
+        capacity = np.maximum(values[self._sizes], roomier[self._sizes])
+        starts, nbytes = self._pack(capacity.clip(0).tobytes())
+        numbers = values[self._numbers]
+        locations = Locations(self._keys[numbers], starts[numbers] + values[self._offsets])
+        return Layout(self, values, locations, nbytes)
+
+    def _parents_first(self) -> Iterator[Slot]:
+        seen: set[Slot] = set()
+        for slot in self.slots:
+            chain: list[Slot] = []
+            link: Slot | None = slot
+            while link and link not in seen:
+                seen.add(link)
+                chain.append(link)
+                link = self.aliases[link].parent if link in self.aliases else None
+            yield from reversed(chain)
+
+    def _place(
+        self,
+        slot: Slot,
+        places: dict[Slot, tuple[int, int]],
+        homes: dict[Slot, list[int]],
+        table: SizeTable,
+    ) -> tuple[tuple[int, int], list[int]]:
+        """Gives the slot a block, unless it always lies within its parent."""
+        number, zero, alias = len(self._blocks), table.add(0), self.aliases.get(slot)
+        if slot.port is not None:
+            self._blocks.append(_Block(zero, slot.port))
+            return (table.add(number), zero), []
+        if alias is None:
+            self._blocks.append(_Block(table.add(slot.nbytes), self.key))
+            return (table.add(number), zero), [number]
+        block, start = places[alias.parent]
+        offset = table.apply("add", start, table.add(alias.offset))
+        if not alias.guards:
+            return (block, offset), homes[alias.parent]
+        choose = partial(table.select, self.holds[slot])
+        self._blocks.append(_Block(choose(zero, table.add(slot.nbytes)), self.key))
+        place = choose(block, table.add(number)), choose(offset, zero)
+        return place, [*homes[alias.parent], number]
+
+
+def _pack(blocks: Sequence[_Block], capacity: bytes) -> tuple[Array, int]:
+    """The blocks' offsets, and their end. The largest goes first, each as low as it can."""
+    sizes: list[int] = np.frombuffer(capacity, INT64).tolist()
+    spans: dict[int, tuple[int, int]] = {}
+    starts, top = [0] * len(blocks), 0
+    for number in sorted(range(len(blocks)), key=lambda n: (blocks[n].is_apart, -sizes[n])):
+        if size := sizes[number]:
+            block = blocks[number]
+            start = aligned(top) if block.is_apart else 0
+            for low, high in sorted([spans[other] for other in block.conflicts if other in spans]):
+                if start + size <= low:
+                    break
+                if high > start:
+                    start = high
+            starts[number], spans[number] = start, (start, aligned(start + size))
+            top = max(top, start + size)
+    return np.array(starts if top < _LARGEST_OFFSET else [0] * len(blocks), INT64), top
+
+
+@dataclass(frozen=True, eq=False)
 class Layout:
-    locations: dict[Value, Location]
-    spans: dict[Slot, tuple[int, int]]  # the start and end of each tensor that is in the arena
-    shared: dict[Workload, Kind]
+    """An arena at one set of sizes. All but its fields are worked out only for inspection."""
+
+    arena: Arena
+    values: Array  # of the size table
+    locations: Locations  # of the arena's slots
+    nbytes: int
+
+    @cached_property
+    def spans(self) -> dict[Slot, tuple[int, int]]:
+        """The start and end of each tensor that is in the arena, and not in a port."""
+        keys, starts = (each.tolist() for each in self.locations)
+        lengths = self.values[self.arena.lengths].clip(0).tolist()
+        return {
+            slot: (start, start + length)
+            for slot, key, start, length in zip(
+                self.arena.slots, keys, starts, lengths, strict=True
+            )
+            if key == self.arena.key
+        }
 
     @property
-    def nbytes(self) -> int:
-        return max((end for _, end in self.spans.values()), default=0)
+    def shared(self) -> dict[Workload, Kind]:
+        """The workloads that leave their data where it is, or overwrite an input."""
+        aliases = self.arena.aliases.items()
+        return {a.workload: a.kind for slot, a in aliases if self.values[self.arena.holds[slot]]}
 
     @property
     def unshared(self) -> int:
@@ -41,45 +177,3 @@ class Layout:
                 reached = max(reached, end)
             most = max(most, covered)
         return most
-
-
-class Arena:
-    def __init__(self, key: int, slots: Sequence[Slot], ancestors: Sequence[int]) -> None:
-        """`slots` are in order of first use. `ancestors` has a bit mask for each step."""
-        self.key = key
-        self._slots, self._ancestors = slots, ancestors
-        find_conflicts([slot for slot in slots if slot.port is None], ancestors)
-
-    def lay_out(self, sizes: Sizes) -> Layout:
-        """The largest group first, each at the lowest offset that is clear of its conflicts."""
-        aliasing = Aliasing(self._slots, self._ancestors, sizes)
-        layout, top = Layout({}, {}, aliasing.kinds), 0
-        for group in sorted(aliasing.groups, key=lambda group: (group.is_apart, -group.nbytes)):
-            base = 0
-            if group.port is None:
-                base = top if group.is_apart else _lowest(group, aliasing.lengths, layout.spans)
-                top = max(top, aligned(base + group.nbytes))
-            for slot, offset in group.offsets.items():
-                if group.port is None:
-                    layout.spans[slot] = base + offset, base + offset + aliasing.lengths[slot]
-                key = self.key if group.port is None else group.port
-                layout.locations[slot.value] = Location(key, base + offset)
-        return layout
-
-
-def _lowest(
-    group: Group, lengths: Mapping[Slot, int], spans: Mapping[Slot, tuple[int, int]]
-) -> int:
-    # Each placed conflict rules out an open interval of offsets for the group.
-    ruled_out = sorted(
-        (spans[other][0] - offset - lengths[slot], spans[other][1] - offset)
-        for slot, offset in group.offsets.items()
-        for other in slot.conflicts
-        if other in spans
-    )
-    base = 0
-    for low, high in ruled_out:
-        if base <= low:
-            break
-        base = max(base, aligned(high))
-    return base

@@ -10,12 +10,15 @@ from flowengine.devices.memory.buffers import Buffer, aligned
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.ops.graph import Graph, Value, Workload, constants_in
+from flowengine.ops.inline import flattened
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.types import Array
 from flowengine.schedulers.tracing.trace import Owner, Tracer
 
 
 class CompiledModel:
+    """One graph's routines and weights. A body that the host runs has its own."""
+
     def __init__(
         self,
         graph: Graph,
@@ -26,7 +29,7 @@ class CompiledModel:
     ) -> None:
         """`host` provides the host memory that no computing device does.
 
-        `weights` counts the bytes of the whole model: the libraries of its bodies share it.
+        `weights` counts the bytes of the whole model: its bodies add theirs to it.
         """
         self.graph, self.host, self.budget, self.tracer = graph, host, budget, tracer
         self.model = next(tracer.model_numbers)
@@ -57,7 +60,9 @@ class CompiledModel:
 
     def seal(self) -> None:
         """Drops the graph's own copy of the weights. Nothing more can be compiled."""
-        values = [v for workload in self.graph.workloads for v in workload.inputs]
+        values = [
+            v for w in (*self.graph.workloads, *flattened(self.graph.workloads)) for v in w.inputs
+        ]
         for value in constants_in([*values, *self.graph.outputs.values()]):
             value.drop_data()
 

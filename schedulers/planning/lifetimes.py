@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flowengine.ops.graph import Value, Workload
+from flowengine.ops.sizes import Dim
 
 # The search is quadratic in the tensors that are alive at once. Past this many, the oldest get
 # bytes of their own, for good.
@@ -17,8 +18,11 @@ MOST_ALIVE = 128
 
 
 class Use(NamedTuple):
+    """A moment in a stage at which a tensor is read or written."""
+
     step: int  # one past the last step means after the stage
     position: int  # within the step, whose workloads form a chain
+    inner: int = 0  # among the steps of an inlined If or Loop
 
 
 @dataclass(eq=False)
@@ -31,12 +35,17 @@ class Slot:
     port: int | None = None  # the key of its buffer, if it is an input or an output
     conflicts: list["Slot"] = field(default_factory=list, repr=False)
     is_apart: bool = False  # if so its conflicts are not all known
+    rewritten: Use | None = None  # its last write, if an inlined If or Loop gives it several
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.value.type.nbytes
 
 
 def precedes(use: Use, now: Use, ancestors: Sequence[int]) -> bool:
     """`ancestors` has a bit mask for each step."""
     if use.step == now.step:
-        return use.position < now.position
+        return use < now
     return bool(ancestors[now.step] >> use.step & 1)
 
 

@@ -1,113 +1,107 @@
-"""Plans: one stage of a schedule, with numbers for its sizes. Executors see nothing else."""
+"""Plans: one stage of a schedule, with numbers for its sizes. A request runs one for each stage."""
 
 from __future__ import annotations
 
-import html
-import threading
-from collections import OrderedDict
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from flowengine.devices.device import Device
 from flowengine.devices.memory.budget import BufferSpec
-from flowengine.devices.memory.buffers import Buffers, Location
+from flowengine.devices.memory.buffers import Buffers, Locations
 from flowengine.devices.memory.spaces import Memory
 from flowengine.ops.graph import Value
-from flowengine.ops.sizes import Sizes, evaluate, names_in
+from flowengine.ops.sizes import Sizes, evaluate
 from flowengine.ops.types import Array
-from flowengine.schedulers.inspection.describe import Description, as_dag
-from flowengine.schedulers.inspection.text import PlanText, as_dot
-from flowengine.schedulers.planning.schedule import Schedule
+from flowengine.schedulers.caching import remember
+from flowengine.schedulers.planning.arena import Layout
+from flowengine.schedulers.planning.schedule import Schedule, StageTables
 from flowengine.schedulers.planning.stages import Segment, Step, Transfer, memory_of
 from flowengine.schedulers.planning.task import Task, transfer_task
 
-if TYPE_CHECKING:
-    import networkx as nx
+_CACHED_PLANS = 256  # for each schedule
+_SIGNIFICANT_BITS = 3  # so a size is rounded up by less than a quarter
+_LARGEST_ROUNDED_ARENA = 1 << 28  # beside the work that fills a larger one, a layout costs nothing
 
-_CACHED_PLANS = 256  # for each model
+
+def rounded_up(sizes: Sizes) -> Sizes:
+    """The largest sizes of the same bucket. The sizes of one bucket share a layout."""
+    return {
+        name: size + -size % (1 << max(size.bit_length() - _SIGNIFICANT_BITS, 0))
+        for name, size in sizes.items()
+    }
 
 
-class Plan:
-    """What a model does for one set of input shapes. Requests share it, and never change it."""
+class StagePlan:
+    """What one stage does at given sizes. Requests share it, and never change it."""
 
-    def __init__(self, schedule: Schedule, sizes: Sizes, parent: Plan | None = None) -> None:
-        self.schedule = schedule
-        self.sizes = sizes
+    def __init__(
+        self, schedule: Schedule, sizes: Sizes, parent: StagePlan | None, is_tight: bool
+    ) -> None:
+        """`parent` is the plan of the stage before. A tight plan's arenas have no room to spare."""
+        self.schedule, self.sizes = schedule, sizes
         self.depth: int = parent.depth + 1 if parent else 0
-        self.stage = schedule.stages[self.depth]
-        for workload in self.stage.workloads:
-            workload.check(sizes)
+        self.stage, tables = schedule.stages[self.depth], schedule.tables[self.depth]
+        self.is_chain = tables.is_chain
+        tables.guards.check(sizes)
+        values = tables.sizes.evaluate(sizes)
+        numbers: list[int] = values.tolist()
 
-        arenas = schedule.arenas[self.stage]
-        self.layouts = {device: arena.lay_out(sizes) for device, arena in arenas.items()}
+        self.layouts = _layouts(tables, values, sizes if is_tight else rounded_up(sizes))
         self.arenas = [
-            BufferSpec(arenas[device].key, device.memory, layout.nbytes)
+            BufferSpec(layout.arena.key, device.memory, layout.nbytes)
             for device, layout in self.layouts.items()
-            if layout.spans
+            if (layout.locations.buffers == layout.arena.key).any()
         ]
-        self.ports = [(p, evaluate(p.value.type.nbytes, sizes)) for p in schedule.ports[self.stage]]
-        self.output_shapes = {  # those that are known by now
-            name: value.type.shape_at(sizes)
-            for name, value in schedule.outputs.items()
-            if names_in(value.dims) <= sizes.keys()
+        self.ports = [(port, numbers[nbytes]) for port, nbytes in tables.ports]
+        self.output_shapes = {
+            name: tuple([numbers[dim] for dim in dims])
+            for name, dims in tables.output_shapes.items()
         }
 
-        self.locations: dict[Memory | None, dict[Value, Location]] = {
-            memory: dict(parent.locations[memory]) if parent else {}
-            for memory in (None, *map(memory_of, schedule.devices))
+        earlier = parent.locations if parent else Locations.apart(schedule.slots.decided.values())
+        parts = earlier, *(layout.locations for layout in self.layouts.values())
+        self.locations: Locations = Locations(*map(np.concatenate, zip(*parts, strict=True)))
+        self.tasks: dict[Step, Task] = {
+            step: self._copy(step) if isinstance(step, Transfer) else self._compute(step, numbers)
+            for step in self.stage.steps
+            if step.has_work
         }
-        self.locations[None].update({v: Location(key) for v, key in schedule.decided.items()})
-        for device, layout in self.layouts.items():
-            self.locations[memory_of(device)].update(layout.locations)
-        self.tasks = {step: self._task(step) for step in self.stage.steps}
 
-    @property
-    def dag(self) -> nx.DiGraph[Any]:
-        """A read-only DAG of the model's segments, transfers and deferred nodes."""
-        return as_dag(self.schedule)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Where everything runs and why, what is transferred, and the memory. Ready for JSON."""
-        return Description(self.schedule, self.stage, self.sizes, self.layouts).as_dict()
-
-    def describe(self, *, full: bool = False) -> str:
-        """A readable table. Unless it is `full`, long lists and names are cut short."""
-        return "\n".join(PlanText(self.to_dict(), full).lines())
-
-    def to_dot(self) -> str:
-        """The workloads' DAG for Graphviz, coloured by device."""
-        return as_dot(self.to_dict())
-
-    def __str__(self) -> str:
-        return self.describe()
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.describe())}</pre>"
+    def location(self, value: Value, memory: Memory | None) -> tuple[int, int]:
+        """The key of the tensor's buffer, and its byte offset. None is host memory."""
+        row = self.schedule.rows[value.storage, memory]
+        return int(self.locations.buffers[row]), int(self.locations.offsets[row])
 
     def host_view(self, value: Value, buffers: Buffers) -> Array:
         if value.storage in self.schedule.host_constants:
             buffer, offset = self.schedule.host_constants[value.storage]
         else:
-            key, offset = self.locations[None][value.storage]
+            key, offset = self.location(value, None)
             buffer = buffers[key]
         return buffer.array(offset, value.type.shape_at(self.sizes), value.type.stored)
 
-    def _task(self, step: Step) -> Task | None:
-        if not step.has_work:
-            return None
-        return self._copy(step) if isinstance(step, Transfer) else self._compute(step)
-
-    def _compute(self, segment: Segment) -> Task:
-        device, first, last = segment.device, segment.workloads[0], segment.workloads[-1]
-        job = self.schedule.programs[segment].bind(self.sizes, self.locations[memory_of(device)])
-        name = first.name if first is last else f"{first.name} .. {last.name}"
-        return Task(name, "compute", device, device.compute_queue, job)
+    def _compute(self, segment: Segment, numbers: list[int]) -> Task:
+        device, tables = segment.device, self.schedule.tables[self.depth].segments[segment]
+        job = tables.program.bind(self.sizes, self.locations.select(tables.rows))
+        seconds = tables.fixed_seconds + numbers[tables.work] * device.seconds_per_operation
+        return Task(
+            tables.name,
+            "compute",
+            device,
+            device.compute_queue,
+            job,
+            seconds,
+            device.is_simulated,
+            tables.calls_python,
+        )
 
     def _copy(self, transfer: Transfer) -> Task:
         is_upload, value = memory_of(transfer.target) is not None, transfer.value
         device = transfer.target if is_upload else transfer.source
         assert device is not None
         memory = device.memory
-        key, offset = self.locations[memory][value]
+        key, offset = self.location(value, memory)
 
         def copy(buffers: Buffers) -> None:
             array = self.host_view(value, buffers)
@@ -121,32 +115,31 @@ class Plan:
         return transfer_task(value.name, device, is_upload, nbytes, copy)
 
 
+def _layouts(tables: StageTables, values: Array, capacity: Sizes) -> dict[Device, Layout]:
+    roomier = tables.sizes.evaluate(capacity)
+    layouts = {device: arena.lay_out(values, roomier) for device, arena in tables.arenas.items()}
+    return {
+        device: each
+        if each.nbytes <= _LARGEST_ROUNDED_ARENA
+        else each.arena.lay_out(values, values)
+        for device, each in layouts.items()
+    }
+
+
 class Planner:
-    """Makes a model's plans, and keeps the most recently used ones."""
+    """Makes a schedule's plans, and keeps them for the next request of the same sizes."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._lock = threading.Lock()
+    def __init__(self, schedule: Schedule, is_tight: bool) -> None:
+        self._schedule, self._is_tight = schedule, is_tight
+        self._plans: dict[Hashable, StagePlan] = {}
 
-    def cached(self, sizes: Sizes, parent: Plan | None = None) -> Plan | None:
-        key = _key(sizes, parent)
-        with self._lock:
-            if key in self._plans:
-                self._plans.move_to_end(key)
-            return self._plans.get(key)
+    def cached(self, sizes: Sizes, parent: StagePlan | None = None) -> StagePlan | None:
+        return self._plans.get((parent and parent.depth, *sizes.items()))
 
-    def plan(self, sizes: Sizes, parent: Plan | None = None) -> Plan:
+    def plan(self, sizes: Sizes, parent: StagePlan | None = None) -> StagePlan:
         """The first stage's plan, or the one after `parent`. `sizes` are all known so far."""
         plan = self.cached(sizes, parent)
         if plan is None:
-            plan = Plan(self.schedule, sizes, parent)
-            with self._lock:
-                self._plans[_key(sizes, parent)] = plan
-                if len(self._plans) > _CACHED_PLANS:
-                    self._plans.popitem(last=False)
+            plan = StagePlan(self._schedule, sizes, parent, self._is_tight)
+            remember(self._plans, (parent and parent.depth, *sizes.items()), plan, _CACHED_PLANS)
         return plan
-
-
-def _key(sizes: Sizes, parent: Plan | None) -> Hashable:
-    return parent and parent.depth, *sizes.items()

@@ -1,125 +1,123 @@
-"""What is decided once for a model: its steps, their programs, and where each tensor lives."""
+"""A schedule: all that is decided once for one placement of a model, whatever its sizes.
+
+That is its steps, their programs, the guards on its sizes, and where each tensor lives. Wherever a
+size belongs it has a register of a size table. A plan is a stage of it with those filled in.
+"""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory.spaces import Memory
-from flowengine.ops.graph import Value, Workload
-from flowengine.ops.sizes import Sizes
+from flowengine.ops.graph import Value
+from flowengine.ops.guard_table import GuardTable
+from flowengine.ops.host import HostFunction
+from flowengine.ops.inline import InlinedControl
+from flowengine.ops.op import DeferredOp
+from flowengine.ops.size_table import SizeTable
+from flowengine.ops.sizes import Sizes, names_in
 from flowengine.schedulers.placement.candidates import Placement
 from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.arena import Arena
 from flowengine.schedulers.planning.compiled import CompiledModel
-from flowengine.schedulers.planning.lifetimes import Slot, Use
+from flowengine.schedulers.planning.slots import Slots
 from flowengine.schedulers.planning.stages import Segment, Stage, Step, cut_into_stages, memory_of
 
 
-@dataclass(frozen=True, eq=False)
-class Port:
-    """An input or output in one memory. It has a buffer to itself, which may be the caller's."""
-
-    key: int
-    value: Value
-    device: Device  # the first to use it there
-    input_name: str | None
-    output_names: tuple[str, ...]
-    first_step: Step | None
-
-
 class Schedule:
+    """The model must have been compiled for each device that the placement gives a workload."""
+
     def __init__(
         self, compiled: CompiledModel, placement: Placement, table: Callable[[Sizes], CostTable]
     ) -> None:
-        """The library must have compiled every workload on the device that it is placed on."""
-        self.inputs, self.outputs = compiled.graph.inputs, compiled.graph.outputs
+        graph, keys = compiled.graph, itertools.count()
+        self.inputs, self.outputs = graph.inputs, graph.outputs
         self.placement, self.host = placement, compiled.host
         self.host_constants, self.weights = compiled.host_constants, compiled.weights
         self.model, self.table = compiled.model, table
-        self.stages = cut_into_stages(compiled.graph, placement)
+        self.stages = cut_into_stages(graph, placement)
         self.segments = [s for stage in self.stages for s in stage.steps if isinstance(s, Segment)]
         self.devices = list(dict.fromkeys(segment.device for segment in self.segments))
         self.programs = {s: compiled.program(s.device, s.workloads) for s in self.segments}
-        self.is_serial = all(map(_is_chain, self.stages))
+        self.slots = Slots(graph, self.stages, self.programs, self.host, keys)
+        self.result_keys = {name: next(keys) for name in self.outputs}  # for outputs' copies
 
-        self._keys = itertools.count()
-        # The host gives each deferred node's result a buffer, as it computes it.
-        self.decided = {
-            v: next(self._keys) for s in self.stages for w in s.deferred for v in w.outputs
-        }
-        self.ports: dict[Stage, list[Port]] = {stage: [] for stage in self.stages}
-        self.ports_read: dict[Step, set[int]] = {s: set() for g in self.stages for s in g.steps}
-        self.arenas: dict[Stage, dict[Device, Arena]] = {}
-        self._plan_memory()
-        self.result_keys = {name: next(self._keys) for name in self.outputs}  # for outputs' copies
+        # A plan lists the tensors' locations in this order.
+        placed: list[tuple[Value, Memory | None]] = [(value, None) for value in self.slots.decided]
+        for by_device in self.slots.of_stage.values():
+            placed += [(s.value, memory_of(d)) for d, slots in by_device.items() for s in slots]
+        self.rows = {tensor: row for row, tensor in enumerate(placed)}
+        self.tables = [StageTables(self, depth, keys) for depth in range(len(self.stages))]
 
     def device_of(self, value: Value) -> Device:
         producer, choices = value.storage.producer, self.placement.choices
         return choices[producer].device if producer and producer in choices else self.host
 
-    def _plan_memory(self) -> None:
-        inputs = {value: name for name, value in self.inputs.items()}
-        outputs: dict[Value, tuple[str, ...]] = defaultdict(tuple)
-        for name, value in self.outputs.items():
-            outputs[value.storage] += (name,)
 
-        slots: dict[Stage, dict[Device, list[Slot]]] = {s: defaultdict(list) for s in self.stages}
-        homes: dict[tuple[Value, Memory | None], tuple[Stage, Slot]] = {}
-        for stage in self.stages:
-            for value, device, use, writer in self._accesses(stage):
-                memory = memory_of(device)
-                if value.is_constant or (memory is None and value in self.decided):
-                    continue
-                step = stage.steps[use.step] if use.step < len(stage.steps) else None
-                if (value, memory) in homes:
-                    home, slot = homes[value, memory]
-                    slot.uses.append(use if home is stage else Use(len(home.steps), 0))
-                else:
-                    slot = Slot(value, [use], writer)
-                    if value in inputs or value in outputs:
-                        slot.port = next(self._keys)
-                        names = inputs.get(value), outputs[value]
-                        self.ports[stage].append(Port(slot.port, value, device, *names, step))
-                    homes[value, memory] = stage, slot
-                    slots[stage][device].append(slot)
-                if step and slot.port is not None:
-                    self.ports_read[step].add(slot.port)
-        for stage in self.stages:
-            ancestors = _ancestors(stage)
-            self.arenas[stage] = {
-                device: Arena(next(self._keys), members, ancestors)
-                for device, members in slots[stage].items()
-            }
+class StageTables:
+    """One stage's guards, size expressions and arenas."""
 
-    def _accesses(self, stage: Stage) -> Iterator[tuple[Value, Device, Use, Workload | None]]:
-        """Each use of a tensor, in order: on which device, when, and the workload if it writes."""
-        for number, step in enumerate(stage.steps):
-            if isinstance(step, Segment):
-                for position, workload in enumerate(step.workloads):
-                    if not workload.is_view:
-                        use = Use(number, position)
-                        for value in (*workload.inputs, *self.programs[step].scratch(workload)):
-                            yield value.storage, step.device, use, None
-                        for value in workload.outputs:
-                            yield value, step.device, use, workload
-            elif step.has_work:
-                for device in (step.source, step.target):
-                    yield step.value, device or self.host, Use(number, 0), None
-        for workload in stage.deferred:
-            for value in workload.inputs:
-                yield value.storage, self.host, Use(len(stage.steps), 0), None
+    def __init__(self, schedule: Schedule, depth: int, keys: Iterator[int]) -> None:
+        stage = schedule.stages[depth]
+        self.guards = GuardTable(stage.workloads)
+        self.sizes = sizes = SizeTable()
+        ancestors = _ancestors(stage)
+        self.is_chain = _is_chain(stage, ancestors)
+        self.arenas = {
+            device: Arena(next(keys), slots, ancestors, sizes)
+            for device, slots in schedule.slots.of_stage[stage].items()
+        }
+        self.ports = [
+            (port, sizes.add(port.value.type.nbytes)) for port in schedule.slots.ports[stage]
+        ]
+
+        later = (w.op for each in schedule.stages[depth:] for w in each.deferred)
+        unknown = {name for op in later if isinstance(op, DeferredOp) for name in op.defines}
+        self.output_shapes = {  # those that are known by this stage
+            name: [sizes.add(dim) for dim in value.dims]
+            for name, value in schedule.outputs.items()
+            if unknown.isdisjoint(names_in(value.dims))
+        }
+        self.segments = {
+            step: SegmentTables(schedule, step, sizes)
+            for step in stage.steps
+            if isinstance(step, Segment) and step.has_work
+        }
 
 
-def _is_chain(stage: Stage) -> bool:
+class SegmentTables:
+    """What a plan needs to make a task of one segment."""
+
+    def __init__(self, schedule: Schedule, segment: Segment, sizes: SizeTable) -> None:
+        first, last, memory = segment.workloads[0], segment.workloads[-1], memory_of(segment.device)
+        self.name = first.name if first is last else f"{first.name} .. {last.name}"
+        self.program = schedule.programs[segment]
+        self.rows = np.array([schedule.rows[x, memory] for x in self.program.tensors], np.intp)
+
+        computing = [workload for workload in segment.workloads if not workload.is_view]
+        works = Counter(workload.work for workload in computing).items()
+        terms = (sizes.apply("mul", sizes.add(work), sizes.add(count)) for work, count in works)
+        self.work = sizes.fold("add", terms, 0)  # a register
+        self.calls_python = any(isinstance(workload.op, HostFunction) for workload in computing)
+        may_last = self.calls_python or any(
+            isinstance(w.op, InlinedControl) and not w.op.is_bounded for w in computing
+        )
+        per_workload = segment.device.seconds_per_workload
+        self.fixed_seconds = math.inf if may_last else per_workload * len(computing)
+
+
+def _is_chain(stage: Stage, ancestors: Sequence[int]) -> bool:
     """Whether no two steps that have something to do could run at once."""
-    ancestors = _ancestors(stage)
     working = [number for number, step in enumerate(stage.steps) if step.has_work]
     return all(ancestors[later] >> earlier & 1 for earlier, later in itertools.pairwise(working))
 
 
 def _ancestors(stage: Stage) -> list[int]:
+    """For each step, and for the stage's end, a bit mask of the steps that must precede it."""
     numbers: dict[Step, int] = {step: number for number, step in enumerate(stage.steps)}
     masks: list[int] = []
     for step in stage.steps:
@@ -127,4 +125,4 @@ def _ancestors(stage: Stage) -> list[int]:
         for earlier in map(numbers.__getitem__, step.after):
             mask |= masks[earlier] | 1 << earlier
         masks.append(mask)
-    return [*masks, (1 << len(masks)) - 1]  # all of them precede what comes after the stage
+    return [*masks, (1 << len(masks)) - 1]

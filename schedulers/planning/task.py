@@ -1,9 +1,8 @@
 """A piece of a request that holds one of a device's queues."""
 
-import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import trio
@@ -13,18 +12,21 @@ from flowengine.devices.memory.buffers import Buffers
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 
+_SECONDS_PER_BYTE = 5e-10  # of a copy within host memory, which may have to follow strides
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Task:
+    """A segment or a copy, ready to run on a request's buffers."""
+
     name: str
     kind: Literal["compute", "transfer"]
     device: Device
     queue: PrioritySemaphore
     job: Job
-
-    @cached_property
-    def is_simulated(self) -> bool:
-        return inspect.iscoroutinefunction(self.job)
+    seconds: float  # a rough guess. It is infinite if the task waits for a driver, or may be long
+    is_simulated: bool
+    calls_python: bool = False  # whether a function of the user's may run in it
 
 
 def transfer_task(
@@ -41,4 +43,7 @@ def transfer_task(
         copy(buffers)
 
     queue = memory.upload_queue if is_upload else memory.download_queue
-    return Task(name, "transfer", device, queue, simulated if memory.simulated_bandwidth else job)
+    if memory.simulated_bandwidth:
+        return Task(name, "transfer", device, queue, simulated, math.inf, is_simulated=True)
+    seconds = math.inf if memory.isolation else nbytes * _SECONDS_PER_BYTE
+    return Task(name, "transfer", device, queue, job, seconds, is_simulated=False)

@@ -180,7 +180,7 @@ class AutoPlacer:
     def _route(self, placement: Placement, cancellation: Cancellation) -> Route:
         self._compile(placement, cancellation)
         table = partial(CostTable, self.candidates, self.costs)
-        return Route(Schedule(self.compiled, placement, table))
+        return Route(Schedule(self.compiled, placement, table), bool(self.compiled.budget.limit))
 
 
 def _by_device(placement: Placement) -> dict[Device, list[Workload]]:

@@ -13,18 +13,23 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 from flowengine.devices.cache import CodeCache
-from flowengine.devices.device import Device
+from flowengine.devices.device import Device, Program
 from flowengine.devices.memory.budget import BufferSpec, Reservation
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import JobContext, Rank, Timing
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Value, Workload
+from flowengine.ops.guard_table import GuardTable
 from flowengine.ops.host import HostFunction
+from flowengine.ops.inline import InlinedControl, flattened
+from flowengine.ops.size_table import SizeTable
 from flowengine.ops.sizes import Sizes, names_in
 from flowengine.schedulers.placement.costs import Speeds, work_at
 from flowengine.schedulers.planning.arena import Arena
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.lifetimes import Slot, Use
+from flowengine.schedulers.planning.slots import accesses_in
+from flowengine.schedulers.planning.stages import Segment
 from flowengine.schedulers.tracing.trace import Owner
 
 _VERSION = 1
@@ -71,6 +76,8 @@ def measure(
 
 
 class _Probe:
+    """Times one device on all the workloads that it could be given."""
+
     def __init__(
         self,
         compiled: CompiledModel,
@@ -84,26 +91,25 @@ class _Probe:
         self._owner = Owner(compiled.model)
         self._reservation, self._cancellation = reservation, cancellation
         workloads = [workload for workload in workloads if _is_measurable(workload, sizes)]
-        described = [(w.name, w.op, [v.type for v in w.inputs + w.outputs]) for w in workloads]
+        described = [
+            (w.name, w.op, [v.type for v in w.inputs + w.outputs]) for w in flattened(workloads)
+        ]
         magnitudes = {name: size.bit_length() for name, size in sizes.items()}
         identity = _VERSION, device.identity, device.memory.isolation, described, magnitudes
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
         program = compiled.program(device, workloads)
-        slots: dict[Value, Slot] = {}
-        for position, workload in enumerate(workloads):
-            workload.check(sizes)
-            written = (*program.scratch(workload), *workload.outputs)
-            for value in (*(value.storage for value in workload.inputs), *written):
-                if not value.is_constant:
-                    given = [] if value in written else [Use(0, -1)]
-                    slots.setdefault(value, Slot(value, given)).uses.append(Use(0, position))
-        layout = Arena(0, sorted(slots.values(), key=lambda s: s.uses[0]), [0]).lay_out(sizes)
+        GuardTable(workloads).check(sizes)
+        table, slots = SizeTable(), _slots(Segment(device, workloads), program)
+        arena = Arena(0, slots, [0], table)
+        layout = arena.lay_out(values := table.evaluate(sizes), values)
+        rows = {slot.value: row for row, slot in enumerate(slots)}
+        locations = layout.locations.select(np.array([rows[x] for x in program.tensors], np.intp))
         self._zeros = np.zeros(layout.nbytes, np.uint8)
         compiled.budget.provide(
             reservation, [BufferSpec(0, device.memory, layout.nbytes, False)], cancellation
         )
-        self._job = program.bind(sizes, layout.locations)
+        self._job = program.bind(sizes, locations)
         self._least: dict[Workload, float] = {}
         self._launch = math.inf
 
@@ -111,7 +117,11 @@ class _Probe:
         """The least of each workload's times is kept."""
         device, timings = self._device, list[Timing]()
         context = JobContext(
-            self._reservation.rank, self._cancellation, timings=timings, per_workload=True
+            self._reservation.rank,
+            self._cancellation,
+            timings=timings,
+            per_workload=True,
+            times_bodies=False,
         )
         device.memory.upload(self._zeros, self._reservation.buffers[0], 0)
         seconds: dict[Workload, float] = {}
@@ -159,7 +169,20 @@ class _Probe:
         return (time.perf_counter() - start) / 2
 
 
+def _slots(segment: Segment, program: Program) -> list[Slot]:
+    """What no workload of the segment writes is there from the start."""
+    slots: dict[Value, Slot] = {}
+    scratch = {value for w in flattened(segment.workloads) for value in program.scratch(w)}
+    for value, _, use, writer in accesses_in(segment, 0, program):
+        if not value.is_constant:
+            is_given = not writer and value not in scratch
+            slots.setdefault(value, Slot(value, [Use(0, -1)] * is_given)).uses.append(use)
+    return sorted(slots.values(), key=lambda slot: slot.uses[0])
+
+
 def _is_measurable(workload: Workload, sizes: Sizes) -> bool:
+    if isinstance(workload.op, InlinedControl) and not workload.op.is_bounded:
+        return False  # on zeros it might never end
     values = (*workload.inputs, *workload.outputs)
     names = workload.op.size_names | names_in(tuple(v.dims + v.storage.dims for v in values))
     return names <= sizes.keys() and not isinstance(workload.op, HostFunction)

@@ -29,11 +29,11 @@ class Forecast:
 
 
 class Route:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, is_tight: bool) -> None:
         self.schedule, placement = schedule, schedule.placement
         # Splitting a request ends it sooner, but takes more from the devices in all.
         self.only_when_idle = placement.policy == "auto" and placement.is_timetabled
-        self.planner = Planner(schedule)
+        self.planner = Planner(schedule, is_tight)
         # Recent requests: when each ended, and its time over the forecast's.
         self._errors: dict[Device, deque[tuple[float, float]]] = defaultdict(
             lambda: deque(maxlen=5)

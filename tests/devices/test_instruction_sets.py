@@ -12,7 +12,7 @@ from flowengine.devices.cpu import jit, runner
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.cpu.printer import print_kernel
 from flowengine.devices.kernels.lowering import refusal
-from flowengine.devices.kernels.program import LoweredModel
+from flowengine.devices.kernels.routines import LoweredModel
 from flowengine.devices.kernels.tiles import core_tiles
 from flowengine.loading import LoadOptions, load_graph
 from tests.devices.test_operators import FAMILIES, check

@@ -143,7 +143,7 @@ def tunable(opencl, tmp_path, monkeypatch):
             model = engine.load(source)
             assert_matches(model.run(feed), peer(source, feed))
             [program] = model.plan({"x": (1, 24)}).schedule.programs.values()
-            return {str(r.entries[-1].call.kernel.tile) for r in program.routines.values()}
+            return {str(r.calls[w][-1].call.kernel.tile) for w, r in program.routines.items()}
 
     return tmp_path / "model.onnx", tiles
 

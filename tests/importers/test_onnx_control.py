@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 import flowengine as fe
 from flowengine.cli.app import main
 from flowengine.testing import SimulatedDevice, assert_no_leaks
-from tests.support.nets import Net, assert_matches, peer, plan_of, wait_until
+from tests.support.nets import Net, assert_matches, is_computing, peer, plan_of, wait_until
 
 NUMBER = helper.make_tensor_type_proto(TensorProto.INT64, [])
 FLAG = helper.make_tensor_type_proto(TensorProto.BOOL, [])
@@ -756,7 +756,7 @@ def test_an_endless_loop_is_cancelled(loop, is_simulated):
             with assert_no_leaks(engine), engine.trace() as trace:
                 async with anyio.create_task_group() as group:
                     group.start_soon(model.run, net.feed | FOREVER)
-                    while not is_looping(trace):  # noqa: ASYNC110
+                    while not (is_looping(trace) if is_simulated else is_computing(engine)):  # noqa: ASYNC110
                         await anyio.sleep(0.002)
                     group.cancel_scope.cancel()
             assert_matches(await model.run(net.feed), peer(net.model(y), net.feed))
@@ -764,14 +764,13 @@ def test_an_endless_loop_is_cancelled(loop, is_simulated):
     anyio.run(main, backend=loop)
 
 
-def test_closing_the_engine_ends_an_endless_loop():
+def test_an_endless_loop_is_overtaken_and_closing_the_engine_ends_it():
     net, y = layered()
     with ThreadPoolExecutor(1) as pool, fe.Engine(["cpu"], threads=1) as engine:
         model, device = engine.load(net.model(y)), engine.device("cpu")
-        with engine.trace() as trace:
-            running = pool.submit(model.run, net.feed | FOREVER)
-            wait_until(lambda: is_looping(trace))
-        assert_matches(model.run(net.feed), peer(net.model(y), net.feed))
+        running = pool.submit(model.run, net.feed | FOREVER)
+        wait_until(lambda: is_computing(engine))
+        assert_matches(model.run(net.feed, priority=1), peer(net.model(y), net.feed))
         engine.close()
         assert isinstance(running.exception(), fe.ClosedError)
         assert device.memory().in_use == 0
@@ -821,9 +820,12 @@ def test_measuring_a_body_does_not_wait_for_its_own_request(opencl):
     net = Nest()
     x = net.input([("n", 2**16)])
     held = net.Exp(x)
-    y = net.branch(net.flag(), lambda: net.total(net.Sin(held)), lambda: net.total(held))
+    y = net.branch(
+        net.flag(), lambda: net.total(net.Sin(held)), lambda: net.Neg(net.total(held), name="side")
+    )
+    pins = {held[:-2]: "cpu", "side": "reference"}  # so that no device can run the If by itself
     with fe.Engine(["cpu", "opencl"], threads=1, memory_limit=2**19 + 2**16) as engine:
-        model = engine.load(net.model(y), placement="latency", pins={held[:-2]: "cpu"})
+        model = engine.load(net.model(y), placement="latency", pins=pins)
         with pytest.raises(fe.OutOfMemoryError, match="measuring"):
             model.run(net.feed, timeout=20)
         feed = net.feed | {x: ramp(100)}

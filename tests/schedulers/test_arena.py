@@ -8,8 +8,7 @@ import pytest
 import flowengine as fe
 from benchmarks import models, scaling
 from flowengine import layers
-from flowengine.devices.memory.buffers import Location, aligned
-from flowengine.ops.sizes import evaluate
+from flowengine.devices.memory.buffers import Locations, aligned
 from flowengine.schedulers.planning import aliasing, lifetimes
 from flowengine.schedulers.planning.arena import Arena, Layout
 from flowengine.schedulers.planning.lifetimes import MOST_ALIVE
@@ -68,16 +67,13 @@ def random_graph(choose):
     return graph, feed | {"shape": np.array([2, -1])}
 
 
-def lay_out_apart(arena, sizes):
-    locations, spans, end = {}, {}, 0
-    for slot in arena._slots:
-        locations[slot.value] = Location(arena.key, end)
-        if slot.port is None:
-            spans[slot] = end, end + evaluate(slot.value.type.nbytes, sizes)
-            end = aligned(spans[slot][1])
-        else:
-            locations[slot.value] = Location(slot.port)
-    return Layout(locations, spans, {})
+def lay_out_apart(arena, values, roomier):
+    keys, offsets, end = [], [], 0
+    for slot, length in zip(arena.slots, values[arena.lengths].clip(0), strict=True):
+        keys.append(arena.key if slot.port is None else slot.port)
+        offsets.append(end if slot.port is None else 0)
+        end += aligned(int(length)) * (slot.port is None)
+    return Layout(arena, values, Locations(np.array(keys), np.array(offsets)), end)
 
 
 def check_random_graph(engine, devices, seed, monkeypatch):
@@ -114,7 +110,7 @@ def test_reuse_changes_no_result_with_opencl(request, kind, seed, monkeypatch):
     "module, name, fault",
     [
         (aliasing, "precedes", lambda use, now, ancestors: use < now),
-        (aliasing, "_start_of_run", lambda op, x, sizes: 0),
+        (aliasing, "_start_of_run", lambda op, x: 0),
         (lifetimes, "precedes", lambda use, now, ancestors: use < now),
     ],
     ids=["in place by one order", "views of anything", "reuse by one order"],
@@ -126,7 +122,7 @@ def test_the_validator_finds_planted_faults(cpu, monkeypatch, module, name, faul
             choose = random.Random(seed)
             graph, _ = random_graph(choose)
             pins = {name: "reference" for name in graph.node_names if choose.random() < 0.3}
-            Validator(cpu.load(graph, pins=pins, optimize=False).plan()).check()
+            Validator(cpu.load(graph, pins=pins, optimize=False).plan().first_stage).check()
 
 
 def shares(plan):
@@ -177,7 +173,7 @@ def test_split_and_concat_are_views_at_the_shapes_that_allow_it(engine):
 def test_a_real_models_arena_is_near_its_lower_bound(apart, downloads, name, fetch, feed):
     model = apart.load(fetch(), pins={"*": name})
     plan = model.plan({key: array.shape for key, array in feed.items()})
-    validator, memory = Validator(plan), plan.to_dict()["memory"][name]
+    validator, memory = Validator(plan.first_stage), plan.to_dict()["memory"][name]
     validator.check()
     assert memory["lower_bound"] == validator.lower_bound(name)
     assert memory["arena"] <= 1.1 * memory["lower_bound"]

@@ -93,7 +93,7 @@ POINTS = [
     (OpenClMemory, "upload"),
     (OpenClMemory, "download"),
     (ComputeQueue, "run"),
-    (Pool, "run"),
+    (Pool, "lead"),
 ]
 
 

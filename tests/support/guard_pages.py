@@ -10,9 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from flowengine.devices.cpu.device import _Program
-from flowengine.devices.kernels.lowering import STATUS
-from flowengine.devices.memory.buffers import Buffer
+from flowengine.devices.cpu.program import CpuProgram
+from flowengine.devices.memory.buffers import Buffer, Locations
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.ops.sizes import evaluate
 
@@ -36,27 +35,27 @@ def between_guards(address, nbytes, at_end):
     return Buffer(whole[start : start + nbytes], nbytes, base + start)
 
 
-class GuardedProgram(_Program):
+class GuardedProgram(CpuProgram):
     def bind(self, sizes, locations):
-        def run(buffers, turn):
-            for routine in self.routines.values():
-                places = (place for entry in routine.entries for place in entry.call.places)
-                addresses = {}
-                for value in {place.value.storage for place in places} - {STATUS}:
-                    buffer, offset = routine.constants.get(value) or locations[value]
-                    addresses[value] = buffers.get(buffer, buffer).address + offset
-                self._run_alone(routine, addresses, sizes, turn)
+        places = dict(zip(self.tensors, zip(*locations, strict=True), strict=True))
+
+        def run(buffers, context):
+            for routine in {id(each): each for each in self.routines.values()}.values():
+                alone, addresses = CpuProgram([replace(routine, constants={})], self.pool), {}
+                for value in alone.tensors:
+                    buffer, offset = routine.constants.get(value) or places[value]
+                    addresses[value] = buffers.get(buffer, buffer).address + int(offset)
+                self._run_alone(alone, routine.workload, addresses, sizes, context)
 
         return run
 
-    def _run_alone(self, routine, addresses, sizes, turn):
-        alone = _Program([replace(routine, constants={})], self._pool)
+    def _run_alone(self, alone, workload, addresses, sizes, context):
         for at_end in (False, True):
             copies = {
-                value: between_guards(address, evaluate(value.type.nbytes, sizes), at_end)
+                value: between_guards(address, max(evaluate(value.type.nbytes, sizes), 0), at_end)
                 for value, address in addresses.items()
             }
-            job = alone.bind(sizes, {value: (copy, 0) for value, copy in copies.items()})
-            job({}, JobContext(turn.rank, turn.cancellation))
-        for value in copies.keys() & routine.workload.outputs:
+            job = alone.bind(sizes, Locations.apart(range(len(copies))))
+            job(dict(enumerate(copies.values())), JobContext(context.rank, context.cancellation))
+        for value in copies.keys() & workload.outputs:
             ctypes.memmove(addresses[value], copies[value].address, copies[value].nbytes)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 import numpy as np
 
+from flowengine.ops.inline import flattened
 from flowengine.schedulers.execution.serial import next_plan, perform
 from flowengine.schedulers.planning.stages import Segment, Transfer
 
@@ -39,7 +40,7 @@ class Validator:
         self.order, self.moments, self._placed = nx.DiGraph(), ["start"], {}
         self.parts = {}
         for step in plan.stage.steps:
-            chain = step.workloads if isinstance(step, Segment) else [step]
+            chain = list(flattened(step.workloads)) if isinstance(step, Segment) else [step]
             self.parts[step] = chain
             self.moments += chain
             nx.add_path(self.order, ["start", *chain, "end"])
@@ -97,10 +98,10 @@ class Validator:
     def _tensor(self, value, device):
         value, memory = value.storage, _own_memory(device)
         if (value, memory) not in self._placed:
-            if value not in self.plan.locations[memory]:  # a constant
+            if (value, memory) not in self.schedule.rows:  # a constant
                 assert value.producer is None and value not in self.schedule.inputs.values()
                 return Placed(value, None, 0, 0)
-            buffer, start = self.plan.locations[memory][value]
+            buffer, start = self.plan.location(value, memory)
             nbytes = np.prod(self._shape(value), dtype=int) * value.type.stored.itemsize
             self._placed[value, memory] = Placed(value, buffer, start, start + nbytes)
         return self._placed[value, memory]
@@ -122,7 +123,10 @@ class Validator:
             self._bear(self._tensor(value, segment.device), workload)
         for value in workload.outputs:
             output = self._tensor(value, segment.device)
-            self._bear(output, workload, self._changed_by_a_move(workload, inputs, output))
+            if output.born == "start":
+                self._bear(output, workload, self._changed_by_a_move(workload, inputs, output))
+            else:  # an If or a Loop writes it again, so it must have kept its bytes until now
+                output.reads.append(workload)
 
     def _changed_by_a_move(self, workload, inputs, output):
         """Runs a Slice or Concat on its inputs' addresses, to see which elements stay put."""
@@ -157,11 +161,11 @@ class Validator:
     def _note_what_outlives_the_stage(self):
         later = self.schedule.stages[self.plan.depth + 1 :]
         ends = [*self.schedule.inputs.values(), *self.schedule.outputs.values()]
-        needed = {(value.storage, memory) for value in ends for memory in self.plan.locations}
+        needed = {(value.storage, memory) for value in ends for _, memory in self._placed}
         readers = [(w, None) for s in (self.plan.stage, *later) for w in s.deferred]
         for step in (step for stage in later for step in stage.steps):
             if isinstance(step, Segment):
-                readers += [(w, step.device) for w in step.workloads if w.op.name != "reshape"]
+                readers += [(w, step.device) for w in flattened(step.workloads) if not w.is_view]
             elif step.kind == "copy":
                 needed.add((step.value, _own_memory(step.source)))
         needed |= {(v.storage, _own_memory(device)) for w, device in readers for v in w.inputs}
@@ -184,11 +188,11 @@ def run_shuffled(model, feed, choose):
             validator, extra = Validator(plan), request.provide(plan)
             validator.check()
             perform(request, extra.arrivals.values())
-            waiting, done = list(plan.tasks), {"start"}
+            waiting, done = list(plan.stage.steps), {"start"}
             while waiting:
                 poison(validator, done, request.reservation.buffers)
                 step = choose.choice([s for s in waiting if not set(s.after) & set(waiting)])
-                perform(request, filter(None, [plan.tasks[step]]))
+                perform(request, filter(None, [plan.tasks.get(step)]))
                 waiting.remove(step)
                 done.update(validator.parts[step])
             poison(validator, done, request.reservation.buffers)

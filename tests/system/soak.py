@@ -29,7 +29,7 @@ from tests.support.nets import Net, chain, peer
 
 OPTIONS = {"devices": ["cpu", "opencl"], "threads": 2, "discrete": ["opencl"]}
 FAULTY = [
-    (Pool, "run"),
+    (Pool, "lead"),
     (ComputeQueue, "run"),
     (OpenClMemory, "upload"),
     (OpenClMemory, "download"),

@@ -21,8 +21,8 @@ from flowengine.ops.shapes import Shape
 from flowengine.ops.sizes import Dim, Dims, Size, names_in
 from flowengine.ops.types import BOOL, INT64, DType, may_equal, require
 
-# Up to this many rounds are written out, counting those of the loops around. That saves the host's
-# work between them, and costs a copy of the body for each.
+# Up to this many rounds are written out, counting those of the loops around. That lets passes fuse
+# across rounds, and costs a copy of the body for each.
 _UNROLLED_ROUNDS = 32
 
 
@@ -182,9 +182,9 @@ class _Looping:
                 *((y.dtype, [None if may_stop else length, *outer(y.dims)]) for y in last.entries),
             ],
         )
-        op = Loop(
-            names, results, (body,), needs_of([body]), len(states), len(self.scanned), may_stop
-        )
+        counts = len(states), len(self.scanned)
+        rounds = None if may_stop else length
+        op = Loop(names, results, (body,), needs_of([body]), *counts, may_stop, rounds)
         starts = node.constant(True, BOOL) if starts is None else starts
         header = node.reshape(limit, ()), node.reshape(starts, ())
         return node.add_all(op, *header, *self.states, *self.scanned, *body.captured)

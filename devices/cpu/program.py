@@ -1,0 +1,155 @@
+"""A segment on cpu: its instructions in the form that the native runner reads."""
+
+import itertools
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from flowengine.devices.cpu import runner
+from flowengine.devices.cpu.pool import Pool
+from flowengine.devices.device import Job
+from flowengine.devices.kernels.program import STATUS_KEY, KernelProgram, Operands
+from flowengine.devices.kernels.routines import KernelRoutine
+from flowengine.devices.memory.buffers import Buffers, Locations
+from flowengine.devices.sync.cancellation import on_main_thread
+from flowengine.devices.sync.job_context import JobContext, Timing
+from flowengine.ops.graph import Workload
+from flowengine.ops.inline import Marker
+from flowengine.ops.sizes import Sizes
+from flowengine.ops.types import INT64
+
+_CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core
+_CHUNKS_PER_THREAD = 16  # more even out the threads' ends, and cost more claims
+_PART_WORK = 64_000_000  # under 1 ms: a longer call is cut up, since only a part's end can stop it
+_MAX_PARTS = 4096
+_SLICE_WORK = 1_000_000_000  # about 10 ms between chances to notice Ctrl-C or a timeout
+_ENDLESS = 2**63 - 1
+
+
+class CpuProgram(KernelProgram):
+    """Holds the columns of the runner's table that are the same for all sizes."""
+
+    def __init__(self, routines: Sequence[KernelRoutine], pool: Pool) -> None:
+        super().__init__(routines)
+        self.pool = pool
+        # A call's words are a base and an offset for each pointer, and then its arguments.
+        pointers, order = sum(len(each.pointers) for each in self.instructions), list[int]()
+        self.table = np.zeros((len(self.instructions), runner.INSTRUCTION_WORDS), INT64)
+        fixed = [runner.OPCODE, runner.FUNCTION, runner.WORDS, runner.TARGET, runner.COUNTER]
+        for row, each in zip(self.table, self.instructions, strict=True):
+            counter = runner.FRAME_HEADER + each.counter
+            row[fixed] = each.opcode, each.code or 0, 8 * len(order), each.target, counter
+            order += (word for n in each.pointers for word in (n, pointers + n))
+            order += (2 * pointers + n for n in each.arguments)
+        self.word_order = np.array(order, np.intp)
+
+    def bind(self, sizes: Sizes, locations: Locations) -> Job:
+        return _Job(self, sizes, self.operands(sizes, locations)).run
+
+    @cached_property
+    def spans(self) -> dict[bool, list[tuple[Workload, range]]]:
+        """For each position, its workload and all that one's positions: in bodies, and outside."""
+
+        def spans_of(workloads: list[Workload]) -> list[tuple[Workload, range]]:
+            found: list[tuple[Workload, range]] = []
+            for workload, run in itertools.groupby(workloads):
+                count = len(list(run))
+                found += [(workload, range(len(found), len(found) + count))] * count
+            return found
+
+        return {
+            True: spans_of([each.workload for each in self.instructions]),
+            False: spans_of([each.outer for each in self.instructions]),
+        }
+
+
+class _Job:
+    """A program at one set of sizes. Requests share it, and each has a frame of its own.
+
+    A frame is the runner's header, the loops' counters, the status words, and then the addresses
+    of the request's buffers. A pointer's base is a position in the frame.
+    """
+
+    def __init__(self, program: CpuProgram, sizes: Sizes, operands: Operands) -> None:
+        self._program, self._sizes, self._length = program, sizes, len(program.instructions)
+        first_status = runner.FRAME_HEADER + program.counters
+        self._status = slice(first_status, first_status + program.status_words)
+
+        distinct, numbers = np.unique(operands.buffers, return_inverse=True)
+        keys = distinct.tolist()
+        self._keys = [key for key in keys if key >= 0]
+        places = [self._base_of(key) for key in keys if key < 0]
+        places += [(self._status.stop + number, 0) for number in range(len(self._keys))]
+        bases, starts = np.array(places, INT64).reshape(-1, 2)[numbers].T
+        words = np.concatenate([bases, starts + operands.offsets, operands.arguments])
+        self._words = words[program.word_order]
+
+        items, threads = operands.items, program.pool.threads
+        parts = np.minimum(operands.work // _PART_WORK, items // threads).clip(1, _MAX_PARTS)
+        work = operands.work // parts
+        chunks = np.minimum(items // parts, work // _CHUNK_WORK)
+        self._table = table = program.table.copy()
+        table[:, runner.WORDS] += self._words.ctypes.data
+        table[:, runner.ITEMS], table[:, runner.PARTS], table[:, runner.WORK] = items, parts, work
+        table[:, runner.CHUNKS] = np.minimum(chunks, threads * _CHUNKS_PER_THREAD)
+
+        self._is_long = program.has_loops or operands.work.sum(dtype=float) > _PART_WORK
+        self._blank = blank = array("q", bytes(8 * self._status.stop))
+        blank[runner.TABLE], blank[runner.END] = table.ctypes.data, self._length
+        blank[runner.ALLOWANCE] = _ENDLESS
+
+    def run(self, buffers: Buffers, context: JobContext) -> None:
+        frame = context.state
+        if frame is None:
+            frame = context.state = self._blank + array(
+                "q", [buffers[k].address for k in self._keys]
+            )
+            frame[runner.CANCELLED] = context.cancellation.flag.buffer_info()[0]
+            frame[runner.OUTRANKED] = context.outranked.buffer_info()[0]
+        if self._is_long:
+            frame[runner.ALLOWANCE] = _SLICE_WORK if self._must_pause(context) else _ENDLESS
+        while frame[runner.POSITION] < self._length:
+            if context.per_workload and context.timings is not None:
+                self._lead_one_workload(frame, context, context.timings)
+            else:
+                self._lead(frame, context)
+            if context.outranked[0]:
+                break
+        context.is_finished = frame[runner.POSITION] == self._length
+
+    def _base_of(self, key: int) -> tuple[int, int]:
+        """For one of the program's own buffers: a position in the frame, and what to add to it."""
+        if key == STATUS_KEY:
+            return runner.SELF, 8 * self._status.start
+        return runner.NULL, self._program.weight(key).address
+
+    def _must_pause(self, context: JobContext) -> bool:
+        """Coming back to Python means waiting for the GIL, so only those who need to do it.
+
+        Ctrl-C and timeouts are noticed there, and so is a bad index in a loop that might never end.
+        """
+        may_hide_error = self._program.has_loops and self._program.status_words
+        return bool(may_hide_error) or context.cancellation.timeout is not None or on_main_thread()
+
+    def _lead(self, frame: "array[int]", context: JobContext) -> None:
+        has_failed = self._program.pool.lead(frame, self._is_long)
+        if self._program.status_words:
+            self._program.raise_reported(frame[self._status], self._sizes)
+        if has_failed:
+            self._program.raise_failed_check(frame[runner.POSITION], self._sizes)
+        context.cancellation.check()
+
+    def _lead_one_workload(
+        self, frame: "array[int]", context: JobContext, timings: list[Timing]
+    ) -> None:
+        workload, span = self._program.spans[context.times_bodies][frame[runner.POSITION]]
+        frame[runner.BEGIN], frame[runner.END], began = span.start, span.stop, context.clock()
+        try:
+            self._lead(frame, context)
+        finally:
+            frame[runner.BEGIN], frame[runner.END] = 0, self._length
+        has_worked = self._table[span.start : span.stop, runner.ITEMS].any()
+        if has_worked and not isinstance(workload.op, Marker):
+            timings.append(Timing(workload, began, context.clock()))

@@ -1,0 +1,33 @@
+"""Checks a request's sizes against all the type rules of some workloads, without running them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from flowengine.ops.graph import Workload
+from flowengine.ops.guards import Guard
+from flowengine.ops.size_table import SizeTable
+from flowengine.ops.sizes import Sizes
+
+
+class GuardTable:
+    """Each distinct guard of the workloads, with the first workload that relies on it."""
+
+    def __init__(self, workloads: Iterable[Workload]) -> None:
+        self.blamed: dict[Guard, Workload] = {}
+        for workload in workloads:
+            for guard in workload.guards():
+                self.blamed.setdefault(guard, workload)
+        self._table = SizeTable()
+        self._holds = np.array([self._table.add_guards([each]) for each in self.blamed], np.intp)
+
+    def hold(self, sizes: Sizes) -> bool:
+        return not self.blamed or bool(self._table.evaluate(sizes)[self._holds].all())
+
+    def check(self, sizes: Sizes) -> None:
+        """Raises InputError for the first guard that fails, in its type rule's own words."""
+        if not self.hold(sizes):
+            first = int(self._table.evaluate(sizes)[self._holds].argmin())
+            workload = list(self.blamed.values())[first]
+            workload.check(sizes)
+            raise AssertionError(f"a guard of {workload} is stricter than its type rule")
