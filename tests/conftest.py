@@ -11,6 +11,7 @@ import flowengine as fe
 from flowengine.devices import discovery
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.opencl import platforms
+from tests.support.drivers import act_as
 from tests.support.guard_pages import guarded
 
 
@@ -59,7 +60,7 @@ def open_variant(request):
         request.getfixturevalue("opencl")
     with pytest.MonkeyPatch.context() as patch:
         if name == "opencl" and variant:
-            patch.setattr(platforms, "kind_of", lambda device: variant)
+            act_as(variant, patch)
         if variant == "narrow":
             narrow = narrower(InstructionSet.of_host())
             patch.setattr(InstructionSet, "of_host", lambda: narrow)

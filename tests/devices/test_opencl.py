@@ -17,6 +17,7 @@ from flowengine import layers
 from flowengine.cli.tuning import tune_model
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.opencl import compiler, platforms, tuner
+from tests.support.drivers import act_as
 from tests.support.nets import Net, assert_matches, chain, peer, wait_until
 
 
@@ -188,7 +189,7 @@ def test_the_tune_command_and_a_damaged_file(tunable, text):
 def test_the_tuner_on_a_rounding_epilogue_and_a_kernel_short_of_registers(tunable, monkeypatch):
     net, path = Net(), tunable[0]
     onnx.save(net.model(net.Floor(net.MatMul(net.input([256, 512]), net.weights(512, 256)))), path)
-    monkeypatch.setattr(platforms, "kind_of", lambda device: "discrete")
+    act_as("discrete", monkeypatch)
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 64)
     report = list(tune_model(path, "opencl", [], "exact", 1))
     assert "may have groups of only 64" in report[2] and report[3].startswith("Saved")
@@ -226,7 +227,7 @@ def test_the_gemm_benchmark_runs(opencl, capsys):
 
 
 def test_a_cpu_driver_that_cannot_compile_is_named(opencl, monkeypatch):
-    monkeypatch.setattr(platforms, "kind_of", lambda device: "cpu")
+    act_as("cpu", monkeypatch)
     monkeypatch.setattr(platforms, "_WIDTH_PROBE", "#error unknown target")
     with pytest.raises(fe.DeviceError, match=r"(?s)older than the CPU.*unknown target"):
         fe.Engine(["opencl"])

@@ -13,6 +13,7 @@ from flowengine.devices.kernels.tiles import Product, Tile
 from flowengine.devices.opencl import platforms
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tiling import GPU_TILES, Tiling
+from tests.support.drivers import act_as
 from tests.support.nets import Net, assert_matches, peer
 
 CORE_TILES = (Tile(1, 1, 4), Tile(3, 3, 4), Tile(5, 2, 4), Tile(2, 4, 4))
@@ -35,7 +36,7 @@ def products(tile):
 @pytest.fixture(scope="module")
 def gpu_like(opencl):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(platforms, "kind_of", lambda device: "discrete")
+        act_as("discrete", patch)
         engine = fe.Engine(["opencl"], discrete=["opencl"])
     with engine:
         yield engine
