@@ -175,11 +175,13 @@ def test_pyopencl_arrays(request, kind):
     with pytest.raises(fe.HandleError, match="pass it to import_tensor"):
         model.run(exported)
 
+    alignment = own.queue.device.mem_base_addr_align // 8
     wrapper = cl.Buffer(own.context, cl.mem_flags.USE_HOST_PTR, hostbuf=values)
-    part = wrapper.get_sub_region(128, 16)
-    foreign = pyopencl.array.to_device(cl.CommandQueue(cl.Context(own.context.devices)), X)
+    part = wrapper.get_sub_region(alignment, 16)
+    other_context = cl.Context(own.context.devices)  # on Intel's driver, a queue does not keep it
+    foreign = pyopencl.array.to_device(cl.CommandQueue(other_context), X)
     for target, array, words in [
-        (device, own[1:4], "multiple of 128 bytes"),
+        (device, own[1:4], f"multiple of {alignment} bytes"),
         (device, own.T, "not C-contiguous"),
         (device, foreign, "another OpenCL context"),
         (engine.device("cpu"), own, "belongs to an OpenCL device"),
