@@ -72,8 +72,8 @@ def test_providers(opencl):
     session.set_providers(both[:1], [{"device_id": 0}])
     assert session.get_providers() == both
     assert_matches({"layer1/tanh:0": session.run(None, feed)[0]}, peer(source, feed))
-    with pytest.raises(fe.DeviceError, match="opencl:9"):
-        session.set_providers([(both[0], {"device_id": 9})])
+    with pytest.raises(fe.DeviceError, match=f"opencl:{len(opencl)}"):
+        session.set_providers([(both[0], {"device_id": len(opencl)})])
     with pytest.warns(UserWarning, match="option 'use_arena' has no effect"):
         session.set_providers([(both[1], {"use_arena": 0})])
 

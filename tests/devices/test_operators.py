@@ -363,7 +363,7 @@ def has_a_compiler(device):
 
 
 def test_every_opencl_device_computes_or_names_its_drivers_fault(opencl):
-    for name in opencl[1:] or opencl:
+    for name in opencl:
         if not has_a_compiler(platforms.list_devices()[name]):
             with pytest.raises(fe.DeviceError, match="cannot compile even an empty kernel"):
                 fe.Engine([name])
