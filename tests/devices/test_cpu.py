@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import pytest
 import flowengine as fe
 from flowengine.devices.cpu import jit
 from flowengine.devices.cpu.cores import step_aside
-from tests.devices.test_instruction_sets import kernels_of
+from tests.devices.test_instruction_sets import SETS, kernels_of
 from tests.support.nets import Net, assert_matches, chain, peer
 
 
@@ -61,7 +60,7 @@ def test_another_version_does_not_use_the_cache(tmp_path, compiled, monkeypatch)
 
 
 def test_the_winograd_family_covers_each_form():
-    target = replace(jit.InstructionSet.of_host().target, lanes=8, pairs_halves=False)
+    target = SETS["avx2"][0].target
     kernels = [signature.kernel for signature in kernels_of("winograd", target)]
     forms = {(type(k).__name__, k.patches.size) for k in kernels if hasattr(k, "patches")}
     assert forms >= {("BlockedWinograd", 4), ("Interpolation", 4), ("Interpolation", 2)}
