@@ -206,7 +206,7 @@ def resident():
 SOAK = """
 import random, numpy as np, flowengine as fe
 from tests.support.nets import chain
-with fe.Engine(["cpu", "opencl"], discrete=sys.argv[2:]) as engine:
+with fe.Engine(["cpu", "opencl"], threads=2, discrete=sys.argv[2:]) as engine:
     model = engine.load(chain(3, width=64)[0], placement="ordered", pins={sys.argv[1]: "opencl"})
     devices = [engine.device(name) for name in ("cpu", "opencl", "reference")]
     start, choose = [device.memory().in_use for device in devices], random.Random(0)
