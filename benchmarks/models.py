@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import venv
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -79,17 +80,58 @@ def ocr_recogniser() -> Path:
 
 def rapidocr() -> Path:
     """A folder with its unpacked wheel. Installed, it would bring an OpenCV that needs a screen."""
-    path = FOLDER / "rapidocr"
+    return _unpacked_wheel("rapidocr", "rapidocr-onnxruntime==1.4.4")
+
+
+def silero_vad() -> Path:
+    """The makers' standard file, which chooses between two sample rates with an If."""
+    return _unpacked_wheel("silero_vad", "silero-vad==6.2.0") / "silero_vad/data/silero_vad.onnx"
+
+
+def smollm2() -> Path:
+    """In float32 with its key/value cache, as optimum exports it. Its tokenizer is beside it.
+
+    Optimum needs an older transformers than the other exports, so it gets a throwaway environment.
+    """
+
+    def export(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as environment:
+            venv.create(environment, with_pip=True)
+            python = Path(environment, "bin/python")
+            needed = ["optimum-onnx[onnxruntime]==0.1.0", "transformers==4.57.*", "torch==2.13.0"]
+            _run_module(python, "pip", "install", "-q", "--no-compile", *needed)
+            what = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+            what += ["--task", "text-generation-with-past"]
+            _run_module(python, "optimum.commands.optimum_cli", "export", "onnx", *what, folder)
+
+    return _cached_folder("smollm2", export) / "model.onnx"
+
+
+def _unpacked_wheel(name: str, requirement: str) -> Path:
+    def unpack(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as downloads:
+            wanted = ["--no-deps", "--dest", downloads, requirement]
+            _run_module(sys.executable, "pip", "download", "-q", *wanted)
+            with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
+                wheel.extractall(folder)
+
+    return _cached_folder(name, unpack)
+
+
+def _cached_folder(name: str, make: Callable[[Path], None]) -> Path:
+    """Has `make` create the folder, unless it is there. It takes its name only once complete."""
+    path = FOLDER / name
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=FOLDER) as staging:
-            wanted = ["--no-deps", "--dest", staging, "rapidocr-onnxruntime==1.4.4"]
-            subprocess.run([sys.executable, "-m", "pip", "download", "-q", *wanted], check=True)
-            with zipfile.ZipFile(next(Path(staging).glob("*.whl"))) as wheel:
-                wheel.extractall(Path(staging, "unpacked"))
+            make(Path(staging, name))
             with suppress(OSError):  # another process was first
-                Path(staging, "unpacked").rename(path)
+                Path(staging, name).rename(path)
     return path
+
+
+def _run_module(python: str | Path, *arguments: str | Path) -> None:
+    subprocess.run([python, "-m", *arguments], check=True)
 
 
 def vit(dynamo: bool = False) -> Path:
