@@ -9,22 +9,37 @@ from typing import Any
 
 Arrays = Mapping[str, Any]
 Run = Callable[[], Sequence[Any]]
+ByName = Callable[[Arrays], Arrays]  # from inputs to outputs, like our `run`
 Many = Callable[[int], object]  # runs that many requests, as fast as it can
 
 
-def onnx_runtime(path: Path, inputs: Arrays, threads: int) -> Run:
-    import onnx
+def _session(path: Path, threads: int, extents: Mapping[str, int]) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    for name, extent in extents.items():
+        options.add_free_dimension_override_by_name(name, extent)
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime(path: Path, inputs: Arrays, threads: int) -> Run:
+    import onnx
+
+    extents = {}
     for info in onnx.load(path, load_external_data=False).graph.input:
         shape = inputs[info.name].shape if info.name in inputs else ()
         for dim, extent in zip(info.type.tensor_type.shape.dim, shape, strict=False):
             if dim.dim_param not in ("", "?"):
-                options.add_free_dimension_override_by_name(dim.dim_param, extent)
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return partial(session.run, None, inputs)
+                extents[dim.dim_param] = extent
+    return partial(_session(path, threads, extents).run, None, inputs)
+
+
+def onnx_runtime_at_any_shape(path: Path, threads: int) -> ByName:
+    """For inputs that change from run to run, so this one is not told their shapes."""
+    session = _session(path, threads, {})
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def litert(path: Path, inputs: Arrays, threads: int) -> Run:
