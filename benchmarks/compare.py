@@ -45,9 +45,9 @@ def paired(label: str, ours: Callable[[], float], rivals: Mapping[str, Any], rou
     listed = ", ".join(
         f"{name} {1e3 * np.median(t):.2f}" for name, t in zip(rivals, times, strict=True)
     )
-    spread = f"({ratios.min():.2f} to {ratios.max():.2f})"
+    spread = f"({ratios.min():#.3g} to {ratios.max():#.3g})"
     ms = f"ours {1e3 * np.median(own):.2f}, {listed}"
-    print(f"{label:40}{np.median(ratios):5.2f} {spread}  {ms}", flush=True)
+    print(f"{label:40}{np.median(ratios):#7.3g} {spread}  {ms}", flush=True)
     return float(np.median(ratios))
 
 
