@@ -1,4 +1,4 @@
-"""What the scheduler gains from two devices, and how quickly it overtakes, stops and hands off.
+"""What the scheduler gains from two devices, and how quickly it overtakes and stops a request.
 
 `cpu` and PoCL get one core each. Every round measures every contender, and a figure is the median
 of the rounds' ratios.
@@ -10,13 +10,13 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import anyio
 import numpy as np
-import trio
 
 import flowengine as fe
 from benchmarks import models
@@ -25,7 +25,20 @@ from flowengine import layers
 
 DEVICES = ["cpu", "opencl"]
 STREAM_SECONDS = 2.5
-CLASSIFIERS = {"ResNet-50": models.resnet50, "MobileNetV2": models.mobilenet_v2}
+LATEST_STOP = 0.04  # seconds into a run
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that is stopped or overtaken, or that overtakes."""
+
+    name: str
+    source: Callable[[], Any]  # gives what an engine loads
+    inputs: Mapping[str, Any]
+
+
+RESNET = Subject("ResNet-50", models.resnet50, models.image())
+MOBILENET = Subject("MobileNetV2", models.mobilenet_v2, models.image())
 
 
 def rate(model: fe.Model, inputs: Any) -> float:
@@ -35,6 +48,11 @@ def rate(model: fe.Model, inputs: Any) -> float:
         lambda _: time.perf_counter() < start + STREAM_SECONDS, itertools.repeat(inputs)
     )
     return sum(1 for _ in model.stream(more)) / (time.perf_counter() - start)
+
+
+def speed(model: fe.Model, inputs: Any) -> float:
+    """Requests a second, one at a time."""
+    return 1 / turn(partial(model.run, inputs))
 
 
 def contenders(stack: ExitStack, source: Any, inputs: Any, policies: list[str]) -> dict[str, Any]:
@@ -62,13 +80,13 @@ def best_alone(speeds: Mapping[str, Any]) -> Any:
 
 
 def throughput(rounds: int) -> None:
-    inputs = models.image()
-    for name, fetch in CLASSIFIERS.items():
+    for subject in (RESNET, MOBILENET):
+        name, inputs = subject.name, subject.inputs
         with ExitStack() as stack:
-            loaded = contenders(stack, fetch(), inputs, ["auto", "pipeline", "replicas"])
+            loaded = contenders(stack, subject.source(), inputs, ["auto", "pipeline", "replicas"])
             rates = in_rounds(partial(rate, inputs=inputs), loaded, rounds)
             lone = {key: loaded[key] for key in (*DEVICES, "auto")}
-            speeds = in_rounds(lambda model: 1 / turn(partial(model.run, inputs)), lone, rounds)
+            speeds = in_rounds(partial(speed, inputs=inputs), lone, rounds)
         alone = ", ".join(f"{np.median(rates[device]):.1f} on {device}" for device in DEVICES)
         print(f"{name}, streamed. Requests a second: {alone}")
         for policy in list(loaded)[2:]:
@@ -97,7 +115,7 @@ def branches(rounds: int) -> None:
     def speeds(depths: Mapping[str, int], policies: list[str]) -> dict[str, Any]:
         with ExitStack() as stack:
             loaded = contenders(stack, two_branches(depths), inputs, policies)
-            return in_rounds(lambda model: 1 / turn(partial(model.run, inputs)), loaded, rounds)
+            return in_rounds(partial(speed, inputs=inputs), loaded, rounds)
 
     first = {name: np.median(each) for name, each in speeds({"one": 4}, []).items()}
     depths = {name: max(round(24 * first[name] / sum(first.values())), 1) for name in DEVICES}
@@ -107,65 +125,75 @@ def branches(rounds: int) -> None:
         print(f"  {policy:9} {np.median(found[policy] / best_alone(found)):.2f}", flush=True)
 
 
-def urgency(threads: int, rounds: int) -> None:
-    inputs, random = models.image(), np.random.default_rng(0)
+def urgency(light: Subject, heavy: Subject, threads: int, rounds: int, requests: int = 60) -> None:
+    """How long urgent requests take: alone, and then while a stream keeps every thread busy."""
+    random = np.random.default_rng(0)
     with fe.Engine(["cpu"], threads=threads) as engine:
-        heavy, light = engine.load(models.resnet50()), engine.load(models.mobilenet_v2())
+        busy, urgent = engine.load(heavy.source()), engine.load(light.source())
 
         def slowest() -> tuple[float, float]:
             times = []
-            for pause in random.uniform(0.01, 0.03, 60):
+            for pause in random.uniform(0.01, 0.03, requests):
                 time.sleep(pause)
-                times.append(timed(partial(light.run, inputs, priority=1)))
+                times.append(timed(partial(urgent.run, light.inputs, priority=1)))
             return float(np.percentile(times, 95)), statistics.median(times)
 
         pairs = []
         for _ in range(rounds):
             alone = slowest()
-            with heavy.stream(itertools.repeat(inputs)) as stream:
+            with busy.stream(itertools.repeat(heavy.inputs)) as stream:
                 threading.Thread(target=lambda: all(stream)).start()
                 pairs.append((*alone, *slowest()))
-    slow_alone, usual_alone, slow, _ = np.transpose(pairs)
+    slow_alone, usual_alone, slow, usual = np.transpose(pairs)
     print(
-        f"Urgent MobileNetV2 behind ResNet-50, threads={threads}: 95th percentile "
-        f"{1e3 * np.median(slow):.1f} ms, which is {np.median(slow / slow_alone):.2f} times "
+        f"Urgent {light.name} behind {heavy.name}, threads={threads}: "
+        f"median {1e3 * np.median(usual):.2f} ms; 95th percentile "
+        f"{1e3 * np.median(slow):.2f} ms, which is {np.median(slow / slow_alone):.2f} times "
         f"its own alone, and {np.median(slow / usual_alone):.2f} times its median alone",
         flush=True,
     )
 
 
-async def cancelling(threads: int) -> None:
-    inputs, delays = models.image(), []
+def cancelling(subject: Subject, threads: int, trials: int = 100) -> None:
+    """How long after its deadline a run returns, whether it was stopped or went on to its end."""
+    with fe.Engine(["cpu"], threads=threads) as engine:
+        run = partial(engine.load(subject.source()).run, subject.inputs)
+        run()
+        latest = min(0.8 * timed(run), LATEST_STOP)
+        waits = np.random.default_rng(0).uniform(0.1 * latest, latest, trials).tolist()
+        delays = {"a timeout": [delay_of_timeout(run, wait) for wait in waits]}
+    for loop in ("trio", "asyncio"):
+        delays[loop] = anyio.run(delays_of_cancels, subject, threads, waits, backend=loop)
+    for cause, seconds in delays.items():
+        late = [1e3 * delay for delay in seconds if delay > 0]  # the others had finished in time
+        print(
+            f"{subject.name} cancelled by {cause}, threads={threads}, returns after "
+            f"{statistics.median(late):.2f} ms (median of {len(late)}; worst {max(late):.2f})",
+            flush=True,
+        )
+
+
+def delay_of_timeout(run: Callable[..., Any], wait: float) -> float:
+    deadline = time.perf_counter() + wait
+    with suppress(TimeoutError):
+        run(timeout=wait)
+    return time.perf_counter() - deadline
+
+
+async def delays_of_cancels(subject: Subject, threads: int, waits: list[float]) -> list[float]:
+    delays = []
     async with fe.AsyncEngine(["cpu"], threads=threads) as engine:
-        model = await engine.load(models.resnet50())
-        for after in np.random.default_rng(0).uniform(0.002, 0.03, 100):
-            with trio.move_on_after(after) as scope:
-                await model.run(inputs)
-            delays += [1e3 * (trio.current_time() - scope.deadline)] * scope.cancelled_caught
-    print(
-        f"A cancelled ResNet-50, threads={threads}, returns after "
-        f"{statistics.median(delays):.1f} ms (median of {len(delays)}; worst {max(delays):.1f})",
-        flush=True,
-    )
-
-
-async def awaiting(loop: str) -> None:
-    graph = fe.Graph()
-    graph.output("y", layers.neg(graph.input("x", (16,))))
-    x, times = np.ones(16, np.float32), []
-    async with fe.AsyncEngine(["cpu"]) as engine:
-        model = await engine.load(graph)
-        for _ in range(5000):
-            start = time.perf_counter()
-            await model.run(x)
-            times.append(time.perf_counter() - start)
-    print(
-        f"An awaited run of one tiny kernel under {loop}: {1e6 * statistics.median(times):.0f} µs"
-    )
+        model = await engine.load(subject.source())
+        await model.run(subject.inputs)
+        for wait in waits:
+            with anyio.move_on_after(wait) as scope:
+                await model.run(subject.inputs)
+            delays.append(anyio.current_time() - scope.deadline)
+    return delays
 
 
 def main() -> None:
-    parts = ["throughput", "branches", "urgency", "cancelling", "awaiting"]
+    parts = ["throughput", "branches", "urgency", "cancelling"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scheduler", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=7)
@@ -175,11 +203,9 @@ def main() -> None:
             in_new_process(1, part, options.rounds)
     for threads in (1, 2):
         if "urgency" in options.parts:
-            urgency(threads, options.rounds)
+            urgency(MOBILENET, RESNET, threads, options.rounds)
         if "cancelling" in options.parts:
-            trio.run(cancelling, threads)
-    for loop in ("trio", "asyncio") if "awaiting" in options.parts else ():
-        anyio.run(awaiting, loop, backend=loop)
+            cancelling(RESNET, threads)
 
 
 if __name__ == "__main__":
