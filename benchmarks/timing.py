@@ -14,6 +14,7 @@ from typing import Any
 
 PAUSE = 0.2  # seconds, in which the last contender's idle threads stop spinning
 TURN = 0.2  # seconds for which a contender runs in each round
+BRIEF_TURN = 0.05
 
 
 def timed(run: Callable[[], Any]) -> float:
@@ -25,8 +26,18 @@ def timed(run: Callable[[], Any]) -> float:
 def turn(run: Callable[[], Any]) -> float:
     time.sleep(PAUSE)
     run()
+    return _median_time(run, TURN, least_runs=3)
+
+
+def brief_turn(run: Callable[[], Any], pause: float) -> float:
+    """For a benchmark of many cases, in some of which one run may take seconds."""
+    time.sleep(pause)
+    return _median_time(run, BRIEF_TURN, least_runs=1)
+
+
+def _median_time(run: Callable[[], Any], seconds: float, least_runs: int) -> float:
     times: list[float] = []
-    while sum(times) < TURN or len(times) < 3:
+    while sum(times) < seconds or len(times) < least_runs:
         times.append(timed(run))
     return statistics.median(times)
 
