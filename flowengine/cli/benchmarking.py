@@ -9,8 +9,7 @@ import numpy as np
 
 from flowengine.engine import Engine, Model
 from flowengine.ops.types import Array
-from flowengine.schedulers.inspection.text import format_bytes, table
-from flowengine.schedulers.placement.costs import format_seconds
+from flowengine.schedulers.formatting import format_bytes, format_seconds, table
 
 _PERCENTILES = (50, 90, 99)
 _SHARING_POLICIES = ("auto", "latency", "pipeline", "replicas")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from flowengine.devices import discovery
-from flowengine.schedulers.inspection.text import printable
+from flowengine.schedulers.formatting import printable
 
 ModelPath = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file, or hf://owner/repo/path.")

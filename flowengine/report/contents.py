@@ -8,7 +8,8 @@ from typing import Any
 
 from flowengine.report.layout import lay_out
 from flowengine.report.summary import Summary
-from flowengine.schedulers.inspection.text import COLOURS, printable
+from flowengine.schedulers.formatting import printable
+from flowengine.schedulers.inspection.dot import COLOURS
 from flowengine.schedulers.planning.plan import Plan
 from flowengine.schedulers.tracing.spans import Span, arrows_of, lanes_of
 from flowengine.schedulers.tracing.trace import Trace

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from flowengine.schedulers.placement.costs import format_seconds
+from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.tracing.spans import Span, computing_together
 
 _SATURATED = 0.8  # of the time, above which a queue is what holds the work back

@@ -2,44 +2,15 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from flowengine.schedulers.placement.costs import format_seconds
+from flowengine.schedulers.formatting import format_bytes, format_seconds, printable, table
 
 Data: TypeAlias = Mapping[str, Any]
 
-# For devices, in order. They stay apart under the common kinds of colour blindness.
-COLOURS = ("#8ecae6", "#ffc971", "#b7e4c7", "#e0bbe4", "#ffadad", "#d9d9d9")
 _SHORT_ROWS = 8
 _SHORT_NAME = 56
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def format_bytes(nbytes: int | None) -> str:
-    if nbytes is None:
-        return "?"
-    scale, unit = next((s, u) for s, u in _BYTE_UNITS if nbytes >= 0.9995 * s or s == 1)
-    return f"{nbytes / scale:.3g} {unit}"
-
-
-_BYTE_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B"))
-
-
-def table(rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:
-    """The columns in `numbers` are aligned on the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if n in numbers else cell.ljust(width)
-            for n, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]
 
 
 class PlanText:
@@ -204,33 +175,6 @@ class PlanText:
 def _deferred_row(node: Data) -> tuple[str, ...]:
     inner = _count(len(node["inner"]), "workload") + " inside" if node["inner"] else ""
     return node["name"], node["op"], inner
-
-
-def as_dot(plan: Data) -> str:
-    """The workloads' DAG, coloured by device. Edges between devices are bold."""
-    nodes = {node["name"]: node for node in (*plan["workloads"], *plan["deferred"])}
-    numbers = {name: number for number, name in enumerate(nodes)}
-    colours = dict(zip(sorted(plan["memory"]), itertools.cycle(COLOURS)))
-    lines = ["digraph plan {", '  node [shape=box, style="filled,rounded", fontname="sans-serif"];']
-    for name, node in nodes.items():
-        device = node.get("device", "host")
-        label = "\\n".join(map(_dot_text, (name, f"{node['op']} on {device}")))
-        tip, colour = (
-            _dot_text(node.get("reason", "it reads a shape")),
-            colours.get(device, "white"),
-        )
-        lines.append(
-            f'  n{numbers[name]} [label="{label}", tooltip="{tip}", fillcolor="{colour}"];'
-        )
-        for earlier in node["after"]:
-            style = " [penwidth=3]" if nodes[earlier].get("device", "host") != device else ""
-            lines.append(f"  n{numbers[earlier]} -> n{numbers[name]}{style};")
-    return "\n".join([*lines, "}", ""])
-
-
-def _dot_text(text: str) -> str:
-    """Graphviz reads backslashes, quotes and HTML entities in a string, and limits its length."""
-    return printable(text)[:1000].replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
 
 def _shape(extents: Sequence[int | None]) -> str:

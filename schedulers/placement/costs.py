@@ -39,14 +39,6 @@ def guessing(sizes: Sizes) -> Sizes:
     return defaultdict(lambda: _UNKNOWN_SIZE, sizes)
 
 
-def format_seconds(seconds: float) -> str:
-    """To three digits, in a unit that suits them."""
-    scale, unit = (
-        (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 9.995e-4 else (1e6, "µs")
-    )
-    return f"{scale * seconds:.3g} {unit}"
-
-
 def work_at(workload: Workload, sizes: Sizes) -> int:
     return _KERNEL_WORK + evaluate(workload.work, sizes)
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from flowengine.devices.device import Device
 from flowengine.ops.graph import Value, Workload
+from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.placement.candidates import Placement
-from flowengine.schedulers.placement.costs import format_seconds
 from flowengine.schedulers.placement.timetable import CostTable, Timetable
 
 _EFFORT = 20_000  # workloads that the improving may place, which takes about a quarter of a second

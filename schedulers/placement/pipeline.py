@@ -14,8 +14,8 @@ import numpy as np
 from flowengine.devices.device import Device
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.types import Array
+from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.placement.candidates import Placement
-from flowengine.schedulers.placement.costs import format_seconds
 from flowengine.schedulers.placement.timetable import CostTable
 
 _ORDERS = 24  # of the devices, which is all of them for up to four

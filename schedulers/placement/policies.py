@@ -1,7 +1,7 @@
 """The routes that each placement policy gives a model, once its costs are known."""
 
+from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.placement.candidates import Placement
-from flowengine.schedulers.placement.costs import format_seconds
 from flowengine.schedulers.placement.latency import fastest_timetable, place_for_latency
 from flowengine.schedulers.placement.pipeline import place_in_stages
 from flowengine.schedulers.placement.timetable import CostTable, Timetable

@@ -15,7 +15,8 @@ from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Sizes, evaluate, names_in
 from flowengine.ops.types import Array
 from flowengine.schedulers.inspection.describe import Description, as_dag
-from flowengine.schedulers.inspection.text import PlanText, as_dot
+from flowengine.schedulers.inspection.dot import as_dot
+from flowengine.schedulers.inspection.text import PlanText
 from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.planning.stages import Segment, Step, Transfer, memory_of
 from flowengine.schedulers.planning.task import Task, transfer_task

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from flowengine.devices.sync.job_context import Timing
-from flowengine.schedulers.inspection.text import printable
-from flowengine.schedulers.placement.costs import format_seconds
+from flowengine.schedulers.formatting import format_seconds, printable
 from flowengine.schedulers.saving import save_text
 from flowengine.schedulers.tracing.spans import Span, chrome_events, computing_together, lanes_of
 
