@@ -6,8 +6,7 @@ from flowengine.batch import BatchPredictor
 from flowengine.devices.errors import ClosedError, DeviceError, HandleError, OutOfMemoryError
 from flowengine.devices.memory.buffers import aligned_empty
 from flowengine.devices.memory.pool import MemoryUsage
-from flowengine.devices.tensors.handle import DeviceHandle
-from flowengine.devices.tensors.tensor import Tensor
+from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.engine import Engine, Model
 from flowengine.importers import read_graph
 from flowengine.layers.graph import Graph, Value

@@ -21,8 +21,7 @@ from flowengine.async_streams import AsyncFlow, open_stream
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.tensors.handle import DeviceHandle
-from flowengine.devices.tensors.tensor import Tensor
+from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions

@@ -10,8 +10,7 @@ from flowengine.arguments import Arguments
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.sync.cancellation import Cancellation, CtrlCCancels
 from flowengine.devices.sync.job_context import JobContext
-from flowengine.devices.tensors.handle import DeviceHandle
-from flowengine.devices.tensors.tensor import Tensor
+from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.inputs import WhenFull, by_name, drops_oldest
 from flowengine.loading import LoadOptions
