@@ -22,12 +22,14 @@ from flowengine.ops.types import BOOL, FLOAT32, TensorType, require
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Every layer by its name, filled in by `@layer`. The operators of `Value` find their layers here,
+# because the modules that define those import this one.
+_LAYERS: dict[str, Callable[..., Any]] = {}
+
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Value]:
     def method(*operands: Value | ArrayLike) -> Value:
-        from flowengine import layers  # which is built on this module
-
-        result: Value = getattr(layers, name)(*(reversed(operands) if swapped else operands))
+        result: Value = _LAYERS[name](*(reversed(operands) if swapped else operands))
         return result
 
     return method
@@ -165,6 +167,7 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
             graph.tensors.setdefault(f"{name}:{number}" if number else name, value)
         return result
 
+    _LAYERS.setdefault(kind, apply)
     return apply
 
 
