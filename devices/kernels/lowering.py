@@ -7,23 +7,23 @@ from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
 from flowengine.devices.kernels.movement import (
-    Blending,
-    Counting,
+    BlendKernel,
+    GatherKernel,
+    IotaKernel,
     Map,
-    Numbers,
     PadKernel,
-    Take,
+    ShapeKernel,
     TransposeKernel,
 )
 from flowengine.devices.kernels.reductions import (
     CumulativeKernel,
-    Reducing,
+    ReduceKernel,
     RowNorm,
     RowSoftmax,
     team_for,
 )
 from flowengine.devices.kernels.tiles import Tiler
-from flowengine.devices.kernels.windows import Pooling
+from flowengine.devices.kernels.windows import PoolKernel
 from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import Elementwise, EpilogueOp
@@ -122,9 +122,9 @@ class Lowering:
 def _single_call(workload: Workload, target: Target) -> Call:
     inputs, [y] = workload.inputs, workload.outputs
     if isinstance(workload.op, Shape):
-        return Call(Numbers(workload.op.dims), y)
+        return Call(ShapeKernel(workload.op.dims), y)
     if isinstance(workload.op, Iota):
-        return Call(Counting(workload.op.count), y)
+        return Call(IotaKernel(workload.op.count), y)
     x, strides = inputs[0], strides_of(inputs[0].dims)
     match workload.op:
         case Elementwise(formula):
@@ -137,7 +137,7 @@ def _single_call(workload: Workload, target: Target) -> Call:
         case Blend(axis):
             outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
             taps, picks = inputs[1].dims
-            return Call(Blending(outer, x.dims[axis], picks, width, taps), y, *inputs)
+            return Call(BlendKernel(outer, x.dims[axis], picks, width, taps), y, *inputs)
         case Slice(starts, steps):
             first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
             return _copy(
@@ -147,10 +147,12 @@ def _single_call(workload: Workload, target: Target) -> Call:
             return Call(PadKernel.over(x.dims, padding, Literal.of(np.array(fill, x.dtype))), y, x)
         case Gather(axis):
             outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
-            return Call(Take(outer, x.dims[axis], inputs[1].type.size, width), y, *inputs, STATUS)
+            return Call(
+                GatherKernel(outer, x.dims[axis], inputs[1].type.size, width), y, *inputs, STATUS
+            )
         case Pool() as op:
             writer = epilogue_writer(op.epilogue, y, inputs[1:])
-            return Call(Pooling(op, x.dims, y.dims, writer), x, y, *inputs[1:])
+            return Call(PoolKernel(op, x.dims, y.dims, writer), x, y, *inputs[1:])
         case Reduce() as op:
             return Call(_reducing(op, x.dims, target), y, x)
         case Cumulative(kind):
@@ -190,7 +192,7 @@ def _concat(axis: int, inputs: tuple[Value, ...], y: Value) -> list[Call]:
     return calls
 
 
-def _reducing(op: Reduce, dims: Dims, target: Target) -> Reducing:
+def _reducing(op: Reduce, dims: Dims, target: Target) -> ReduceKernel:
     # The contiguous row is the longest run of trailing axes that are all kept, or all reduced.
     axes = [axis for axis, dim in enumerate(dims) if dim != 1]
     keeps_width = not axes or axes[-1] not in op.axes
@@ -204,4 +206,4 @@ def _reducing(op: Reduce, dims: Dims, target: Target) -> Reducing:
 
     kept, reduced = [a for a in axes if a not in op.axes], [a for a in axes if a in op.axes]
     team = 1 if keeps_width else team_for(target, width)
-    return Reducing(team, op.kind, grid(kept), grid(reduced), width, keeps_width)
+    return ReduceKernel(team, op.kind, grid(kept), grid(reduced), width, keeps_width)

@@ -100,8 +100,8 @@ class DenseLowering:
             # A GPU's items need long runs of channels to share their loads.
             last = _scratch(in_order(x.dims, op.order), x)
             strides = strides_of(last.dims), in_order(strides_of(x.dims), op.order)
-            turning = Call(Map.over(Formula((x.dtype,)), last.dims, *strides), last, x)
-            return [turning, *self.conv(replace(op, order=()), [last, *inputs[1:]], y)]
+            transpose = Call(Map.over(Formula((x.dtype,)), last.dims, *strides), last, x)
+            return [transpose, *self.conv(replace(op, order=()), [last, *inputs[1:]], y)]
         op = replace(op, epilogue=_with_bias(op.epilogue, inputs[2].dtype))
         kernel = op.window.kernel
         depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) == 2 and not op.order
@@ -117,8 +117,8 @@ class DenseLowering:
         padded = _scratch(tuple(d + a + b for d, (a, b) in zip(x.dims, padding, strict=True)), x)
         if self._target.widens_first:
             padded.type = replace(padded.type, is_halved=False)
-        surround = PadKernel.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
-        return [Call(surround, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
+        pad = PadKernel.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
+        return [Call(pad, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
 
     def _depthwise(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x, weights, *operands = inputs

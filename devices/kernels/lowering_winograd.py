@@ -118,10 +118,10 @@ def winograd_calls(
         for width in (channels, filters)
     )
     return [
-        Call(winograd.Evaluation(patches), given, x),
+        Call(winograd.InputTransform(patches), given, x),
         Call(gemm, given, weights, found, work=2 * channels * found.type.size),
         Call(
-            winograd.Interpolation(patches, writer),
+            winograd.OutputTransform(patches, writer),
             found,
             *tensors[1:],
             work=MOVE_COST * found.type.size,

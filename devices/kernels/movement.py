@@ -102,7 +102,7 @@ class PadKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class Take(Kernel):
+class GatherKernel(Kernel):
     """From (outer, extent, width) to (outer, picks, width), by a checked index for each pick.
 
     A bad index is not followed. It is reported in two status words: a flag, and the index.
@@ -135,7 +135,7 @@ class Take(Kernel):
 
 
 @dataclass(frozen=True)
-class Blending(Kernel):
+class BlendKernel(Kernel):
     """From (outer, extent, width) to (outer, picks, width), by weighted sums of `taps` rows."""
 
     outer: Dim
@@ -204,7 +204,7 @@ class TransposeKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class Numbers(Kernel):
+class ShapeKernel(Kernel):
     """Writes sizes out as data."""
 
     dims: Dims
@@ -218,7 +218,7 @@ class Numbers(Kernel):
 
 
 @dataclass(frozen=True)
-class Counting(Kernel):
+class IotaKernel(Kernel):
     """Writes each position's own number."""
 
     count: Dim

@@ -60,7 +60,7 @@ class _Team:
 
 
 @dataclass(frozen=True)
-class _ByTeams(Kernel):
+class _TeamKernel(Kernel):
     team: int
 
     @property
@@ -97,7 +97,7 @@ class _Accumulator:
 
 
 @dataclass(frozen=True)
-class Reducing(_ByTeams):
+class ReduceKernel(_TeamKernel):
     """Reduces over the `reduced` axes, at each place of the `kept` ones.
 
     Vectors run along the input's last `width` elements, which are kept or else reduced too.
@@ -168,7 +168,7 @@ class CumulativeKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class RowSoftmax(_ByTeams):
+class RowSoftmax(_TeamKernel):
     """A team takes a row."""
 
     rows: Dim
@@ -198,7 +198,7 @@ class RowSoftmax(_ByTeams):
 
 
 @dataclass(frozen=True)
-class RowNorm(_ByTeams):
+class RowNorm(_TeamKernel):
     """LayerNorm. A team takes a row. The pointers are x, then the writer's."""
 
     epsilon: float

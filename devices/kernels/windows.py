@@ -98,7 +98,7 @@ class Depthwise(Kernel):
 
 
 @dataclass(frozen=True)
-class Pooling(Kernel):
+class PoolKernel(Kernel):
     """An item is an output pixel. The pointers are x, then the writer's."""
 
     op: Pool

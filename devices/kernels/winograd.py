@@ -173,7 +173,7 @@ class Patches:
 
 
 @dataclass(frozen=True)
-class Evaluation(Kernel):
+class InputTransform(Kernel):
     """An item is a patch. The pointers are the points' matrices, and x."""
 
     patches: Patches
@@ -187,7 +187,7 @@ class Evaluation(Kernel):
 
 
 @dataclass(frozen=True)
-class Interpolation(Kernel):
+class OutputTransform(Kernel):
     """An item is a patch. The pointers are the points' products, then the writer's."""
 
     patches: Patches

@@ -64,7 +64,7 @@ def test_the_winograd_family_covers_each_form():
     target = replace(jit.InstructionSet.of_host().target, lanes=8, pairs_halves=False)
     kernels = [signature.kernel for signature in kernels_of("winograd", target)]
     forms = {(type(k).__name__, k.patches.size) for k in kernels if hasattr(k, "patches")}
-    assert forms >= {("BlockedWinograd", 4), ("Interpolation", 4), ("Interpolation", 2)}
+    assert forms >= {("BlockedWinograd", 4), ("OutputTransform", 4), ("OutputTransform", 2)}
 
 
 def test_a_shortcut_serves_only_arrays_like_those_that_made_it(cpu):
