@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from flowengine.importers.impostors import require_weights
+from flowengine.importers.file_kinds import require_weights
 from flowengine.ops.errors import InputError, ModelError, missing_extra
 from flowengine.ops.types import require
 

@@ -16,14 +16,14 @@ def mark_winograd(graph: Graph) -> Graph:
         if not (isinstance(op, Conv) and op.window.kernel == (3, 3) and op.groups == 1):
             return None
         weights = workload.inputs[1].storage.data
-        if weights is None or weights.dtype != FLOAT32 or _is_designed(weights):
+        if weights is None or weights.dtype != FLOAT32 or _is_handcrafted(weights):
             return None
         return rewriter.add(replace(op, allow_winograd=True), workload.inputs, workload)
 
     return rewrite(graph, rule)
 
 
-def _is_designed(weights: Array) -> bool:
+def _is_handcrafted(weights: Array) -> bool:
     """Whether it blurs, counts or dilates. What follows those may rely on exact zeros and signs."""
     if weights.min(initial=0) == 0 or weights.max(initial=0) == 0:
         return True

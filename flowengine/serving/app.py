@@ -24,7 +24,7 @@ from flowengine.devices.tensors.handle import DeviceHandle
 from flowengine.ops.errors import FlowError, InputError, UnsupportedError
 from flowengine.serving.intake import Intake, Limits
 from flowengine.serving.metrics import Metrics
-from flowengine.serving.protocol import JSON_LENGTH, Signature
+from flowengine.serving.protocol import JSON_LENGTH, ModelCodec
 
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[ASGIApp]]
@@ -72,9 +72,7 @@ class _Service:
         self, models: Mapping[str, AsyncModel], devices: Sequence[DeviceHandle], limits: Limits
     ) -> None:
         self._models, self._converter = models, trio.CapacityLimiter(1)
-        self._signatures = {
-            n: Signature(n, each.inputs, each.outputs) for n, each in models.items()
-        }
+        self._codecs = {n: ModelCodec(n, each.inputs, each.outputs) for n, each in models.items()}
         self._intake = Intake(limits)
         self._metrics = Metrics(self._intake, devices)
 
@@ -89,10 +87,10 @@ class _Service:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def infer(self, request: Request) -> ASGIApp:
-        signature, start, status = self._find(request), trio.current_time(), _GONE
+        codec, start, status = self._find(request), trio.current_time(), _GONE
         try:
             async with self._intake.admit(request) as (body, json_length):
-                answer = partial(self._answer, signature, body, json_length)
+                answer = partial(self._answer, codec, body, json_length)
                 response = await _while_connected(request, answer)
             status = response.status_code
             return partial(self._send, response)
@@ -100,19 +98,19 @@ class _Service:
             status = _status_of(error)
             raise
         finally:
-            self._metrics.record(signature.name, status, trio.current_time() - start)
+            self._metrics.record(codec.name, status, trio.current_time() - start)
 
     async def _send(self, response: Response, scope: Scope, receive: Receive, send: Send) -> None:
         with self._intake.sending(len(response.body)):
             await response(scope, receive, send)
 
-    async def _answer(self, signature: Signature, body: bytes, json_length: int) -> Response:
-        asked = await self._convert(json_length, signature.decode, body, json_length)
-        model = self._models[signature.name]
+    async def _answer(self, codec: ModelCodec, body: bytes, json_length: int) -> Response:
+        asked = await self._convert(json_length, codec.decode, body, json_length)
+        model = self._models[codec.name]
         outputs = await model.run(asked.inputs, priority=asked.priority, timeout=asked.timeout)
         as_json, as_binary = asked.answer_bytes(outputs)
         self._intake.check_answer(as_json, as_binary)
-        head, *tails = await self._convert(as_json, signature.encode, asked, outputs)
+        head, *tails = await self._convert(as_json, codec.encode, asked, outputs)
         if not tails:
             return Response(head, media_type="application/json")
         headers = {JSON_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}
@@ -124,14 +122,14 @@ class _Service:
             return function(*arguments)
         return await trio.to_thread.run_sync(function, *arguments, limiter=self._converter)
 
-    def _find(self, request: Request) -> Signature:
+    def _find(self, request: Request) -> ModelCodec:
         name, version = request.path_params["name"], request.path_params.get("version", "1")
-        if name not in self._signatures:
-            problem = f"there is no model {name!r}: the models are {list(self._signatures)}"
+        if name not in self._codecs:
+            problem = f"there is no model {name!r}: the models are {list(self._codecs)}"
             raise HTTPException(HTTPStatus.NOT_FOUND, problem)
         if version != "1":
             raise HTTPException(HTTPStatus.NOT_FOUND, f"{name!r} has only version 1")
-        return self._signatures[name]
+        return self._codecs[name]
 
 
 async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:

@@ -40,7 +40,7 @@ async def serve_connections(
     wrapped = ASGIWrapper(cast(Any, partial(_discarding_unread, app)))
 
     async def handle(socket: trio.SocketStream) -> None:
-        stream = _Socket(socket, limits.patience, connections.cancel_scope)
+        stream = _ClientSocket(socket, limits.patience, connections.cancel_scope)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(stream.read_ahead, nursery.cancel_scope)
@@ -61,7 +61,7 @@ async def serve_connections(
         connections.cancel_scope.relative_deadline = limits.drain
 
 
-class _Socket:
+class _ClientSocket:
     """It notices its end even while nobody reads. Its sends give up, though they are shielded."""
 
     def __init__(self, stream: trio.SocketStream, patience: float, life: trio.CancelScope) -> None:

@@ -69,7 +69,7 @@ class _Body(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Inference:
+class InferenceRequest:
     """A request, in the terms of `model.run`."""
 
     inputs: dict[str, Array]
@@ -88,7 +88,7 @@ class Inference:
 
 
 @dataclass(frozen=True)
-class Signature:
+class ModelCodec:
     """Reads and writes the bodies for one model."""
 
     name: str
@@ -114,7 +114,7 @@ class Signature:
             "outputs": list(itertools.starmap(describe, self.outputs.items())),
         }
 
-    def decode(self, data: bytes, json_length: int) -> Inference:
+    def decode(self, data: bytes, json_length: int) -> InferenceRequest:
         """`data` is JSON, and then the bytes of each binary input in turn."""
         try:
             body = msgspec.convert(json.loads(data[:json_length]), _Body)
@@ -135,7 +135,7 @@ class Signature:
 
         options = body.parameters or _Parameters()
         own = {each.name: (each.parameters or _Parameters()).binary_data for each in wanted}
-        return Inference(
+        return InferenceRequest(
             inputs,
             options.priority and 1 / options.priority,  # 1 is the highest, and 0 means none
             options.timeout / 1e6 or None,
@@ -143,7 +143,7 @@ class Signature:
             body.id,
         )
 
-    def encode(self, asked: Inference, outputs: Mapping[str, Array]) -> list[bytes]:
+    def encode(self, asked: InferenceRequest, outputs: Mapping[str, Array]) -> list[bytes]:
         """The JSON, and then the bytes of each binary output."""
         described: list[Mapping[str, object]] = []
         tails = []

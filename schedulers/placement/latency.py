@@ -20,7 +20,7 @@ _EFFORT = 20_000  # workloads that the improving may place, which takes about a 
 
 def fastest_timetable(table: CostTable) -> Timetable:
     def timetable(assigned: Mapping[Workload, Device]) -> Timetable:
-        order = _by_what_remains(
+        order = _by_upward_rank(
             table,
             lambda w: table.seconds[w][assigned[w]],
             lambda value, a, b: table.crossing(value, assigned[a], assigned[b]),
@@ -64,14 +64,14 @@ def _heft(table: CostTable) -> Timetable:
         return statistics.fmean(table.crossing(value, *pair) for pair in pairs)
 
     timetable = Timetable(table)
-    order = _by_what_remains(table, lambda w: statistics.fmean(table.seconds[w].values()), crossing)
+    order = _by_upward_rank(table, lambda w: statistics.fmean(table.seconds[w].values()), crossing)
     for workload in order:
         ends = {device: timetable.end_on(workload, device) for device in table.seconds[workload]}
         timetable.add(workload, min(ends, key=ends.__getitem__))
     return timetable
 
 
-def _by_what_remains(
+def _by_upward_rank(
     table: CostTable,
     seconds: Callable[[Workload], float],
     crossing: Callable[[Value, Workload, Workload], float],

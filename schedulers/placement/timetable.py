@@ -40,7 +40,7 @@ class CostTable:
         return self.copy(value, source) + self.copy(value, target) + self.costs.launch(target)
 
 
-class _Lane:
+class _QueueTimeline:
     """The times for which a queue is booked."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Timetable:
         self.ends: dict[Workload, float] = {}
         self.makespan = 0.0
         self._table = table
-        self._lanes: dict[tuple[Device, str], _Lane] = defaultdict(_Lane)
+        self._timelines: dict[tuple[Device, str], _QueueTimeline] = defaultdict(_QueueTimeline)
         self._copied: dict[tuple[Value, Device | None], float] = {}
 
     @staticmethod
@@ -90,7 +90,7 @@ class Timetable:
         return {w: end - seconds[w][self.assigned[w]] for w, end in self.ends.items()}
 
     def copying(self, device: Device) -> float:
-        return max(self._lanes[device, queue].seconds for queue in ("upload", "download"))
+        return max(self._timelines[device, queue].seconds for queue in ("upload", "download"))
 
     def critical_path(self) -> list[Workload]:
         """Back from the last to end, by the input or earlier workload that each waited for."""
@@ -113,7 +113,9 @@ class Timetable:
         table = self._table
         arrivals = [self._arrival(value, device, books) for value in table.reads[workload]]
         ready = max(arrivals, default=table.costs.launch(device))
-        return self._lanes[device, "compute"].take(ready, table.seconds[workload][device], books)
+        return self._timelines[device, "compute"].take(
+            ready, table.seconds[workload][device], books
+        )
 
     def add(self, workload: Workload, device: Device) -> None:
         self.ends[workload] = self.end_on(workload, device, books=True)
@@ -140,8 +142,8 @@ class Timetable:
             return ready
         if (value, target) in self._copied:
             return self._copied[value, target]
-        lane = self._lanes[device, "upload" if target else "download"]
-        end = lane.take(ready, self._table.copy(value, device), books)
+        timeline = self._timelines[device, "upload" if target else "download"]
+        end = timeline.take(ready, self._table.copy(value, device), books)
         if books:
             self._copied[value, target] = end
         return end

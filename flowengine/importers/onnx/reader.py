@@ -16,7 +16,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
-from flowengine.importers.impostors import not_a_model
+from flowengine.importers.file_kinds import not_a_model
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.borrowed import borrow
 from flowengine.importers.onnx.control import RankConflict, if_

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flowengine.importers.onnx.bodies import Body
-from flowengine.importers.onnx.sequences import Tensors
+from flowengine.importers.onnx.sequences import TensorSequence
 from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.types import require
@@ -32,8 +32,8 @@ class Scope:
             raise found
         if not isinstance(self.graph, Body):
             return found
-        if isinstance(found, Tensors):
-            return Tensors(tuple(map(self.graph.own, found.items)))
+        if isinstance(found, TensorSequence):
+            return TensorSequence(tuple(map(self.graph.own, found.items)))
         return self.graph.own(found) if isinstance(found, Value) else found
 
     def define(self, name: str, value: Any) -> None:

@@ -15,14 +15,14 @@ from flowengine.ops.types import BOOL, INT64, axis_in, require
 
 
 @dataclass(frozen=True)
-class Tensors:
+class TensorSequence:
     """A sequence."""
 
     items: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
-class Nothing:
+class EmptyOptional:
     """An empty optional. One that has an element is just that element."""
 
 
@@ -35,45 +35,47 @@ def _place(node: Node, position: Value, length: int, last: int) -> int:
 
 
 @converts("SequenceEmpty")
-def empty(node: Node, *, dtype: int = 1) -> Tensors:
+def empty(node: Node, *, dtype: int = 1) -> TensorSequence:
     """The tensors that are inserted later bring their dtype with them."""
-    return Tensors(())
+    return TensorSequence(())
 
 
 @converts("SequenceConstruct")
-def construct(node: Node, *inputs: Value) -> Tensors:
-    return Tensors(inputs)
+def construct(node: Node, *inputs: Value) -> TensorSequence:
+    return TensorSequence(inputs)
 
 
 @converts("SequenceLength")
-def length(node: Node, sequence: Tensors) -> Value:
+def length(node: Node, sequence: TensorSequence) -> Value:
     return node.constant(len(sequence.items), INT64)
 
 
 @converts("SequenceAt")
-def at(node: Node, sequence: Tensors, position: Value) -> Value:
+def at(node: Node, sequence: TensorSequence, position: Value) -> Value:
     items = sequence.items
     return items[_place(node, position, len(items), len(items) - 1)]
 
 
 @converts("SequenceInsert")
-def insert(node: Node, sequence: Tensors, x: Value, position: Value | None = None) -> Tensors:
+def insert(
+    node: Node, sequence: TensorSequence, x: Value, position: Value | None = None
+) -> TensorSequence:
     items, count = sequence.items, len(sequence.items)
     place = count if position is None else _place(node, position, count, count)
-    return Tensors((*items[:place], x, *items[place:]))
+    return TensorSequence((*items[:place], x, *items[place:]))
 
 
 @converts("SequenceErase")
-def erase(node: Node, sequence: Tensors, position: Value | None = None) -> Tensors:
+def erase(node: Node, sequence: TensorSequence, position: Value | None = None) -> TensorSequence:
     items, count = sequence.items, len(sequence.items)
     place = _place(node, position or node.constant(-1, INT64), count, count - 1)
-    return Tensors(items[:place] + items[place + 1 :])
+    return TensorSequence(items[:place] + items[place + 1 :])
 
 
 @converts("SplitToSequence")
 def split(
     node: Node, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensors:
+) -> TensorSequence:
     axis = axis_in(axis, x.rank)
     extent, counts = x.dims[axis], list[Dim]()
     if split is not None and split.rank:
@@ -87,11 +89,11 @@ def split(
     parts = pieces(node, x, axis, counts)
     if split is None and not keepdims:
         parts = [node.reshape(part, x.dims[:axis] + x.dims[axis + 1 :]) for part in parts]
-    return Tensors(tuple(parts))
+    return TensorSequence(tuple(parts))
 
 
 @converts("ConcatFromSequence")
-def concat(node: Node, sequence: Tensors, *, axis: int, new_axis: int = 0) -> Value:
+def concat(node: Node, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
     items: Sequence[Value] = sequence.items
     require(bool(items), "the sequence is empty")
     axis = axis_in(axis, items[0].rank + bool(new_axis))
@@ -101,29 +103,31 @@ def concat(node: Node, sequence: Tensors, *, axis: int, new_axis: int = 0) -> Va
 
 
 @converts("SequenceMap")
-def map_(node: Node, first: Tensors, *others: Any, body: Subgraph) -> list[Tensors]:
+def map_(node: Node, first: TensorSequence, *others: Any, body: Subgraph) -> list[TensorSequence]:
     count = len(first.items)
-    columns = [x.items if isinstance(x, Tensors) else [x] * count for x in (first, *others)]
+    columns = [x.items if isinstance(x, TensorSequence) else [x] * count for x in (first, *others)]
     require(all(len(column) == count for column in columns), "the sequences differ in length")
     rows = [
         body(node.in_round(node.constant(number, INT64)), inputs)
         for number, inputs in enumerate(zip(*columns, strict=True))
     ]
-    return [Tensors(tuple(row[number] for row in rows)) for number in range(node.output_count)]
+    return [
+        TensorSequence(tuple(row[number] for row in rows)) for number in range(node.output_count)
+    ]
 
 
 @converts("Optional")
 def optional(node: Node, x: Any = None, *, type: object = None) -> Any:
     """Nothing can be done with an empty optional, so its `type` does not matter."""
-    return Nothing() if x is None else x
+    return EmptyOptional() if x is None else x
 
 
 @converts("OptionalHasElement")
 def has_element(node: Node, x: Any = None) -> Value:
-    return node.constant(not isinstance(x, Nothing | None), BOOL)
+    return node.constant(not isinstance(x, EmptyOptional | None), BOOL)
 
 
 @converts("OptionalGetElement")
 def get_element(node: Node, x: Any) -> Any:
-    require(not isinstance(x, Nothing), "the optional is empty")
+    require(not isinstance(x, EmptyOptional), "the optional is empty")
     return x
