@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 _BYTE_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B"))
+_NO_LIMIT = 10**9  # as a console's size, so that a table is never wrapped or cut to fit a terminal
 
 
 def printable(text: str) -> str:
@@ -25,13 +26,20 @@ def format_bytes(nbytes: int | None) -> str:
 
 
 def table(rows: Iterable[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:
-    """The columns in `numbers` are aligned on the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if n in numbers else cell.ljust(width)
-            for n, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]
+    """The lines of a table without borders. The columns listed in `numbers` are right-aligned."""
+    # Imported here so that `import flowengine` does not pay for rich.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))  # a Text is never read as markup
+    if not grid.rows:
+        return []
+    for number, column in enumerate(grid.columns):
+        column.justify = "right" if number in numbers else "left"
+        column.no_wrap = True
+    console = Console(width=_NO_LIMIT, height=_NO_LIMIT)
+    lines = console.render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
