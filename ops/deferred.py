@@ -1,4 +1,7 @@
-"""Ops that run on the host between two stages, because data decides a size."""
+"""Deferred ops: those that run on the host between two stages, because data decides a size.
+
+Each gives values to new named sizes, listed in its `defines`, which the later stages then use.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,10 @@ from flowengine.ops.types import INT64, Array, DType, TensorType, require
 
 @dataclass(frozen=True)
 class Decision(DeferredOp):
-    """Gives its names the numbers `function(extents, *inputs)`, where `extents` are its `dims`."""
+    """Computes sizes from tensor data, such as the target of a Reshape that a model computes.
+
+    The values of the sizes are `function(extents, *inputs)`, where `extents` are those of `dims`.
+    """
 
     label: str
     function: Callable[..., Sequence[int]]
@@ -45,7 +51,7 @@ def checked_sizes(numbers: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Declared:
-    """A result's type. A string stands for an extent that only the result itself tells."""
+    """The declared type of a result. A string in `dims` names an extent that only a run reveals."""
 
     dtype: DType
     dims: tuple[Dim | str, ...]
@@ -57,7 +63,10 @@ class Declared:
 
 @dataclass(frozen=True)
 class OpenResults(DeferredOp):
-    """An op whose results' own extents are the sizes that it defines."""
+    """The base of ops whose results have data-dependent shapes.
+
+    The sizes that it defines are read from the shapes of the arrays that it returns.
+    """
 
     results: tuple[Declared, ...]
 
@@ -77,11 +86,11 @@ class OpenResults(DeferredOp):
 
 @dataclass(frozen=True)
 class DynamicHostOp(OpenResults):
-    """A Python function that finds some number of things, as NonZero does."""
+    """A Python function whose results have data-dependent shapes, such as NonZero."""
 
     label: str
     function: Callable[[Sequence[Array]], Sequence[Array]]
-    library: str | None = None  # that does the work, if it is not flowengine
+    library: str | None = None  # the library that does the work, if not flowengine
 
     @property
     def name(self) -> str:

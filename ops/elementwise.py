@@ -12,7 +12,7 @@ from flowengine.ops.types import Array, TensorType, broadcast_dims, require
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """A formula over inputs that broadcast against each other."""
+    """Applies a formula to each element of its inputs, which broadcast against each other."""
 
     formula: Formula
 

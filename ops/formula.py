@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Literal:
+    """A step of a formula that is a scalar constant."""
+
     data: bytes  # unlike numbers, bytes tell -0.0 from 0.0 and make a NaN equal to itself
     dtype: DType
 
@@ -34,12 +36,16 @@ class Literal:
 
 @dataclass(frozen=True)
 class Instruction:
+    """A step of a formula that calls one of the functions in `ops.scalar`."""
+
     function: str
     operands: tuple[int, ...]  # positions among the formula's inputs, then its steps
     dtype: DType
 
 
 class Interpreter(Protocol[T]):
+    """What `Formula.run` carries out each step with. `T` is its kind of value."""
+
     def literal(self, value: Array) -> T: ...
 
     def call(self, function: str, operands: Sequence[T], dtype: DType) -> T: ...
@@ -47,7 +53,10 @@ class Interpreter(Protocol[T]):
 
 @dataclass(frozen=True)
 class Formula:
-    """The result is the last step's, or with no steps the only input."""
+    """A straight-line program that computes one output element from one element of each input.
+
+    Its result is that of the last step. With no steps, it is the only input.
+    """
 
     inputs: tuple[DType, ...]
     steps: tuple[Instruction | Literal, ...] = ()
@@ -81,7 +90,7 @@ class Formula:
 
     @property
     def unusual_dtypes(self) -> set[DType]:
-        """Those in it that kernels cannot hold, or cannot do its arithmetic in."""
+        """The dtypes in the formula that kernels cannot store, or cannot do its arithmetic in."""
         dtypes = self.dtypes
         computed = {
             dtypes[position]
@@ -106,7 +115,11 @@ class Formula:
 
 
 class Recorder:
-    """Builds a formula. Its values are positions: the inputs are 0, 1, 2 and so on."""
+    """The interpreter that builds a new formula from the steps that it is given.
+
+    Its values are positions in that formula: the inputs are 0, 1, 2 and so on, and the steps
+    follow.
+    """
 
     def __init__(self, inputs: Sequence[DType]) -> None:
         self._inputs = tuple(inputs)
@@ -131,6 +144,8 @@ class Recorder:
 
 
 class _NumPy:
+    """The interpreter that evaluates a formula on arrays."""
+
     def literal(self, value: Array) -> Array:
         return value
 

@@ -11,13 +11,16 @@ from flowengine.ops.types import Array, TensorType, require
 
 @dataclass(frozen=True)
 class HostFunction(Op):
-    """Only the reference device runs it. An impure one is never folded away."""
+    """An op that calls a Python function on NumPy arrays, with output types known in advance.
+
+    Only the reference device runs it. Unless `is_pure`, it is never constant-folded.
+    """
 
     label: str
     function: Callable[[Sequence[Array]], Sequence[Array]]
     outputs: tuple[TensorType, ...]
     is_pure: bool = True
-    library: str | None = None  # that does the work, if it is not flowengine
+    library: str | None = None  # the library that does the work, if not flowengine
 
     @property
     def name(self) -> str:
@@ -36,7 +39,7 @@ class HostFunction(Op):
 
 @contextmanager
 def refusing_odd_data() -> Iterator[None]:
-    """For functions of our own, where these errors mean that the data is beyond their reach."""
+    """Turns the errors that bad data causes in flowengine's own host functions into InputError."""
     try:
         yield
     except FlowError:

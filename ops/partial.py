@@ -29,7 +29,7 @@ _MAX_SYMBOLIC_ELEMENTS = 64
 
 
 class _ShapeArithmetic:
-    """Scalar functions on named sizes. Each gives None where it cannot tell."""
+    """The scalar functions on symbolic sizes. Each gives None where the answer is unknown."""
 
     def __init__(self) -> None:
         self.extents: set[Dim] = set()  # of real tensors: never negative, whatever their form
@@ -81,7 +81,10 @@ class _ShapeArithmetic:
 
 
 class PartialEvaluator:
-    """Evaluates values on demand, and remembers the results."""
+    """Works out the contents of values at load time, from constants and shapes alone.
+
+    It evaluates on demand, and caches the results.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Value, Array | None] = {}
@@ -98,7 +101,7 @@ class PartialEvaluator:
         self._known[value] = np.array(elements, object).reshape(value.type.shape_at({}))
 
     def partly_known(self, value: Value) -> Array | None:
-        """The same, but some elements may be None."""
+        """Like `known`, but elements that depend on data may be None."""
         pending = [value]
         while pending:
             current = pending.pop()
@@ -144,7 +147,10 @@ class PartialEvaluator:
             return None
 
     def _can_afford(self, workload: Workload, given: Sequence[int]) -> bool:
-        """A result much larger than its operands costs more in memory than it saves in time."""
+        """Whether folding stays within the limits on work and on growth. If so, it counts that.
+
+        A result much larger than its operands costs more in memory than it saves in time.
+        """
         produced = sum(sizes.evaluate(value.type.size, {}) for value in workload.outputs)
         growth = max(produced - max(given, default=0), 0)
         fits = (
@@ -199,7 +205,7 @@ def _on_whole_numbers(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _gaps(value: Value) -> Array | None:
-    """A few integers of which nothing is known."""
+    """An array of unknown elements (None) for a small integer tensor, and None for any other."""
     size = value.type.size
     is_small = isinstance(size, int) and size <= _MAX_SYMBOLIC_ELEMENTS and value.type.is_static
     return np.full(value.type.shape_at({}), None) if is_small and value.dtype.kind == "i" else None

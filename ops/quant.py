@@ -18,7 +18,10 @@ ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 
 @dataclass(frozen=True, init=False)
 class Quant:
-    """A code stands for `scale * (code - zero_point)`. With `axis`, each slice has a scale."""
+    """A tensor's quantization: the integer `code` stands for `scale * (code - zero_point)`.
+
+    With `axis`, it is per channel: `scale` has one number for each slice along that axis.
+    """
 
     scale: float | tuple[float, ...]
     zero_point: int
@@ -52,7 +55,7 @@ class Quant:
             raise ModelError(f"quantized {dtype} is symmetric: its zero point must be 0")
 
     def fitted(self, dtype: np.dtype[Any], dims: Sequence[object]) -> Quant:
-        """Checks that it suits such a tensor, and counts its axis from the front."""
+        """Checks it against a tensor's dtype and shape, and returns it with a non-negative axis."""
         self.check_dtype(dtype)
         if self.axis is None:
             return self

@@ -63,8 +63,9 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Pool(EpilogueOp):
-    """Channels-last pooling. A mean's divisor counts real cells and the `counted` padding.
+    """Max or mean pooling of a channels-last tensor.
 
+    A mean divides by the number of input cells in the window, plus those of the `counted` padding.
     The mean of 8-bit codes is their integer sum, less `zero_point` for each, divided in float32.
     """
 

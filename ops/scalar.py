@@ -19,10 +19,12 @@ LIBRARY_FUNCTIONS = (
 
 @dataclass(frozen=True)
 class Function:
+    """A scalar function's NumPy definition, and the operands that it takes."""
+
     numpy: Callable[..., Array]
     arity: int
     kinds: str  # the NumPy dtype kinds that it accepts
-    compares: bool = False
+    compares: bool = False  # whether its result is bool
 
 
 def _divide(a: Array, b: Array) -> Array:
