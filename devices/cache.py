@@ -1,4 +1,4 @@
-"""Compiled code on disk. Loading a damaged entry could kill the process, so each has a checksum."""
+"""The disk cache for compiled kernels."""
 
 import functools
 import hashlib
@@ -15,6 +15,11 @@ _CHECKSUM_BYTES = 32
 
 
 class CodeCache:
+    """A folder of compiled code, with one file for each key.
+
+    Loading damaged code could crash the process, so each entry starts with a checksum.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -39,7 +44,7 @@ class CodeCache:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Other processes may be reading."""
+    """Replaces a file in one step, so that other processes never read a half-written one."""
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         partial = Path(staging, path.name)
         partial.write_bytes(data)
@@ -50,7 +55,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 @functools.cache
 def emitter_version(device: str) -> str:
-    """Changes whenever the source of anything that emits the device's kernels does."""
+    """A hash of the source files that generate the device's kernels, for use in cache keys."""
     digest, here = hashlib.sha256(), Path(__file__).parent
     for folder in (here / device, here / "kernels", Path(ops.__file__).parent):
         for path in sorted(folder.glob("*.py")):

@@ -15,7 +15,11 @@ from flowengine.devices.simulated import SimulatedDevice, Simulator
 
 
 def canonical_name(name: object, known: Collection[str] = ()) -> str:
-    """`known` are an engine's devices, among which simulated ones may have any name."""
+    """Checks a device's name, and shortens "opencl:0" to "opencl".
+
+    Names in `known` pass unchanged. They are an engine's, whose simulated devices may have any
+    name.
+    """
     if isinstance(name, str) and name in known:
         return name
     if not isinstance(name, str) or not re.fullmatch(r"cpu|reference|opencl(:(0|[1-9]\d*))?", name):

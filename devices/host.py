@@ -1,4 +1,4 @@
-"""How much of this machine the process may use. A container's control group can allow it less."""
+"""The cores and memory that this process may use, within any container's cgroup limits."""
 
 import math
 import os
@@ -10,7 +10,10 @@ _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """A part of a core is left out: threads beyond the quota would stall all the others."""
+    """The number of usable cores.
+
+    A fractional CPU quota is rounded down, since threads beyond it would stall all the others.
+    """
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     quotas = *_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     shares = [max(quota // period, 1) for quota, period in quotas]
@@ -18,14 +21,14 @@ def cores() -> int:
 
 
 def memory() -> int:
-    """In bytes."""
+    """The bytes of memory that are installed, or that a cgroup allows if that is less."""
     installed = math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
     limits = *_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
     return min([installed, *(limit for [limit] in limits)])
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each group round the process that sets the limit.
+    """The numbers in these files, from each of the process's cgroups that sets the limit.
 
     Version 1 of control groups has a tree for each controller. Version 2 has one, with no name.
     """

@@ -1,4 +1,4 @@
-"""Compiles LLVM IR for the host, by way of the disk cache, and loads it."""
+"""Compiles LLVM IR to machine code for this CPU, caches that on disk, and loads it."""
 
 import ctypes
 import functools
@@ -56,7 +56,7 @@ FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """A processor as LLVM names it, and so the instructions that kernels may use."""
+    """A CPU and its features in LLVM's terms. They decide which instructions kernels may use."""
 
     triple: str
     cpu: str
@@ -109,7 +109,7 @@ class InstructionSet:
 
 
 class Jit:
-    """Owns loaded code, which stays valid as long as this object lives."""
+    """Compiles and loads native functions. Their addresses are valid while this object lives."""
 
     def __init__(self, instructions: InstructionSet, cache_dir: Path) -> None:
         self.instructions = instructions
@@ -121,7 +121,10 @@ class Jit:
         self._lock = threading.Lock()
 
     def load(self, description: str, print_function: Callable[[str], str]) -> int:
-        """The address of a function. `description` must say all that decides its code."""
+        """The address of a function, which is printed and compiled only if it is not cached.
+
+        `description` is the cache key, so it must cover everything that determines the code.
+        """
         version = emitter_version("cpu"), llvmlite.__version__, llvm.llvm_version_info
         identity = f"{version} {self.instructions} {description}"
         name = "f" + hashlib.sha256(identity.encode()).hexdigest()[:32]
@@ -144,7 +147,7 @@ def compile_object(source: str, machine: llvm.TargetMachine) -> bytes:
 
 
 def optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    """Kernels are vectorised and unrolled as written, so they need only tidying."""
+    """Runs a few clean-up passes. Kernels are already vectorised and unrolled as written."""
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()

@@ -65,7 +65,7 @@ def typed(value: Var | Pointer) -> str:
 
 
 class LlvmPrinter(Builder):
-    """Prints one function. All its parameters, and its result, are 64-bit integers."""
+    """Prints one function as LLVM IR. All its parameters, and its result, are 64-bit integers."""
 
     def __init__(self, target: Target, name: str, parameter_count: int) -> None:
         super().__init__(target)

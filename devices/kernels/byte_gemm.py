@@ -25,7 +25,7 @@ _ONES = 0x01010101
 
 @dataclass(frozen=True)
 class ByteForm:
-    """The zero points, after A has been made unsigned and B signed."""
+    """The zero points of an 8-bit product, once A is shifted to unsigned and B to signed."""
 
     a_zero: int
     b_zero: int
@@ -37,7 +37,11 @@ class ByteForm:
         )
 
     def words(self, matrices: Array, run: int) -> Array:
-        """(..., depth, columns) codes as int32 rows: the constant term, then each run's words."""
+        """Packs B, of shape (..., depth, columns), into int32 rows of four weights a word.
+
+        The first row is the constant term. Each contiguous run of the depth is padded to whole
+        words.
+        """
         *batch, depth, columns = matrices.shape
         signed = matrices.astype(INT32) - 128 * (matrices.dtype.kind == "u")
         start = -self.a_zero * (signed - self.b_zero).sum(-2, INT32, keepdims=True)
@@ -50,6 +54,8 @@ class ByteForm:
 
 @dataclass(frozen=True)
 class ByteGemm(Gemm):
+    """The GEMM for 8-bit operands, with int32 sums. It replaces only `Gemm`'s inner loop."""
+
     form: ByteForm
 
     element_bytes: ClassVar[int] = 1

@@ -87,12 +87,12 @@ def _exp2(x: Var) -> Var:
 
 
 def exp_of_negative(x: Var) -> Var:
-    """Quicker than `exp`. Its error is as small beside 1, but grows beside the result itself."""
+    """A faster `exp` for x <= 0. Its absolute error is as small, but its relative error is not."""
     return x.k.select(x < _EXP_LOWEST, 0, _exp2(x * (1 / math.log(2))))
 
 
 def gelu(x: Var) -> Var:
-    """By way of the tail, since 1 + erf loses its digits where x is negative."""
+    """Computed from the normal distribution's tail, since 1 + erf loses digits for negative x."""
     k = x.k
     distance, ramp = k.apply("abs", x), k.maximum(x, 0)
     near = k.fma(-distance, _exp2(_polynomial(distance, _LOG_TAIL)), ramp)
@@ -108,7 +108,10 @@ def minimum(a: Var, b: Var) -> Var:
 
 
 def _keeping_nan(result: Var, b: Var) -> Var:
-    """A NaN in `a` is there already. The compiler drops the test where `b` is a literal."""
+    """Propagates a NaN in `b`. `result` already has one that was in the first operand.
+
+    The compiler drops the test where `b` is a literal.
+    """
     return b.k.select(b.equals(b), result, b) if b.dtype == FLOAT32 else result
 
 
@@ -161,7 +164,7 @@ def cast(x: Var, dtype: DType) -> Var:
 _ONE_INSTRUCTION = {"add", "sub", "mul", "div", "min", "max", "neg", "cast", "less", "where"}
 _LONG = 20
 
-# Any function that is not here is a primitive, which each printer spells.
+# Functions built from primitives. Any other is itself a primitive, which each printer implements.
 _COMPOSED: dict[str, Callable[..., Var]] = {
     "div": _divide,
     "floor_div": _floor_divide,
@@ -181,12 +184,12 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
 
 
 def length_of(formula: Formula) -> int:
-    """Roughly how many instructions it takes."""
+    """Roughly how many instructions the formula takes."""
     return sum(1 if name in _ONE_INSTRUCTION else _LONG for name in formula.functions)
 
 
 class FormulaEmitter:
-    """The interpreter with which `Formula.run` emits code."""
+    """The interpreter that makes `Formula.run` emit kernel code."""
 
     def __init__(self, k: Builder) -> None:
         self._k = k

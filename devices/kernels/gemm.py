@@ -22,24 +22,27 @@ from flowengine.ops.sizes import Dim, Dims, ceil_div, known_divisor, product
 
 LINE = 16  # floats in a cache line
 _FEW_ROWS = 64
-_SHALLOW = 36  # so few steps of a convolution are written out: its loops would be too short
-_SHORT_EPILOGUE = 12  # instructions. A longer one is not worth a copy for each vector of a tile
+_SHALLOW = 36  # a convolution of at most this depth is unrolled, as its loops would be too short
+_SHORT_EPILOGUE = 12  # instructions. A longer one is not repeated for each vector of a tile
 
 
 class Block(NamedTuple):
-    """A group's operands, and one item's place in the group."""
+    """The operands of one group of items, and where one item's tile lies in the group's block."""
 
     row: Callable[[Index], Pointer]  # of A. Those past the end repeat the last, and are not stored
     b: Pointer  # the panel
     ahead: Pointer  # a part of the next panel, to prefetch
-    member: Index
-    top: Index
-    left: Index
+    member: Index  # the item's number in its group
+    top: Index  # its first row in the block
+    left: Index  # its first column in the panel
 
 
 @dataclass(frozen=True)
 class Gemm(Kernel):
-    """A batch of products. An item is one tile. The pointers are A, packed B, then the writer's."""
+    """A batch of matrix products, in which each item computes one register tile of the result.
+
+    The pointers are A, packed B, then the writer's.
+    """
 
     tile: Tile
     batch: Grid  # where each A and each packed B starts
@@ -97,7 +100,7 @@ class Gemm(Kernel):
         self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
 
     def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
-        """All the items, as a part of one item of another kernel. Every extent must be fixed."""
+        """Emits the whole product inside one item of another kernel. All extents must be fixed."""
         lanes, k.lanes = k.lanes, self.tile.lanes
         for item in k.range(k.size(self.items(k.target))):
             self.emit(k, item, pointers)
@@ -166,7 +169,10 @@ class Gemm(Kernel):
             depth.set(done + extents[-1])
 
     def _prefetch(self, k: Builder, block: Block, step: Index) -> None:
-        """One row has no arithmetic to hide it behind, and is 15% faster without."""
+        """Prefetches a part of the next panel of B.
+
+        A product of one row has no arithmetic to hide that behind, and is 15% faster without it.
+        """
         is_useful = self._block(k.target) > 1 and self.rows.size != 1
         for line in range(self._fetches * is_useful):
             k.prefetch(block.ahead + (step * self._fetches + line) * LINE)
@@ -190,7 +196,7 @@ class Gemm(Kernel):
         rows: Var,
         left: Var,
     ) -> None:
-        """A whole tile goes straight from the registers, if its epilogue is short."""
+        """Stores the sums. A full tile with a short epilogue goes straight from the registers."""
         tile, columns = self.tile, k.size(self.writer.width)
         if not k.target.unrolls or length_of(self.writer.formula) > _SHORT_EPILOGUE:
             return self._store_by_rows(k, sums, outputs, top, rows, left)
@@ -216,7 +222,7 @@ class Gemm(Kernel):
         rows: Var,
         left: Var,
     ) -> None:
-        """The sums pass through memory, so that the epilogue is emitted for just one row."""
+        """Stores the sums through a private array, so the epilogue is emitted for only one row."""
         tile, columns = self.tile, k.size(self.writer.width)
         spilled = k.array(self.writer.formula.inputs[0], tile.height * tile.vectors * k.lanes)
         for position, total in enumerate(itertools.chain(*sums)):

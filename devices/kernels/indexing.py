@@ -43,14 +43,17 @@ def split_spans(item: Var, width: Index) -> list[Var]:
 
 @dataclass(frozen=True)
 class Grid:
-    """Axes in row-major order, and for each of several tensors a stride along each axis."""
+    """An iteration space over several tensors: its extents, and each tensor's strides along them.
+
+    The axes are in row-major order.
+    """
 
     extents: Dims
     strides: tuple[Dims, ...]
 
     @staticmethod
     def merged(extents: Dims, *strides: Dims) -> "Grid":
-        """The same walk over as few axes as possible, but at least one."""
+        """The same grid with neighbouring axes merged wherever possible. It keeps at least one."""
         axes: list[tuple[Dim, Dims]] = []
         for axis, extent in enumerate(extents):
             steps = tuple(tensor[axis] for tensor in strides)
@@ -73,5 +76,6 @@ class Grid:
 
 
 def dot(k: Builder, indices: Sequence[Var], strides: Dims) -> Var:
+    """The offset of an element: the sum of its indices times the strides."""
     terms = (index * k.size(stride) for index, stride in zip(indices, strides, strict=True))
     return sum(terms, k.var(0))

@@ -1,4 +1,4 @@
-"""Kernels, their calls, and the signatures by which compiled code is shared."""
+"""The interface of a kernel, a call of one, and the signature under which its code is cached."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -13,14 +13,15 @@ from flowengine.ops.types import DType
 
 @dataclass(frozen=True)
 class Kernel(ABC):
-    """Work that is cut into independent items.
+    """A description of a computation, divided into independent work items.
 
-    A field that is an int is compiled in. One that is a `Size` becomes an argument.
+    A subclass is a frozen dataclass that says how many items there are, and emits the code for one.
+    Its int fields are compiled in. Its `Size` fields become arguments, given at run time.
     """
 
     @property
     def group(self) -> int:
-        """How many neighbouring items must run together. It divides their number."""
+        """How many consecutive items must run together. The number of items is a multiple of it."""
         return 1
 
     def lanes(self, target: Target) -> int:
@@ -35,7 +36,7 @@ class Kernel(ABC):
 
 
 class Place(NamedTuple):
-    """A pointer into a tensor."""
+    """A kernel's operand: a tensor, and an offset into it."""
 
     value: Value
     offset: Dim = 0  # in elements
@@ -43,7 +44,10 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """All that decides a kernel's code. Calls that differ only in named sizes share one."""
+    """Everything that determines a kernel's code, and so the key for compiled code.
+
+    Calls that differ only in named sizes have the same signature.
+    """
 
     kernel: Kernel  # with placeholders for its sizes
     dtypes: tuple[DType, ...]
@@ -65,8 +69,13 @@ class Signature:
 
 
 class Call:
+    """A kernel together with the tensors that it runs on. A workload lowers to a list of these."""
+
     def __init__(self, kernel: Kernel, *operands: Value | Place, work: Dim | None = None) -> None:
-        """Without `work`, a workload's last call has all of it, and each other is like a copy."""
+        """`work` is the call's share of its workload's arithmetic.
+
+        By default a workload's last call has all of it, and each earlier one counts as a copy.
+        """
         self.kernel, self.work = kernel, work
         self.places = [Place(x) if isinstance(x, Value) else x for x in operands]
         self.arguments: list[Size] = []

@@ -30,18 +30,18 @@ Count: TypeAlias = "Index | None"
 
 @dataclass(frozen=True)
 class Target:
-    """What kernels need to know about the hardware."""
+    """The properties of the hardware that kernels are shaped for."""
 
     lanes: int  # floats in a vector
     registers: int  # vectors that a tile may keep live
     span: int  # elements of a row in one work item: many for a core, few for a GPU thread
     cache_bytes: int  # what one core can keep close while it streams through something else
-    narrow_dtypes: tuple[DType, ...] = ()  # those that it can load, store and convert
+    narrow_dtypes: tuple[DType, ...] = ()  # the 8 and 16-bit types that it can load, store, convert
     byte_dot: Literal["vnni", "usdot", "sdot"] | None = None  # the instruction for `dot_bytes`
-    widens_first: bool = False  # whether a product converts A's halves beforehand, not one by one
-    workspace: int = 0  # bytes that an item may use as it likes
-    unrolls: bool = False  # whether longer code is worth its time in the compiler
-    pairs_halves: bool = False  # whether two vectors of half the lanes cost as much as a whole one
+    widens_first: bool = False  # whether a GEMM converts a float16 A up front, not per load
+    workspace: int = 0  # bytes of scratch memory that each thread has
+    unrolls: bool = False  # whether unrolled code is worth the extra compile time
+    pairs_halves: bool = False  # whether two half-width vectors cost only as much as a full one
     team: int = 1  # items that reduce a long row together
 
     @staticmethod
@@ -62,7 +62,10 @@ def _binary(primitive: str, swapped: bool = False) -> Callable[[Var, Operand], V
 
 @dataclass(frozen=True, eq=False)
 class Var:
-    """An immutable scalar or vector. `//` and `%` are for indices, which are not negative."""
+    """An immutable scalar or vector in the generated code. Python's operators emit instructions.
+
+    `//` and `%` are only for indices, which are never negative.
+    """
 
     k: Builder
     text: str
@@ -93,7 +96,11 @@ class Var:
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """Loads give `dtype`, and stores take it, however the elements are stored."""
+    """A typed address in the generated code.
+
+    Loads give `dtype` and stores take it, even where the elements are stored as another type: bools
+    as bytes, and with `is_halved` floats as float16.
+    """
 
     k: Builder
     text: str
@@ -155,7 +162,7 @@ class Pointer:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """A mutable variable."""
+    """A mutable variable in the generated code, such as an accumulator."""
 
     place: Var
 
@@ -168,7 +175,10 @@ class Cell:
 
 
 class Builder(ABC):
-    """What kernels call. A printer implements the `print_` methods and the control flow."""
+    """The object with which a kernel emits its code. Kernels call it `k`.
+
+    Each device has a subclass, its printer, that implements the abstract methods in its language.
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -176,7 +186,7 @@ class Builder(ABC):
         self.arguments: Mapping[Dim, Var] = {}
 
     def size(self, dim: Dim) -> Index:
-        """One of the kernel's own fields."""
+        """One of the kernel's extents: an int if it is fixed, or else its run-time argument."""
         return dim if isinstance(dim, int) else self.arguments[dim]
 
     def var(self, value: Operand, dtype: DType = INT64, lanes: int = 1) -> Var:
@@ -218,7 +228,7 @@ class Builder(ABC):
         return vector
 
     def transposed(self, square: Sequence[Var]) -> Sequence[Var]:
-        """From as many vectors as they have lanes. Each round is a perfect shuffle."""
+        """Transposes a square of as many vectors as they have lanes, by perfect shuffles."""
         half = len(square) // 2
         for _ in range(half.bit_length()):
             pairs = zip(square[:half], square[half:], strict=True)
@@ -300,7 +310,7 @@ class Builder(ABC):
 
     @abstractmethod
     def is_first_to_raise(self, flag: Pointer) -> Var:
-        """Atomically makes a word non-zero, and says whether it was zero."""
+        """Atomically sets a flag word, and returns whether it was still clear."""
 
     @abstractmethod
     def array(self, dtype: DType, length: int) -> Pointer:
@@ -334,7 +344,7 @@ class Builder(ABC):
 
     @abstractmethod
     def print_zip(self, a: Var, b: Var, which: int) -> Var:
-        """The lanes of one half of each vector, taken in turns."""
+        """Interleaves the lanes of the lower (0) or upper (1) halves of two vectors."""
 
     @abstractmethod
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var: ...

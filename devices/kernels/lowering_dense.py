@@ -69,6 +69,12 @@ class _RightOperand(NamedTuple):
 
 
 class DenseLowering:
+    """Turns MatMul and Conv workloads into kernel calls.
+
+    `weights` keeps the constants that it has packed, so that workloads with the same ones share
+    them.
+    """
+
     def __init__(self, target: Target, tiler: Tiler) -> None:
         self._target, self._tiler = target, tiler
         self.weights: dict[Hashable, Value] = {}
@@ -169,7 +175,7 @@ class DenseLowering:
         return [*arranging, *right.calls, Call(kernel, x, right.packed, y, *operands)]
 
     def _filters_last(self, weights: Value, groups: int) -> tuple[list[Call], Value]:
-        """Convolution weights as a (depth, filters) matrix for each group."""
+        """Rearranges convolution weights into a (depth, filters) matrix for each group."""
         filters, depth = weights.dims[0] // groups, product(weights.dims[1:])
         dims = (groups, depth, filters)
         if (data := constant_of(weights)) is not None:
@@ -197,6 +203,7 @@ class DenseLowering:
         depth: Dims,
         order: Order = (),
     ) -> _RightOperand:
+        """Chooses the tile and packs B for it: now if B is constant, or else in each run."""
         *batch, steps, columns = in_order(b.dims, order)
         data = None if order else constant_of(b)
         shape = Product(b.type.stored, count, rows, depth, columns)

@@ -19,11 +19,11 @@ from flowengine.ops.sizes import Dim, known_divisor, product
 from flowengine.ops.types import FLOAT32, TensorType
 
 # Costs are in multiply-adds.
-_WEIGHT_COST = 14  # of fetching a weight from memory, which the arithmetic can hide
-_TRANSFORM_COST = 8  # of one channel at one point, either way
-_WORTHWHILE = 0.85  # of the direct convolution's cost
+_WEIGHT_COST = 14  # to fetch a weight from memory, which the arithmetic can hide
+_TRANSFORM_COST = 8  # to transform one channel at one point, in either direction
+_WORTHWHILE = 0.85  # Winograd is used below this share of the direct convolution's cost
 _TYPICAL_SIDE = 40  # stands in for a picture's open extent
-_BLOCK_SLOTS = range(12, 33)  # fewer reuse a weight too seldom, and more leave the cache
+_BLOCK_SLOTS = range(12, 33)  # patches: fewer reuse a weight too seldom, more overflow the cache
 _LEAST_BLOCKS = 4  # for the threads to share
 
 
@@ -34,7 +34,7 @@ def _typical_count(y: Value, size: int) -> int:
 
 
 def patch_size(op: Conv, x: Value, weights: Value, y: Value, target: Target) -> int | None:
-    """The m with which it is cheapest, unless that is the direct way."""
+    """The m of the cheapest F(m x m, 3 x 3), or None if the direct convolution should be used."""
     window, data = op.window, weights.storage.data
     fits = (window.kernel, window.strides, window.dilations, op.groups) == (
         (3, 3),
@@ -71,7 +71,10 @@ def winograd_calls(
     tiler: Tiler,
     packed: Callable[[int], Value],
 ) -> list[Call]:
-    """`tensors` are x, then the writer's. `packed` gives the weights in panels of some width."""
+    """One blocked kernel if a block fits the workspace, or else a kernel for each of three phases.
+
+    `tensors` are x, then the writer's. `packed` gives the weights in panels of a given width.
+    """
     x, y, *_ = tensors
     channels, filters, points = x.dims[-1], y.dims[-1], (size + 2) ** 2
     patches = Patches(size, x.dims, y.dims, tuple(before for before, _ in op.window.padding), 0)

@@ -14,14 +14,18 @@ from flowengine.ops.sizes import Dim, Dims, ceil_div, product
 from flowengine.ops.types import BOOL, INT64
 from flowengine.ops.window import Padding
 
-# Finding a row this short costs more than walking it, so a longer axis is walked instead.
+# Addressing a row this short costs more than processing it, so a longer axis becomes the row.
 _SHORT_ROW = 4
-_FEW_TAPS = 4  # so many rows are found once for an item, not for each vector
+_FEW_TAPS = 4  # up to this many rows are addressed once for an item, not for each vector
 
 
 @dataclass(frozen=True)
 class Map(Kernel):
-    """A formula over strided tensors. With no steps it transposes, slices, broadcasts or joins."""
+    """The elementwise kernel: applies a formula to strided tensors.
+
+    With an empty formula it is a strided copy, which transposes, slices, broadcasts or
+    concatenates.
+    """
 
     writer: Writer
 
@@ -58,7 +62,7 @@ def _is_short(extent: Dim) -> bool:
 
 @dataclass(frozen=True)
 class PadKernel(Kernel):
-    """Copies a tensor into the middle of a larger one, which is otherwise `fill`."""
+    """The kernel for Pad: copies a tensor into a larger one, and sets the rest to `fill`."""
 
     inner: Dims
     outer: Dims
@@ -103,9 +107,10 @@ class PadKernel(Kernel):
 
 @dataclass(frozen=True)
 class GatherKernel(Kernel):
-    """From (outer, extent, width) to (outer, picks, width), by a checked index for each pick.
+    """The kernel for Gather: picks rows of (outer, extent, width) to give (outer, picks, width).
 
-    A bad index is not followed. It is reported in two status words: a flag, and the index.
+    An index that is out of range is not followed. It is reported in two status words: a flag, and
+    the index itself.
     """
 
     outer: Dim
@@ -136,7 +141,10 @@ class GatherKernel(Kernel):
 
 @dataclass(frozen=True)
 class BlendKernel(Kernel):
-    """From (outer, extent, width) to (outer, picks, width), by weighted sums of `taps` rows."""
+    """The kernel for Blend, which resizes one axis: an output row is a weighted sum of input rows.
+
+    It turns (outer, extent, width) into (outer, picks, width), reading `taps` rows for each pick.
+    """
 
     outer: Dim
     extent: Dim
@@ -169,7 +177,7 @@ class BlendKernel(Kernel):
 
 @dataclass(frozen=True)
 class TransposeKernel(Kernel):
-    """A transpose that changes the last axis. An item is a square, which it turns in registers."""
+    """A transpose that moves the last axis. Each item transposes one square block in registers."""
 
     others: Grid  # the output's strides, and the input's
     rows: Dim  # of the output. This axis is the input's last
@@ -205,7 +213,7 @@ class TransposeKernel(Kernel):
 
 @dataclass(frozen=True)
 class ShapeKernel(Kernel):
-    """Writes sizes out as data."""
+    """The kernel for Shape: writes the run-time values of `dims` into a tensor."""
 
     dims: Dims
 
@@ -219,7 +227,7 @@ class ShapeKernel(Kernel):
 
 @dataclass(frozen=True)
 class IotaKernel(Kernel):
-    """Writes each position's own number."""
+    """The kernel for Iota: writes 0, 1, 2 and so on."""
 
     count: Dim
 

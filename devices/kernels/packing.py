@@ -1,4 +1,4 @@
-"""Lays the right operand of a product out in panels as wide as a tile."""
+"""Packs B, the right operand of a matrix product, into panels as wide as a tile."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from flowengine.devices.memory.buffers import Buffer
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import Array
 
-_STRIP_VECTORS = 4  # so many times its lanes in rows make a core's item
+_STRIP_VECTORS = 4  # on a CPU, an item packs this many rows for each lane of a vector
 
 
 def pack(matrices: Array, width: int) -> Array:
@@ -28,7 +28,10 @@ def pack(matrices: Array, width: int) -> Array:
 
 @dataclass(frozen=True)
 class Pack(Kernel):
-    """`pack`, for a B that is not constant. An item is some rows of one vector of a panel."""
+    """The kernel form of `pack`, for a B that is not constant.
+
+    Each item copies a strip of a panel, one vector wide.
+    """
 
     matrices: Grid  # where each starts
     depth: Dim
@@ -42,7 +45,7 @@ class Pack(Kernel):
         return min(self.vector, target.lanes)
 
     def _rows(self, target: Target) -> int:
-        """A GPU's item takes few, and its neighbours the next vectors."""
+        """The rows in an item's strip: few on a GPU, where its neighbours take the next vectors."""
         return self.lanes(target) * (1 if target.team > 1 else _STRIP_VECTORS)
 
     def items(self, target: Target) -> Dim:

@@ -1,4 +1,7 @@
-"""Kernels that combine many elements: reductions, Softmax and LayerNorm."""
+"""Kernels that combine many elements: reductions, Softmax and LayerNorm.
+
+On a GPU a *team* of items reduces each long row together. On a CPU a team is a single item.
+"""
 
 import math
 import operator
@@ -21,7 +24,7 @@ _COMBINE: dict[Reduction, Callable[[Var, Var], Var]] = {
     "max": functions.maximum,
     "min": functions.minimum,
 }
-_BLOCK = 512
+_BLOCK = 512  # vectors that a float sum adds up before it adds them to its total
 
 
 def team_for(target: Target, width: Dim) -> int:
@@ -30,7 +33,10 @@ def team_for(target: Target, width: Dim) -> int:
 
 
 class _Team:
-    """The items that share a row. They take its vectors in turn, so that their loads coalesce."""
+    """One item's view of the team that reduces a row.
+
+    The members take the row's vectors in rotation, so that their loads coalesce.
+    """
 
     def __init__(self, item: Var, size: int) -> None:
         self.row, self.member = unravel(item, [size])
@@ -46,7 +52,7 @@ class _Team:
                 yield column, count
 
     def fold(self, vector: Var, combine: Callable[[Var, Var], Var]) -> Var:
-        """Gives every member all the lanes of all the members, combined."""
+        """Combines all lanes of all members into a scalar, which every member receives."""
         k, own = self._k, self._k.fold(vector, combine)
         if self._size == 1:
             return own
@@ -61,6 +67,8 @@ class _Team:
 
 @dataclass(frozen=True)
 class _TeamKernel(Kernel):
+    """A kernel whose groups are teams of `team` items."""
+
     team: int
 
     @property
@@ -69,7 +77,10 @@ class _TeamKernel(Kernel):
 
 
 class _Accumulator:
-    """Combines vectors in blocks, so that a long sum does not lose its late terms to rounding."""
+    """A running reduction over vectors.
+
+    Long float sums are taken in blocks, so that their late terms are not lost to rounding.
+    """
 
     def __init__(self, k: Builder, kind: Reduction, dtype: DType, terms: Count = None) -> None:
         """`terms` is how many elements it will get, if that is known."""
@@ -98,9 +109,10 @@ class _Accumulator:
 
 @dataclass(frozen=True)
 class ReduceKernel(_TeamKernel):
-    """Reduces over the `reduced` axes, at each place of the `kept` ones.
+    """The kernel for Reduce: reduces over the `reduced` axes, at each position of the `kept` ones.
 
-    Vectors run along the input's last `width` elements, which are kept or else reduced too.
+    Vectors run along the input's last `width` elements. `keeps_width` says whether those are kept,
+    or reduced too.
     """
 
     kind: Reduction
@@ -169,7 +181,7 @@ class CumulativeKernel(Kernel):
 
 @dataclass(frozen=True)
 class RowSoftmax(_TeamKernel):
-    """A team takes a row."""
+    """Softmax along the last axis, with one team for each row."""
 
     rows: Dim
     width: Dim
@@ -199,7 +211,10 @@ class RowSoftmax(_TeamKernel):
 
 @dataclass(frozen=True)
 class RowNorm(_TeamKernel):
-    """LayerNorm. A team takes a row. The pointers are x, then the writer's."""
+    """LayerNorm along the last axis, with one team for each row.
+
+    The pointers are x, then the writer's.
+    """
 
     epsilon: float
     writer: Writer

@@ -12,7 +12,7 @@ from flowengine.devices.kernels.indexing import dot, unravel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
 from flowengine.devices.kernels.tiles import Tile
 
-_SKEW = 4  # between the steps of staged A, so that they start in different memory banks
+_SKEW = 4  # padding between the steps of staged A, so that they start in different memory banks
 
 
 def local_bytes(tile: Tile) -> int:
@@ -21,7 +21,10 @@ def local_bytes(tile: Tile) -> int:
 
 @dataclass(frozen=True)
 class StagedGemm(Gemm):
-    """The group's size must be a multiple of the tile's `staging`."""
+    """A GEMM that reads its operands through local memory. It replaces only `Gemm`'s inner loop.
+
+    The size of a group must be a multiple of the tile's `staging`.
+    """
 
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
         tile, run, dtype = self.tile, k.size(self.run), block.b.dtype
@@ -56,7 +59,7 @@ class StagedGemm(Gemm):
     def _stage_b(
         self, k: Builder, block: Block, source: Pointer, target: Pointer, steps: Index
     ) -> None:
-        """The panel's next steps are contiguous."""
+        """Copies the panel's next steps, which are contiguous, into local memory."""
         stride = self.tile.members * k.lanes
         for turn in range(math.ceil(self.tile.staging * self.tile.width / stride)):
             at: Var = k.var(block.member) * k.lanes + turn * stride

@@ -20,7 +20,7 @@ _TYPICAL_EXTENT = 128  # stands in for an extent about which too little is known
 
 @dataclass(frozen=True)
 class Tile:
-    """One work item keeps `height` rows of `vectors` vectors in registers.
+    """A GEMM's blocking: each work item keeps `height` rows of `vectors` vectors in registers.
 
     A `group` of items, so many down and so many across, covers a block of the result. With
     `staging`, they load that many steps of the depth into local memory together.
@@ -38,12 +38,12 @@ class Tile:
 
     @property
     def rows(self) -> int:
-        """Of the group's block."""
+        """The rows in the group's block."""
         return self.height * self.group[0]
 
     @property
     def width(self) -> int:
-        """Of the group's block, and so of a panel of B."""
+        """The columns in the group's block, and so in a panel of B."""
         return self.vectors * self.lanes * self.group[1]
 
     @property
@@ -59,7 +59,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Product:
-    """All that the choice of a tile may depend on."""
+    """The shape and type of a matrix product: everything that the choice of a tile depends on."""
 
     dtype: DType  # in which B is stored
     batch: Dim
@@ -79,7 +79,7 @@ class Product:
 
     @property
     def key(self) -> str:
-        """Its text, without the names that one model gives to its open axes."""
+        """The product as text for the tuning file, without the model's own names for open axes."""
         return str(map_sizes(self, lambda size: known_divisor(size) * Size.named("n")))
 
     def __str__(self) -> str:
@@ -92,9 +92,10 @@ Tiler: TypeAlias = Callable[[Product], Iterable[Tile]]
 
 
 def core_tiles(target: Target, product: Product, widths: Iterable[int] = ()) -> list[Tile]:
-    """Those that fit the registers, by the cycles they take, counting what hangs over the edge.
+    """The tiles that fit a CPU core's registers, fastest first by their estimated cycles.
 
-    `widths` are lane counts to consider besides the target's own.
+    The estimate counts the work wasted where a tile overhangs the result. `widths` are lane counts
+    to consider besides the target's own.
     """
     registers = target.registers
     if is_byte(product.dtype):  # without a dot product, both operands are held in pieces
@@ -117,12 +118,13 @@ def core_tiles(target: Target, product: Product, widths: Iterable[int] = ()) -> 
 
 
 def step_cycles(target: Target, tile: Tile, accumulators: int) -> float:
-    """For one step of the depth, in units of a multiply-add of whole vectors."""
+    """A tile's time for one step of the depth, in multiply-adds of whole vectors."""
     share = 0.5 if target.pairs_halves and tile.lanes < target.lanes else 1
     busy = max(accumulators, _BUSY_ACCUMULATORS) * share
     return busy + _LOAD_COST * (tile.height + tile.vectors)
 
 
 def estimate(extent: Dim) -> int:
+    """A number to plan with, for an extent that may not be known until run time."""
     divisor = known_divisor(extent)
     return divisor if isinstance(extent, int) or divisor >= _MAX_HEIGHT else _TYPICAL_EXTENT

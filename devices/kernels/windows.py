@@ -1,4 +1,4 @@
-"""Kernels that slide a window over each channel on its own, with vectors across the channels."""
+"""Depthwise convolution and pooling: window kernels that are vectorised across the channels."""
 
 import math
 from collections.abc import Sequence
@@ -99,7 +99,7 @@ class Depthwise(Kernel):
 
 @dataclass(frozen=True)
 class PoolKernel(Kernel):
-    """An item is an output pixel. The pointers are x, then the writer's."""
+    """Max and mean pooling. An item is an output pixel. The pointers are x, then the writer's."""
 
     op: Pool
     source: Dims

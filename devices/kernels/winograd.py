@@ -85,12 +85,14 @@ def _both_ways(
 
 
 def plane(slots: Dim, width: Dim) -> Dim:
-    """From one point's matrix to the next. The gap keeps them in different sets of the cache."""
+    """The stride between two points' matrices. Padding keeps them in different cache sets."""
     return slots * width + LINE
 
 
 @dataclass(frozen=True)
 class Patches:
+    """How a picture is divided into Winograd patches, and the code that transforms one patch."""
+
     size: int  # m
     source: Dims
     result: Dims
@@ -119,6 +121,7 @@ class Patches:
         return k.size(self.slots) * width + LINE
 
     def evaluate(self, k: Builder, number: Var, x: Pointer, slot: Pointer) -> None:
+        """Emits the input transform of one patch, into its slot in each point's matrix."""
         _, height, width, channels = map(k.size, self.source)
         image, top, left = self.corner(k, number)
         rows, columns = (
@@ -148,6 +151,7 @@ class Patches:
     def interpolate(
         self, k: Builder, number: Var, slot: Pointer, writer: Writer, outputs: Sequence[Pointer]
     ) -> None:
+        """Emits the output transform of one patch, followed by the epilogue."""
         _, height, width, filters = map(k.size, self.result)
         image, top, left = self.corner(k, number)
         inside = [
@@ -174,7 +178,10 @@ class Patches:
 
 @dataclass(frozen=True)
 class InputTransform(Kernel):
-    """An item is a patch. The pointers are the points' matrices, and x."""
+    """Winograd's first phase as a kernel of its own. An item transforms one patch of the input.
+
+    The pointers are the points' matrices, and x.
+    """
 
     patches: Patches
 
@@ -188,7 +195,10 @@ class InputTransform(Kernel):
 
 @dataclass(frozen=True)
 class OutputTransform(Kernel):
-    """An item is a patch. The pointers are the points' products, then the writer's."""
+    """Winograd's last phase as a kernel of its own. An item computes one patch of the output.
+
+    The pointers are the points' products, then the writer's.
+    """
 
     patches: Patches
     writer: Writer
@@ -203,9 +213,10 @@ class OutputTransform(Kernel):
 
 @dataclass(frozen=True)
 class BlockedWinograd(Kernel):
-    """All three steps, on a block of patches that stays in the cache.
+    """All three of Winograd's phases in one kernel: input transform, GEMM and output transform.
 
-    The pointers are x, the packed weights, then the writer's.
+    An item is a block of patches that stays in the cache. The pointers are x, the packed weights,
+    then the writer's.
     """
 
     patches: Patches

@@ -12,7 +12,10 @@ from flowengine.ops.sizes import Dim, Dims
 
 @dataclass(frozen=True)
 class Writer:
-    """Sees the output as rows. Its tensors are the output, then the formula's stored operands."""
+    """A kernel's epilogue and output layout. It addresses the output as rows of `width` elements.
+
+    Its pointers are the output, then the operands that the formula reads from memory.
+    """
 
     formula: Formula
     rows: Grid
@@ -32,12 +35,17 @@ class Writer:
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a writer's output, with each of its pointers moved to the start of that row."""
+
     k: Builder
     writer: Writer
     pointers: Sequence[Pointer]
 
     def write(self, column: Index, count: Count, *results: Var, lanes: int = 0) -> None:
-        """`results` are the formula's first inputs. The output's step must be 1, or `lanes` 1."""
+        """Applies the formula to one vector at `column`, and stores the result.
+
+        `results` are the formula's first inputs. The output's step must be 1, or else `lanes` 1.
+        """
         k, lanes = self.k, lanes or self.k.lanes
         (output, output_step), *operands = zip(
             self.pointers, map(k.size, self.writer.steps), strict=True

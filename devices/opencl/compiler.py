@@ -1,4 +1,4 @@
-"""Builds kernels for one device, by way of the disk cache."""
+"""Compiles kernels for an OpenCL device, with a disk cache."""
 
 import hashlib
 import warnings
@@ -15,11 +15,13 @@ from flowengine.devices.kernels.language import Target
 from flowengine.devices.opencl.platforms import identify, is_pocl
 from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
 
-# NVIDIA's driver has a remark on every kernel.
+# NVIDIA's driver writes to the build log for every kernel.
 warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
 
 
 class Compiler:
+    """Prints kernels as OpenCL C and builds them for one device, or loads them from the cache."""
+
     def __init__(self, context: cl.Context, target: Target, folder: Path) -> None:
         self._context, self._target = context, target
         self._cache = CodeCache(folder)
@@ -28,12 +30,12 @@ class Compiler:
         # Asking it for a binary would compile every kernel a second time.
         self._keeps_source = is_pocl(self._device)
         self._options = ["-cl-std=CL1.2", "-w"]
-        # Otherwise a division may be off by 2.5 units in the last place, and tip a rounded code.
+        # Otherwise a division may be off by 2.5 ulp, which can change a quantized result.
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
     def build(self, signatures: Sequence[Signature]) -> dict[Signature, cl.Kernel]:
-        """One program for them all, which builds many times faster than one each."""
+        """Builds all the kernels as one program, which is many times faster than one for each."""
         if not signatures:
             return {}
         names = {s: f"{type(s.kernel).__name__}{number}" for number, s in enumerate(signatures)}

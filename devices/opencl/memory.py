@@ -1,4 +1,4 @@
-"""An OpenCL device's memory: the host's where the driver can compute in that, or else its own."""
+"""Allocates, copies and shares the memory of an OpenCL device."""
 
 from typing import Any
 
@@ -16,6 +16,12 @@ _PROBE = "kernel void increment(global uchar *p) { p[0] += 1; }"
 
 
 class OpenClMemory(Memory):
+    """The `Memory` of an OpenCL device.
+
+    If the driver can compute directly in host memory, buffers are host buffers and nothing needs
+    copying. Otherwise they are OpenCL buffers in the device's own memory, and `isolation` says why.
+    """
+
     def __init__(self, name: str, context: cl.Context, discrete: bool) -> None:
         super().__init__(name)
         self._context = context

@@ -55,7 +55,7 @@ def is_pocl(device: cl.Device) -> bool:
 
 @functools.cache
 def _drivers_process() -> int:
-    """The process that first asked. Drivers start threads there, which a forked child lacks."""
+    """The process that first used OpenCL. Drivers start threads, which a forked child lacks."""
     return os.getpid()
 
 
@@ -79,7 +79,7 @@ def describe(device: cl.Device) -> str:
 
 
 def identify(device: cl.Device) -> str:
-    """All that compiled code and measurements depend on."""
+    """A key for the device and its driver, on which compiled code and measurements depend."""
     return f"{describe(device)}, {device.version}, {device.max_compute_units} units"
 
 
@@ -108,6 +108,7 @@ def tiling_for(context: cl.Context) -> Tiling:
 
 @contextmanager
 def driver_errors(name: str) -> Iterator[None]:
+    """Turns pyopencl's errors into flowengine's, and refuses to use a driver after a fork."""
     if os.getpid() != _drivers_process():
         raise DeviceError(f"{name}: OpenCL drivers do not survive fork: start workers with spawn")
     try:

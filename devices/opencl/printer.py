@@ -103,6 +103,8 @@ def _mask_type(dtype: DType) -> str:
 
 
 class OpenClPrinter(Builder):
+    """Prints the body of one kernel as OpenCL C, into `lines`."""
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.lines: list[str] = []

@@ -26,7 +26,7 @@ _STAGED = (
     *(Tile(4, 1, 4, group, 16) for group in ((16, 16), (16, 8), (32, 4), (8, 8))),
     Tile(2, 1, 4, (8, 16), 16),
 )
-# No default, since they win only on some devices.
+# Tried only by `flowengine tune`, since they win on only some devices.
 _FOR_TUNING = (
     Tile(8, 1, 4, (8, 8)),
     Tile(8, 2, 4, (8, 8)),
@@ -46,6 +46,8 @@ _GLOBAL_LOAD, _LOCAL_LOAD = 2.0, 0.5  # the cost of an element, relative to a mu
 
 @dataclass(frozen=True)
 class Tiling:
+    """An OpenCL device's limits, and the ranking of GEMM tiles that follows from them."""
+
     kind: Kind
     target: Target
     units: int
@@ -57,13 +59,13 @@ class Tiling:
         return replace(self, target=target, max_group=max_group)
 
     def defaults(self, product: Product) -> list[Tile]:
-        """Best first."""
+        """The tiles to use where none has been tuned, best first."""
         if self.kind == "cpu":
             return core_tiles(self.target, product)
         return self._ranked(product, _DIRECT + _STAGED * (self.kind == "discrete"))
 
     def candidates(self, product: Product) -> list[Tile]:
-        """All that the device can run, the most promising first."""
+        """All the tiles that the tuner may try on the device, the most promising first."""
         if self.kind == "cpu":
             narrower = [lanes for lanes in (8, 4) if lanes < self.target.lanes]
             return core_tiles(self.target, product, narrower)

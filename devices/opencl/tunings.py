@@ -1,4 +1,4 @@
-"""The tiles that won a search, in one file for each device and driver."""
+"""Stores the results of `flowengine tune`, in one file for each device and driver."""
 
 import hashlib
 import json
@@ -14,7 +14,10 @@ _VERSION = 1  # raise it when old measurements no longer say anything about the 
 
 
 class Tunings:
-    """`tiles` maps products to tiles, both as text. Text that names no candidate is never used."""
+    """One device's tuning file: the fastest tile that was found for each matrix product.
+
+    `tiles` maps products to tiles, both as text. An entry that names no candidate tile is ignored.
+    """
 
     def __init__(self, folder: Path, device: str) -> None:
         self._device = device
@@ -22,7 +25,7 @@ class Tunings:
         self.tiles = self._read()
 
     def update(self, tiles: Mapping[str, str]) -> None:
-        """Keeps what the file has for other products, though another process wrote it."""
+        """Saves these tiles. It rereads the file first, to keep what other processes have added."""
         self.tiles = {**self._read(), **tiles}
         contents = {"version": _VERSION, "device": self._device, "tiles": self.tiles}
         try:

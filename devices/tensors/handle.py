@@ -1,4 +1,8 @@
-"""What `engine.device` gives: a device's memory, for callers who manage tensors themselves."""
+"""The public handles to a device and to the tensors on it, for callers who manage memory.
+
+A `DeviceHandle` makes tensors, each `Tensor` names its device, and an engine's `Handles` tracks
+both. They share this module because they refer to each other.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,10 @@ from flowengine.ops.types import Array, DType, format_shape
 
 
 class DeviceHandle:
-    """One of an engine's devices. Any thread may use it."""
+    """One of an engine's devices, as `engine.device(name)` returns it.
+
+    It allocates and imports tensors, and reports the use of its memory. Any thread may use it.
+    """
 
     def __init__(self, device: Device, handles: Handles) -> None:
         self.name = device.name
@@ -99,7 +106,11 @@ class DeviceHandle:
 
 
 class Tensor:
-    """A handle to a contiguous array on a device. Devices and `keep_on_device` make them."""
+    """A handle to a contiguous array on a device.
+
+    It comes from a device's `allocate` or `import_tensor`, or from a run with `keep_on_device`.
+    `release`, or the end of a `with` block, frees its memory.
+    """
 
     def __init__(self, device: DeviceHandle, storage: Storage) -> None:
         self.device = device
@@ -112,7 +123,7 @@ class Tensor:
         device._handles.track(self)
 
     def numpy(self) -> Array:
-        """A copy."""
+        """A copy of the contents, as a NumPy array."""
         return spaces.to_host(self._settled().data, self.device._memory)
 
     def to(self, device: DeviceHandle | str, *, copy: bool | None = None) -> Tensor:
@@ -132,7 +143,10 @@ class Tensor:
 
     @contextmanager
     def map(self, mode: Literal["r", "w", "rw"] = "rw") -> Iterator[Array]:
-        """A NumPy view for the block. A discrete device copies out, and after a write back in."""
+        """Gives a NumPy view of the contents, for use inside the `with` block.
+
+        A device with memory of its own copies them to the host, and back again if the mode has "w".
+        """
         if mode not in ("r", "w", "rw"):
             raise InputError(f"the mode must be 'r', 'w' or 'rw', got {mode!r}")
         storage = self._open()
@@ -207,14 +221,14 @@ class Tensor:
 
 
 class Handles:
-    """One engine's device handles, and the tensors that closing it must release."""
+    """An engine's registry of its device handles and live tensors. Closing releases the tensors."""
 
     def __init__(self, devices: Iterable[Device], budget: MemoryBudget) -> None:
         self.budget = budget
         self.is_closed = False
         self._devices = {device.name: DeviceHandle(device, self) for device in devices}
         self._tensors: weakref.WeakSet[Tensor] = weakref.WeakSet()
-        self._lock = threading.RLock()  # the collector may close an engine from anywhere
+        self._lock = threading.RLock()  # the garbage collector may close an engine at any point
 
     def device(self, name: str) -> DeviceHandle:
         known = canonical_name(name, self._devices)
@@ -227,7 +241,7 @@ class Handles:
             raise ClosedError("the engine is closed")
 
     def open(self, tensor: Tensor) -> Storage:
-        """The storage of a handle that must be this engine's."""
+        """The tensor's storage, after checking that it is usable and belongs to this engine."""
         storage = tensor._settled()
         if tensor.device._handles is not self:
             raise HandleError(

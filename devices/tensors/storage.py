@@ -15,12 +15,12 @@ from flowengine.ops.types import Array
 
 @dataclass(eq=False)
 class Storage:
-    """What handles to the same memory have in common."""
+    """The memory behind a tensor. Handles that share memory share one of these."""
 
     data: Data
-    lease: Lease | None = None  # memory that is the caller's has none
-    maps: list[str] = field(default_factory=list)  # the modes of the open ones
-    queues: set[Any] = field(default_factory=set)  # on which the caller may have work in flight
+    lease: Lease | None = None  # None if the memory is the caller's own
+    maps: list[str] = field(default_factory=list)  # the mode of each open `Tensor.map` block
+    queues: set[Any] = field(default_factory=set)  # OpenCL queues with the caller's own work on it
 
     @property
     def is_writable(self) -> bool:
@@ -28,11 +28,12 @@ class Storage:
 
 
 def is_pyopencl_array(source: object) -> bool:
+    """Checks the type without importing pyopencl."""
     return any(kind.__module__ == "pyopencl.array" for kind in type(source).__mro__)
 
 
 def host_view(source: Any) -> Array:
-    """A view of our own, which the caller cannot reshape."""
+    """A new view of a NumPy or DLPack array, which stays as it is if the caller reshapes theirs."""
     if isinstance(source, np.ndarray | np.generic):
         return np.asarray(source).view()
     if not hasattr(source, "__dlpack__"):
@@ -45,6 +46,7 @@ def host_view(source: Any) -> Array:
 
 
 def copied_to_host(array: Any) -> Array:
+    """A NumPy copy of a pyopencl array."""
     if not array.flags.forc or array.queue is None:
         raise HandleError("a pyopencl array must be contiguous, and have a queue, to be copied")
     return np.asarray(array.get())
