@@ -7,6 +7,7 @@ _NO_LIMIT = 10**9  # as a console's size, so that a table is never wrapped or cu
 
 
 def printable(text: str) -> str:
+    """The text with control characters escaped, so that a model's names cannot drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -19,6 +20,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_bytes(nbytes: int | None) -> str:
+    """To three digits, in a decimal unit that suits them. An unknown size is a question mark."""
     if nbytes is None:
         return "?"
     scale, unit = next((s, u) for s, u in _BYTE_UNITS if nbytes >= 0.9995 * s or s == 1)

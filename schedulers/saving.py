@@ -1,4 +1,4 @@
-"""Writes the files that users ask for."""
+"""Writes the files that users ask for, such as traces, reports and a model's outputs."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from flowengine.ops.errors import InputError
 
 
 def save_bytes(path: str | os.PathLike[str], data: bytes) -> None:
-    """Atomically, and through any link. A pipe or a device is written to, not replaced."""
+    """Writes a file atomically, following links. A pipe or a device is written in place."""
     target = Path(path)
     try:
         if target.exists() and not target.is_file():

@@ -6,7 +6,7 @@ from typing import Any
 
 from flowengine.schedulers.formatting import printable
 
-# For devices, in order. They stay apart under the common kinds of colour blindness.
+# One for each device, in order. They can be told apart under the common kinds of colour blindness.
 COLOURS = ("#8ecae6", "#ffc971", "#b7e4c7", "#e0bbe4", "#ffadad", "#d9d9d9")
 
 
@@ -33,5 +33,5 @@ def as_dot(plan: Mapping[str, Any]) -> str:
 
 
 def _dot_text(text: str) -> str:
-    """Graphviz reads backslashes, quotes and HTML entities in a string, and limits its length."""
+    """Escapes the backslashes, quotes and entities that Graphviz reads, within its length limit."""
     return printable(text)[:1000].replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")

@@ -1,4 +1,7 @@
-"""A plan's data as a readable table, and as DOT. Names from a model are shown, never obeyed."""
+"""Writes a plan as readable text, from the data of `Plan.to_dict`.
+
+Names come from the model file, so their control characters are escaped.
+"""
 
 import itertools
 from collections import defaultdict
@@ -14,7 +17,10 @@ _SHORT_NAME = 56
 
 
 class PlanText:
-    """Unless it is `full`, long lists and names are cut. Fallbacks never are."""
+    """The text of `Plan.describe`: a headline, then a table for each aspect of the plan.
+
+    Unless `full` is set, long lists and names are shortened. The fallbacks are always listed whole.
+    """
 
     def __init__(self, plan: Data, full: bool) -> None:
         self._plan, self._full, self._is_cut = plan, full, False

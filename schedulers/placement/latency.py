@@ -1,8 +1,10 @@
-"""The `latency` policy: the placement with which one request ends soonest.
+"""The `latency` policy: the placement with which a single request finishes soonest.
 
-HEFT takes the workloads by how much remains after them, and gives each to the device on which it
-would end first. That is blind to the way back over a slow link. So its result competes with each
-device alone, and the best of them is improved by moving workloads, and whole chains, about.
+It starts from HEFT (heterogeneous earliest finish time), which takes the workloads in order of the
+longest path that follows them, and gives each to the device on which it would finish first. HEFT
+ignores the cost of copying a result back over a slow link, so running everything on one device is
+tried as well. A local search then improves these placements, best first, by moving single workloads
+and whole chains to other devices.
 """
 
 import itertools
@@ -15,10 +17,12 @@ from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.placement.candidates import Placement
 from flowengine.schedulers.placement.timetable import CostTable, Timetable
 
-_EFFORT = 20_000  # workloads that the improving may place, which takes about a quarter of a second
+_EFFORT = 20_000  # workloads that the local search may place in all: about a quarter of a second
 
 
 def fastest_timetable(table: CostTable) -> Timetable:
+    """The timetable with the shortest makespan that HEFT and the local search find."""
+
     def timetable(assigned: Mapping[Workload, Device]) -> Timetable:
         order = _by_upward_rank(
             table,
@@ -44,6 +48,7 @@ def fastest_timetable(table: CostTable) -> Timetable:
 
 
 def place_for_latency(table: CostTable, timetable: Timetable, policy: str) -> Placement:
+    """Turns a timetable into a placement, with a reason for each workload's device."""
     starts, is_split = timetable.starts, len(set(timetable.assigned.values())) > 1
 
     def reason(workload: Workload) -> str:
@@ -76,7 +81,7 @@ def _by_upward_rank(
     seconds: Callable[[Workload], float],
     crossing: Callable[[Value, Workload, Workload], float],
 ) -> list[Workload]:
-    """The longest way to the end first. The sort is stable, so the order stays topological."""
+    """Sorts by the longest path to the end, longest first. Ties keep their topological order."""
     remains: dict[Workload, float] = {}
     for workload in reversed(table.workloads):
         ways = (crossing(v, workload, r) + remains[r] for v, r in table.readers[workload])
@@ -87,7 +92,10 @@ def _by_upward_rank(
 def _moves(
     table: CostTable, assigned: Mapping[Workload, Device]
 ) -> Iterator[dict[Workload, Device]]:
-    """The boldest first, since a large model has effort for only a few."""
+    """The changes that the local search tries: moving a chain or a workload, then swapping two.
+
+    Chains come first, because a large model uses up `_EFFORT` after only a few trials.
+    """
     chains: dict[Workload, list[Workload]] = {}
     for workload in table.workloads:
         producers = [v.producer for v in table.reads[workload] if v.producer in chains]

@@ -1,8 +1,8 @@
-"""The `pipeline` policy: a stage for each device, cut so that the slowest is as quick as can be.
+"""The `pipeline` policy: one stage for each device, cut to minimise the slowest stage's time.
 
-Stages are runs of the model's own order. A stage's copies overlap its computing, so it is as slow
-as the slowest of the three. Launches overlap the request before, but they keep one of our threads
-busy, and so count against a device that computes on those.
+A stage is a run of consecutive workloads in the model's own order. Its uploads, computing and
+downloads overlap, so its time is the longest of the three. Launches overlap the previous request,
+but they occupy one of the engine's threads, so they count against a device that computes on those.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.placement.candidates import Placement
 from flowengine.schedulers.placement.timetable import CostTable
 
-_ORDERS = 24  # of the devices, which is all of them for up to four
+_ORDERS = 24  # orders of the devices that are tried: every one, for up to four devices
 
 
 def place_in_stages(table: CostTable) -> Placement:
@@ -42,7 +42,10 @@ def place_in_stages(table: CostTable) -> Placement:
 
 
 def _best_cuts(table: CostTable, devices: Sequence[Device]) -> tuple[float, list[int]]:
-    """The slowest stage's seconds, and the positions at which the stages start and end."""
+    """The best cuts for devices in this order, found by dynamic programming.
+
+    Returns the slowest stage's seconds, and the positions at which the stages start and end.
+    """
     count = len(table.workloads)
     slowest = np.r_[0, np.full(count, np.inf)]  # of the stages so far, if they end at each position
     starts = []
@@ -65,7 +68,7 @@ def _best_cuts(table: CostTable, devices: Sequence[Device]) -> tuple[float, list
 
 
 def _copies_at_cuts(table: CostTable, device: Device) -> Array:
-    """For each position, the seconds in which the device copies what is live there."""
+    """For each possible cut, the seconds that the device takes to copy the tensors live there."""
     positions = {workload: number for number, workload in enumerate(table.workloads)}
     last: dict[Value, int] = {v: positions[w] for w, values in table.reads.items() for v in values}
     last |= {value: len(positions) for value in table.outputs if not value.is_constant}

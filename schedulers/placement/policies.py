@@ -1,4 +1,4 @@
-"""The routes that each placement policy gives a model, once its costs are known."""
+"""Turns the name of a placement policy into a model's placements, once its costs are known."""
 
 from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.placement.candidates import Placement
@@ -7,10 +7,17 @@ from flowengine.schedulers.placement.pipeline import place_in_stages
 from flowengine.schedulers.placement.timetable import CostTable, Timetable
 
 POLICIES = ("auto", "ordered", "latency", "pipeline", "replicas")
-_WORTH_SPLITTING = 0.9  # of the best device's time alone, which leaves room for the model's errors
+# `auto` splits a request between devices only if that is predicted to take less than this share of
+# the best single device's time. The margin allows for errors in the cost model.
+_WORTH_SPLITTING = 0.9
 
 
 def placements_for(policy: str, table: CostTable) -> list[Placement]:
+    """The placements that requests may be routed to.
+
+    `latency` and `pipeline` give one. `replicas` gives one for each device, and `auto` adds a
+    placement that splits the model if that is clearly faster.
+    """
     if policy == "latency":
         return [place_for_latency(table, fastest_timetable(table), policy)]
     if policy == "pipeline":

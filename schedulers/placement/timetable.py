@@ -1,4 +1,4 @@
-"""Predicts when each workload of one request would run, on an engine with nothing else to do."""
+"""Predicts when each workload of one request would run, on an otherwise idle engine."""
 
 import bisect
 from collections import defaultdict
@@ -12,7 +12,11 @@ from flowengine.schedulers.placement.costs import Costs, guessing
 
 
 class CostTable:
-    """The computing workloads, with numbers for their times and for their tensors' copies."""
+    """What placement works from: the predicted cost of every choice, at one set of sizes.
+
+    It covers the workloads that compute something. `seconds` has each one's time on each device
+    that may run it, `reads` its inputs other than constants, and `readers` who reads its results.
+    """
 
     def __init__(self, candidates: Candidates, costs: Costs, sizes: Sizes) -> None:
         self.candidates, self.costs, self.sizes = candidates, costs, guessing(sizes)
@@ -32,16 +36,18 @@ class CostTable:
         self.outputs = {value.storage for value in candidates.graph.outputs.values()}
 
     def copy(self, value: Value, device: Device) -> float:
+        """The seconds to copy a tensor between the device and the host, in either direction."""
         return self.costs.copy(device, value.type.nbytes, self.sizes)
 
     def crossing(self, value: Value, source: Device, target: Device) -> float:
+        """The delay when a tensor is produced on `source` and read on `target`."""
         if source is target:
             return 0.0
         return self.copy(value, source) + self.copy(value, target) + self.costs.launch(target)
 
 
 class _QueueTimeline:
-    """The times for which a queue is booked."""
+    """The intervals in which one queue of a device is busy: its compute, upload or download."""
 
     def __init__(self) -> None:
         self._ends: list[float] = []
@@ -52,7 +58,7 @@ class _QueueTimeline:
         return sum(self._ends) - sum(self._starts)
 
     def take(self, ready: float, seconds: float, books: bool) -> float:
-        """The end of the first gap's worth of time from `ready` on."""
+        """When a job would end, in the first gap from `ready` that fits. `books` reserves it."""
         number = bisect.bisect_right(self._ends, ready)
         while number < len(self._ends) and ready + seconds > self._starts[number]:
             ready, number = self._ends[number], number + 1
@@ -65,7 +71,11 @@ class _QueueTimeline:
 
 
 class Timetable:
-    """Workloads are added one by one, each after those that it needs."""
+    """The predicted start and end of each workload and copy, for one assignment to devices.
+
+    Workloads are added one at a time, in topological order. `makespan` is when the request ends,
+    with its outputs on the host. Times are in seconds from the start of the request.
+    """
 
     def __init__(self, table: CostTable) -> None:
         self.assigned: dict[Workload, Device] = {}
@@ -90,10 +100,15 @@ class Timetable:
         return {w: end - seconds[w][self.assigned[w]] for w, end in self.ends.items()}
 
     def copying(self, device: Device) -> float:
+        """The seconds for which the busier of the device's two copy queues is in use."""
         return max(self._timelines[device, queue].seconds for queue in ("upload", "download"))
 
     def critical_path(self) -> list[Workload]:
-        """Back from the last to end, by the input or earlier workload that each waited for."""
+        """The chain of workloads that decides the makespan, in order.
+
+        It is traced back from the last to end, through whatever each waited for: the producer of an
+        input, or the previous workload on its device.
+        """
         in_time = sorted(self.ends, key=self.ends.__getitem__)
         earlier: dict[Workload, Workload | None] = {}
         last: dict[Device, Workload] = {}
@@ -110,6 +125,7 @@ class Timetable:
         return path[::-1]
 
     def end_on(self, workload: Workload, device: Device, books: bool = False) -> float:
+        """When the workload would end on the device. `books` also reserves the queues for it."""
         table = self._table
         arrivals = [self._arrival(value, device, books) for value in table.reads[workload]]
         ready = max(arrivals, default=table.costs.launch(device))

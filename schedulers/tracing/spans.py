@@ -1,4 +1,4 @@
-"""Spans, and what is worked out from them: lanes, arrows, and how long devices were busy."""
+"""Spans, the records in a trace, and what is derived from them: lanes, arrows and busy times."""
 
 import heapq
 import itertools
@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Times are in seconds since the trace began."""
+    """An interval in which a device's queue did one piece of work, or a request waited for it.
+
+    Times are in seconds since the trace began.
+    """
 
     name: str
     kind: str  # compute, transfer, compile or wait
     device: str
     queue: str
-    request: int | None  # compiling belongs to none
+    request: int | None  # None for compiling, which belongs to no request
     start: float
     end: float
     model: int | None = None  # numbered in the order of loading
@@ -26,13 +29,18 @@ class Span:
 
 
 class Lane(NamedTuple):
+    """One row of a timeline."""
+
     device: str
     title: str
     spans: list[Span]  # in order, and none overlaps another
 
 
 def lanes_of(spans: Iterable[Span]) -> list[Lane]:
-    """A lane for each queue, and for its waiters. Spans that overlap take further ones."""
+    """Arranges spans in rows: one for each queue, and one for the requests that wait for it.
+
+    Spans that overlap in time are spread over extra rows.
+    """
     queues: dict[tuple[str, bool, str], list[Span]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: span.start):
         queues[span.device, span.kind == "wait", span.queue].append(span)
@@ -56,7 +64,7 @@ def lanes_of(spans: Iterable[Span]) -> list[Lane]:
 
 
 def arrows_of(spans: Iterable[Span]) -> Iterator[tuple[Span, Span]]:
-    """From the last span of each task to the first of each task that waited for it."""
+    """The dependencies, as pairs: a task's last span, and the first of a task that needed it."""
     tasks: dict[tuple[int | None, int | None], list[Span]] = defaultdict(list)
     for span in spans:
         if span.kind != "wait" and span.task is not None:

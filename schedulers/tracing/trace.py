@@ -1,4 +1,4 @@
-"""Records which request held which device queue, and when."""
+"""Traces: records of which request used which device queue, and when."""
 
 import html
 import itertools
@@ -20,7 +20,10 @@ _NOTEBOOK_SPANS = 3000
 
 
 class Trace:
-    """It keeps the newest spans. `dropped` counts the older ones."""
+    """The spans that an engine recorded inside a `with engine.trace()` block.
+
+    It keeps the newest `max_spans` of them. `dropped` counts the older ones that it discarded.
+    """
 
     def __init__(self, origin: float, per_workload: bool, max_spans: int) -> None:
         self.dropped = 0
@@ -38,7 +41,7 @@ class Trace:
         return computing_together(self.spans, first, second)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """In Chrome's trace format, for Perfetto."""
+        """Writes the trace in Chrome's trace format, which Perfetto opens."""
         events = list(chrome_events(self.spans))
         save_text(path, json.dumps({"traceEvents": events, "otherData": {"dropped": self.dropped}}))
 
@@ -47,7 +50,7 @@ class Trace:
         return f"<Trace of {len(self._spans)} spans{dropped}>"
 
     def _repr_html_(self) -> str:
-        """A still timeline of the newest work, coloured by request."""
+        """For notebooks: a static timeline of the newest work, coloured by request."""
         spans = [span for span in self.spans if span.kind != "wait"][-_NOTEBOOK_SPANS:]
         start = min((span.start for span in spans), default=0)
         seconds = max((span.end - start for span in spans), default=0)
@@ -74,7 +77,7 @@ class Trace:
 
 
 class Owner(NamedTuple):
-    """Whose a span is. These are the fields of `Span` that say so."""
+    """The model, request and task that a span belongs to. The fields are as in `Span`."""
 
     model: int
     request: int | None = None
@@ -84,7 +87,7 @@ class Owner(NamedTuple):
 
 
 class Tracer:
-    """Hands each span to the traces that are open."""
+    """An engine's recorder of spans. It adds each span to every trace that is open."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
@@ -113,7 +116,7 @@ class Tracer:
         start: float,
         timings: Sequence[Timing] = (),
     ) -> None:
-        """Notes a span from `start` until now, unless the device's own `timings` know better."""
+        """Records a span from `start` until now, or from the device's own `timings` if given."""
         for trace in tuple(self._open):
             whole = (timings[0].start, timings[-1].end) if timings else (start, self.clock())
             parts = timings if timings and trace._per_workload else [Timing(None, *whole)]
