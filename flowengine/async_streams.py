@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass
 class _Entry(Generic[T]):
+    """One item of a stream, and its result or error once `done` is set."""
+
     item: T
     done: anyio.Event = field(default_factory=anyio.Event)
     result: Any = None
@@ -42,7 +44,11 @@ async def open_stream(
 
 
 class AsyncFlow(Generic[T]):
-    """An async iterator of (item, result). `dropped` counts items that a newer one replaced."""
+    """An open async stream: an async iterator of (item, result).
+
+    Each item holds one of `max_in_flight` slots, from its start until the consumer asks for the
+    next result. `dropped` counts the items that a newer one replaced while they waited for a slot.
+    """
 
     def __init__(
         self,
@@ -55,13 +61,14 @@ class AsyncFlow(Generic[T]):
         self._function, self._ordered = function, ordered
         self._return_exceptions = return_exceptions
         self._room, self._drops = anyio.Semaphore(max_in_flight), drops
-        self._newest: _Entry[T] | None = None  # read, and waiting for room
+        self._newest: _Entry[T] | None = None  # read, and waiting for a slot
         self.dropped = 0
-        # The stream only wakes the reader: asyncio's cancellation can lose what it is handing over.
+        # This channel only wakes the consumer, and entries pass through `_ready`, because a
+        # cancellation under asyncio can lose an object that a channel is handing over.
         self.sender, self.receiver = anyio.create_memory_object_stream[None](1)
         self._ready: deque[_Entry[T]] = deque()
         self._next: _Entry[T] | None = None  # kept, so that a cancelled wait loses nothing
-        self._lent = False  # whether the consumer holds an item's room
+        self._lent = False  # whether the item last given to the consumer still holds its slot
         self._ending: Exception | None = None
 
     def __aiter__(self) -> Self:
@@ -104,7 +111,7 @@ class AsyncFlow(Generic[T]):
                     self._send(entry)
 
             async def offer(item: T) -> None:
-                """A stream that waits has taken the item's room before reading it."""
+                """Starts or holds an item. Unless the stream drops, its slot is already taken."""
                 if not self._drops:
                     start(_Entry(item))
                     return await self._room.acquire()

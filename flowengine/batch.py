@@ -19,7 +19,9 @@ _LOAD_OPTIONS = list(inspect.signature(Engine.load).parameters)[2:]
 
 
 class BatchPredictor:
-    """Replaces the columns that are the model's inputs by its outputs, and keeps the others.
+    """A picklable function that runs a model on a batch, given as a dict of columns.
+
+    It replaces the columns that are the model's inputs by its outputs, and keeps the others.
 
     It takes the options of `Engine` and of `Engine.load`. Each process opens its own engine, on
     first use. `threads` defaults to OMP_NUM_THREADS, which Ray sets to a worker's share of cores.
@@ -84,7 +86,7 @@ def _column(given: Any) -> Any:
 
 
 def _predict(model: Model, columns: dict[str, Any]) -> dict[str, Array]:
-    """In pieces, if the model takes a fixed number of rows, or the rows differ in shape."""
+    """Runs the model on the columns: in pieces, if its batch size is fixed or rows are ragged."""
     firsts = {tensor.shape[0] if tensor.shape else None for tensor in model.inputs.values()}
     fixed = firsts.pop() if len(firsts) == 1 else None
     is_ragged = any(getattr(column, "dtype", None) == np.object_ for column in columns.values())

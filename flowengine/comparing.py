@@ -15,6 +15,8 @@ _MASKED = -9000  # attention masks add -10,000 or less, which says nothing of a 
 
 
 class Comparison(NamedTuple):
+    """The outcome of comparing two runs: the first disagreement, if there is one."""
+
     tensors: int  # how many were compared
     place: str | None = None  # the first workload or node with a problem
     problem: str | None = None
@@ -24,7 +26,7 @@ class Comparison(NamedTuple):
 def compare_devices(
     graph: Graph, inputs: Mapping[str, Array], first: str, second: str, tolerance: float
 ) -> Comparison:
-    """Every workload's result, in the optimised graph that both devices run."""
+    """Runs the optimised graph on two devices, and compares the result of every workload."""
     results, workloads, fallbacks = {}, {}, {}
     for name in (first, second):
         with Engine([name]) as engine:
@@ -47,7 +49,7 @@ def compare_devices(
 def compare_passes(
     graph: Graph, inputs: Mapping[str, Array], device: str, tolerance: float
 ) -> Comparison:
-    """The optimised graph against the plain one.
+    """Compares the optimised graph with the unoptimised one, on one device.
 
     Asking for every tensor would prevent the very fusions that are in doubt. So the model is cut
     short, at the tensors that are live after one of its nodes, and the cut is moved by bisection.
@@ -94,7 +96,11 @@ def _nans(array: Array) -> int:
 
 
 def _problem(pair: Mapping[str, Array], tolerance: float) -> str | None:
-    """Floats may differ by `tolerance` of the largest, and narrow integers, being codes, by 1."""
+    """Describes how two arrays disagree, or gives None if they agree.
+
+    Floats may differ by `tolerance` of the largest value. Integers of 8 or 16 bits are taken to be
+    quantized, and may differ by 1.
+    """
     (first, second), (a, b) = pair, map(widened, pair.values())
     if counts := [f"{n} on {name}" for name, array in pair.items() if (n := _nans(array))]:
         return f"of its {a.size} elements, NaN are {' and '.join(counts)}"

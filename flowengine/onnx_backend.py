@@ -24,6 +24,8 @@ __all__ = [
 
 
 class Prepared(base.BackendRep):
+    """A loaded model behind ONNX's `BackendRep` interface. `model` is the flowengine `Model`."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
 
@@ -42,6 +44,8 @@ class Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
+    """flowengine as an ONNX backend. Its methods are also functions of this module."""
+
     @classmethod
     def prepare(
         cls,

@@ -1,4 +1,4 @@
-"""The commands."""
+"""The subcommands of `flowengine`, and its entry point."""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""The `bench` command: each placement gets a new engine, so that its peak memory is its own."""
+"""The measurements of the `bench` command.
+
+Each placement is measured in a new engine, so that its peak memory is its own.
+"""
 
 import itertools
 import time
@@ -17,10 +20,12 @@ _SHARING_POLICIES = ("auto", "latency", "pipeline", "replicas")
 
 @dataclass(frozen=True)
 class Figures:
+    """The measurements of one placement."""
+
     ready: float  # seconds until the first answer, on its final placement
     latencies: Sequence[float]  # at each of the percentiles
-    rate: float
-    peaks: Mapping[str, int]
+    rate: float  # requests a second, in a stream
+    peaks: Mapping[str, int]  # bytes, on each device
 
 
 def contenders(devices: Sequence[str]) -> dict[str, tuple[Sequence[str], str]]:

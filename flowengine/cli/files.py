@@ -1,4 +1,4 @@
-"""The command line's inputs and outputs: files, and seeded stand-ins for them."""
+"""Reads the command line's input files, or makes seeded random inputs, and saves its outputs."""
 
 import io
 import os
@@ -106,7 +106,7 @@ def _shape(argument: str, expected: Mapping[str, TensorType]) -> tuple[str, list
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    """As `np.savez`, which would take some names for its own arguments.
+    """Writes an .npz file. `np.savez` would mistake some output names for its own arguments.
 
     The format has no name for bfloat16 and its like, so those are widened.
     """

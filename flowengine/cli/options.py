@@ -48,5 +48,5 @@ def device_names(devices: str | None) -> list[str]:
 
 
 def say(line: str, error: bool = False) -> None:
-    """Names come from the model, so control characters are shown, not obeyed."""
+    """Prints a line with its control characters escaped, since it may hold names from a model."""
     typer.echo(printable(line), err=error)

@@ -15,7 +15,10 @@ _TOP_CLASSES = 5
 
 @dataclass(frozen=True)
 class Normalisation:
-    """A pixel from 0 to 255 becomes (pixel - mean) / std. Each is one number, or one a channel."""
+    """The --mean and --std options: a pixel from 0 to 255 becomes (pixel - mean) / std.
+
+    Each is one number, or one for each channel.
+    """
 
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None

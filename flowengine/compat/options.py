@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 
 class GraphOptimizationLevel(enum.IntEnum):
+    """ONNX Runtime's levels. ORT_DISABLE_ALL turns the passes off, and any other runs them all."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -14,11 +16,15 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 
 class ExecutionMode(enum.IntEnum):
+    """ONNX Runtime's execution modes, which are accepted and have no effect."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(enum.IntEnum):
+    """ONNX Runtime's execution orders, which are accepted and have no effect."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -26,6 +32,8 @@ class ExecutionOrder(enum.IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
+    """The settings of an `InferenceSession`, under ONNX Runtime's names."""
+
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     use_deterministic_compute: bool = False
@@ -58,7 +66,7 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """All of these are about ONNX Runtime's log."""
+    """The settings of one run. All concern ONNX Runtime's log, so none has an effect."""
 
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -66,12 +74,12 @@ class RunOptions:
 
 
 def set_default_logger_severity(severity: int) -> None:
-    """A session logs nothing at any level: its problems are exceptions and warnings."""
+    """Does nothing. A session has no log: it reports problems as exceptions and warnings."""
 
 
 def set_default_logger_verbosity(verbosity: int) -> None:
-    """Likewise."""
+    """Does nothing, since a session has no log."""
 
 
 def disable_telemetry_events() -> None:
-    """flowengine sends none."""
+    """Does nothing, since flowengine sends no telemetry."""

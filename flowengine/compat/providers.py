@@ -1,4 +1,4 @@
-"""Execution providers, as names for devices."""
+"""Maps ONNX Runtime's execution providers to flowengine's devices."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,10 @@ def get_device() -> str:
 
 
 def choose(providers: Providers, options: Sequence[Options] | None) -> dict[str, Options]:
-    """As in ONNX Runtime, one that is not available draws a warning, and the CPU is always in."""
+    """The providers to use, with their options.
+
+    As in ONNX Runtime, one that is not available causes a warning, and the CPU is always included.
+    """
     if not providers:
         return _defaults()
     if isinstance(providers, str) or len(options or providers) != len(providers):

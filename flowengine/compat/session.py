@@ -25,6 +25,8 @@ Shape = list[int | str | None]
 
 @dataclass(frozen=True)
 class NodeArg:
+    """The name, type and shape of a model's input or output, as ONNX Runtime describes them."""
+
     name: str
     type: str
     shape: Shape
@@ -32,6 +34,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """The descriptive fields of an ONNX file, as `get_modelmeta` returns them."""
+
     producer_name: str
     graph_name: str
     graph_description: str
@@ -42,7 +46,10 @@ class ModelMetadata:
 
 
 class InferenceSession:
-    """Any number of threads may call `run`. Its engine closes when it is collected."""
+    """ONNX Runtime's `InferenceSession`, implemented as an engine with one model.
+
+    Any number of threads may call `run`. The engine closes when the session is garbage-collected.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Says what a file is, when it has turned out to be no model, or no weights."""
+"""Recognises files that are given as a model or as weights by mistake, to explain the error."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What importers share: reading the operands that decide shapes, and refusing operators."""
+"""What the importers share: reading operands that decide shapes, and refusing operators."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,11 @@ def unsupported_operators(nodes: Mapping[str, Sequence[str]], *advice: str) -> U
 
 @dataclass(frozen=True)
 class SourceNode:
-    """A node of the model that is being converted."""
+    """A node of the model file, during its conversion. Each importer's `Node` extends it.
+
+    Its methods read operands such as shapes and axes: at load where they follow from constants and
+    input shapes, and otherwise through a deferred op that gives them new named sizes in each run.
+    """
 
     graph: Graph
     evaluator: PartialEvaluator
@@ -45,7 +49,7 @@ class SourceNode:
         return None if known is None or known.dtype == object else known
 
     def dims(self, operand: Integers, what: str) -> list[Dim]:
-        """An operand that must be known."""
+        """Reads an operand that must be known at load, as numbers or symbolic sizes."""
         if not isinstance(operand, Value):
             return list(operand)
         require(operand.dtype.kind == "i", f"{what} must be integers, got {operand.dtype}")
@@ -58,7 +62,7 @@ class SourceNode:
         return list(known.ravel().tolist())
 
     def extents(self, operand: Integers, what: str) -> list[Dim]:
-        """Numbers that must not be negative. Those that depend on data get new names."""
+        """Reads non-negative numbers. Each that depends on data becomes a new named size."""
         if not isinstance(operand, Value) or self.is_known(operand):
             return self.dims(operand, what)
         given = self._elements(operand, what)
@@ -68,7 +72,7 @@ class SourceNode:
         return _filled(given, read)
 
     def signed(self, operand: Integers, what: str) -> list[Dim]:
-        """Numbers of any sign. One that depends on data becomes the difference of two names."""
+        """Reads signed numbers. Each that depends on data becomes a difference of two sizes."""
         if not isinstance(operand, Value) or self.is_known(operand):
             return self.dims(operand, what)
         given = self._elements(operand, what)
@@ -105,7 +109,7 @@ class SourceNode:
         *operands: Value,
         dims: Dims = (),
     ) -> list[Dim]:
-        """The `count` sizes `function(dims, *operands)`: now if possible, and else in each run."""
+        """Computes `count` sizes as `function(dims, *operands)`: now if it can, or in each run."""
         arrays = [self.array(value) for value in operands]
         if not names_in(dims) and all(array is not None for array in arrays):
             return list(checked_sizes(function(dims, *arrays)))

@@ -18,8 +18,10 @@ _HUB_FILE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A model's file on this machine, and the way to any external data that belongs with it."""
+
     path: Path
-    fetch: Callable[[str], object] | None = None  # brings a file that belongs beside this one
+    fetch: Callable[[str], object] | None = None  # downloads a file that belongs beside this one
 
     @staticmethod
     def find(source: str | os.PathLike[str]) -> "ModelFile":
@@ -49,9 +51,10 @@ class ModelFile:
             raise ModelError(f"cannot read model {str(self.path)!r}: {cause}") from None
 
     def data_file(self, location: str) -> Path:
-        """Its name must stay in the model's folder. So must a link, unless the model is a link too.
+        """The path of an external data file, which must be inside the model's folder.
 
-        A hub's cache links both the model and its data to files in one other folder.
+        So must the target of a link, unless the model is a link too: a hub's cache links both the
+        model and its data to files in one other folder.
         """
         outside = f"its data file {location!r} is outside the model's folder"
         named = Path(os.path.normpath(location))

@@ -37,7 +37,10 @@ _BIAS_SCALE_TOLERANCE = 1e-3
 
 
 class _Operands(NamedTuple):
-    """The operands as the op takes them. With `unit`, its sums are integers in that unit."""
+    """The operands of a MatMul or Conv, converted to what the op takes.
+
+    If `unit` is set, the op's sums are integers, and `unit` is their scale.
+    """
 
     x: Value
     weights: Value

@@ -100,7 +100,7 @@ def _decode(offsets: Array, anchors: Array) -> Array:
 
 
 def survivors(boxes: Array, scores: Array, lowest: float, overlap: float, most: int) -> list[int]:
-    """Greedy suppression: the best box that is left, again and again."""
+    """Greedy non-maximum suppression. Returns the indices of the kept boxes, best first."""
     left = np.flatnonzero(scores >= lowest)
     left = left[np.argsort(-scores[left], stable=True)]
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)

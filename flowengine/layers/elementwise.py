@@ -19,7 +19,8 @@ from flowengine.ops.types import FLOAT32
 Operand: TypeAlias = Value | ArrayLike
 Function: TypeAlias = Callable[[Term, Term], Term]
 
-# Two 8-bit operands meet in int32, in units of the larger scale over this. Their sum just fits.
+# Two 8-bit operands are rescaled to a common int32 unit: the larger scale divided by this. Their
+# sum then just fits.
 _ALIGNMENT = 2**22
 # Rounding a scale to those units must move the result by much less than one of its steps.
 _FINEST_RESULT = 2**13

@@ -36,7 +36,10 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Value]:
 
 
 class Value(core.Value):
-    """A tensor in a graph. `==` compares identity: use `layers.equal` for the elements."""
+    """A tensor in a `Graph`. Python's arithmetic and ordering operators add layers to the graph.
+
+    `==` compares identity: use `layers.equal` to compare the elements.
+    """
 
     graph: Graph
     __array_ufunc__ = None  # so that `array + value` comes here, not to NumPy
@@ -94,7 +97,7 @@ class Graph(core.BaseGraph[Value]):
 
     @contextmanager
     def node(self, name: str) -> Iterator[None]:
-        """Gives the name to the workloads that the block adds. If it fails, they are taken back."""
+        """Groups the workloads that the block adds into one named node. An error removes them."""
         self.current_node, count = name, len(self._workloads)
         try:
             yield

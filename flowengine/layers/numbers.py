@@ -1,4 +1,4 @@
-"""The way between how a tensor is stored and the numbers that it stands for.
+"""Converts between a tensor's stored form and the real numbers that it stands for.
 
 Layers compute in float32 or int32. Quantized, float16 and narrow integer tensors are widened on the
 way in and narrowed on the way out, by formulas that fuse into the kernels on either side.

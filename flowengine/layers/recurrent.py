@@ -17,7 +17,11 @@ _LAYER_NORM_EPSILON = 1e-8
 
 
 class LstmGate(NamedTuple):
-    """The matrices are (cells, inputs) and (cells, outputs). The rest have one entry a cell."""
+    """The weights of one gate of an LSTM.
+
+    The two matrices are (cells, inputs) and (cells, outputs). The rest have one entry for each
+    cell.
+    """
 
     input_weights: Value
     recurrent_weights: Value

@@ -23,7 +23,10 @@ def _function(name: str, swapped: bool = False) -> Callable[..., Term]:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A step of a formula. A number beside it takes its dtype."""
+    """A scalar in a formula that is being recorded. Python's operators on it append steps.
+
+    A Python number that is combined with a term takes the term's dtype.
+    """
 
     recorder: Recorder
     position: int

@@ -31,7 +31,7 @@ PASSES = (
 
 
 def run_passes(graph: Graph, optimize: bool) -> Graph:
-    """Uses up the graph that it is given."""
+    """Returns the optimised graph. The given one is dismantled, and cannot be used afterwards."""
     passes = (*PASSES, drop_dead_nodes) if optimize else (drop_dead_nodes,)
     for run in passes:
         old, graph = graph, run(graph)

@@ -89,5 +89,8 @@ def _is_scalar(value: Value) -> bool:
 
 
 def _alike(a: Formula, b: Formula) -> bool:
-    """Fusion must not take work from a device that could do it, by adding some that it cannot."""
+    """Whether two formulas need the same dtypes that kernels lack, and so may be fused.
+
+    Otherwise fusion would force work that a device can do to fall back with work that it cannot.
+    """
     return a.unusual_dtypes == b.unusual_dtypes

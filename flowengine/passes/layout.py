@@ -9,7 +9,7 @@ from flowengine.ops.movement import Pad, Reshape, Transpose, inverse
 from flowengine.ops.types import FLOAT32
 from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
-_FEW_CHANNELS = 4  # so few planes of a picture are as quick to read as one
+_FEW_CHANNELS = 4  # up to this many, reading a channels-first picture in place costs nothing
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -50,7 +50,11 @@ def transposes_to_views(graph: Graph) -> Graph:
 
 
 def _may_move(value: Value, reader: Workload) -> bool:
-    """A transpose that is a node of the model stays on its pin. An importer's helper need not."""
+    """Whether the transpose that made `value` may move past `reader`.
+
+    One that is a node of the model must stay on its pinned device. One that an importer added is
+    free.
+    """
     transpose = value.producer
     return (
         transpose is None
@@ -91,7 +95,10 @@ def _merge(rewriter: Rewriter, workload: Workload, outer: Sequence[int]) -> Valu
 
 
 def absorb_transposes(graph: Graph) -> Graph:
-    """Lets products read and write through strides. It comes last: no other pass knows of that."""
+    """Folds transposes into MatMul and Conv, which then read and write through strides.
+
+    It must follow the passes that rewrite those ops, since they do not know of these orders.
+    """
 
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op, inputs = workload.op, list(workload.inputs)

@@ -15,11 +15,11 @@ _CONSTANT_TOLERANCE = 1e-6
 
 
 class _NoMatch(Exception):
-    pass
+    """Raised as soon as the graph turns out not to match a pattern."""
 
 
 class _Matcher:
-    """Walks back from a pattern's last workload, and keeps the workloads that it passes."""
+    """Matches a pattern backwards from its last workload. `passed` lists the workloads matched."""
 
     def __init__(self, last: Workload) -> None:
         self.last = last

@@ -1,8 +1,9 @@
 """Half precision: some float32 tensors are stored as float16. All arithmetic stays in float32.
 
-Halved are the weights and results of float products, and whatever is computed from those. Left as
-they are: the model's inputs and outputs, weights that do not fit, and the tensors that most often
-leave float16's range, which are those on either side of a reduction, and probabilities.
+It applies to the weights and results of float MatMuls and Convs, and to whatever is computed from
+those. These stay float32: the model's inputs and outputs, weights outside float16's range, and the
+tensors that most often leave that range, which are probabilities and those on either side of a
+reduction.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The walk that every pass shares.
+"""The graph traversal that the passes share.
 
 A pass copies the live workloads into a new graph, in order. Its rule sees each one with its inputs
 already rewritten, and may return a value to use in place of the workload's result. Whatever that
@@ -15,6 +15,8 @@ from flowengine.ops.op import Op
 
 
 class Rewriter:
+    """One pass in progress: the new graph that a rule adds to, and who reads each value."""
+
     def __init__(self, source: Graph) -> None:
         self.graph = Graph()
         self._readers: dict[Value, set[Workload | None]] = defaultdict(set)

@@ -24,7 +24,10 @@ def mark_winograd(graph: Graph) -> Graph:
 
 
 def _is_handcrafted(weights: Array) -> bool:
-    """Whether it blurs, counts or dilates. What follows those may rely on exact zeros and signs."""
+    """Whether the weights look like a fixed filter that blurs, counts or dilates, not trained.
+
+    What follows such a filter may rely on exact zeros and signs, which Winograd's rounding loses.
+    """
     if weights.min(initial=0) == 0 or weights.max(initial=0) == 0:
         return True
     with np.errstate(all="ignore"):

@@ -18,7 +18,10 @@ _SCRIPTS = ("page.js", "timeline.js", "graph.js", "arena.js", "table.js")
 def write_report(
     path: str | os.PathLike[str], plan: Plan, trace: Trace | None = None, *, title: str = "Model"
 ) -> None:
-    """The page works offline. A trace with `per_workload=True` gives it measured times."""
+    """Writes an HTML page about the plan, and about the trace if there is one.
+
+    The page works offline. A trace made with `per_workload=True` gives it measured times.
+    """
     from flowengine.report.contents import contents_of
 
     if not isinstance(plan, Plan) or not isinstance(trace, Trace | None):

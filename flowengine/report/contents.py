@@ -103,7 +103,7 @@ def _timeline(
 
 
 def _shown(tree: Any) -> Any:
-    """With control characters spelt out in every string."""
+    """A copy of the JSON data with the control characters in every string escaped."""
     if isinstance(tree, dict):
         return {key: _shown(value) for key, value in tree.items()}
     if isinstance(tree, list):

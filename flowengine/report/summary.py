@@ -9,14 +9,16 @@ from typing import Any
 from flowengine.schedulers.formatting import format_seconds
 from flowengine.schedulers.tracing.spans import Span, computing_together
 
-_SATURATED = 0.8  # of the time, above which a queue is what holds the work back
+_SATURATED = 0.8  # a queue that is busy for this share of the time is the bottleneck
 _TINY = 1e-4  # seconds, which is about what a request costs besides its work
 
 
 class Summary:
+    """The headline figures and sentences of a report, worked out from a plan's data and spans."""
+
     def __init__(self, plan: Mapping[str, Any], spans: Sequence[Span], dropped: int) -> None:
         self._plan, self._dropped = plan, dropped
-        # Requests that were under way at the oldest span that is left have lost their beginnings.
+        # If spans were dropped, requests that overlap the oldest one left may be incomplete.
         lost = {None} | {span.request for span in spans if dropped and span.start <= spans[0].end}
         whole = [span for span in spans if span.request not in lost]
         self._spans = spans = whole or [span for span in spans if span.request is not None]
@@ -32,7 +34,7 @@ class Summary:
         }
 
     def figures(self) -> list[list[str]]:
-        """Each is a value, and what it is."""
+        """The headline figures, each as a value and its caption."""
         figures = [[format_seconds(self._plan["seconds"]), "predicted for one request"]]
         if self._seconds:
             latency = statistics.median(map(_extent, self._lives.values()))

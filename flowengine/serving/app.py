@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP endpoints, as a Starlette application."""
 
 import importlib.metadata
 import json
@@ -29,7 +29,7 @@ from flowengine.serving.protocol import JSON_LENGTH, ModelCodec
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[ASGIApp]]
 
-_GONE = 499  # the client has, as nginx counts it. Only the metrics see this status.
+_GONE = 499  # nginx's status for a client that has disconnected. Only the metrics see it.
 _STATUSES: dict[type[Exception], int] = {
     InputError: HTTPStatus.BAD_REQUEST,
     UnsupportedError: HTTPStatus.BAD_REQUEST,
@@ -68,6 +68,8 @@ def make_app(
 
 
 class _Service:
+    """The handlers for the model and metrics endpoints, and the state that they share."""
+
     def __init__(
         self, models: Mapping[str, AsyncModel], devices: Sequence[DeviceHandle], limits: Limits
     ) -> None:
@@ -117,7 +119,10 @@ class _Service:
         return Response(b"".join([head, *tails]), headers=headers)
 
     async def _convert(self, json_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
-        """One at a time, since each holds the GIL, and many times its JSON's size in memory."""
+        """Decodes or encodes a body, on a worker thread if it has much JSON.
+
+        Those run one at a time, since each holds the GIL, and many times its JSON's size in memory.
+        """
         if json_bytes <= _QUICK_JSON:
             return function(*arguments)
         return await trio.to_thread.run_sync(function, *arguments, limiter=self._converter)
@@ -133,7 +138,11 @@ class _Service:
 
 
 async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
-    """Cancels the work if the client goes away. Once the body is read, that is the only news."""
+    """Runs `work`, and cancels it if the client disconnects.
+
+    The body must have been read already, so that the only message left to receive is the
+    disconnect.
+    """
 
     async def watch() -> None:
         await request.receive()
@@ -150,6 +159,8 @@ async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -
 
 
 def _guarded(token: str | None, endpoint: Endpoint) -> Endpoint:
+    """Wraps an endpoint so that it requires the bearer token, if the server has one."""
+
     async def check(request: Request) -> ASGIApp:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         is_right = secrets.compare_digest(given.encode("latin-1"), (token or "").encode())
@@ -181,6 +192,7 @@ def _status_of(error: Exception) -> int:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    """Turns an exception into the protocol's JSON error response."""
     message, headers = "an internal error: see the server's log", None
     if isinstance(error, HTTPException):
         message, headers = error.detail, error.headers

@@ -1,9 +1,13 @@
-"""Gives each connection to hypercorn's trio worker, and keeps its troubles to itself.
+"""Accepts connections, and runs hypercorn's HTTP protocol on each in isolation from the others.
 
-`hypercorn.trio.serve` would do, except that an exception in one connection ends the whole server,
-which a malformed HTTP/2 upgrade is enough to cause. It also waits for ever on a client that stops
-reading, and on an app that answers without reading the body. And it keeps the socket of a client
-that has gone until the keep-alive time is over.
+This is the only module that imports hypercorn. It uses the internal `TCPServer`, which is why
+pyproject.toml pins hypercorn's minor version. The public `hypercorn.trio.serve` has no hook for a
+single connection, and without one it has these faults:
+
+- An exception in one connection ends the whole server. A malformed HTTP/2 upgrade is enough.
+- It waits for ever on a client that stops reading, and on an app that answers without reading the
+  body.
+- It keeps the socket of a client that has gone until the keep-alive time is over.
 """
 
 import logging
@@ -23,8 +27,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from flowengine.serving.intake import PIECE, Limits
 
 _log = logging.getLogger("flowengine.serve")
-_READ_AHEAD = 4  # pieces
-_LINGER = 2.0  # seconds
+_READ_AHEAD = 4  # reads of up to PIECE bytes, buffered for each connection
+_LINGER = 2.0  # seconds for which the body of a refused request is still read and discarded
 _KEEP_ALIVE = 75.0  # seconds: longer than load balancers keep their idle connections
 
 
@@ -34,7 +38,7 @@ async def serve_connections(
     limits: Limits,
     stopped: Callable[[], Awaitable[object]],
 ) -> None:
-    """Once `stopped` returns, it takes no more connections, and finishes the requests it has."""
+    """Serves until `stopped` returns. Requests under way then have `limits.drain` to finish."""
     config, context = Config(), WorkerContext(None)
     config.errorlog, config.keep_alive_timeout = _log, _KEEP_ALIVE
     wrapped = ASGIWrapper(cast(Any, partial(_discarding_unread, app)))
@@ -62,7 +66,11 @@ async def serve_connections(
 
 
 class _ClientSocket:
-    """It notices its end even while nobody reads. Its sends give up, though they are shielded."""
+    """A connection's socket as hypercorn sees it, with two changes.
+
+    It reads ahead, so that a disconnect is noticed even while hypercorn is not reading. And its
+    sends have a deadline of their own, because hypercorn shields them from cancellation.
+    """
 
     def __init__(self, stream: trio.SocketStream, patience: float, life: trio.CancelScope) -> None:
         self._stream, self._patience, self._life = stream, patience, life
@@ -91,9 +99,10 @@ class _ClientSocket:
 
 
 async def _discarding_unread(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """An early refusal is sent at once, but the connection lingers while the rest is discarded.
+    """Runs the app. If that answers before the body is read, it reads and discards the rest.
 
-    Most clients write their whole body before they read, and would see only a broken pipe.
+    The answer is sent at once, but the connection stays open for a while. Most clients write their
+    whole body before they read, and would otherwise see only a broken pipe.
     """
     if scope["type"] != "http":
         return await send({"type": "websocket.close"})

@@ -11,12 +11,14 @@ from starlette.requests import Request
 
 from flowengine.serving.protocol import JSON_LENGTH
 
-PIECE = 1 << 16  # the bytes that a client must send or take within the server's patience
-_LARGEST_BODIES, _LARGEST_ANSWERS = 16, 4  # that fit in memory together
+PIECE = 1 << 16  # the bytes that a client must send or receive in each `Limits.patience`
+_LARGEST_BODIES, _LARGEST_ANSWERS = 16, 4  # how many of the maximum size may be held at once
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The server's limits on sizes and times, as the options of `flowengine serve` set them."""
+
     body: int  # bytes
     json: int  # bytes. Parsing holds up the other requests, by 20 to 100 ms for each MB.
     answer: int  # bytes
@@ -26,9 +28,11 @@ class Limits:
 
 
 class Intake:
-    """A request takes its place once its body is whole, so a slow sender holds only its bytes.
+    """Admission control: reads request bodies, and refuses whatever would exceed the limits.
 
-    When those run out, bodies and answers of one piece still pass.
+    A request counts towards the queue only once its whole body has arrived, so a slow sender holds
+    nothing but its bytes. When the memory for bodies or answers is used up, those of at most
+    `PIECE` bytes are still accepted.
     """
 
     def __init__(self, limits: Limits) -> None:

@@ -1,4 +1,4 @@
-"""What the server tells Prometheus."""
+"""The server's Prometheus metrics."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -12,6 +12,8 @@ _BUCKETS = [digit * 10.0**power for power in range(-3, 2) for digit in (1, 2.5, 
 
 
 class Metrics:
+    """The registry behind /metrics: request counts, latencies, queue length and device memory."""
+
     def __init__(self, intake: Intake, devices: Iterable[DeviceHandle]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -33,6 +33,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class _Parameters(msgspec.Struct):
+    """The JSON `parameters` object of a request, an input or an output."""
+
     priority: _Count = 0
     timeout: _Count = 0
     binary_data_output: bool = False
@@ -49,6 +51,8 @@ class _Parameters(msgspec.Struct):
 
 
 class _Input(msgspec.Struct):
+    """An entry in a request's `inputs`."""
+
     name: str
     shape: Annotated[list[_Count], msgspec.Meta(max_length=_MOST_AXES)]
     datatype: str
@@ -57,11 +61,15 @@ class _Input(msgspec.Struct):
 
 
 class _Output(msgspec.Struct):
+    """An entry in a request's `outputs`."""
+
     name: str
     parameters: _Parameters | None = None
 
 
 class _Body(msgspec.Struct):
+    """The JSON of an inference request."""
+
     inputs: list[_Input]
     outputs: list[_Output] | None = None
     id: str | None = None
@@ -70,7 +78,7 @@ class _Body(msgspec.Struct):
 
 @dataclass(frozen=True)
 class InferenceRequest:
-    """A request, in the terms of `model.run`."""
+    """A decoded request: the arguments for `model.run`, and how the answer is to be encoded."""
 
     inputs: dict[str, Array]
     priority: float
@@ -79,7 +87,7 @@ class InferenceRequest:
     id: str | None
 
     def answer_bytes(self, outputs: Mapping[str, Array]) -> tuple[int, int]:
-        """The most that the outputs in JSON can take, and what the binary ones take."""
+        """An upper bound on the bytes of the JSON outputs, and the bytes of the binary ones."""
         wanted = self.is_binary.items()
         return (
             sum(_LONGEST_NUMBER * outputs[name].size for name, binary in wanted if not binary),
@@ -89,7 +97,7 @@ class InferenceRequest:
 
 @dataclass(frozen=True)
 class ModelCodec:
-    """Reads and writes the bodies for one model."""
+    """Decodes the requests, and encodes the answers and metadata, of one model."""
 
     name: str
     inputs: Mapping[str, TensorType]

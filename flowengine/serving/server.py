@@ -1,4 +1,4 @@
-"""The server's life: bind, load, serve, drain."""
+"""Runs the server: loads the models, listens, serves, and drains on a signal."""
 
 import ipaddress
 import signal
@@ -24,7 +24,10 @@ async def serve(
     token: str | None,
     say: Callable[[str], None],
 ) -> None:
-    """It listens only once every model is loaded, so whoever can connect finds it ready."""
+    """Serves until SIGTERM or SIGINT. A second signal stops it without finishing its requests.
+
+    It listens only once every model is loaded, so any client that can connect finds it ready.
+    """
     async with engine:
         models = await load()
         app = make_app(models, [engine.device(name) for name in devices], limits, token)

@@ -1,4 +1,4 @@
-"""The last resort for a rare operator: a host workload in which `onnx.reference` runs that node."""
+"""The fallback for operators that have no converter: `onnx.reference` runs the node on the host."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

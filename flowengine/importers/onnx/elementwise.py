@@ -18,7 +18,7 @@ def _direct(function: str) -> Converter:
 
 
 def _exact(function: str, order: int = 1) -> Converter:
-    """A function that jumps must see a narrow float as it was rounded."""
+    """Converts a discontinuous function, which must see a narrow float after its rounding."""
     return lambda node, *inputs: node.apply(function, *inputs[::order])
 
 

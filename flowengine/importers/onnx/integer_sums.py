@@ -165,7 +165,7 @@ def dequantized_convolution(
 
 
 def transposed(node: Node, x: Value, order: Sequence[int], part: str = "") -> Value:
-    """A transpose whose result still knows its codes."""
+    """A transpose that keeps track of the codes which its input was dequantized from."""
     y = node.transpose(x, order, part)
     if source := node.origins.codes.get(x):
 

@@ -40,7 +40,7 @@ def _channels_first(
 
 
 def _of_one(function: Converter) -> Converter:
-    """The operator between a DequantizeLinear and a QuantizeLinear, which fuse into its kernel."""
+    """The QLinear form of a unary converter: dequantize, apply, quantize. The passes fuse those."""
 
     def convert(
         node: Node,

@@ -94,7 +94,10 @@ def in_float32(converter: C) -> C:
 
 @dataclass(frozen=True)
 class Codes:
-    """What a float tensor was dequantized from. The numbers are shaped to broadcast against it."""
+    """The quantized tensor that a float tensor was dequantized from.
+
+    The scale and the zero point are shaped to broadcast against it.
+    """
 
     codes: Value
     scale: Value
@@ -103,7 +106,11 @@ class Codes:
 
 @dataclass(frozen=True)
 class Origins:
-    """What the converters of a model remember about the values that they have made."""
+    """Where converted values came from, so that a later converter can use the source instead.
+
+    `codes` has the quantized form of each dequantized value. `floats` has the float32 value that
+    each narrow float was rounded from.
+    """
 
     codes: dict[Value, Codes] = field(default_factory=dict)
     floats: dict[Value, Value] = field(default_factory=dict)  # before they were rounded
@@ -111,11 +118,13 @@ class Origins:
 
 @dataclass(frozen=True)
 class Node(SourceNode):
+    """The ONNX node that is being converted, with helpers that add its workloads to the graph."""
+
     opset: int
     output_count: int
     origins: Origins
-    rounds: tuple[Value, ...] = ()  # the number of the round, in each loop around it
-    copies: int = 1  # how often the loops around it are writing it out
+    rounds: tuple[Value, ...] = ()  # the iteration number of each enclosing loop
+    copies: int = 1  # how many copies of it the unrolling of those loops makes
 
     def in_round(self, number: Value) -> Node:
         return replace(self, rounds=(*self.rounds, number))

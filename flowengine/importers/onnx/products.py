@@ -63,7 +63,10 @@ def determinant(node: Node, x: Value) -> Value:
 
 
 class _Labelled(NamedTuple):
-    """A tensor with a label for each axis. Those under an ellipsis are numbered from its end."""
+    """An Einsum operand, with a label for each axis.
+
+    The axes under an ellipsis are numbered from its end.
+    """
 
     value: Value
     labels: list[str]

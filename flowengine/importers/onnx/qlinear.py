@@ -1,4 +1,4 @@
-"""Converters for the standard's operators on codes."""
+"""Converters for ONNX's standard integer operators: the QLinear and Integer MatMul and Conv."""
 
 from collections.abc import Sequence
 from typing import Any

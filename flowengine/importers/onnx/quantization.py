@@ -1,4 +1,4 @@
-"""Converters between real numbers and codes. Their ties round to even.
+"""Converters that quantize and dequantize. Ties round to even.
 
 Scales and zero points are operands here, not parts of a type.
 """
@@ -133,7 +133,7 @@ def dequantize_linear(
 
 
 def real_numbers(node: Node, source: Codes) -> Value:
-    """The result remembers its codes, so that a product can be taken of those."""
+    """Dequantizes, and records the codes, so that a later MatMul or Conv can run on integers."""
     dtype = FLOAT32 if is_narrow_float(source.codes.dtype) else INT32
     codes, zero = (
         x if is_byte(x.dtype) else node.cast(node.wide(x), dtype)

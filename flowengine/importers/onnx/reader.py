@@ -57,6 +57,8 @@ def read_proto(model: object, file: ModelFile | None) -> Graph:
 
 
 class _Reader:
+    """Converts one ONNX model into a `Graph`, node by node."""
+
     def __init__(self, model: ModelProto, file: ModelFile | None) -> None:
         self._model, self._file = model, file
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}

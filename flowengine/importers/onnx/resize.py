@@ -53,6 +53,8 @@ class _Ratio(NamedTuple):
 
 @dataclass(frozen=True)
 class _Axis:
+    """How one axis is resized."""
+
     number: int
     count: Dim  # of the outputs
     scale: _Ratio

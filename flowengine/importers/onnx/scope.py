@@ -1,4 +1,4 @@
-"""Where a node stands: the graph that it adds to, the names that it sees, and what is around it."""
+"""The scope in which an ONNX node is converted."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -14,6 +14,11 @@ from flowengine.ops.types import require
 
 @dataclass(frozen=True)
 class Scope:
+    """The context of a node: the graph that it adds to, and the tensor names that it can see.
+
+    Subgraphs and function bodies get scopes of their own, which also record the nodes around them.
+    """
+
     graph: Graph
     names: ChainMap[str, Any]  # a value, a sequence, an empty optional, or None if left out
     versions: Mapping[str, int]  # of each domain's opset
@@ -21,9 +26,10 @@ class Scope:
     owner: str | None = None  # the node whose standard function this is, and whose name all take
     within: tuple[str, ...] = ()  # the names of the nodes around it, nearest first
     path: tuple[str, ...] = ()  # their first outputs, outermost first
-    rounds: tuple[Value, ...] = ()  # as a `Node` has them
-    copies: int = 1  # likewise
-    assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)  # of Ifs, by their paths
+    rounds: tuple[Value, ...] = ()  # the iteration number of each enclosing loop
+    copies: int = 1  # how many copies of a node the unrolling of those loops makes
+    # The branch that is assumed for each If at which the conversion has forked, by the If's path.
+    assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)
 
     def find(self, name: str) -> Any:
         require(name in self.names, f"nothing produces tensor {name!r}")

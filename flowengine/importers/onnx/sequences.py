@@ -16,14 +16,14 @@ from flowengine.ops.types import BOOL, INT64, axis_in, require
 
 @dataclass(frozen=True)
 class TensorSequence:
-    """A sequence."""
+    """An ONNX sequence of tensors, whose length is known at load."""
 
     items: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
 class EmptyOptional:
-    """An empty optional. One that has an element is just that element."""
+    """An ONNX optional with no element. One that has an element is represented by that element."""
 
 
 def _place(node: Node, position: Value, length: int, last: int) -> int:

@@ -1,4 +1,4 @@
-"""What can be said of a model's nodes before any is converted: names, order, and operators."""
+"""Checks a model's structure before any node is converted: its names, order and operators."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -32,6 +32,8 @@ _TYPES, _OPERATORS, _OPTIONS = map(
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor as the file declares it. `raw` holds its bytes if it is a constant."""
+
     name: str
     shape: tuple[int, ...]  # -1 where it is open
     type_code: int
@@ -55,6 +57,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Operator:
+    """An operator in the file. Its inputs and outputs are positions in the subgraph's tensors."""
+
     kind: str  # a builtin's name, or a custom operator's
     inputs: list[int]  # -1 where one is left out
     outputs: list[int]
@@ -64,6 +68,8 @@ class Operator:
 
 @dataclass(frozen=True)
 class Subgraph:
+    """A TFLite subgraph. `inputs` and `outputs` map names to positions in `tensors`."""
+
     tensors: list[Tensor]
     operators: list[Operator]
     inputs: dict[str, int]

@@ -42,6 +42,8 @@ def converts(*operators: str) -> Callable[[C], C]:
 
 @dataclass(frozen=True)
 class Node(SourceNode):
+    """The TFLite operator that is being converted, with the outputs that the file declares."""
+
     outputs: Sequence[Tensor]  # as the file declares them
 
     @property

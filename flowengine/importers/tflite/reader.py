@@ -33,6 +33,8 @@ def read_model(data: bytes, subject: str, signature: str | None) -> Graph:
 
 
 class _Reader:
+    """Converts one TFLite subgraph into a `Graph`, operator by operator."""
+
     def __init__(self, source: Subgraph) -> None:
         self._source = source
         self._graph = Graph()
