@@ -69,6 +69,12 @@ class _RightOperand(NamedTuple):
 
 
 class DenseLowering:
+    """Turns MatMul and Conv workloads into kernel calls.
+
+    `weights` keeps the constants that it has packed, so that workloads with the same ones share
+    them.
+    """
+
     def __init__(self, target: Target, tiler: Tiler) -> None:
         self._target, self._tiler = target, tiler
         self.weights: dict[Hashable, Value] = {}
@@ -100,8 +106,8 @@ class DenseLowering:
             # A GPU's items need long runs of channels to share their loads.
             last = _scratch(in_order(x.dims, op.order), x)
             strides = strides_of(last.dims), in_order(strides_of(x.dims), op.order)
-            turning = Call(Map.over(Formula((x.dtype,)), last.dims, *strides), last, x)
-            return [turning, *self.conv(replace(op, order=()), [last, *inputs[1:]], y)]
+            transpose = Call(Map.over(Formula((x.dtype,)), last.dims, *strides), last, x)
+            return [transpose, *self.conv(replace(op, order=()), [last, *inputs[1:]], y)]
         op = replace(op, epilogue=_with_bias(op.epilogue, inputs[2].dtype))
         kernel = op.window.kernel
         depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) == 2 and not op.order
@@ -117,8 +123,8 @@ class DenseLowering:
         padded = _scratch(tuple(d + a + b for d, (a, b) in zip(x.dims, padding, strict=True)), x)
         if self._target.widens_first:
             padded.type = replace(padded.type, is_halved=False)
-        surround = PadKernel.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
-        return [Call(surround, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
+        pad = PadKernel.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
+        return [Call(pad, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
 
     def _depthwise(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x, weights, *operands = inputs
@@ -169,7 +175,7 @@ class DenseLowering:
         return [*arranging, *right.calls, Call(kernel, x, right.packed, y, *operands)]
 
     def _filters_last(self, weights: Value, groups: int) -> tuple[list[Call], Value]:
-        """Convolution weights as a (depth, filters) matrix for each group."""
+        """Rearranges convolution weights into a (depth, filters) matrix for each group."""
         filters, depth = weights.dims[0] // groups, product(weights.dims[1:])
         dims = (groups, depth, filters)
         if (data := constant_of(weights)) is not None:
@@ -197,6 +203,7 @@ class DenseLowering:
         depth: Dims,
         order: Order = (),
     ) -> _RightOperand:
+        """Chooses the tile and packs B for it: now if B is constant, or else in each run."""
         *batch, steps, columns = in_order(b.dims, order)
         data = None if order else constant_of(b)
         shape = Product(b.type.stored, count, rows, depth, columns)

@@ -1,4 +1,4 @@
-"""Kernels that slide a window over each channel on its own, with vectors across the channels."""
+"""Depthwise convolution and pooling: window kernels that are vectorised across the channels."""
 
 import math
 from collections.abc import Sequence
@@ -98,8 +98,8 @@ class Depthwise(Kernel):
 
 
 @dataclass(frozen=True)
-class Pooling(Kernel):
-    """An item is an output pixel. The pointers are x, then the writer's."""
+class PoolKernel(Kernel):
+    """Max and mean pooling. An item is an output pixel. The pointers are x, then the writer's."""
 
     op: Pool
     source: Dims

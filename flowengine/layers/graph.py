@@ -22,19 +22,24 @@ from flowengine.ops.types import BOOL, FLOAT32, TensorType, require
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Every layer by its name, filled in by `@layer`. The operators of `Value` find their layers here,
+# because the modules that define those import this one.
+_LAYERS: dict[str, Callable[..., Any]] = {}
+
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Value]:
     def method(*operands: Value | ArrayLike) -> Value:
-        from flowengine import layers  # which is built on this module
-
-        result: Value = getattr(layers, name)(*(reversed(operands) if swapped else operands))
+        result: Value = _LAYERS[name](*(reversed(operands) if swapped else operands))
         return result
 
     return method
 
 
 class Value(core.Value):
-    """A tensor in a graph. `==` compares identity: use `layers.equal` for the elements."""
+    """A tensor in a `Graph`. Python's arithmetic and ordering operators add layers to the graph.
+
+    `==` compares identity: use `layers.equal` to compare the elements.
+    """
 
     graph: Graph
     __array_ufunc__ = None  # so that `array + value` comes here, not to NumPy
@@ -92,7 +97,7 @@ class Graph(core.BaseGraph[Value]):
 
     @contextmanager
     def node(self, name: str) -> Iterator[None]:
-        """Gives the name to the workloads that the block adds. If it fails, they are taken back."""
+        """Groups the workloads that the block adds into one named node. An error removes them."""
         self.current_node, count = name, len(self._workloads)
         try:
             yield
@@ -165,6 +170,7 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
             graph.tensors.setdefault(f"{name}:{number}" if number else name, value)
         return result
 
+    _LAYERS.setdefault(kind, apply)
     return apply
 
 

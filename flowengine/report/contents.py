@@ -8,8 +8,9 @@ from typing import Any
 
 from flowengine.report.layout import lay_out
 from flowengine.report.summary import Summary
+from flowengine.schedulers.formatting import printable
+from flowengine.schedulers.inspection.dot import COLOURS
 from flowengine.schedulers.inspection.plan import Plan
-from flowengine.schedulers.inspection.text import COLOURS, printable
 from flowengine.schedulers.tracing.spans import Span, arrows_of, lanes_of
 from flowengine.schedulers.tracing.trace import Trace
 
@@ -103,7 +104,7 @@ def _timeline(
 
 
 def _shown(tree: Any) -> Any:
-    """With control characters spelt out in every string."""
+    """A copy of the JSON data with the control characters in every string escaped."""
     if isinstance(tree, dict):
         return {key: _shown(value) for key, value in tree.items()}
     if isinstance(tree, list):

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP endpoints, as a Starlette application."""
 
 import importlib.metadata
 import json
@@ -24,12 +24,12 @@ from flowengine.devices.tensors.handle import DeviceHandle
 from flowengine.ops.errors import FlowError, InputError, UnsupportedError
 from flowengine.serving.intake import Intake, Limits
 from flowengine.serving.metrics import Metrics
-from flowengine.serving.protocol import JSON_LENGTH, Signature
+from flowengine.serving.protocol import JSON_LENGTH, ModelCodec
 
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[ASGIApp]]
 
-_GONE = 499  # the client has, as nginx counts it. Only the metrics see this status.
+_GONE = 499  # nginx's status for a client that has disconnected. Only the metrics see it.
 _STATUSES: dict[type[Exception], int] = {
     InputError: HTTPStatus.BAD_REQUEST,
     UnsupportedError: HTTPStatus.BAD_REQUEST,
@@ -68,13 +68,13 @@ def make_app(
 
 
 class _Service:
+    """The handlers for the model and metrics endpoints, and the state that they share."""
+
     def __init__(
         self, models: Mapping[str, AsyncModel], devices: Sequence[DeviceHandle], limits: Limits
     ) -> None:
         self._models, self._converter = models, trio.CapacityLimiter(1)
-        self._signatures = {
-            n: Signature(n, each.inputs, each.outputs) for n, each in models.items()
-        }
+        self._codecs = {n: ModelCodec(n, each.inputs, each.outputs) for n, each in models.items()}
         self._intake = Intake(limits)
         self._metrics = Metrics(self._intake, devices)
 
@@ -89,10 +89,10 @@ class _Service:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def infer(self, request: Request) -> ASGIApp:
-        signature, start, status = self._find(request), trio.current_time(), _GONE
+        codec, start, status = self._find(request), trio.current_time(), _GONE
         try:
             async with self._intake.admit(request) as (body, json_length):
-                answer = partial(self._answer, signature, body, json_length)
+                answer = partial(self._answer, codec, body, json_length)
                 response = await _while_connected(request, answer)
             status = response.status_code
             return partial(self._send, response)
@@ -100,42 +100,49 @@ class _Service:
             status = _status_of(error)
             raise
         finally:
-            self._metrics.record(signature.name, status, trio.current_time() - start)
+            self._metrics.record(codec.name, status, trio.current_time() - start)
 
     async def _send(self, response: Response, scope: Scope, receive: Receive, send: Send) -> None:
         with self._intake.sending(len(response.body)):
             await response(scope, receive, send)
 
-    async def _answer(self, signature: Signature, body: bytes, json_length: int) -> Response:
-        asked = await self._convert(json_length, signature.decode, body, json_length)
-        model = self._models[signature.name]
+    async def _answer(self, codec: ModelCodec, body: bytes, json_length: int) -> Response:
+        asked = await self._convert(json_length, codec.decode, body, json_length)
+        model = self._models[codec.name]
         outputs = await model.run(asked.inputs, priority=asked.priority, timeout=asked.timeout)
         as_json, as_binary = asked.answer_bytes(outputs)
         self._intake.check_answer(as_json, as_binary)
-        head, *tails = await self._convert(as_json, signature.encode, asked, outputs)
+        head, *tails = await self._convert(as_json, codec.encode, asked, outputs)
         if not tails:
             return Response(head, media_type="application/json")
         headers = {JSON_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}
         return Response(b"".join([head, *tails]), headers=headers)
 
     async def _convert(self, json_bytes: int, function: Callable[..., T], *arguments: Any) -> T:
-        """One at a time, since each holds the GIL, and many times its JSON's size in memory."""
+        """Decodes or encodes a body, on a worker thread if it has much JSON.
+
+        Those run one at a time, since each holds the GIL, and many times its JSON's size in memory.
+        """
         if json_bytes <= _QUICK_JSON:
             return function(*arguments)
         return await trio.to_thread.run_sync(function, *arguments, limiter=self._converter)
 
-    def _find(self, request: Request) -> Signature:
+    def _find(self, request: Request) -> ModelCodec:
         name, version = request.path_params["name"], request.path_params.get("version", "1")
-        if name not in self._signatures:
-            problem = f"there is no model {name!r}: the models are {list(self._signatures)}"
+        if name not in self._codecs:
+            problem = f"there is no model {name!r}: the models are {list(self._codecs)}"
             raise HTTPException(HTTPStatus.NOT_FOUND, problem)
         if version != "1":
             raise HTTPException(HTTPStatus.NOT_FOUND, f"{name!r} has only version 1")
-        return self._signatures[name]
+        return self._codecs[name]
 
 
 async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
-    """Cancels the work if the client goes away. Once the body is read, that is the only news."""
+    """Runs `work`, and cancels it if the client disconnects.
+
+    The body must have been read already, so that the only message left to receive is the
+    disconnect.
+    """
 
     async def watch() -> None:
         await request.receive()
@@ -152,6 +159,8 @@ async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -
 
 
 def _guarded(token: str | None, endpoint: Endpoint) -> Endpoint:
+    """Wraps an endpoint so that it requires the bearer token, if the server has one."""
+
     async def check(request: Request) -> ASGIApp:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         is_right = secrets.compare_digest(given.encode("latin-1"), (token or "").encode())
@@ -183,6 +192,7 @@ def _status_of(error: Exception) -> int:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    """Turns an exception into the protocol's JSON error response."""
     message, headers = "an internal error: see the server's log", None
     if isinstance(error, HTTPException):
         message, headers = error.detail, error.headers

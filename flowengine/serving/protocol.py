@@ -33,6 +33,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class _Parameters(msgspec.Struct):
+    """The JSON `parameters` object of a request, an input or an output."""
+
     priority: _Count = 0
     timeout: _Count = 0
     binary_data_output: bool = False
@@ -49,6 +51,8 @@ class _Parameters(msgspec.Struct):
 
 
 class _Input(msgspec.Struct):
+    """An entry in a request's `inputs`."""
+
     name: str
     shape: Annotated[list[_Count], msgspec.Meta(max_length=_MOST_AXES)]
     datatype: str
@@ -57,11 +61,15 @@ class _Input(msgspec.Struct):
 
 
 class _Output(msgspec.Struct):
+    """An entry in a request's `outputs`."""
+
     name: str
     parameters: _Parameters | None = None
 
 
 class _Body(msgspec.Struct):
+    """The JSON of an inference request."""
+
     inputs: list[_Input]
     outputs: list[_Output] | None = None
     id: str | None = None
@@ -69,8 +77,8 @@ class _Body(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Inference:
-    """A request, in the terms of `model.run`."""
+class InferenceRequest:
+    """A decoded request: the arguments for `model.run`, and how the answer is to be encoded."""
 
     inputs: dict[str, Array]
     priority: float
@@ -79,7 +87,7 @@ class Inference:
     id: str | None
 
     def answer_bytes(self, outputs: Mapping[str, Array]) -> tuple[int, int]:
-        """The most that the outputs in JSON can take, and what the binary ones take."""
+        """An upper bound on the bytes of the JSON outputs, and the bytes of the binary ones."""
         wanted = self.is_binary.items()
         return (
             sum(_LONGEST_NUMBER * outputs[name].size for name, binary in wanted if not binary),
@@ -88,8 +96,8 @@ class Inference:
 
 
 @dataclass(frozen=True)
-class Signature:
-    """Reads and writes the bodies for one model."""
+class ModelCodec:
+    """Decodes the requests, and encodes the answers and metadata, of one model."""
 
     name: str
     inputs: Mapping[str, TensorType]
@@ -114,7 +122,7 @@ class Signature:
             "outputs": list(itertools.starmap(describe, self.outputs.items())),
         }
 
-    def decode(self, data: bytes, json_length: int) -> Inference:
+    def decode(self, data: bytes, json_length: int) -> InferenceRequest:
         """`data` is JSON, and then the bytes of each binary input in turn."""
         try:
             body = msgspec.convert(json.loads(data[:json_length]), _Body)
@@ -135,7 +143,7 @@ class Signature:
 
         options = body.parameters or _Parameters()
         own = {each.name: (each.parameters or _Parameters()).binary_data for each in wanted}
-        return Inference(
+        return InferenceRequest(
             inputs,
             options.priority and 1 / options.priority,  # 1 is the highest, and 0 means none
             options.timeout / 1e6 or None,
@@ -143,7 +151,7 @@ class Signature:
             body.id,
         )
 
-    def encode(self, asked: Inference, outputs: Mapping[str, Array]) -> list[bytes]:
+    def encode(self, asked: InferenceRequest, outputs: Mapping[str, Array]) -> list[bytes]:
         """The JSON, and then the bytes of each binary output."""
         described: list[Mapping[str, object]] = []
         tails = []

@@ -6,7 +6,8 @@ import html
 from typing import TYPE_CHECKING, Any
 
 from flowengine.schedulers.inspection.describe import Description, as_dag
-from flowengine.schedulers.inspection.text import PlanText, as_dot
+from flowengine.schedulers.inspection.dot import as_dot
+from flowengine.schedulers.inspection.text import PlanText
 from flowengine.schedulers.planning.plan import StagePlan
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
-from flowengine.importers.impostors import not_a_model
+from flowengine.importers.file_kinds import not_a_model
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.borrowed import borrow
 from flowengine.importers.onnx.control import RankConflict, if_
@@ -57,6 +57,8 @@ def read_proto(model: object, file: ModelFile | None) -> Graph:
 
 
 class _Reader:
+    """Converts one ONNX model into a `Graph`, node by node."""
+
     def __init__(self, model: ModelProto, file: ModelFile | None) -> None:
         self._model, self._file = model, file
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
