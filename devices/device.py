@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from flowengine.devices.memory.buffers import Buffer, Buffers, Locations
@@ -15,8 +15,8 @@ from flowengine.ops.types import Array
 
 # A job runs on one request's buffers, and returns or raises only once the device has finished with
 # them. Many threads may call it at once, each holding a slot of the job's queue. A simulated
-# device's jobs are async functions.
-Job: TypeAlias = Callable[[Buffers, JobContext], Awaitable[None] | None]
+# device's jobs are generators, which yield the seconds that are to pass.
+Job: TypeAlias = Callable[[Buffers, JobContext], Generator[float, None, None] | None]
 
 # Where each constant is on a device: a buffer, and a byte offset.
 Constants: TypeAlias = Mapping[Value, tuple[Buffer, int]]

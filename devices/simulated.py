@@ -1,14 +1,12 @@
-"""A device that computes real results, but takes the time that it is told to, on trio's clock."""
+"""A device that computes real results, but takes the time that it is told to."""
 
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
-
-import trio
 
 from flowengine.devices.device import Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
@@ -83,12 +81,12 @@ class Simulator(Device):
         seconds = self._spec.seconds
         return _duration(seconds(workload) if callable(seconds) else seconds)
 
-    async def take_time(self, workload: Workload, request: int) -> None:
+    def take_time(self, workload: Workload, request: int) -> Iterator[float]:
         seconds, spec = self.seconds(workload), self._spec
-        if spec.seed is not None:  # the same whatever order trio runs its tasks in
+        if spec.seed is not None:  # the same in whatever order the requests run
             chance = random.Random(f"{spec.seed} {self.name} {request} {workload.name}")
             seconds *= 10 ** chance.uniform(-1, 1)
-        await trio.sleep(seconds)
+        yield seconds
         if spec.fail and spec.fail(workload):
             raise DeviceError(f"{self.name}: simulated failure in {workload.name!r}")
 
@@ -103,12 +101,12 @@ class _Program(Interpreter):
     def bind(self, sizes: Sizes, locations: Locations) -> Job:
         places = self.places(locations)
 
-        async def run(buffers: Buffers, context: JobContext) -> None:
+        def run(buffers: Buffers, context: JobContext) -> Generator[float, None, None]:
             remaining = context.state = context.state or deque(self._routines)
             while remaining:
                 routine, start = remaining.popleft(), context.clock()
                 try:
-                    await self._device.take_time(routine.workload, context.rank[1])
+                    yield from self._device.take_time(routine.workload, context.rank[1])
                     routine.run(sizes, places, buffers)
                 finally:
                     if context.timings is not None:

@@ -20,15 +20,15 @@ import trio
 from flowengine.async_streams import AsyncFlow, open_stream
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.simulated import SimulatedDevice
-from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
 from flowengine.ops.errors import InputError
-from flowengine.runtime import EngineOptions, Runtime
-from flowengine.schedulers.execution.offload import in_thread
+from flowengine.options import EngineOptions
+from flowengine.runtime import Runtime
+from flowengine.schedulers.execution import awaiting
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 
@@ -53,27 +53,20 @@ class AsyncModel(LoadedModel):
         Cancelling it stops the request. It returns once the devices have finished with the
         caller's memory.
         """
-        arguments = self._arguments(inputs, into)
-        request = self._request(arguments, keep_on_device, priority, timeout)
-        with self._working(request.cancellation, arguments.leases):
-            self._open_router()
-            return arguments.results(await self._runtime.admission.run_async(request))
+        request, life = self._request(inputs, into, keep_on_device, priority, timeout)
+        return self._signature.results(await awaiting.run(request, life), into, keep_on_device)
 
     async def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """As `Model.prepare`."""
-        stop = Cancellation()
-        work = partial(self._prepare, self._sizes(shapes), measure, stop)
-        if self._runtime.engine_context.is_threadless:
-            return work()
-        await in_thread(work, stop)
+        await awaiting.run(*self._preparation(shapes, measure))
 
     def plan(self, shapes: Shapes = None) -> Plan:
         """What an idle engine would run now. Await `prepare` first, or this may have to block."""
         router, runtime = self._open_router(), self._runtime
-        if not router.placer.routes and not router.is_threadless and runtime.is_busy:
+        if not router.placer.routes and not router.engine.is_threadless and runtime.is_busy:
             # Measuring would wait for requests that need this very loop.
             raise InputError("the model is not placed yet: await model.prepare(shapes) first")
-        return self._plan(self._sizes(shapes), Cancellation())
+        return self._plan(shapes)
 
     def stream(
         self,

@@ -10,7 +10,7 @@ import anyio
 
 from flowengine.devices.errors import ClosedError
 from flowengine.ops.errors import FlowError
-from flowengine.schedulers.execution.concurrent import ungrouped
+from flowengine.schedulers.execution.awaiting import ungrouped
 
 T = TypeVar("T")
 

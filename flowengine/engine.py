@@ -6,21 +6,18 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from flowengine.arguments import Arguments
 from flowengine.devices.simulated import SimulatedDevice
-from flowengine.devices.sync.cancellation import Cancellation, CtrlCCancels
-from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
-from flowengine.inputs import WhenFull, by_name, drops_oldest
+from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
-from flowengine.runtime import EngineOptions, Runtime
-from flowengine.schedulers.execution.request import Request
-from flowengine.schedulers.execution.shortcut import layout_of
+from flowengine.options import EngineOptions
+from flowengine.runtime import Runtime
+from flowengine.schedulers.execution import blocking
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
-from flowengine.streams import Stream, within_stream
+from flowengine.streams import Stream
 
 T = TypeVar("T")
 
@@ -44,35 +41,8 @@ class Model(LoadedModel):
         other outputs are handles, for the caller to release. Higher `priority` goes first.
         `timeout` is in seconds, includes queueing, and raises TimeoutError.
         """
-        is_usual = type(priority) is int and not priority and not keep_on_device
-        if is_usual and into is None and timeout is None:
-            return self._run_plainly(inputs)
-        return self._run(self._arguments(inputs, into), keep_on_device, priority, timeout)[0]
-
-    def _run(
-        self, arguments: Arguments, keep_on_device: bool, priority: float, timeout: float | None
-    ) -> tuple[dict[str, Any], Request]:
-        request = self._request(arguments, keep_on_device, priority, timeout)
-        stop = request.cancellation
-        with CtrlCCancels(stop), self._working(stop, arguments.leases), within_stream(stop):
-            self._open_router()
-            return arguments.results(self._runtime.admission.run(request)), request
-
-    def _run_plainly(self, inputs: Any) -> dict[str, Any]:
-        """The first run on arrays of some layout leaves a shortcut for the others, if it can."""
-        runtime, router = self._runtime, self._open_router()
-        given = inputs if type(inputs) is dict else by_name(inputs, self.inputs)
-        layout = layout_of(given)
-        shortcut = router.shortcuts.get(layout)
-        if shortcut is None or runtime.tracer.is_on:
-            results, request = self._run(self._arguments(given, None), False, 0, None)
-            if layout is not None:
-                runtime.admission.remember(request, layout)
-            return results
-        stop = Cancellation()
-        with CtrlCCancels(stop), self._working(stop), within_stream(stop):
-            self._open_router()
-            return shortcut.run(given, JobContext((0, next(runtime.numbers)), stop))
+        request, life = self._request(inputs, into, keep_on_device, priority, timeout)
+        return self._signature.results(blocking.run(request, life), into, keep_on_device)
 
     def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """Waits until the model has been compiled, measured and placed on all its devices.
@@ -80,13 +50,12 @@ class Model(LoadedModel):
         The shapes are those at which it is measured. Inputs of fixed shape may be left out. With
         `measure` it is timed even if placing it did not need that, for its plan's predictions.
         """
-        with CtrlCCancels(stop := Cancellation()):
-            self._prepare(self._sizes(shapes), measure, stop)
+        blocking.run(*self._preparation(shapes, measure))
 
     def plan(self, shapes: Shapes = None) -> Plan:
         """What an idle engine would run for these input shapes, once the model is prepared."""
         self.prepare(shapes)
-        return self._plan(self._sizes(shapes), Cancellation())
+        return self._plan(shapes)
 
     def stream(
         self,

@@ -1,30 +1,35 @@
 """What the blocking and async models share: their types, plans, requests, and closing."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from flowengine.arguments import Arguments
+from flowengine.arguments import Signature
 from flowengine.devices.errors import ClosedError
-from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.inputs import sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import TensorType
 from flowengine.runtime import Loaded, Runtime
+from flowengine.schedulers.execution import blocking
+from flowengine.schedulers.execution.effects import Steps
+from flowengine.schedulers.execution.life import Outputs, life
 from flowengine.schedulers.execution.request import Request
+from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.router import Router
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
+_NUMBERS = int, float, np.number
 
 
 class LoadedModel:
+    """A loaded model, apart from how its callers wait."""
+
     def __init__(self, runtime: Runtime, loaded: Loaded) -> None:
         inputs = loaded.router.compiled.graph.inputs
         self.inputs: Mapping[str, TensorType] = MappingProxyType(
@@ -32,6 +37,7 @@ class LoadedModel:
         )
         self.outputs: Mapping[str, TensorType] = MappingProxyType(dict(loaded.output_types))
         self._runtime = runtime
+        self._signature = Signature(runtime.handles, self.inputs, self.outputs)
         self._router: Router | None = loaded.router
         self._weights, self._background = loaded.lease, loaded.background
         runtime.adopt(self)
@@ -56,55 +62,47 @@ class LoadedModel:
         }
         return sizes_of({**fixed, **(shapes or {})}, self.inputs)
 
-    def _prepare(self, sizes: Sizes, measure: bool, cancellation: Cancellation) -> None:
-        with self._working(cancellation):
+    def _preparation(self, shapes: Shapes, measure: bool) -> tuple[Work, Steps[None]]:
+        sizes, work = self._sizes(shapes), self._work()
+
+        def prepare() -> None:
             router = self._open_router()
-            router.placer.finish(sizes, cancellation)
+            router.placer.finish(sizes, work.cancellation)
             if measure:
-                schedule = router.choose(sizes, None, 0).route.schedule
-                router.placer.measure(schedule, sizes, cancellation)
+                route, _ = router.choose(sizes, None, 0)
+                router.placer.measure(route.schedule, sizes, work.cancellation)
 
-    def _plan(self, sizes: Sizes, cancellation: Cancellation) -> Plan:
-        with self._working(cancellation):
+        return work, work.calling(prepare)
+
+    def _plan(self, shapes: Shapes) -> Plan:
+        sizes, work = self._sizes(shapes), self._work()
+
+        def plan() -> Plan:
             router = self._open_router()
-            router.placer.start(sizes, ORDINARY, cancellation)
-            return Plan(router.choose(sizes, None, 0).route.planner.plan(sizes))
+            router.prepare(sizes, ORDINARY, work.cancellation)
+            route, _ = router.choose(sizes, None, 0)
+            return Plan(route.planner.plan(sizes))
 
-    def _arguments(self, inputs: Any, into: Any) -> Arguments:
-        self._open_router()
-        return Arguments(self._runtime.handles, inputs, into, self.inputs, self.outputs)
+        return blocking.run(work, work.calling(plan))
 
     def _request(
-        self, arguments: Arguments, keep_on_device: bool, priority: float, timeout: float | None
-    ) -> Request:
-        if not isinstance(priority, int | float | np.number) or priority != priority:
+        self, inputs: Any, into: Any, keep_on_device: bool, priority: float, timeout: float | None
+    ) -> tuple[Request, Steps[Outputs]]:
+        """A request that holds nothing yet, and its life."""
+        router, leases = self._open_router(), [self._weights]
+        tensors, sizes = self._signature.check(inputs, into, bool(keep_on_device), leases)
+        if not isinstance(priority, _NUMBERS) or priority != priority:
             raise InputError(f"priority must be a number, got {priority!r}")
-        if timeout is not None and not (
-            isinstance(timeout, int | float | np.number) and timeout >= 0
-        ):
-            raise InputError(f"timeout must be a number of seconds, or None, got {timeout!r}")
-        runtime, router = self._runtime, self._open_router()
-        shapes = {name: data.shape for name, data in arguments.inputs.items()}
-        sizes = sizes_of(shapes, self.inputs)
-        return Request(
-            next(runtime.numbers),
-            float(priority),
-            router,
-            arguments.inputs,
-            arguments.into,
-            bool(keep_on_device),
-            sizes,
-            Cancellation(None if timeout is None else float(timeout), runtime.tracer.clock),
-        )
+        if timeout is not None:
+            if not (isinstance(timeout, _NUMBERS) and timeout >= 0):
+                raise InputError(f"timeout must be a number of seconds, or None, got {timeout!r}")
+            timeout = float(timeout)
+        request = Request(router.engine, float(priority), timeout, leases, self._open_router)
+        return request, life(request, router, sizes, tensors)
 
-    def _working(
-        self, cancellation: Cancellation, handles: Sequence[Lease] = ()
-    ) -> AbstractContextManager[None]:
-        """Keeps the weights and the handles' memory, whoever closes or releases them meanwhile.
-
-        The block must first see that the model is open, or the weights may have gone already.
-        """
-        return self._runtime.working(cancellation, [self._weights, *handles])
+    def _work(self) -> Work:
+        """It keeps the weights, whoever closes the model meanwhile."""
+        return Work(self._runtime.context, Cancellation(), [self._weights], self._open_router)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {dict(self.inputs)} -> {dict(self.outputs)}>"

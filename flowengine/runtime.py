@@ -1,6 +1,5 @@
 """What the blocking and async engines share: devices, admission, models, and closing."""
 
-import itertools
 import os
 import threading
 import time
@@ -8,9 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from flowengine.devices import discovery, host
@@ -19,20 +16,22 @@ from flowengine.devices.device import Device
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.pool import Lease
-from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
+from flowengine.devices.sync.cleanup import call_with_cleanup
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.devices.tensors.handle import Handles
 from flowengine.importers import Source
-from flowengine.inputs import as_count, as_names
+from flowengine.inputs import as_count
 from flowengine.loading import LoadOptions, load_graph, return_free_memory
-from flowengine.ops.errors import InputError
 from flowengine.ops.types import TensorType
-from flowengine.schedulers.execution.admission import Admission
-from flowengine.schedulers.execution.bridge import Bridge
+from flowengine.options import EngineOptions
+from flowengine.schedulers.execution.nesting import calling_task
+from flowengine.schedulers.execution.work import Work, engine_closed
 from flowengine.schedulers.placement.candidates import Candidates
 from flowengine.schedulers.planning.compiled import CompiledModel
-from flowengine.schedulers.routing.auto_placer import AutoPlacer, EngineContext, InBackground
+from flowengine.schedulers.routing.auto_placer import AutoPlacer, InBackground
 from flowengine.schedulers.routing.backlog import Backlog
+from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.router import Router
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace, Tracer
 
@@ -41,28 +40,9 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class EngineOptions:
-    devices: Sequence[str | SimulatedDevice] | None
-    threads: int | None
-    max_requests: int | None
-    memory_limit: int | None
-    cache_dir: str | os.PathLike[str] | None
-    discrete: Sequence[str]
-
-    @cached_property
-    def listed(self) -> list[object]:
-        """`devices` is read once, since it may be an iterator."""
-        if isinstance(self.devices, Iterable) and not isinstance(self.devices, str):
-            return list(self.devices)
-        return [self.devices]
-
-    @property
-    def simulated(self) -> list[bool]:
-        return [isinstance(each, SimulatedDevice) for each in self.listed]
-
-
 class Loaded(NamedTuple):
+    """What a model is made from."""
+
     router: Router
     output_types: Mapping[str, TensorType]
     lease: Lease  # on the weights
@@ -70,55 +50,45 @@ class Loaded(NamedTuple):
 
 
 class Runtime:
+    """An open engine: its devices, its models, and the work that closing must wait for."""
+
     def __init__(
         self, options: EngineOptions, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         threads = as_count("threads", options.threads) or host.cores()
         max_requests = as_count("max_requests", options.max_requests)
         memory_limit = as_count("memory_limit", options.memory_limit)
-        wanted = _wanted_devices(options)
-        discrete = list(map(discovery.canonical_name, as_names("discrete", options.discrete)))
-        for name in discrete:
-            if name not in wanted or not name.startswith("opencl"):
-                raise InputError(f"discrete must list OpenCL devices of the engine, got {name!r}")
-        if not isinstance(options.cache_dir, str | os.PathLike | None):
-            raise InputError(f"cache_dir must be a path, or None, got {options.cache_dir!r}")
-        cache = Path(options.cache_dir or discovery.default_cache_dir()).expanduser()
+        wanted = options.wanted_devices()
+        discrete, cache = options.discrete_names(wanted), options.cache_path()
         self.devices = discovery.open_devices(wanted, threads, cache, discrete)
         self._named = self.devices[: len(wanted)]
         self.budget = MemoryBudget([device.memory for device in self.devices], memory_limit)
         self.handles = Handles(self.devices, self.budget)
         # Enough for every device to be busy, with as many again transferring or ready to follow.
         usual = 2 * sum(device.compute_queue.slots for device in self._named)
-        self.admission = Admission(max_requests or usual, reserve=0 if max_requests else usual)
-        self.tracer = Tracer(clock)
-        self.engine_context = EngineContext(
+        self.context = EngineContext(
+            PrioritySemaphore("admission", max_requests or usual, 0 if max_requests else usual),
+            self.budget,
+            Tracer(clock),
             Backlog(clock) if len(wanted) > 1 else None,
             CodeCache(cache / "costs"),
             any(options.simulated),
             all(options.simulated),
         )
-        self.numbers = itertools.count()
         self._models: weakref.WeakSet[_Closable] = weakref.WeakSet()
-        self._active: dict[Cancellation, int] = {}  # with the thread that waits for each
         self._threads: list[threading.Thread] = []
-        self._process = os.getpid()
-        self._release_when_idle = False
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._closed = False
         # An engine that is never closed stops its threads when it is collected, or at exit.
-        parts = self._active, self._threads, self.admission.bridge, self.devices, self.budget
-        self._release = weakref.finalize(self, _release, *parts)
+        self._release = weakref.finalize(self, _release, self.context, self._threads, self.devices)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._active)
+        return bool(self.context.activity.members)
 
     @property
     def in_flight(self) -> int:
         """How many requests are admitted, or wait to be."""
-        return self.admission.semaphore.holders + self.admission.semaphore.waiters
+        return self.context.admission.holders + self.context.admission.waiters
 
     def leftovers(self) -> list[str]:
         """What a finished test should not have."""
@@ -127,8 +97,13 @@ class Runtime:
         return [f"{requests} requests in flight"] * bool(requests) + tensors
 
     def load(self, source: Source, options: LoadOptions) -> Loaded:
-        cancellation, background = Cancellation(), Cancellation()
-        with self.working(cancellation), ExitStack() as on_failure:
+        work = Work(self.context, Cancellation())
+        return call_with_cleanup(partial(self._load, source, options, work), work.end)
+
+    def _load(self, source: Source, options: LoadOptions, work: Work) -> Loaded:
+        work.begin()
+        cancellation, background = work.cancellation, Cancellation()
+        with ExitStack() as on_failure:
             graph, types = load_graph(source, options, self.devices)
             compiled_models: list[CompiledModel] = []
             lease = Lease(partial(_free, compiled_models))
@@ -156,33 +131,40 @@ class Runtime:
         near = next(device for device in self.devices if not device.memory.isolation)
         weights = compiled_models[0].weights if compiled_models else Counter()
         compiled_models.append(
-            compiled := CompiledModel(choices.graph, near, self.budget, self.tracer, weights)
+            compiled := CompiledModel(
+                choices.graph, near, self.budget, self.context.tracer, weights
+            )
         )
         bodies = {
             body: self._router(inner, policy, compiled_models, spawn, cancellation)
             for body, inner in choices.bodies.items()
         }
-        around = self.engine_context
-        placer = AutoPlacer(policy, choices, compiled, around, spawn, cancellation)
-        return Router(placer, around, bodies)
+        placer = AutoPlacer(policy, choices, compiled, self.context, spawn, cancellation)
+        return Router(placer, self.context, bodies)
 
     def trace(self, per_workload: bool, max_spans: int) -> AbstractContextManager[Trace]:
-        return self.tracer.trace(per_workload, as_count("max_spans", max_spans) or MAX_SPANS)
+        return self.context.tracer.trace(
+            per_workload, as_count("max_spans", max_spans) or MAX_SPANS
+        )
 
     def window(self, max_in_flight: int | None) -> int:
         """How many items a stream may have in flight."""
-        return as_count("max_in_flight", max_in_flight) or self.admission.semaphore.slots
+        return as_count("max_in_flight", max_in_flight) or self.context.admission.slots
 
     def _in_background(
-        self, lease: Lease, cancellation: Cancellation, work: Callable[[Cancellation], object]
+        self, lease: Lease, cancellation: Cancellation, function: Callable[[Cancellation], object]
     ) -> None:
         def run() -> None:
+            work = Work(self.context, Cancellation())
             try:
-                with suppress(ClosedError, Interrupted), self.working(cancellation):
-                    work(cancellation)
+                with suppress(ClosedError, Interrupted):
+                    work.begin()
+                    work.cancellation.follow(cancellation)
+                    function(work.cancellation)
                     return_free_memory()
             finally:
                 lease.let_go(thread)
+                work.end()
 
         thread = threading.Thread(target=run, name="flowengine-prepare", daemon=True)
         lease.hold(thread)
@@ -194,81 +176,22 @@ class Runtime:
         with self._lock:
             self._models.add(model)
 
-    def working(self, cancellation: Cancellation, leases: Sequence[Lease] = ()) -> "_Working":
-        """Marks work that closing must cancel, and wait for. Meanwhile it holds the leases."""
-        return _Working(self, cancellation, leases)
-
-    def begin(self, cancellation: Cancellation) -> None:
-        if os.getpid() != self._process:
-            raise ClosedError("an engine's threads do not survive fork: open one in this process")
-        with self._lock:
-            self._active[cancellation] = threading.get_ident()  # first: a signal handler may close
-            is_closed = self._closed
-        if is_closed:
-            self.end(cancellation)
-            raise _closed_error()
-
-    def end(self, cancellation: Cancellation) -> None:
-        with self._lock:
-            self._active.pop(cancellation, None)
-            if self._closed:
-                self._changed.notify_all()
-            is_last = self._release_when_idle and not self._active
-        if is_last:
-            self._release()
-
     def close(self) -> None:
-        if os.getpid() != self._process:
+        if os.getpid() != self.context.process:
             return
+        activity = self.context.activity
+        idle = activity.closed()
+        _cancel(self.context)  # first, or the memory freed below could let a request through
         with self._lock:
-            self._closed = True
-            _cancel(self._active)  # first, or the memory freed below could let a request through
             for model in list(self._models):
                 model.close()
-            self.handles.close()
-            # A signal handler cannot wait for the request that its own thread is running.
-            if threading.get_ident() in self._active.values():
-                self._release_when_idle = True
-                return
-            self._changed.wait_for(lambda: not self._active)
-        self._release()
-
-
-class _Working:
-    """A class, since a generator would add a tenth to the shortest run."""
-
-    __slots__ = ("_cancellation", "_leases", "_runtime")
-
-    def __init__(
-        self, runtime: Runtime, cancellation: Cancellation, leases: Sequence[Lease]
-    ) -> None:
-        self._runtime, self._cancellation, self._leases = runtime, cancellation, leases
-
-    def __enter__(self) -> None:
-        self._runtime.begin(self._cancellation)
-        for lease in self._leases:
-            lease.hold(self._cancellation)
-
-    def __exit__(self, *exception: object) -> None:
-        try:
-            for lease in self._leases:
-                lease.let_go(self._cancellation)
-        finally:
-            self._runtime.end(self._cancellation)
-
-
-def _wanted_devices(options: EngineOptions) -> list[str | SimulatedDevice]:
-    listed = discovery.default_names() if options.devices is None else options.listed
-    if not all(isinstance(each, str | SimulatedDevice) for each in listed):
-        raise InputError(f"devices must be a list of names, got {options.devices!r}")
-    given = [d if isinstance(d, SimulatedDevice) else discovery.canonical_name(d) for d in listed]
-    wanted: list[str | SimulatedDevice] = list(dict.fromkeys(given))
-    names = [each if isinstance(each, str) else each.name for each in wanted]
-    if not wanted:
-        raise InputError("an engine needs at least one device")
-    if len(set(names)) < len(names):
-        raise InputError(f"each device needs a name of its own, got {names}")
-    return wanted
+        self.handles.close()
+        # A signal handler or a custom layer cannot wait for the request that it is running in.
+        if threading.get_ident() in activity.members.copy().values() or calling_task(self.context):
+            activity.close(self._release)
+        else:
+            idle.block()
+            self._release()
 
 
 def _free(compiled_models: Iterable[CompiledModel]) -> None:
@@ -276,27 +199,18 @@ def _free(compiled_models: Iterable[CompiledModel]) -> None:
         compiled.free()
 
 
-def _closed_error() -> ClosedError:
-    return ClosedError("the engine is closed")
-
-
-def _cancel(active: Iterable[Cancellation]) -> None:
-    for cancellation in list(active):
-        cancellation.cancel(_closed_error)
+def _cancel(context: EngineContext) -> None:
+    for cancellation in context.activity.members.copy():
+        cancellation.cancel(engine_closed)
 
 
 def _release(
-    active: Iterable[Cancellation],
-    threads: Sequence[threading.Thread],
-    bridge: Bridge,
-    devices: Sequence[Device],
-    budget: MemoryBudget,
+    context: EngineContext, threads: Sequence[threading.Thread], devices: Sequence[Device]
 ) -> None:
-    _cancel(active)
+    _cancel(context)
     for thread in threads:  # a driver must not be compiling while the process exits
         if thread is not threading.current_thread():
             thread.join()
-    bridge.close()
     for device in devices:
         device.close()
-        budget.give_back(device.memory, 0, empty_pool=True)
+        context.budget.empty_pool(device.memory)

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
@@ -15,20 +14,11 @@ import trio
 
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.wait import Wait
+from flowengine.devices.sync.work_group import WorkGroup
+from flowengine.schedulers.execution.nesting import Caller, callers
 
 T = TypeVar("T")
-
-# The streams whose functions this code is inside, outermost first.
-_enclosing: contextvars.ContextVar[tuple[Cancellation, ...]] = contextvars.ContextVar(
-    "enclosing streams", default=()
-)
-_NO_STREAM = nullcontext()
-
-
-def within_stream(cancellation: Cancellation) -> AbstractContextManager[None]:
-    """If a stream called this code, leaving that stream cancels `cancellation` too."""
-    streams = _enclosing.get()
-    return streams[-1].listening(cancellation.cancel) if streams else _NO_STREAM
 
 
 class Stream(Generic[T]):
@@ -76,8 +66,7 @@ class Stream(Generic[T]):
 
     def close(self) -> None:
         if os.getpid() == self._process:
-            self._flow.stop()
-            self._flow.wait()
+            self._flow.close()
 
     def __enter__(self) -> Self:
         return self
@@ -86,8 +75,10 @@ class Stream(Generic[T]):
         self.close()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry(Generic[T]):
+    """One item of a stream, and its result or error once it is done."""
+
     item: T
     context: contextvars.Context
     done: bool = False
@@ -96,7 +87,10 @@ class _Entry(Generic[T]):
 
 
 class _Flow(Generic[T]):
-    """The state that a stream's threads share. One lock guards all of it."""
+    """The state that a stream's threads share.
+
+    Stopping takes no lock, so a signal handler or the collector may do it at any point.
+    """
 
     def __init__(
         self,
@@ -107,10 +101,11 @@ class _Flow(Generic[T]):
         drops: bool,
     ) -> None:
         self._function, self._items, self._ordered = function, items, ordered
-        # Waking a thread for nothing takes time from a core that is computing.
-        lock = threading.RLock()
-        self._changed, self._has_room = threading.Condition(lock), threading.Condition(lock)
-        self._cancellation = Cancellation()
+        self._lock = threading.Lock()
+        self._consumers: set[Wait] = set()  # that wait for a result
+        self._feeder = Wait()  # that waits for room
+        self._caller = Caller(Cancellation())
+        self._workers: WorkGroup[_Entry[T]] = WorkGroup()
         self._entries: deque[_Entry[T]] = deque()  # in the order in which they will be taken
         self._room, self._drops = max_in_flight, drops
         self._newest: _Entry[T] | None = None  # read, and waiting for room
@@ -121,60 +116,74 @@ class _Flow(Generic[T]):
 
     def take(self) -> _Entry[T]:
         """The next finished entry. Asking for it gives back the room that the last one held."""
-        waiting = Cancellation()
-        with within_stream(waiting), waiting.listening(self.stop), self._changed:
+        with self._lock:
             if self._started:
                 self._room += 1
                 self._start_newest()
-                self._has_room.notify()
+                self._feeder.wake()
             else:
                 self._started = True
                 # The feeder is never waited for: it may be blocked inside the caller's iterator.
                 feed = partial(contextvars.copy_context().run, self._feed)
-                threading.Thread(target=feed, name="flowengine-feed", daemon=True).start()
-            self._changed.wait_for(self._has_news)
-            waiting.check()
-            if self._stopped:
-                raise StopIteration
-            if self._entries:
-                return self._entries.popleft()
-            assert self._ending is not None
-            raise self._ending
+                trio.lowlevel.start_thread_soon(feed, lambda _: None, "flowengine-feed")
+        active = [caller.cancellation for caller in callers.get() if caller.is_active]
+        outer = active[-1] if active else Cancellation()
+        while True:
+            outer.check()
+            with self._lock:
+                self._consumers.add(wait := Wait(outer))
+                if self._has_news():
+                    self._consumers.remove(wait)
+                    if self._entries and not self._stopped:
+                        return self._entries.popleft()
+                    raise StopIteration if self._stopped or not self._ending else self._ending
+            wait.block()
+            self._consumers.remove(wait)
 
     def stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._has_room.notify()
-            self._changed.notify_all()
-        self._cancellation.cancel()
+        self._stopped = True
+        self._caller.cancellation.cancel()
+        self._feeder.wake()
+        self._wake_consumers()
 
-    def wait(self) -> None:
-        if self._cancellation not in _enclosing.get():  # the function cannot wait for itself
-            with self._changed:
-                self._changed.wait_for(lambda: not self._running)
+    def close(self) -> None:
+        """Stops the stream, and blocks until its function's calls have ended."""
+        self.stop()
+        ended = self._workers.closed()
+        if self._caller not in callers.get():  # the function cannot wait for itself
+            ended.block()
 
     def _has_news(self) -> bool:
         if self._stopped or self._entries:
             return self._stopped or self._entries[0].done
         return self._ending is not None and not self._running
 
+    def _wake_consumers(self) -> None:
+        """Only if there is news: waking a thread takes time from a core that is computing."""
+        if self._has_news():
+            for wait in self._consumers.copy():
+                wait.wake()
+
     def _feed(self) -> None:
         try:
             while self._may_read():
                 entry = _Entry(next(self._items), contextvars.copy_context())
-                with self._changed:
+                with self._lock:
                     self.dropped += self._newest is not None
                     self._newest = entry
                     self._start_newest()
         except BaseException as error:
-            with self._changed:
+            with self._lock:
                 self._ending = error
-                self._changed.notify_all()
+                self._wake_consumers()
 
     def _may_read(self) -> bool:
-        with self._changed:
-            self._has_room.wait_for(lambda: self._drops or self._room or self._stopped)
-            return not self._stopped
+        while True:
+            with self._lock:
+                self._feeder = wait = Wait()
+                if self._drops or self._room or self._stopped:
+                    return not self._stopped
+            wait.block()
 
     def _start_newest(self) -> None:
         if self._newest is None or not self._room or self._stopped:
@@ -189,20 +198,22 @@ class _Flow(Generic[T]):
             self._entries.append(entry)
 
     def _work(self, entry: _Entry[T]) -> None:
-        _enclosing.set((*_enclosing.get(), self._cancellation))
+        callers.set((*callers.get(), self._caller))
         try:
-            entry.result = self._function(entry.item)
+            if self._workers.join(entry):
+                entry.result = self._function(entry.item)
         except StopIteration as error:  # which would look like the end of the stream
             entry.error = RuntimeError("the stream's function raised StopIteration")
             entry.error.__cause__ = error
         except BaseException as error:
             entry.error = error
+        finally:
+            self._workers.leave(entry)
 
     def _finish(self, entry: _Entry[T]) -> None:
-        with self._changed:
+        with self._lock:
             entry.done = True
             self._running -= 1
             if not self._ordered:
                 self._entries.append(entry)
-            if self._has_news():
-                self._changed.notify_all()
+            self._wake_consumers()

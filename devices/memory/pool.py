@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from flowengine.devices.memory.buffers import Buffer
+from flowengine.devices.memory.spaces import Memory
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class MemoryUsage:
 
 
 class DevicePool:
-    """The budget's lock guards it."""
+    """One device's byte counts and idle buffers. The budget's lock guards it."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
@@ -36,7 +37,9 @@ class DevicePool:
     def pooled(self) -> int:
         return sum(buffer.nbytes for buffer in self.idle)
 
-    def charge(self, nbytes: int) -> None:
+    def charge(self, held: dict[Memory, int], memory: Memory, nbytes: int) -> None:
+        """Counts the bytes here, and in a reservation's `held`."""
+        held[memory] = held.get(memory, 0) + nbytes
         self.running += nbytes
         if self.lasting + self.running > self.peak:
             self.peak = self.lasting + self.running
@@ -48,6 +51,8 @@ class DevicePool:
         in use at one time.
         """
         # Of equal buffers the last one returned is the likeliest to be in the cache still.
+        if self.idle and self.idle[-1].nbytes == nbytes:
+            return self.idle.pop()
         fitting = [b for b in reversed(self.idle) if 0 <= b.nbytes - nbytes <= slack]
         if not fitting:
             del self.idle[:1]
@@ -77,3 +82,6 @@ class Lease:
         self._holders.discard(id(holder))
         if not self._holders:
             self._end()
+
+    def end(self) -> None:
+        self._end()

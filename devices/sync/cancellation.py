@@ -1,15 +1,11 @@
 """A stop signal that any thread can raise, and that native code can poll."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` takes 4 µs a call to try for an enum
-import signal
+import math
 import threading
 import time
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeAlias
-
-_SIGINT, _USUAL_HANDLER = int(signal.SIGINT), signal.default_int_handler
 
 Flag: TypeAlias = "array[int]"
 new_flag = array("q", [0]).__copy__
@@ -20,84 +16,61 @@ class Interrupted(BaseException):
 
 
 class Cancellation:
-    """Says that some work should stop, and with which exception."""
+    """Says that some work should stop, and with which exception.
+
+    It takes no lock, so a signal handler may use it. A listener may be called more than once.
+    """
+
+    __slots__ = ("_clock", "_deadline", "_reasons", "flag", "listeners", "timeout")
 
     def __init__(
         self, timeout: float | None = None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.flag = new_flag()
         self.timeout = timeout
-        self._clock, self._started = clock, clock()
-        self._reason: Callable[[], BaseException] | None = None
-        self._lock = threading.RLock()  # a signal handler may cancel while its thread holds it
-        self._listeners: list[Callable[[], object]] = []
+        self.listeners: set[Callable[[], object]] = set()
+        self._clock, self._deadline = clock, math.inf if timeout is None else clock() + timeout
+        self._reasons: list[Callable[[], BaseException]] = []
 
     def cancel(self, reason: Callable[[], BaseException] = Interrupted) -> None:
         """From now on `check` raises `reason()`. The first reason stands."""
-        with self._lock:
-            if self._reason is not None:
-                return
-            self._reason = reason
-            self.flag[0] = 1
-            for listener in tuple(self._listeners):
-                listener()
+        if not self._reasons:
+            self._reasons.append(reason)
+        self.flag[0] = 1
+        for listener in self.listeners.copy():
+            listener()
 
-    def timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"the request took more than {self.timeout} s")
+    def fail(self, error: BaseException) -> None:
+        """Stops the rest of the work because one part of it has raised this."""
+        self.cancel(lambda: error)
 
-    def remaining(self) -> float | None:
-        """Seconds until the timeout, if there is one."""
-        if self.timeout is None:
-            return None
-        return min(max(self._started + self.timeout - self._clock(), 0), threading.TIMEOUT_MAX)
+    def time_out(self) -> None:
+        message = f"the request took more than {self.timeout} s"
+        self.cancel(lambda: TimeoutError(message))
+
+    def listen(self, listener: Callable[[], object]) -> None:
+        """Adds it to `listeners`, and calls it at once if it comes too late."""
+        self.listeners.add(listener)
+        if self._reasons:
+            listener()
+
+    def follow(self, outer: "Cancellation") -> None:
+        """Stops when `outer` does, and by its deadline at the latest."""
+        if (remaining := outer.remaining()) < self.remaining():
+            self.timeout, self._deadline = outer.timeout, self._clock() + remaining
+        outer.listen(self.cancel)
+
+    def remaining(self) -> float:
+        """Seconds until the timeout."""
+        return math.inf if self.timeout is None else max(self._deadline - self._clock(), 0)
 
     def check(self) -> None:
-        if self.timeout is not None and self.remaining() == 0:
-            self.cancel(self.timeout_error)
-        if self._reason is not None:
-            raise self._reason()
-
-    @contextmanager
-    def listening(self, listener: Callable[[], object]) -> Iterator[None]:
-        """Calls `listener` on cancellation within the block, or at once if that has happened."""
-        with self._lock:
-            self._listeners.append(listener)
-            if self._reason is not None:
-                listener()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._listeners.remove(listener)
-
-
-class CtrlCCancels:
-    """Turns the first Ctrl-C into a cancellation, and raises KeyboardInterrupt after the block.
-
-    Raised at just any bytecode, it could strand a queue's slot, and hang every later request.
-    """
-
-    __slots__ = ("_cancellation", "_is_armed", "_was_pressed")
-
-    def __init__(self, cancellation: Cancellation) -> None:
-        self._cancellation, self._was_pressed = cancellation, False
-
-    def __enter__(self) -> None:
-        self._is_armed = on_main_thread() and _signal.getsignal(_SIGINT) is _USUAL_HANDLER
-        if self._is_armed:
-            _signal.signal(_SIGINT, self._handle)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._is_armed:
-            _signal.signal(_SIGINT, _USUAL_HANDLER)
-            if self._was_pressed:
-                raise KeyboardInterrupt from None
-
-    def _handle(self, *_: object) -> None:
-        self._was_pressed = True
-        _signal.signal(_SIGINT, _USUAL_HANDLER)
-        self._cancellation.cancel()
+        if self.timeout is not None and not self.remaining():
+            self.time_out()
+        if self._reasons:
+            raise self._reasons[0]()
 
 
 def on_main_thread() -> bool:
+    """Python runs signal handlers there, so only that thread can get a KeyboardInterrupt."""
     return threading.get_ident() == threading.main_thread().ident

@@ -1,4 +1,4 @@
-"""What passes between a queue, the job that holds one of its slots, and the executor."""
+"""What passes between a queue, the job that holds one of its slots, and the request."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ Rank: TypeAlias = tuple[float, int]  # minus the priority, then the request's nu
 
 
 class Timing(NamedTuple):
-    workload: Workload | None  # None for all that was done in the turn
+    workload: Workload | None  # None for all that was done while it held the slot
     start: float
     end: float
 
@@ -31,7 +31,6 @@ class JobContext:
 
     # The queue sets these.
     outranked: Flag = field(default_factory=new_flag)
-    has_waited: bool = False
     company: int = 1  # the most jobs that held slots at once, this one included
 
     # The job sets these.

@@ -2,18 +2,24 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
+from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.job_context import JobContext
-from flowengine.devices.sync.signals import TaskSignal, ThreadSignal
+from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.wait_queue import WaitQueue
+
+T = TypeVar("T")
 
 
 class PrioritySemaphore:
-    """With `reserve`, that many more may enter, if fewer than `slots` holders are as urgent.
+    """Lets `slots` holders in at once, the highest priority first.
 
-    A `preemptive` gate belongs to the highest priority that wants it. It asks the other holders to
+    With `reserve`, that many more may enter, if fewer than `slots` holders are as urgent.
+
+    A `preemptive` one belongs to the highest priority that wants it. It asks the other holders to
     leave, even if a slot is free, since the device's threads would be shared with them. A holder
     that got in by ageing is left to finish.
     """
@@ -23,8 +29,8 @@ class PrioritySemaphore:
         self.occupancy = ctypes.c_int64(0)  # the number of holders, for native code
         self._reserve, self._preemptive = reserve, preemptive
         self._holders: dict[JobContext, bool] = {}  # with whether it got in by ageing
-        self._line: WaitQueue[JobContext] = WaitQueue()
-        self._wakers: dict[JobContext, Callable[[], object]] = {}
+        self._queue: WaitQueue[JobContext] = WaitQueue()
+        self._waits: dict[JobContext, Wait] = {}  # of those in the queue
         self._lock = threading.Lock()
 
     @property
@@ -33,83 +39,71 @@ class PrioritySemaphore:
 
     @property
     def waiters(self) -> int:
-        return len(self._line)
+        return len(self._queue)
 
-    def enter(self, context: JobContext) -> None:
-        """Blocks until it is the turn's time. Cancellation, or its timeout, ends the wait.
+    def try_enter(self, context: JobContext) -> Wait | None:
+        """None once it holds a slot. Until then it is in the queue: wait, and ask again.
 
-        However this ends, `leave` must follow.
+        It raises if the context is cancelled. However it ends, `leave` must follow.
         """
-        if not self._enter_if_empty(context):
-            signal = ThreadSignal()
-            self._join(context, signal.set)
-            while context not in self._holders:
-                signal.wait(context.cancellation)
         context.cancellation.check()
-
-    async def async_enter(self, context: JobContext) -> None:
-        """The same for a task, whose own cancellation ends the wait too."""
-        if not self._enter_if_empty(context):
-            signal = TaskSignal()
-            self._join(context, signal.set)
-            while context not in self._holders:
-                await signal.wait(context.cancellation)
-        context.cancellation.check()
-
-    @contextmanager
-    def slot(self, context: JobContext) -> Iterator[None]:
-        try:
-            self.enter(context)
-            yield
-        finally:
-            self.leave(context)
-
-    def _enter_if_empty(self, context: JobContext) -> bool:
-        context.outranked[0], context.company, context.has_waited = 0, 1, False
         with self._lock:
-            if not self._holders:
+            if not self._holders and not self._waits:
+                context.outranked[0], context.company = 0, 1
                 self._holders[context], self.occupancy.value = False, 1
-            return context in self._holders
-
-    def _join(self, context: JobContext, wake: Callable[[], object]) -> None:
-        with self._lock:
-            self._line.add(context, context.rank)
-            self._admit()
-            self.occupancy.value = len(self._holders)
-            if context not in self._holders:
-                self._wakers[context], context.has_waited = wake, True
+                return None
+            if context in self._holders:
+                return None
+            is_new = context not in self._waits
+            wait = self._waits[context] = Wait(context.cancellation)
+            if is_new:
+                context.outranked[0], context.company = 0, 1
+                self._queue.add(context, context.rank)
+                self._admit()
+            return None if context in self._holders else wait
 
     def leave(self, context: JobContext) -> None:
-        """A job may give its slot up before it returns."""
+        """Gives up its slot or its place in the queue, if it has one."""
         with self._lock:
-            if context in self._holders:
-                del self._holders[context]
-            else:
-                self._line.discard(context)
-                self._wakers.pop(context, None)
-            if self._line:
+            self._holders.pop(context, None)
+            if self._waits:
+                self._queue.discard(context)
+                self._waits.pop(context, None)
                 self._admit()
             self.occupancy.value = len(self._holders)
 
+    def call(self, context: JobContext, function: Callable[[], T]) -> T:
+        """Blocks until there is a slot, and holds it while the function runs."""
+
+        def inside() -> T:
+            while wait := self.try_enter(context):
+                wait.block()
+            return function()
+
+        return call_with_cleanup(inside, partial(self.leave, context))
+
     def _admit(self) -> None:
-        while self._line:
-            context = self._line.aged
+        while self._queue:
+            context = self._queue.aged
             if not (is_aged := context is not None and self._has_room(context, True)):
-                context = self._line.best  # which may fit in the reserve
+                context = self._queue.best  # which may fit in the reserve
             if context is None or not self._has_room(context, is_aged):
                 break
-            self._line.serve(context)
+            self._waits[context].wake()  # first, so that Ctrl-C cannot leave a holder asleep
             self._holders[context] = is_aged
+            self._queue.serve(context)
+            del self._waits[context]
             for holder in self._holders if self._preemptive else ():
                 holder.company = max(holder.company, len(self._holders))
-            if wake := self._wakers.pop(context, None):
-                wake()
+        self.occupancy.value = len(self._holders)
         if self._preemptive and (ordinary := self._ordinary()):
-            best = min(context.rank for context in (*ordinary, self._line.best) if context)
+            best = min(context.rank for context in (*ordinary, self._queue.best) if context)
             for context in ordinary:
                 context.outranked[0] |= context.rank[0] > best[0]
 
     def _has_room(self, context: JobContext, is_aged: bool) -> bool:
+        if context in self._holders:  # Ctrl-C came as it was being let in
+            return True
         if len(self._holders) >= self.slots:
             as_urgent = sum(holder.rank[0] <= context.rank[0] for holder in self._holders)
             return len(self._holders) < self.slots + self._reserve and as_urgent < self.slots

@@ -1,6 +1,7 @@
-"""A line of waiters in order of rank, in which nobody starves."""
+"""A queue of waiters in order of rank, in which nobody starves."""
 
 import bisect
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -9,7 +10,7 @@ from flowengine.devices.sync.job_context import Rank
 
 T = TypeVar("T")
 
-# Counting turns, not seconds, makes ageing the same for any scale of priorities or of run times.
+# Counting passes, not seconds, makes ageing the same for any scale of priorities or of run times.
 PASSES = 16
 
 
@@ -17,8 +18,9 @@ class WaitQueue(Generic[T]):
     """The oldest waiter goes first once higher priorities pass it `PASSES` times in a row."""
 
     def __init__(self) -> None:
-        self._ranks: OrderedDict[T, Rank] = OrderedDict()  # oldest first
-        self._ranked: list[T] = []
+        self._entries: OrderedDict[T, tuple[Rank, int, T]] = OrderedDict()  # oldest first
+        self._ranked: list[tuple[Rank, int, T]] = []
+        self._arrivals = itertools.count()
         self._passes = 0
 
     def __len__(self) -> int:
@@ -28,30 +30,31 @@ class WaitQueue(Generic[T]):
         aged = self.aged
         if aged is not None:
             yield aged
-        yield from (waiter for waiter in self._ranked if waiter is not aged)
+        yield from (waiter for _, _, waiter in self._ranked if waiter is not aged)
 
     @property
     def aged(self) -> T | None:
-        return next(iter(self._ranks), None) if self._passes >= PASSES else None
+        return next(iter(self._entries), None) if self._passes >= PASSES else None
 
     @property
     def best(self) -> T | None:
-        return self._ranked[0] if self._ranked else None
+        return self._ranked[0][2] if self._ranked else None
 
     def add(self, waiter: T, rank: Rank) -> None:
-        self._ranks[waiter] = rank
-        bisect.insort(self._ranked, waiter, key=self._ranks.__getitem__)
+        entry = self._entries[waiter] = rank, next(self._arrivals), waiter
+        bisect.insort(self._ranked, entry)
 
     def serve(self, waiter: T) -> None:
-        is_passing = self._ranks[waiter][0] < next(iter(self._ranks.values()))[0]
+        oldest = next(iter(self._entries.values()))
+        is_passing = self._entries[waiter][0][0] < oldest[0][0]
         self._passes = self._passes + 1 if is_passing else 0
         self.discard(waiter)
 
     def discard(self, waiter: T) -> None:
-        if waiter in self._ranks:
-            if waiter is next(iter(self._ranks)):
+        if entry := self._entries.get(waiter):
+            if waiter is next(iter(self._entries)):
                 self._passes = 0
-            first = bisect.bisect_left(
-                self._ranked, self._ranks[waiter], key=self._ranks.__getitem__
-            )
-            del self._ranked[self._ranked.index(waiter, first)], self._ranks[waiter]
+            position = bisect.bisect_left(self._ranked, entry)
+            if self._ranked[position : position + 1] == [entry]:
+                del self._ranked[position]
+            del self._entries[waiter]

@@ -12,7 +12,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -24,7 +23,7 @@ from flowengine.devices.errors import ClosedError, DeviceError, HandleError
 from flowengine.devices.memory import spaces
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.buffers import Data, DeviceArray, fixed_type, layout_problem
-from flowengine.devices.memory.pool import Lease, MemoryUsage
+from flowengine.devices.memory.pool import MemoryUsage
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.tensors.storage import Storage, copied_to_host, host_view, is_pyopencl_array
 from flowengine.ops.errors import InputError
@@ -52,8 +51,7 @@ class DeviceHandle:
         self._handles.require_open()
         extents, element = fixed_type(shape, dtype)
         budget, nbytes = self._handles.budget, math.prod(extents) * element.itemsize
-        [buffer] = budget.allocate("the tensor", self._memory, [nbytes], Cancellation())
-        lease = Lease(partial(budget.give_back, self._memory, nbytes))
+        [buffer], lease = budget.allocate("the tensor", self._memory, [nbytes], Cancellation())
         return Tensor(self, Storage(buffer.data(extents, element), lease))
 
     def import_tensor(self, source: Any, *, copy: bool | None = None) -> Tensor:

@@ -1,1 +1,1 @@
-"""Runs requests, for blocking and async callers."""
+"""Runs requests. life.py says what a request does; blocking.py and awaiting.py do its waiting."""

@@ -1,4 +1,4 @@
-"""Connects one request's arrays and handles to the plan's ports.
+"""Connects a request's arrays and handles to a plan's ports.
 
 The caller's memory is used as it is wherever the devices can. Other inputs are copied in for
 their stage, and other outputs are copied out in the last one.
@@ -6,149 +6,184 @@ their stage, and other outputs are copied out in the last one.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from flowengine.devices.device import Device
 from flowengine.devices.errors import HandleError
-from flowengine.devices.memory.budget import BufferSpec
 from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, layout_problem
+from flowengine.devices.memory.reservation import BufferSpec, Demand
 from flowengine.devices.memory.spaces import copy
 from flowengine.ops.sizes import evaluate
-from flowengine.ops.types import format_shape
+from flowengine.ops.types import DType, format_shape
+from flowengine.schedulers.caching import remember
 from flowengine.schedulers.planning.plan import StagePlan
-from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.planning.slots import Port
 from flowengine.schedulers.planning.stages import Step, memory_of
 from flowengine.schedulers.planning.task import Task, transfer_task
 
+_CACHED_BINDINGS = 16  # for each plan
+_SHORT_SECONDS = 1e-4  # about what it costs to hand work to a thread, and to hear back
+
+
+class Tensors:
+    """The caller's inputs, and the memory that it gave for outputs."""
+
+    __slots__ = ("inputs", "into", "keep_on_device", "places")
+
+    def __init__(
+        self, inputs: Mapping[str, Data], into: Mapping[str, Data], keep_on_device: bool
+    ) -> None:
+        self.inputs, self.into, self.keep_on_device = inputs, into, keep_on_device
+        # All about them that a binding depends on, apart from what the plan already says.
+        self.places: Hashable = keep_on_device, *map(_place, inputs.values())
+        if into:
+            self.places = self.places, *((n, _place(x), x.shape) for n, x in into.items())
+
+
+def _place(data: Data) -> Hashable:
+    return data.owner if isinstance(data, DeviceArray) else layout_problem(data)
+
 
 class Result(NamedTuple):
-    """A buffer that the request allocates, and the caller keeps."""
+    """An output in a buffer that the request allocates, and the caller keeps."""
 
+    name: str
     key: int
     device: Device
+    shape: tuple[int, ...]
+    dtype: DType
 
 
-@dataclass
-class StageResources:
-    """What one stage takes, besides its steps."""
+class StageTasks:
+    """All that one stage does, in an order that can be followed, with what each task waits for."""
 
-    given: dict[int, Buffer] = field(default_factory=dict)
-    needs: list[BufferSpec] = field(default_factory=list)
-    arrivals: dict[int, Task] = field(default_factory=dict)  # by the port that each fills
-    departures: dict[Task, Step | None] = field(default_factory=dict)  # with what each follows
+    def __init__(self, prerequisites: dict[Task, list[Task]], is_chain: bool) -> None:
+        self.prerequisites, self.is_chain = prerequisites, is_chain
+        self.is_short = sum(task.seconds for task in prerequisites) < _SHORT_SECONDS
+        self._queues = {task.queue for task in prerequisites}
 
-    def prerequisites(self, plan: StagePlan) -> dict[Task, list[Task]]:
-        """All the stage's tasks in order, each with those that it waits for."""
-        found: dict[Task, list[Task]] = {task: [] for task in self.arrivals.values()}
-        stands_for: dict[Step | None, list[Task]] = {}  # a step with no work passes its own on
-        for step in plan.stage.steps:
-            task = plan.tasks.get(step)
-            ports = sorted(plan.schedule.slots.ports_used[step] & self.arrivals.keys())
-            earlier = [each for before in step.after for each in stands_for[before]]
-            earlier = list(dict.fromkeys([*earlier, *(self.arrivals[key] for key in ports)]))
-            stands_for[step] = [task] if task else earlier
-            if task:
-                found[task] = earlier
-        return found | {task: stands_for.get(step, []) for task, step in self.departures.items()}
+    def would_wait(self) -> bool:
+        for queue in self._queues:  # noqa: SIM110 - `any` would take three times as long
+            if queue.occupancy.value >= queue.slots:
+                return True
+        return False
 
 
 class PortBinding:
-    def __init__(
-        self,
-        schedule: Schedule,
-        inputs: Mapping[str, Data],
-        into: Mapping[str, Data],
-        keep_on_device: bool,
-    ) -> None:
-        self.results: dict[str, Result] = {}
-        self._keep_on_device = keep_on_device
-        self._schedule, self._inputs, self._into = schedule, inputs, into
-        self._unplaced = dict.fromkeys(schedule.outputs)
-        self._ports: list[Port] = []
+    """Which of a plan's ports use the caller's memory, and which need buffers and copies.
 
-    def provisions(self, plan: StagePlan) -> StageResources:
-        for name, target in self._into.items():
-            shape = plan.output_shapes.get(name, target.shape)
-            if shape != target.shape:
-                raise HandleError(
-                    f"into[{name!r}] must have shape {format_shape(shape)}, "
-                    f"got {format_shape(target.shape)}"
-                )
-        provisions = StageResources(needs=list(plan.arenas))
+    It holds none of the caller's tensors, so requests whose tensors lie alike share it.
+    """
+
+    @staticmethod
+    def of(plan: StagePlan, tensors: Tensors, earlier: PortBinding | None) -> PortBinding:
+        """`earlier` is the binding of the stage before."""
+        binding: PortBinding | None = plan.bindings.get(tensors.places)
+        if binding is None:
+            binding = PortBinding(plan, tensors, earlier)
+            remember(plan.bindings, tensors.places, binding, _CACHED_BINDINGS)
+        return binding
+
+    def __init__(self, plan: StagePlan, tensors: Tensors, earlier: PortBinding | None) -> None:
+        _require_shapes(plan, tensors.into)
+        self._schedule = schedule = plan.schedule
+        self._keep_on_device = tensors.keep_on_device
+        self._ports: list[Port] = [
+            *(earlier._ports if earlier else ()),
+            *(p for p, _ in plan.ports),
+        ]
+        self._unplaced: set[str] = set(earlier._unplaced if earlier else schedule.outputs)
+        self._homes: dict[str, tuple[int, Device]] = dict(earlier._homes if earlier else {})
+        self._needs = list(plan.arenas)
+        self._shared_inputs: dict[int, str] = {}  # by the port's key
+        self._shared_targets: dict[int, str] = {}
+        self._copied_in: list[Port] = []
         for port, nbytes in plan.ports:
-            self._ports.append(port)
             if port.input_name is not None:
-                self._bring_in(self._inputs[port.input_name], port, provisions)
-            elif not any(self._place(name, port, nbytes, provisions) for name in port.output_names):
-                provisions.needs.append(BufferSpec(port.key, port.device.memory, nbytes))
-        if not plan.stage.deferred:
-            for name in self._unplaced:
-                self._copy_out(name, plan, provisions)
-        return provisions
+                self._bring_in(port.input_name, tensors.inputs[port.input_name], port)
+            elif not any(self._place(n, tensors.into, port, nbytes) for n in port.output_names):
+                self._needs.append(BufferSpec(port.key, port.device.memory, nbytes))
 
-    def _bring_in(self, source: Data, port: Port, provisions: StageResources) -> None:
+        outputs = {} if plan.stage.deferred else schedule.outputs
+        self._copied_out = [name for name in outputs if name in self._unplaced]
+        for name in self._copied_out:
+            if name not in tensors.into:
+                nbytes = evaluate(outputs[name].type.nbytes, plan.sizes)
+                self._allocate(name, schedule.result_keys[name], nbytes)
+        self.results = [
+            Result(name, *self._homes[name], plan.output_shapes[name], value.dtype)
+            for name, value in outputs.items()
+            if name in self._homes
+        ]
+        self.demand = Demand(self._needs)
+        has_copies = self._copied_in or self._copied_out
+        self._tasks = None if has_copies else _stage_tasks(plan, {}, {})
+
+    def share(self, tensors: Tensors, buffers: dict[int, Buffer]) -> None:
+        """Adds the caller's memory to a request's buffers."""
+        for key, name in self._shared_inputs.items():
+            buffers[key] = Buffer.of(tensors.inputs[name])
+        for key, name in self._shared_targets.items():
+            buffers[key] = Buffer.of(tensors.into[name])
+
+    def tasks(self, plan: StagePlan, tensors: Tensors) -> StageTasks:
+        return self._tasks or _stage_tasks(
+            plan,
+            {port.key: _copy_in(port, tensors) for port in self._copied_in},
+            dict(self._copy_out(name, plan, tensors) for name in self._copied_out),
+        )
+
+    def _bring_in(self, name: str, source: Data, port: Port) -> None:
         if self._fits(source, port):
-            provisions.given[port.key] = Buffer.of(source)
-            return
-        memory, dtype = port.device.memory, port.value.dtype
+            self._shared_inputs[port.key] = name
+        else:
+            self._needs.append(BufferSpec(port.key, port.device.memory, source.nbytes))
+            self._copied_in.append(port)
 
-        def job(buffers: Buffers) -> None:
-            copy(source, buffers[port.key].data(source.shape, dtype), memory)
-
-        provisions.needs.append(BufferSpec(port.key, memory, source.nbytes))
-        task = transfer_task(port.value.name, port.device, True, source.nbytes, job)
-        provisions.arrivals[port.key] = task
-
-    def _place(self, name: str, port: Port, nbytes: int, provisions: StageResources) -> bool:
+    def _place(self, name: str, into: Mapping[str, Data], port: Port, nbytes: int) -> bool:
         """Makes the port's buffer the output itself, if it is in the right memory."""
         if name not in self._unplaced:
             return False
-        if name in self._into:
-            if self._into[name].nbytes != nbytes or not self._fits(self._into[name], port):
+        if name in into:
+            if into[name].nbytes != nbytes or not self._fits(into[name], port):
                 return False
-            provisions.given[port.key] = Buffer.of(self._into[name])
+            self._shared_targets[port.key] = name
+        elif memory_of(self._destination(name)) is memory_of(port.device):
+            self._allocate(name, port.key, nbytes)
         else:
-            device = self._destination(name)
-            if memory_of(device) is not memory_of(port.device):
-                return False
-            provisions.needs.append(BufferSpec(port.key, device.memory, nbytes, is_pooled=False))
-            self.results[name] = Result(port.key, device)
-        del self._unplaced[name]
+            return False
+        self._unplaced.remove(name)
         return True
 
-    def _copy_out(self, name: str, plan: StagePlan, provisions: StageResources) -> None:
+    def _allocate(self, name: str, key: int, nbytes: int) -> None:
+        device = self._destination(name)
+        self._needs.append(BufferSpec(key, device.memory, nbytes, is_pooled=False))
+        self._homes[name] = key, device
+
+    def _copy_out(self, name: str, plan: StagePlan, tensors: Tensors) -> tuple[Task, Step | None]:
+        """The task, and the step that it follows."""
         value, shape = self._schedule.outputs[name], plan.output_shapes[name]
         device, key = self._destination(name), self._schedule.result_keys[name]
-        given, wanted = self._into.get(name), memory_of(device)
-        nbytes = evaluate(value.type.nbytes, plan.sizes)
-        if given is None:
-            provisions.needs.append(BufferSpec(key, device.memory, nbytes, is_pooled=False))
-            self.results[name] = Result(key, device)
-        else:
+        given, wanted = tensors.into.get(name), memory_of(device)
+        if given is not None:
             wanted = given.owner if isinstance(given, DeviceArray) else None
         ports = [port for port in self._ports if name in port.output_names]
         nearest = min(ports, key=lambda port: memory_of(port.device) is not wanted, default=None)
-        copier = nearest.device if nearest else device
+        copier, source = (
+            nearest.device if nearest else device,
+            partial(_source, name, nearest, plan),
+        )
 
         def job(buffers: Buffers) -> None:
             target = buffers[key].data(shape, value.dtype) if given is None else given
-            copy(self._output_data(name, nearest, plan, buffers), target, copier.memory)
+            copy(source(tensors, buffers), target, copier.memory)
 
-        task = transfer_task(value.name, copier, False, nbytes, job)
-        provisions.departures[task] = nearest.first_step if nearest else None
-
-    def _output_data(self, name: str, port: Port | None, plan: StagePlan, buffers: Buffers) -> Data:
-        """An output is an input, or has been computed into a port, or is known to the host."""
-        value, shape = self._schedule.outputs[name], plan.output_shapes[name]
-        for input_name, each in self._schedule.inputs.items():
-            if each is value.storage:
-                return self._inputs[input_name].reshape(shape)
-        return (
-            buffers[port.key].data(shape, value.dtype) if port else plan.host_view(value, buffers)
+        task = transfer_task(
+            value.name, copier, False, evaluate(value.type.nbytes, plan.sizes), job
         )
+        return task, nearest.first_step if nearest else None
 
     def _destination(self, name: str) -> Device:
         device = self._schedule.device_of(self._schedule.outputs[name])
@@ -161,3 +196,57 @@ class PortBinding:
         # A device that shares host memory can hold a driver's buffer too, which no other can read.
         is_alone = len(self._schedule.devices) == len(self._schedule.stages) == 1
         return data.owner is port.device.memory and (is_alone or bool(memory_of(port.device)))
+
+
+def _require_shapes(plan: StagePlan, into: Mapping[str, Data]) -> None:
+    for name, target in into.items():
+        shape = plan.output_shapes.get(name, target.shape)
+        if shape != target.shape:
+            raise HandleError(
+                f"into[{name!r}] must have shape {format_shape(shape)}, "
+                f"got {format_shape(target.shape)}"
+            )
+
+
+def _copy_in(port: Port, tensors: Tensors) -> Task:
+    assert port.input_name is not None
+    source = tensors.inputs[port.input_name]
+
+    def job(buffers: Buffers) -> None:
+        copy(source, buffers[port.key].data(source.shape, port.value.dtype), port.device.memory)
+
+    return transfer_task(port.value.name, port.device, True, source.nbytes, job)
+
+
+def _source(
+    name: str, port: Port | None, plan: StagePlan, tensors: Tensors, buffers: Buffers
+) -> Data:
+    """An output is an input, or has been computed into a port, or is known to the host."""
+    value, shape = plan.schedule.outputs[name], plan.output_shapes[name]
+    for input_name, each in plan.schedule.inputs.items():
+        if each is value.storage:
+            return tensors.inputs[input_name].reshape(shape)
+    return buffers[port.key].data(shape, value.dtype) if port else plan.host_view(value, buffers)
+
+
+def _stage_tasks(
+    plan: StagePlan, arrivals: Mapping[int, Task], departures: Mapping[Task, Step | None]
+) -> StageTasks:
+    """`arrivals` go by the key of the port that each fills. `departures` each follow a step."""
+    found: dict[Task, list[Task]] = {}
+    last: dict[Hashable, list[Task]] = {}
+    for task in arrivals.values():  # inputs arrive in the order in which they are needed
+        found[task], last[task.queue] = last.get(task.queue, []), [task]
+    stands_for: dict[Step | None, list[Task]] = {}  # a step with no work passes its own on
+    for step in plan.stage.steps:
+        own = plan.tasks.get(step)
+        ports = sorted(plan.schedule.slots.ports_used[step] & arrivals.keys())
+        earlier = [each for before in step.after for each in stands_for[before]]
+        earlier = list(dict.fromkeys([*earlier, *(arrivals[key] for key in ports)]))
+        stands_for[step] = [own] if own else earlier
+        if own:
+            found[own] = earlier
+    for task, after in departures.items():  # and those that would only queue do not take a thread
+        found[task] = last.get((task.queue, after)) or stands_for.get(after, [])
+        last[task.queue, after] = [task]
+    return StageTasks(found, plan.is_chain)

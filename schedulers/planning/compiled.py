@@ -7,6 +7,7 @@ from functools import partial
 from flowengine.devices.device import Constants, Device, Program, Routine
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.buffers import Buffer, aligned
+from flowengine.devices.memory.pool import Lease
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.ops.graph import Graph, Value, Workload, constants_in
@@ -36,7 +37,7 @@ class CompiledModel:
         self.weights = weights
         self.host_constants: Constants = {}  # outputs, and what deferred nodes read
         self._routines: dict[Device, dict[Workload, Routine]] = defaultdict(dict)
-        self._buffers: dict[Memory, list[Buffer]] = defaultdict(list)
+        self._stored: dict[Memory, list[tuple[list[Buffer], Lease]]] = defaultdict(list)
 
     def store_host_constants(self, cancellation: Cancellation) -> None:
         deferred = [w for w in self.graph.workloads if isinstance(w.op, DeferredOp)]
@@ -69,7 +70,7 @@ class CompiledModel:
     def free(self) -> None:
         """Idle arenas go too, since they may have been sized for this model."""
         self.seal()
-        for memory in list(self._buffers):
+        for memory in list(self._stored):
             self._give_back(memory)
 
     def abandon(self, memory: Memory) -> None:
@@ -77,11 +78,13 @@ class CompiledModel:
         self.weights[memory] -= self._give_back(memory)
 
     def _give_back(self, memory: Memory) -> int:
-        buffers = self._buffers.pop(memory, [])
-        for buffer in buffers:
-            buffer.discard()
-        nbytes = sum(buffer.nbytes for buffer in buffers)
-        self.budget.give_back(memory, nbytes, empty_pool=True)
+        nbytes = 0
+        for buffers, lease in self._stored.pop(memory, []):
+            for buffer in buffers:
+                nbytes += buffer.nbytes
+                buffer.discard()
+            lease.end()
+        self.budget.empty_pool(memory)
         return nbytes
 
     def _store(
@@ -95,8 +98,8 @@ class CompiledModel:
                 sizes.append(0)
             places[value] = len(sizes) - 1, aligned(sizes[-1])
             sizes[-1] = aligned(sizes[-1]) + array.nbytes
-        buffers = self.budget.allocate("storing the weights", memory, sizes, cancellation)
-        self._buffers[memory] += buffers
+        buffers, lease = self.budget.allocate("storing the weights", memory, sizes, cancellation)
+        self._stored[memory].append((buffers, lease))
         self.weights[memory] += sum(sizes)
         for value, (number, offset) in places.items():
             memory.upload(arrays[value], buffers[number], offset)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
 from flowengine.devices.device import Device
-from flowengine.devices.memory.budget import BufferSpec
 from flowengine.devices.memory.buffers import Buffers, Locations
+from flowengine.devices.memory.reservation import BufferSpec
 from flowengine.devices.memory.spaces import Memory
 from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Sizes, evaluate
@@ -67,6 +68,7 @@ class StagePlan:
             for step in self.stage.steps
             if step.has_work
         }
+        self.bindings: dict[Hashable, Any] = {}  # a cache of the ways that requests use its ports
 
     def location(self, value: Value, memory: Memory | None) -> tuple[int, int]:
         """The key of the tensor's buffer, and its byte offset. None is host memory."""
@@ -133,13 +135,11 @@ class Planner:
         self._schedule, self._is_tight = schedule, is_tight
         self._plans: dict[Hashable, StagePlan] = {}
 
-    def cached(self, sizes: Sizes, parent: StagePlan | None = None) -> StagePlan | None:
-        return self._plans.get((parent and parent.depth, *sizes.items()))
-
     def plan(self, sizes: Sizes, parent: StagePlan | None = None) -> StagePlan:
         """The first stage's plan, or the one after `parent`. `sizes` are all known so far."""
-        plan = self.cached(sizes, parent)
+        key = parent and parent.depth, *sizes.items()
+        plan = self._plans.get(key)
         if plan is None:
             plan = StagePlan(self._schedule, sizes, parent, self._is_tight)
-            remember(self._plans, (parent and parent.depth, *sizes.items()), plan, _CACHED_PLANS)
+            remember(self._plans, key, plan, _CACHED_PLANS)
         return plan

@@ -1,11 +1,9 @@
 """A piece of a request that holds one of a device's queues."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Literal
-
-import trio
 
 from flowengine.devices.device import Device, Job
 from flowengine.devices.memory.buffers import Buffers
@@ -37,9 +35,9 @@ def transfer_task(
     def job(buffers: Buffers, context: JobContext) -> None:
         copy(buffers)
 
-    async def simulated(buffers: Buffers, context: JobContext) -> None:
+    def simulated(buffers: Buffers, context: JobContext) -> Generator[float, None, None]:
         assert memory.simulated_bandwidth
-        await trio.sleep(nbytes / memory.simulated_bandwidth)
+        yield nbytes / memory.simulated_bandwidth
         copy(buffers)
 
     queue = memory.upload_queue if is_upload else memory.download_queue

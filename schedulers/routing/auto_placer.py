@@ -8,14 +8,12 @@ the device that compiles quickest.
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TypeAlias
 
-from flowengine.devices.cache import CodeCache
 from flowengine.devices.device import Device
 from flowengine.devices.errors import DeviceError
-from flowengine.devices.memory.budget import Reservation
+from flowengine.devices.memory.reservation import Reservation
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.devices.sync.semaphore import PrioritySemaphore
@@ -28,7 +26,7 @@ from flowengine.schedulers.placement.policies import placements_for
 from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.schedule import Schedule
-from flowengine.schedulers.routing.backlog import Backlog
+from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.probe import measure
 from flowengine.schedulers.routing.route import Route
 
@@ -43,17 +41,9 @@ _MEANWHILE = "the quickest device to start; others are measured once a request i
 InBackground: TypeAlias = Callable[[Callable[[Cancellation], object]], None]
 
 
-@dataclass(frozen=True)
-class EngineContext:
-    """What an engine lends to each of its models."""
-
-    backlog: Backlog | None  # an engine of one device has no use for it
-    cache: CodeCache
-    has_simulation: bool
-    is_threadless: bool  # all its devices are simulated
-
-
 class AutoPlacer:
+    """Compiles and measures a model on its devices, and publishes the routes that follow."""
+
     def __init__(
         self,
         policy: str,
@@ -89,16 +79,20 @@ class AutoPlacer:
         if is_static:
             self.start({}, ORDINARY, cancellation)
 
+    def has_started(self, sizes: Sizes) -> bool:
+        """Whether `start` has nothing to do."""
+        return self._is_started or (not self._callers_wait and self._is_small(tuple(sizes.items())))
+
     def start(
         self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None = None
     ) -> None:
         """Sees to it that the model has a route, and that its better ones are on their way.
 
-        For a body, `outer` is the account of the request that waits for it.
+        For a body, `outer` is the reservation of the request that waits for it.
         """
         if self._callers_wait:
             self.finish(sizes, cancellation, rank, outer)
-        elif not self._is_started and not self._is_small(tuple(sizes.items())):
+        elif not self.has_started(sizes):
             self._is_started = True
             self._in_background(partial(self._finish_quietly, sizes))
 
@@ -112,9 +106,8 @@ class AutoPlacer:
         """Blocks until the model has its final routes. If it is cancelled, a later call goes on."""
         if self._is_settled or (not self._callers_wait and self._is_small(tuple(sizes.items()))):
             return
-        with self._semaphore.slot(JobContext(rank, cancellation)):
-            if not self._is_settled:
-                self._settle(sizes, rank, cancellation, outer)
+        settle = partial(self._settle, sizes, rank, cancellation, outer)
+        self._semaphore.call(JobContext(rank, cancellation), settle)
 
     def measure(self, schedule: Schedule, sizes: Sizes, cancellation: Cancellation) -> None:
         """Times the schedule's devices that placing the model had no need to."""
@@ -136,6 +129,8 @@ class AutoPlacer:
     def _settle(
         self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None
     ) -> None:
+        if self._is_settled:  # by whoever this one waited for
+            return
         candidates, compiled = self.candidates, self.compiled
         try:
             self._compile_for_rivals(cancellation)

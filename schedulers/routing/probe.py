@@ -9,12 +9,13 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.device import Device, Program
-from flowengine.devices.memory.budget import BufferSpec, Reservation
+from flowengine.devices.memory.reservation import BufferSpec, Demand, Reservation
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import JobContext, Rank, Timing
 from flowengine.ops.errors import InputError
@@ -49,14 +50,12 @@ def measure(
 ) -> dict[Device, Speeds]:
     """Every kernel is run at least once, since some drivers finish compiling it only then.
 
-    A body is measured while its request holds memory. `outer` is that request's account.
+    A body is measured while its request holds memory. `outer` is that request's reservation.
     """
     with ExitStack() as stack:
         probes = {}
         for device, own in workloads.items():
-            reservation = Reservation(
-                "measuring", rank, compiled.weights, is_patient=False, outer=outer
-            )
+            reservation = Reservation("measuring", rank, compiled.weights, outer, is_patient=False)
             stack.callback(compiled.budget.settle, reservation)
             probes[device] = _Probe(compiled, device, own, sizes, reservation, cancellation)
             probes[device].run()
@@ -106,9 +105,8 @@ class _Probe:
         rows = {slot.value: row for row, slot in enumerate(slots)}
         locations = layout.locations.select(np.array([rows[x] for x in program.tensors], np.intp))
         self._zeros = np.zeros(layout.nbytes, np.uint8)
-        compiled.budget.provide(
-            reservation, [BufferSpec(0, device.memory, layout.nbytes, False)], cancellation
-        )
+        demand = Demand([BufferSpec(0, device.memory, layout.nbytes, is_pooled=False)])
+        compiled.budget.claim(reservation, demand, cancellation)
         self._job = program.bind(sizes, locations)
         self._least: dict[Workload, float] = {}
         self._launch = math.inf
@@ -128,13 +126,7 @@ class _Probe:
         with suppress(InputError):  # zeros may make a bad index
             while True:
                 timings.clear()
-                with device.compute_queue.slot(context):
-                    began, start = self._tracer.clock(), time.perf_counter()
-                    self._job(self._reservation.buffers, context)
-                    elapsed = time.perf_counter() - start
-                self._tracer.record(
-                    "measure", "compile", device.name, "compute", self._owner, began
-                )
+                elapsed = device.compute_queue.call(context, partial(self._time_job, context))
                 for workload, first, last in timings:
                     assert workload is not None
                     seconds[workload] = seconds.get(workload, 0) + (last - first) / context.company
@@ -144,6 +136,13 @@ class _Probe:
                     break
         for workload, each in seconds.items():
             self._least[workload] = min(self._least.get(workload, math.inf), each)
+
+    def _time_job(self, context: JobContext) -> float:
+        began, start = self._tracer.clock(), time.perf_counter()
+        self._job(self._reservation.buffers, context)
+        elapsed = time.perf_counter() - start
+        self._tracer.record("measure", "compile", self._device.name, "compute", self._owner, began)
+        return elapsed
 
     def speeds(self) -> Speeds:
         work = {workload: work_at(workload, self._sizes) for workload in self._least}

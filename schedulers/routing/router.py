@@ -4,55 +4,64 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterable, Mapping
-from typing import NamedTuple
+from typing import TypeAlias
 
 from flowengine.devices.device import Device
-from flowengine.devices.memory.budget import BufferSpec
 from flowengine.devices.memory.buffers import Data, DeviceArray
+from flowengine.devices.memory.reservation import BufferSpec, Reservation
+from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.job_context import Rank
 from flowengine.ops.control import Body
 from flowengine.ops.sizes import Sizes
-from flowengine.schedulers.execution.shortcut import Shortcut
+from flowengine.schedulers.caching import remember
 from flowengine.schedulers.placement.timetable import CostTable
-from flowengine.schedulers.routing.auto_placer import AutoPlacer, EngineContext
+from flowengine.schedulers.planning.plan import rounded_up
+from flowengine.schedulers.routing.auto_placer import AutoPlacer
+from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.route import Forecast, Route
 
 _MARGIN = 1.05  # a later route must be this much faster, so that noise does not decide
 _CACHED_FORECASTS = 1024
 
 
-class Booking(NamedTuple):
-    route: Route
-    forecast: Forecast | None
+Booking: TypeAlias = tuple[Route, Forecast | None]
 
 
 class Router:
+    """A loaded graph's routes, with a forecast of how long each takes at the sizes in use."""
+
     def __init__(
-        self, placer: AutoPlacer, engine_context: EngineContext, bodies: Mapping[Body, Router]
+        self, placer: AutoPlacer, engine: EngineContext, bodies: Mapping[Body, Router]
     ) -> None:
         self.bodies = bodies  # of the graph's own If and Loop nodes
-        self.placer, self.compiled = placer, placer.compiled
-        self.has_simulation = engine_context.has_simulation
-        self.is_threadless = engine_context.is_threadless
-        self._backlog = engine_context.backlog
-        # With several devices a request must be booked, and its route may change.
-        self.may_take_shortcuts = engine_context.backlog is None and not self.has_simulation
-        self.shortcuts: dict[Hashable, Shortcut | None] = {}  # by the layout of the inputs
-        self._margin = 1 if engine_context.is_threadless else _MARGIN
+        self.placer, self.compiled, self.engine = placer, placer.compiled, engine
+        self._margin = 1 if engine.is_threadless else _MARGIN
         self._forecasts: dict[Hashable, dict[Route, Forecast]] = {}
 
     def is_ready_for(self, sizes: Sizes) -> bool:
-        """Whether `choose` would be quick."""
-        routes = self.placer.routes
-        return bool(routes) and (not self._backlog or (routes, *sizes.items()) in self._forecasts)
+        """Whether `choose` can do without `prepare`."""
+        return self.engine.backlog is None or (
+            self.placer.has_started(sizes)
+            and self._key(self.placer.routes, sizes) in self._forecasts
+        )
+
+    def prepare(
+        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None = None
+    ) -> None:
+        """Blocks until there is a route, and forecasts for sizes like these."""
+        self.placer.start(sizes, rank, cancellation, outer)
+        if self.engine.backlog:
+            self._forecasts_at(sizes)
 
     def choose(
-        self, sizes: Sizes, request: Hashable | None, priority: float, data: Iterable[Data] = ()
+        self, sizes: Sizes, request: Hashable | None, priority: float, *tensors: Mapping[str, Data]
     ) -> Booking:
-        """Books the route for the request. Without one, it answers for an idle engine."""
-        backlog = self._backlog
+        """Books the route in the backlog. Without a request, it answers for an idle engine."""
+        backlog = self.engine.backlog
         if backlog is None:
-            return Booking(self.placer.routes[0], None)
+            return self.placer.routes[0], None
         forecasts = self._forecasts_at(sizes)
+        data = [each for named in tensors for each in named.values()]
         if self.compiled.budget.limit and len(forecasts) > 1:
             roomy = {route: f for route, f in forecasts.items() if self._has_room(route, sizes)}
             forecasts = roomy if any(not route.only_when_idle for route in roomy) else forecasts
@@ -68,16 +77,13 @@ class Router:
             route = min(ends, key=ends.__getitem__)
             if request is not None:
                 backlog.book(request, priority, corrected[route].load)
-        return Booking(route, forecasts[route])
+        return route, forecasts[route]
 
-    def settle(
-        self, request: Hashable, booking: Booking | None, busy: Mapping[Device, float]
-    ) -> None:
+    def learn(self, route: Route, forecast: Forecast, busy: Mapping[Device, float]) -> None:
         """`busy` is how long each device took over a request that succeeded."""
-        if (backlog := self._backlog) and booking and booking.forecast:
-            with backlog.lock:
-                backlog.settle(request)
-                booking.route.learn(booking.forecast, busy, backlog.clock())
+        assert self.engine.backlog
+        with self.engine.backlog.lock:
+            route.learn(forecast, busy, self.engine.backlog.clock())
 
     def _has_room(self, route: Route, sizes: Sizes) -> bool:
         plan = route.planner.plan(sizes)
@@ -99,11 +105,13 @@ class Router:
 
     def _forecasts_at(self, sizes: Sizes) -> dict[Route, Forecast]:
         routes = self.placer.routes
-        forecasts = self._forecasts.get((routes, *sizes.items()))
+        forecasts = self._forecasts.get(key := self._key(routes, sizes))
         if forecasts is None:
             table = CostTable(self.placer.candidates, self.placer.costs, sizes)
             forecasts = {route: route.forecast(table) for route in routes}
-            if len(self._forecasts) >= _CACHED_FORECASTS:
-                self._forecasts.clear()
-            self._forecasts[routes, *sizes.items()] = forecasts
+            remember(self._forecasts, key, forecasts, _CACHED_FORECASTS)
         return forecasts
+
+    def _key(self, routes: tuple[Route, ...], sizes: Sizes) -> Hashable:
+        """Nearby sizes share the forecasts of the first of them. Simulated times are exact."""
+        return routes, *(sizes if self.engine.is_threadless else rounded_up(sizes)).values()

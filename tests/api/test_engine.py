@@ -25,7 +25,7 @@ from tests.support.nets import (
 
 
 def engine_threads():
-    return {t for t in threading.enumerate() if t.name in ("flowengine-cpu", "flowengine-trio")}
+    return {t for t in threading.enumerate() if t.name == "flowengine-cpu"}
 
 
 @contextmanager
@@ -111,18 +111,18 @@ def test_waiting_requests_go_by_priority():
         with engine.trace() as trace:
             blocker = pool.submit(slow.run, slow_feed)
             wait_until(lambda: is_computing(engine))
-            [running] = engine._runtime._active
+            [running] = engine._runtime.context.activity.members
             waiters = []
             for priority in (0, 5, 1):
                 waiters.append(pool.submit(model.run, feed, priority=priority))
-                wait_until(lambda: engine._runtime.admission.semaphore.waiters == len(waiters))
+                wait_until(lambda: engine._runtime.context.admission.waiters == len(waiters))
             running.cancel(TimeoutError)
             assert isinstance(blocker.exception(), TimeoutError)
             assert all(waiter.result() for waiter in waiters)
     assert [span.request for span in trace.spans if span.kind == "compute"] == [0, 2, 3, 1]
 
 
-@pytest.mark.parametrize("pins", [None, {"side": "reference"}], ids=["serial", "trio"])
+@pytest.mark.parametrize("pins", [None, {"side": "reference"}], ids=["chain", "branches"])
 class TestStopping:
     @pytest.fixture
     def engine(self):
@@ -168,7 +168,7 @@ class TestStopping:
         for _ in engine.stream(lambda x: x and model.run(x), [None, feed, feed], max_in_flight=3):
             wait_until(lambda: is_computing(engine))
             break
-        wait_until(lambda: not engine._runtime._active)
+        wait_until(lambda: not engine._runtime.is_busy)
         with engine.stream(lambda x: x and model.run(x), [None, feed]) as stream:
             next(stream)
             wait_until(lambda: is_computing(engine))
@@ -186,7 +186,7 @@ class TestStopping:
                         while True:
                             model.run(feed, timeout=np.float32(30))
                     signal.setitimer(signal.ITIMER_REAL, 0)
-                    assert not is_computing(engine) and not engine._runtime._active
+                    assert not is_computing(engine) and not engine._runtime.is_busy
 
     def test_a_signal_handler_may_close_the_engine(self, engine, pins):
         source, feed = endless()
@@ -213,7 +213,7 @@ def test_an_engine_that_is_dropped_stops_its_threads():
     model = fe.Engine(["cpu"], threads=3).load(source, pins={"side": "reference"})
     gc.collect()
     assert_matches(model.run(feed), peer(source, feed))
-    assert len(engine_threads() - before) == 3
+    assert len(engine_threads() - before) == 2
     del model
     gc.collect()
     assert engine_threads() <= before

@@ -66,11 +66,10 @@ def test_the_winograd_family_covers_each_form():
     assert forms >= {("BlockedWinograd", 4), ("OutputTransform", 4), ("OutputTransform", 2)}
 
 
-def test_a_shortcut_serves_only_arrays_like_those_that_made_it(cpu):
+def test_one_model_takes_arrays_of_every_layout_in_turn(cpu):
     source, feed = chain(rows=16)
     model, x = cpu.load(source), feed["x"]
     [first] = model.run(feed).values()
-    assert any(model._router.shortcuts.values())
     unaligned = np.frombuffer(b"x" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
     for given in (-x, x.T, x[::-1], x[:3], x.astype(">f4"), unaligned) * 2:
         assert_matches(model.run(given), peer(source, {"x": np.array(given, "f", order="C")}))

@@ -13,11 +13,13 @@ import trio
 
 import flowengine as fe
 from flowengine.devices.cpu.pool import Pool
+from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.queue import ComputeQueue
 from flowengine.devices.sync.semaphore import PrioritySemaphore
-from flowengine.schedulers.execution.request import Request
+from flowengine.schedulers.execution import life
+from flowengine.schedulers.execution.port_binding import PortBinding
 from flowengine.schedulers.planning.plan import Planner
 from flowengine.testing import SimulatedDevice, assert_no_leaks
 from tests.schedulers.test_plans import reshape_by_input
@@ -34,7 +36,7 @@ def devices(**options):
 
 @pytest.mark.parametrize("how", ["scope", "timeout", "stream", "close"])
 async def test_stopping_at_every_moment_of_virtual_time(autojump_clock, how):
-    """Two requests are ahead, so the third waits at the entrance, for memory, and in queues."""
+    """Two requests are ahead, so the third waits for admission, for memory, and in queues."""
     for moment in np.arange(0, 30, 0.5):
         async with fe.AsyncEngine(devices(), max_requests=2, memory_limit=200) as engine:
             model = await engine.load(dag(DIAMOND), pins=PINS)
@@ -83,11 +85,11 @@ async def test_a_failure_in_any_execution_touches_no_other_request(autojump_cloc
 
 
 POINTS = [
-    (PrioritySemaphore, "_enter_if_empty"),
+    (PrioritySemaphore, "try_enter"),
     (Planner, "plan"),
-    (Request, "_provisions"),
-    (Request, "deciding"),
-    (Request, "outputs"),
+    (MemoryBudget, "try_claim"),
+    (life, "run_deferred"),
+    (PortBinding, "tasks"),
     (Memory, "allocate"),
     (OpenClMemory, "allocate"),
     (OpenClMemory, "upload"),

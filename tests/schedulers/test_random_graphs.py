@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from flowengine.schedulers.execution.serial import run_serially
+from flowengine.schedulers.execution import tasks
 from flowengine.schedulers.placement.policies import POLICIES
 from flowengine.schedulers.planning.arena import Arena
 from tests.schedulers.test_arena import lay_out_apart
@@ -162,12 +162,21 @@ def test_every_placement_policy(apart, placement):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_serial_executor_agrees_with_the_trio_executor(cpu, seed):
+def test_overlapping_a_stages_tasks_changes_nothing(cpu, seed, monkeypatch):
     source, feed, choose = random_model(seed)
-    pins = {node.name: "reference" for node in source.graph.node if choose.random() < 0.4}
-    model = cpu.load(source, pins=pins)
-    arguments = model._arguments(feed, None)
-    request = model._request(arguments, False, 0, None)
-    outputs = run_serially(request, request.first_plan())
-    request.settle()
-    assert_matches(arguments.results(outputs), model.run(feed), tolerance=0)
+    is_chain = []
+
+    def one_by_one(request, run, stage):
+        is_chain.append(stage.is_chain)
+        return tasks.in_order(request, run, stage.prerequisites, request.context)
+
+    monkeypatch.setattr(tasks, "run_stage", one_by_one)
+    for _ in range(20):  # until the pins leave two tasks that can overlap
+        pins = {node.name: "reference" for node in source.graph.node if choose.random() < 0.4}
+        model = cpu.load(source, pins=pins)
+        expected = model.run(feed)
+        if not all(is_chain):
+            break
+    assert not all(is_chain)
+    monkeypatch.setattr(tasks, "run_stage", tasks.in_parallel)
+    assert_matches(model.run(feed), expected, tolerance=0)

@@ -5,14 +5,15 @@ already writes nothing; any other write must come after every use of what it des
 """
 
 import itertools
-from contextlib import ExitStack
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import networkx as nx
 import numpy as np
 
 from flowengine.ops.inline import flattened
-from flowengine.schedulers.execution.serial import next_plan, perform
+from flowengine.schedulers.execution import tasks
+from flowengine.schedulers.execution.port_binding import PortBinding
 from flowengine.schedulers.planning.stages import Segment, Transfer
 
 
@@ -179,27 +180,36 @@ def _own_memory(device):
 
 def run_shuffled(model, feed, choose):
     """Finishes the steps in a random order. Between them, every byte that is not live is NaN."""
-    arguments = model._arguments(feed, None)
-    request = model._request(arguments, False, 0, None)
-    with ExitStack() as stack:
-        stack.callback(request.settle)
-        plan = request.first_plan()
-        while True:
-            validator, extra = Validator(plan), request.provide(plan)
-            validator.check()
-            perform(request, extra.arrivals.values())
-            waiting, done = list(plan.stage.steps), {"start"}
-            while waiting:
-                poison(validator, done, request.reservation.buffers)
-                step = choose.choice([s for s in waiting if not set(s.after) & set(waiting)])
-                perform(request, filter(None, [plan.tasks.get(step)]))
-                waiting.remove(step)
-                done.update(validator.parts[step])
-            poison(validator, done, request.reservation.buffers)
-            perform(request, extra.departures)
-            if not plan.stage.deferred:
-                return arguments.results(request.outputs(plan))
-            plan = next_plan(request, plan)
+    plans, tasks_of = {}, PortBinding.tasks
+
+    def noting_the_plan(binding, plan, tensors):
+        plans[stage := tasks_of(binding, plan, tensors)] = plan
+        return stage
+
+    def shuffled(request, run, stage):
+        def perform(chosen):
+            return tasks.in_order(request, run, chosen, request.context)
+
+        plan, buffers = plans[stage], run.reservation.buffers
+        copies = [task for task in stage.prerequisites if task not in plan.tasks.values()]
+        validator = Validator(plan)
+        validator.check()
+        yield from perform(task for task in copies if task.queue.name == "upload")
+        waiting, done = list(plan.stage.steps), {"start"}
+        while waiting:
+            poison(validator, done, buffers)
+            step = choose.choice([s for s in waiting if not set(s.after) & set(waiting)])
+            yield from perform(filter(None, [plan.tasks.get(step)]))
+            waiting.remove(step)
+            done.update(validator.parts[step])
+        poison(validator, done, buffers)
+        yield from perform(task for task in copies if task.queue.name == "download")
+
+    with (
+        patch.object(PortBinding, "tasks", noting_the_plan),
+        patch.object(tasks, "run_stage", shuffled),
+    ):
+        return model.run(feed)
 
 
 def poison(validator, done, buffers):

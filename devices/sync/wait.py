@@ -1,0 +1,83 @@
+"""One pause of a thread, or of a trio or asyncio task, that any thread may end."""
+
+import asyncio
+import math
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import anyio
+import trio
+
+from flowengine.devices.sync.cancellation import Cancellation
+
+
+class Wait:
+    """It ends on `wake`, on cancellation or its timeout, or after `seconds`, and is used once.
+
+    It raises for none of these: whoever waited looks at what it was waiting for, and at the
+    cancellation. Code that returns or yields a Wait thus serves threads and tasks alike.
+    """
+
+    __slots__ = ("_cancellation", "_notify", "_seconds", "is_woken")
+
+    def __init__(self, cancellation: Cancellation | None = None, seconds: float = math.inf) -> None:
+        self.is_woken = False
+        self._cancellation, self._seconds = cancellation, seconds
+        self._notify: Callable[[], object] | None = None
+
+    def wake(self) -> None:
+        self.is_woken = True
+        if notify := self._notify:
+            with suppress(RuntimeError):  # the event loop has ended
+                notify()
+
+    def block(self) -> None:
+        # Unlike an Event, this queue survives Ctrl-C, and a signal handler may use it.
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        try:
+            seconds, times_out = self._start(partial(woken.put, None))
+            if not self.is_woken:
+                with suppress(queue.Empty):
+                    woken.get(timeout=None if seconds > threading.TIMEOUT_MAX else seconds)
+            self._note_timeout(times_out)
+        finally:
+            self._stop_listening()
+
+    async def pause(self) -> None:
+        """As `block`, for a task. The task's own cancellation is raised as usual."""
+        event: trio.Event | asyncio.Event
+        call_soon: Callable[..., object]
+        if trio.lowlevel.in_trio_task():
+            event, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
+        else:
+            event, call_soon = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
+        try:
+            seconds, times_out = self._start(partial(call_soon, event.set))
+            if self.is_woken:
+                event.set()
+            with anyio.move_on_after(seconds):
+                await event.wait()
+            self._note_timeout(times_out)
+        finally:
+            self._stop_listening()
+
+    def _start(self, notify: Callable[[], object]) -> tuple[float, bool]:
+        """The longest that it may last, and whether the cancellation's timeout decides that."""
+        self._notify = notify
+        if self._cancellation is None:
+            return self._seconds, False
+        self._cancellation.listen(self.wake)
+        remaining = self._cancellation.remaining()
+        return min(remaining, self._seconds), remaining <= self._seconds
+
+    def _note_timeout(self, times_out: bool) -> None:
+        """The clock that ended the wait may be a little ahead of the cancellation's."""
+        if self._cancellation and times_out and not self.is_woken:
+            self._cancellation.time_out()
+
+    def _stop_listening(self) -> None:
+        if self._cancellation:
+            self._cancellation.listeners.discard(self.wake)

@@ -1,0 +1,106 @@
+"""The life of a request: admission, a route, and then for each stage its memory and its tasks.
+
+It is written once, as a generator of the effects in effects.py, for both drivers. It gives nothing
+back on failure: the driver ends the `Request`, which does.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from flowengine.devices.device import Device
+from flowengine.devices.memory.buffers import Data
+from flowengine.devices.memory.pool import Lease
+from flowengine.devices.memory.reservation import BufferSpec, Demand
+from flowengine.ops.control import Run
+from flowengine.ops.sizes import Sizes
+from flowengine.ops.types import Array
+from flowengine.schedulers.execution import tasks
+from flowengine.schedulers.execution.deferred import is_quick, run_deferred
+from flowengine.schedulers.execution.effects import Call, OnThread, Steps
+from flowengine.schedulers.execution.port_binding import PortBinding, Tensors
+from flowengine.schedulers.execution.request import GraphRun, Request
+from flowengine.schedulers.routing.router import Router
+
+
+class DeviceOutput(NamedTuple):
+    """An output that stays on its device, and counts against the budget until the lease ends."""
+
+    data: Data
+    device: Device
+    lease: Lease
+
+
+# Arrays, or else a DeviceOutput each. Those that went into the caller's memory are left out.
+Outputs: TypeAlias = dict[str, Any]
+
+
+def life(request: Request, router: Router, sizes: Sizes, tensors: Tensors) -> Steps[Outputs]:
+    """Until it is admitted a request holds no memory, no route, and in async code no thread."""
+    request.begin()
+    if request.callers:
+        request.join_callers()
+    run = GraphRun(request, router, sizes)
+    if not request.outer:  # or it would wait for a slot that its own caller holds
+        admission = request.engine.admission
+        if wait := admission.try_enter(request.context):
+            again = partial(admission.try_enter, request.context)
+            yield from tasks.waiting(run, wait, again, "admission", "host", "admission")
+    return (yield from _run_graph(request, run, tensors))
+
+
+def _run_graph(
+    request: Request, run: GraphRun, tensors: Tensors, uncounted: int = 0
+) -> Steps[Outputs]:
+    """`uncounted` is the bytes of deferred nodes' results, which the next claim will include."""
+    router, sizes, reservation = run.router, run.sizes, run.reservation
+    budget, cancellation = request.engine.budget, request.cancellation
+    if not router.is_ready_for(sizes):
+        yield Call(
+            partial(router.prepare, sizes, reservation.rank, cancellation, reservation.outer)
+        )
+    route, forecast = router.choose(sizes, run, -reservation.rank[0], tensors.inputs, tensors.into)
+    if forecast:
+        run.busy = {}
+    plan, binding = route.planner.plan(sizes), None
+    reservation.claims_again = bool(plan.stage.deferred)
+
+    while True:
+        binding = PortBinding.of(plan, tensors, binding)
+        demand = binding.demand
+        if uncounted:
+            results = BufferSpec(-1, plan.schedule.host.memory, uncounted, False, exists=True)
+            demand = Demand([*demand.needs, results])
+        if wait := budget.try_claim(reservation, demand, cancellation):
+            again = partial(budget.try_claim, reservation, demand, cancellation)
+            yield from tasks.waiting(run, wait, again, "memory", "host", "memory")
+        binding.share(tensors, reservation.buffers)
+
+        yield from tasks.run_stage(request, run, binding.tasks(plan, tensors))
+        if not plan.stage.deferred:
+            break
+        deciding = run_deferred(plan, reservation.buffers, partial(_run_body, request, run))
+        is_here = request.engine.has_simulation or is_quick(plan)
+        sizes, uncounted = (yield from deciding) if is_here else (yield OnThread(deciding))
+        plan = route.planner.plan(sizes, plan)
+
+    if forecast and run.busy:
+        router.learn(route, forecast, run.busy)
+    outputs: Outputs = {}  # they share memory with no input, no constant and no other output
+    for name, key, device, shape, dtype in binding.results:
+        buffer = reservation.buffers[key]
+        outputs[name] = data = buffer.data(shape, dtype)
+        if tensors.keep_on_device:
+            lease = budget.keep(reservation, device.memory, buffer.nbytes)
+            outputs[name] = DeviceOutput(data, device, lease)
+    return outputs
+
+
+def _run_body(request: Request, outer: GraphRun, asked: Run, sizes: Sizes) -> Steps[list[Array]]:
+    request.cancellation.check()
+    run = GraphRun(request, outer.router.bodies[asked.body], sizes, outer)
+    inputs: Mapping[str, Data] = dict(zip(asked.body.inputs, asked.inputs, strict=True))
+    outputs = yield from _run_graph(request, run, Tensors(inputs, {}, False), asked.kept)
+    run.settle()
+    request.runs.remove(run)
+    return [outputs[name] for name in asked.body.outputs]

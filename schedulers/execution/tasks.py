@@ -1,0 +1,147 @@
+"""Runs one stage's tasks: each waits for a slot of its device's queue, and then does its job."""
+
+import contextvars
+import itertools
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
+
+from flowengine.devices.sync.cancellation import Interrupted
+from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.wait import Wait
+from flowengine.schedulers.execution import nesting
+from flowengine.schedulers.execution.effects import Branch, OnThread, Parallel, Steps
+from flowengine.schedulers.execution.port_binding import StageTasks
+from flowengine.schedulers.execution.request import GraphRun, Request
+from flowengine.schedulers.planning.task import Task
+
+T = TypeVar("T")
+
+
+def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]:
+    """Work that is over before another thread could wake up stays on the caller's thread."""
+    if request.engine.tracer.is_on and not run.is_body:
+        _number_tasks(run, stage)
+    if stage.is_short and not stage.would_wait():
+        return in_order(request, run, stage.prerequisites, request.context)
+    if stage.is_chain and not request.engine.has_simulation:
+        return _on_thread(in_order(request, run, stage.prerequisites, request.context))
+    return in_parallel(request, run, stage)
+
+
+def in_order(
+    request: Request, run: GraphRun, tasks: Iterable[Task], context: JobContext
+) -> Steps[None]:
+    """A job that is outranked stops early, and queues again."""
+    tracer, buffers = request.engine.tracer, run.reservation.buffers
+    for task in tasks:
+        queue = request.slots[context] = task.queue
+        context.state = None
+        while True:
+            if wait := queue.try_enter(context):
+                again = partial(queue.try_enter, context)
+                yield from waiting(run, wait, again, task.name, task.device.name, queue.name)
+            if tracer.is_on or run.busy is not None or task.is_simulated or task.calls_python:
+                yield from _observed(request, run, task, context)
+            else:
+                task.job(buffers, context)
+            queue.leave(context)
+            if context.is_finished:
+                break
+        del request.slots[context]
+
+
+def waiting(
+    run: GraphRun, first: Wait, again: Callable[[], Wait | None], name: str, device: str, queue: str
+) -> Steps[None]:
+    """Waits until `again` gives no further wait, and records the time as a span."""
+    tracer = run.router.engine.tracer
+    since = tracer.clock()
+    yield first
+    while wait := again():
+        yield wait
+    tracer.record(name, "wait", device, queue, run.owner, since)
+
+
+def _on_thread(steps: Steps[None]) -> Steps[None]:
+    yield OnThread(steps)
+
+
+def in_parallel(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]:
+    """Each task starts when the last of its prerequisites ends, so devices and copies overlap."""
+    prerequisites = stage.prerequisites
+    ended = {task: itertools.count(1) for task in prerequisites}  # `next` is atomic
+
+    def branch(task: Task) -> Branch:
+        context = JobContext(request.context.rank, request.cancellation, request.context.clock)
+        steps = in_order(request, run, [task], context)
+        yield from steps if task.is_simulated else _on_thread(steps)
+        followers = (each for each, earlier in prerequisites.items() if task in earlier)
+        return [branch(each) for each in followers if next(ended[each]) == len(prerequisites[each])]
+
+    yield Parallel([branch(task) for task, earlier in prerequisites.items() if not earlier])
+
+
+def _observed(request: Request, run: GraphRun, task: Task, context: JobContext) -> Steps[None]:
+    """Does the task's job, lets its simulated time pass, and notes how long it took."""
+    tracer, buffers, cancellation = (
+        request.engine.tracer,
+        run.reservation.buffers,
+        context.cancellation,
+    )
+    context.timings, context.per_workload = [] if tracer.is_on else None, tracer.per_workload
+    call = partial(_as_caller, request, run, task, context) if task.calls_python else _directly
+    start, delays = context.clock(), None
+    try:
+        delays = call(partial(task.job, buffers, context))
+        while delays and (seconds := call(partial(next, delays, None))) is not None:
+            yield Wait(cancellation, seconds)
+            cancellation.check()
+    finally:
+        if delays:
+            delays.close()
+        if run.busy is not None and task.kind == "compute":
+            seconds = (context.clock() - start) / context.company
+            run.busy[task.device] = run.busy.get(task.device, 0) + seconds
+        if context.timings is not None:
+            names = task.name, task.kind, task.device.name, task.queue.name
+            tracer.record(*names, run.owners.get(task) or run.owner, start, context.timings)
+        context.timings = None
+
+
+def _directly(function: Callable[[], T]) -> T:
+    return function()
+
+
+def _as_caller(
+    request: Request, run: GraphRun, task: Task, context: JobContext, function: Callable[[], T]
+) -> T:
+    """Calls code that may run a custom layer, which may itself run models."""
+    caller = nesting.CallingTask(
+        request.cancellation,
+        engine=request.engine,
+        reservation=run.reservation,
+        queue=task.queue,
+        context=context,
+    )
+    variables = contextvars.copy_context()
+    variables.run(nesting.callers.set, (*request.callers, caller))
+    try:
+        return variables.run(function)
+    except (Exception, Interrupted):
+        request.cancellation.check()  # which is why an inner run stopped, if it is set
+        raise
+    finally:
+        caller.is_active = False
+
+
+def _number_tasks(run: GraphRun, stage: StageTasks) -> None:
+    """For the trace's arrows. A stage's first tasks follow the last ones of the stage before."""
+    owners = dict(run.owners)
+    followed = {number for owner in owners.values() for number in owner.after}
+    last = tuple(number for number in range(len(owners)) if number not in followed)
+    numbers = {task: number for number, task in enumerate(stage.prerequisites, len(owners))}
+    for task, earlier in stage.prerequisites.items():
+        after = tuple(numbers[each] for each in earlier) or last
+        owners[task] = run.owner._replace(task=numbers[task], after=after)
+    run.owners = owners

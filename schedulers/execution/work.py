@@ -1,0 +1,107 @@
+"""Something that an engine does for a caller, and the worker threads that help with it."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import outcome
+import trio
+
+from flowengine.devices.errors import ClosedError
+from flowengine.devices.memory.pool import Lease
+from flowengine.devices.sync.cancellation import Cancellation, Interrupted
+from flowengine.devices.sync.wait import Wait
+from flowengine.devices.sync.work_group import WorkGroup
+from flowengine.schedulers.execution.effects import Call, Steps
+from flowengine.schedulers.routing.engine_context import EngineContext
+
+T = TypeVar("T")
+
+
+def engine_closed() -> ClosedError:
+    return ClosedError("the engine is closed")
+
+
+class Work:
+    """A request, a load or a preparation. It owns all that it holds, until `end`.
+
+    Closing the engine cancels it, and waits for it.
+    """
+
+    __slots__ = ("_leases", "_require_open", "cancellation", "engine", "workers")
+
+    def __init__(
+        self,
+        engine: EngineContext,
+        cancellation: Cancellation,
+        leases: Sequence[Lease] = (),
+        require_open: Callable[[], object] | None = None,
+    ) -> None:
+        """`leases` are on memory that it uses. `require_open` raises if that has gone already."""
+        self.engine, self.cancellation = engine, cancellation
+        self.workers: WorkGroup[object] | None = None  # until it needs one
+        self._leases, self._require_open = leases, require_open
+
+    def begin(self) -> None:
+        if os.getpid() != self.engine.process:
+            raise ClosedError("an engine's threads do not survive fork: open one in this process")
+        if not self.engine.activity.join(self.cancellation):
+            raise engine_closed()
+        for lease in self._leases:
+            lease.hold(self)
+        if self._require_open:
+            self._require_open()
+
+    def calling(self, function: Callable[[], T]) -> Steps[T]:
+        """The life of work that is one blocking function."""
+        self.begin()
+        result: T = yield Call(function)
+        return result
+
+    def end(self) -> Wait | None:
+        """Gives back everything, once its workers have stopped. The wait, if any, ends then.
+
+        It may be called again, and from any thread.
+        """
+        if self.workers is None:
+            self.release()
+            return None
+        self.workers.close(self.release)
+        if not self.workers.members:
+            self.release()  # which a worker may have begun, and not finished
+            return None
+        self.cancellation.cancel()
+        return self.workers.closed()
+
+    def release(self) -> None:
+        for lease in self._leases:
+            lease.let_go(self)
+        self.engine.activity.leave(self.cancellation)
+
+
+class Worker(Generic[T]):
+    """Calls a function on a cached thread, unless the work has ended by then."""
+
+    def __init__(self, work: Work, function: Callable[[], T]) -> None:
+        self.done = Wait()
+        self._outcomes: list[outcome.Outcome[T]] = []
+        workers = work.workers = work.workers or WorkGroup()
+
+        def run() -> T:
+            # The thread itself joins, so that nobody waits for one that Ctrl-C kept from starting.
+            try:
+                if not workers.join(self):
+                    raise Interrupted
+                return function()
+            finally:
+                workers.leave(self)
+
+        trio.lowlevel.start_thread_soon(run, self._deliver, "flowengine-worker")
+
+    def result(self) -> T:
+        """What the function returned or raised. Ask once, after `done`."""
+        return self._outcomes.pop().unwrap()
+
+    def _deliver(self, result: outcome.Outcome[T]) -> None:
+        self._outcomes.append(result)
+        self.done.wake()
