@@ -3,7 +3,7 @@ PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-exhaustive test-simulator test-cluster test-install fuzz soak lint bench gemm conformance gpu
+.PHONY: demo test test-exhaustive test-simulator test-cluster test-install fuzz soak interrupts lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -35,6 +35,9 @@ fuzz: .venv/has-test
 
 soak: .venv/has-test .venv/has-pocl
 	$(BIN)/python -m tests.system.soak $(ARGS)
+
+interrupts: .venv/has-test .venv/has-pocl
+	$(BIN)/python -m tests.system.interrupts $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from flowengine.devices.memory.buffers import Buffer, Buffers, Locations
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Buffer, Buffers, Locations, Memory
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Value, Workload

@@ -8,8 +8,7 @@ import numpy as np
 
 from flowengine.devices.device import Constants, Device, Job, Program, Store
 from flowengine.devices.errors import OutOfMemoryError
-from flowengine.devices.memory.buffers import Buffers, Locations
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Buffers, Locations, Memory
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Value, Workload, constants_in

@@ -10,8 +10,7 @@ from typing import Any
 
 from flowengine.devices.device import Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
-from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, Locations
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, Locations, Memory
 from flowengine.devices.reference import Evaluation, Interpreter, evaluations
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.semaphore import PrioritySemaphore

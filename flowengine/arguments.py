@@ -8,8 +8,8 @@ import numpy as np
 
 from flowengine.devices.errors import HandleError
 from flowengine.devices.memory.buffers import Data
+from flowengine.devices.memory.copies import overlap
 from flowengine.devices.memory.pool import Lease
-from flowengine.devices.memory.spaces import overlap
 from flowengine.devices.tensors.handle import Handles, Tensor
 from flowengine.devices.tensors.storage import Storage, is_pyopencl_array
 from flowengine.inputs import as_array, by_name, listed, sizes_of

@@ -1,1 +1,1 @@
-"""When and where to compute: placement, segments, memory plans, executors and traces."""
+"""When and where to compute: placement, segments, memory plans, requests and traces."""

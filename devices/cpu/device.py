@@ -13,7 +13,7 @@ from flowengine.devices.device import Device, Program, Store
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.routines import KernelRoutine, LoweredModel
 from flowengine.devices.kernels.tiles import core_tiles
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Memory
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Workload
 

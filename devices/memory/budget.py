@@ -27,10 +27,9 @@ import sniffio
 
 from flowengine.devices import host
 from flowengine.devices.errors import OutOfMemoryError
-from flowengine.devices.memory.buffers import Buffer
+from flowengine.devices.memory.buffers import Buffer, Memory
 from flowengine.devices.memory.pool import DevicePool, Lease, MemoryUsage
 from flowengine.devices.memory.reservation import BufferSpec, Claim, Demand, Reservation
-from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.job_context import Rank
@@ -212,7 +211,8 @@ class MemoryBudget:
             stuck_on = None if claim.is_granted else self._stuck_on(claim)
         self._catch_up()
         if stuck_on and (claim.was_stuck or not reservation.is_patient):
-            raise self._shortage(reservation, demand, stuck_on, 0)
+            others = self._pools[stuck_on].running - reservation.holding(stuck_on)
+            raise self._shortage(reservation, demand, stuck_on, others if reservation.outer else 0)
         claim.was_stuck = stuck_on is not None
         return wait if reservation.claim else None
 

@@ -1,22 +1,22 @@
-"""Buffers, places within them, and the arrays that lie in them."""
+"""A device's memory, its buffers, and the arrays that lie in them."""
 
 from __future__ import annotations
 
 import ctypes
 import math
+import sys
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from flowengine.devices.errors import OutOfMemoryError
+from flowengine.devices.errors import HandleError, OutOfMemoryError
+from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.errors import InputError, ModelError
 from flowengine.ops.types import INT64, Array, DType, TensorType
-
-if TYPE_CHECKING:
-    from flowengine.devices.memory.spaces import Memory
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 _PAGE = 4096
@@ -28,6 +28,8 @@ def aligned(nbytes: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """A block of bytes, in host memory or in a device's own."""
+
     native: Any  # a flat array of bytes for host memory, or else the driver's object
     nbytes: int
     address: int = 0  # only host memory has one
@@ -94,6 +96,56 @@ class DeviceArray:
 
 
 Data: TypeAlias = "Array | DeviceArray"
+
+
+class Memory:
+    """Where a device keeps its buffers. This class is host memory, and others subclass it.
+
+    Every copy blocks until it is done.
+    """
+
+    isolation: str | None = None  # why the device cannot compute in host memory, if it cannot
+    simulated_bandwidth: float | None = None  # bytes a second
+    largest = sys.maxsize  # bytes in one buffer
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.upload_queue = PrioritySemaphore("upload", 1)
+        self.download_queue = PrioritySemaphore("download", 1)
+        self.bytes_copied = 0
+        self._lock = threading.Lock()
+
+    def count_copy(self, nbytes: int) -> None:
+        with self._lock:
+            self.bytes_copied += nbytes
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return Buffer.on_host(nbytes)
+
+    def upload(self, source: Array, target: Buffer, offset: int) -> None:
+        """`source` may have any layout."""
+        np.copyto(target.array(offset, source.shape, source.dtype.newbyteorder("=")), source)
+
+    def download(self, source: Buffer, offset: int, target: Array) -> None:
+        """`target` must have no `layout_problem`."""
+        np.copyto(target, source.array(offset, target.shape, target.dtype))
+
+    def export(self, data: Data) -> Any:
+        """The same memory, as the device's native kind of array."""
+        assert isinstance(data, np.ndarray)
+        return data.view()
+
+    def adopt(self, array: Any) -> Data:
+        """The memory of a pyopencl array. If that cannot be shared, HandleError says why."""
+        raise HandleError("it belongs to an OpenCL device")
+
+    # Only a memory that makes buffers with an owner needs the rest.
+
+    def duplicate(self, source: Buffer, target: Buffer, nbytes: int) -> None:
+        raise NotImplementedError
+
+    def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
+        raise NotImplementedError
 
 
 class Locations(NamedTuple):

@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from flowengine.devices.memory.buffers import Buffer
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Buffer, Memory
 
 
 @dataclass(frozen=True)

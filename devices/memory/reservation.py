@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flowengine.devices.memory.buffers import Buffer
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Buffer, Memory
 from flowengine.devices.sync.job_context import Rank
 from flowengine.devices.sync.wait import Wait
 

@@ -6,8 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 from flowengine.devices.errors import HandleError, OutOfMemoryError
-from flowengine.devices.memory.buffers import Buffer, Data, DeviceArray
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Buffer, Data, DeviceArray, Memory
 from flowengine.devices.opencl.platforms import driver_errors
 from flowengine.ops.types import Array
 

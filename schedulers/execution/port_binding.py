@@ -13,8 +13,8 @@ from typing import NamedTuple
 from flowengine.devices.device import Device
 from flowengine.devices.errors import HandleError
 from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, layout_problem
+from flowengine.devices.memory.copies import copy
 from flowengine.devices.memory.reservation import BufferSpec, Demand
-from flowengine.devices.memory.spaces import copy
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import DType, format_shape
 from flowengine.schedulers.caching import remember

@@ -6,9 +6,8 @@ from functools import partial
 
 from flowengine.devices.device import Constants, Device, Program, Routine
 from flowengine.devices.memory.budget import MemoryBudget
-from flowengine.devices.memory.buffers import Buffer, aligned
+from flowengine.devices.memory.buffers import Buffer, Memory, aligned
 from flowengine.devices.memory.pool import Lease
-from flowengine.devices.memory.spaces import Memory
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.ops.graph import Graph, Value, Workload, constants_in
 from flowengine.ops.inline import flattened

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from flowengine.devices.device import Device
-from flowengine.devices.memory.buffers import Buffers, Locations
+from flowengine.devices.memory.buffers import Buffers, Locations, Memory
 from flowengine.devices.memory.reservation import BufferSpec
-from flowengine.devices.memory.spaces import Memory
 from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Sizes, evaluate
 from flowengine.ops.types import Array

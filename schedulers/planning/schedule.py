@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from flowengine.devices.device import Device
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Memory
 from flowengine.ops.graph import Value
 from flowengine.ops.guard_table import GuardTable
 from flowengine.ops.host import HostFunction

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flowengine.devices.device import Device, Program
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Memory
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.inline import flattened
 from flowengine.schedulers.planning.lifetimes import Slot, Use

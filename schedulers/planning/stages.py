@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from flowengine.devices.device import Device
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Memory
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.schedulers.placement.candidates import Placement
 

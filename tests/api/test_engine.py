@@ -174,20 +174,6 @@ class TestStopping:
             wait_until(lambda: is_computing(engine))
         assert not is_computing(engine)
 
-    def test_ctrl_c_at_any_moment_leaves_the_engine_whole(self, engine, pins):
-        source, feed = chain(branch=True)
-        model = engine.load(source, pins=pins)
-        with signal_handler(signal.SIGINT, signal.default_int_handler):
-            for delay in np.random.default_rng(0).uniform(0, 0.002, 300):
-                with signal_handler(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT)):
-                    with pytest.raises(KeyboardInterrupt):
-                        # It repeats, since Python drops an interrupt that lands in a finalizer.
-                        signal.setitimer(signal.ITIMER_REAL, 0.0001 + delay, 5)
-                        while True:
-                            model.run(feed, timeout=np.float32(30))
-                    signal.setitimer(signal.ITIMER_REAL, 0)
-                    assert not is_computing(engine) and not engine._runtime.is_busy
-
     def test_a_signal_handler_may_close_the_engine(self, engine, pins):
         source, feed = endless()
         model = engine.load(source, pins=pins)

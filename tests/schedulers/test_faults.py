@@ -14,7 +14,7 @@ import trio
 import flowengine as fe
 from flowengine.devices.cpu.pool import Pool
 from flowengine.devices.memory.budget import MemoryBudget
-from flowengine.devices.memory.spaces import Memory
+from flowengine.devices.memory.buffers import Memory
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.queue import ComputeQueue
 from flowengine.devices.sync.semaphore import PrioritySemaphore
