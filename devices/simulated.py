@@ -57,6 +57,8 @@ def _duration(seconds: Any) -> float:
 
 
 class Simulator(Device):
+    """The device that an engine makes from a `SimulatedDevice`."""
+
     is_simulated = True
 
     def __init__(self, spec: SimulatedDevice) -> None:
@@ -118,6 +120,8 @@ class _Program(Interpreter):
 
 
 class _OwnMemory(Memory):
+    """Host memory that acts as a discrete device's, so that tensors must be copied to it."""
+
     def __init__(self, name: str, bandwidth: float) -> None:
         super().__init__(name)
         self.isolation = f"{name} has memory of its own"

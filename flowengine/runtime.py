@@ -37,6 +37,8 @@ from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace, Tracer
 
 
 class _Closable(Protocol):
+    """A model, which closes with its engine."""
+
     def close(self) -> None: ...
 
 

@@ -161,6 +161,8 @@ class Slice(Op):
 
 @dataclass(frozen=True)
 class Concat(Op):
+    """Joins its inputs along one axis."""
+
     axis: int
 
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:

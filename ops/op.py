@@ -14,6 +14,8 @@ from flowengine.ops.types import Array, TensorType
 
 @dataclass(frozen=True)
 class Op(ABC):
+    """A computation with its attributes: a rule for its result types, and a NumPy definition."""
+
     @property
     def name(self) -> str:
         return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__name__).lower()

@@ -12,6 +12,8 @@ Rank: TypeAlias = tuple[float, int]  # minus the priority, then the request's nu
 
 
 class Timing(NamedTuple):
+    """When a device began and ended some work, by the engine's clock."""
+
     workload: Workload | None  # None for all that was done while it held the slot
     start: float
     end: float

@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
 from flowengine.devices.errors import ClosedError, DeviceError, HandleError
-from flowengine.devices.memory import spaces
+from flowengine.devices.memory import copies
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.buffers import Data, DeviceArray, fixed_type, layout_problem
 from flowengine.devices.memory.pool import MemoryUsage
@@ -84,7 +84,7 @@ class DeviceHandle:
         if not problem and not copy:
             return Tensor(self, storage)
         tensor = self.allocate(storage.data.shape, storage.data.dtype)
-        spaces.copy(storage.data, tensor._open().data, self._memory)
+        copies.copy(storage.data, tensor._open().data, self._memory)
         return tensor
 
     def __repr__(self) -> str:
@@ -122,7 +122,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A copy of the contents, as a NumPy array."""
-        return spaces.to_host(self._settled().data, self.device._memory)
+        return copies.to_host(self._settled().data, self.device._memory)
 
     def to(self, device: DeviceHandle | str, *, copy: bool | None = None) -> Tensor:
         """A new handle on `device`. It shares this memory or copies it, as `import_tensor` does."""
@@ -151,7 +151,7 @@ class Tensor:
         if "w" in mode and not storage.is_writable:
             raise HandleError(f"{self} shares read-only memory: import it with copy=True")
         data, host = storage.data, self.device._memory
-        array = spaces.to_host(data, host) if isinstance(data, DeviceArray) else data
+        array = copies.to_host(data, host) if isinstance(data, DeviceArray) else data
         view = array.view()
         view.flags.writeable = "w" in mode
         storage.maps.append(mode)
@@ -161,7 +161,7 @@ class Tensor:
             storage.maps.remove(mode)
             view.flags.writeable = False  # a late write would reach only some kinds of device
             if array is not data and "w" in mode:
-                spaces.copy(array, data, host)
+                copies.copy(array, data, host)
 
     def release(self) -> None:
         """Frees the memory, once no running request or other handle uses it. It does not block."""

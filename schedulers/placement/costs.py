@@ -44,6 +44,8 @@ def work_at(workload: Workload, sizes: Sizes) -> int:
 
 
 class Costs:
+    """Predicts how long workloads and copies take, from each device's measured speeds."""
+
     def __init__(self) -> None:
         self.speeds: dict[Device, Speeds] = {}  # of those that have been measured
 

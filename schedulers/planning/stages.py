@@ -26,6 +26,8 @@ from flowengine.schedulers.placement.candidates import Placement
 
 @dataclass(eq=False)
 class Segment:
+    """A run of workloads on one device, and the steps that it waits for."""
+
     device: Device
     workloads: list[Workload] = field(default_factory=list)
     after: list[Step] = field(default_factory=list, repr=False)
@@ -64,6 +66,8 @@ Step: TypeAlias = Segment | Transfer
 
 @dataclass(eq=False)
 class Stage:
+    """The steps whose sizes become known together, and the deferred workloads that end them."""
+
     workloads: list[Workload] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)  # each after those that it needs
     deferred: list[Workload] = field(default_factory=list)
@@ -92,6 +96,8 @@ def cut_into_stages(graph: Graph, placement: Placement) -> list[Stage]:
 
 
 class _Cutter:
+    """Deals workloads into segments, in order, and adds the transfers that they need."""
+
     def __init__(self, placement: Placement, outputs: Iterable[Value]) -> None:
         self._devices = devices = {w: choice.device for w, choice in placement.choices.items()}
         self._is_timetabled, self._is_staged = placement.is_timetabled, placement.is_staged

@@ -8,6 +8,8 @@ from flowengine.devices.device import Device
 
 
 class Backlog:
+    """The seconds of work that unfinished requests have booked on each device."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
         self.lock = threading.RLock()  # held while a request compares routes, and books one

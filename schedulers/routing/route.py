@@ -29,6 +29,8 @@ class Forecast:
 
 
 class Route:
+    """A schedule that requests may take, with its plans and its recent errors of prediction."""
+
     def __init__(self, schedule: Schedule, is_tight: bool) -> None:
         self.schedule, placement = schedule, schedule.placement
         # Splitting a request ends it sooner, but takes more from the devices in all.
