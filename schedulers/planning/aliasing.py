@@ -77,6 +77,8 @@ class _Search:
         with recording() as guards:
             if known_divisor(rows) != 1 or not may_hold(equal(rows, 1)):
                 return
+            if whole.uses[0].inner and not _may_fill(workload.inputs, whole.value):
+                return
         offset: Dim = 0
         for value in workload.inputs:
             part = self._movable(value, whole)
@@ -160,6 +162,18 @@ class _Search:
         while slot in self._guarded and slot in self.aliases:
             count, slot = count + bool(self.aliases[slot].guards), self.aliases[slot].parent
         return count
+
+
+def _may_fill(parts: Sequence[Value], whole: Value) -> bool:
+    """Whether the parts fill the whole exactly, as the type rules demand.
+
+    Those are not checked for a body that a request skips. A part from outside that body is still
+    written, and must not then lie on another part, or beyond the whole.
+    """
+    sizes = [part.type.size for part in parts]
+    conditions = [equal(sum(sizes), whole.type.size), *(at_least(size, 0) for size in sizes)]
+    conditions += [equal(part.type.size, part.storage.type.size) for part in parts]
+    return all(map(may_hold, conditions))
 
 
 def _is_outside(other: Slot, start: Dim, slot: Slot) -> bool:
