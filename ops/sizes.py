@@ -98,6 +98,16 @@ Dim: TypeAlias = int | Size
 Dims: TypeAlias = tuple[Dim, ...]
 
 
+def degree(dim: Dim) -> int:
+    """The power of the named sizes with which it grows, at most."""
+    if isinstance(dim, int):
+        return 0
+    return max(
+        sum(1 if isinstance(f, str) else max(map(degree, f.arguments)) for f in factors)
+        for factors, _ in dim.terms
+    )
+
+
 def evaluate(dim: Dim, sizes: Sizes) -> int:
     if isinstance(dim, int):
         return dim

@@ -1,8 +1,9 @@
 """Replaces each If and Loop that one device can run by itself with a flat list of steps.
 
 That takes results whose shapes are known beforehand, no shape from data in the bodies, and bodies
-that would go wholly to one device anyway. Any other If or Loop stays a deferred node, whose bodies
-the host starts one by one.
+that would go wholly to one device anyway. The arena has room for a branch even when it is skipped,
+so a branch's tensors may not grow faster than those around it. Any other If or Loop stays a
+deferred node, whose bodies the host starts one by one.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +18,7 @@ from flowengine.ops.formula import Recorder
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.guard_table import GuardTable
 from flowengine.ops.op import DeferredOp, Op
-from flowengine.ops.sizes import Dim, Size
+from flowengine.ops.sizes import Dim, Size, degree
 from flowengine.ops.types import BOOL, INT64, TensorType
 
 _GUESSED_ROUNDS = 16  # for the cost of a loop that data ends
@@ -25,10 +26,11 @@ _GUESSED_ROUNDS = 16  # for the cost of a loop that data ends
 
 def inline_control(graph: Body, suits_one_device: Callable[[Workload], bool]) -> None:
     """Changes the graph in place. No pass may follow, since passes cannot see into the steps."""
-    for workload in graph.workloads:
-        if not isinstance(op := workload.op, ControlOp):
-            continue
-        if _keeps_its_shapes(op) and suits_one_device(inlined := _inlined(workload)):
+    controls = [(w, w.op) for w in graph.workloads if isinstance(w.op, ControlOp)]
+    growth = _growth(graph) if controls else 0
+    for workload, op in controls:
+        is_possible = _keeps_its_shapes(op) and _branches_stay_within(op, growth)
+        if is_possible and suits_one_device(inlined := _inlined(workload)):
             workload.op, workload.pin = inlined.op, inlined.pin
         else:
             for body in op.bodies:
@@ -55,6 +57,22 @@ def _keeps_its_shapes(op: Op) -> bool:
         return not isinstance(op, DeferredOp)
     inner = (workload.op for body in op.bodies for workload in body.workloads)
     return not op.defines and all(map(_keeps_its_shapes, inner))
+
+
+def _growth(graph: Body) -> int:
+    """The highest power of the named sizes in the bytes of any of its own tensors."""
+    values = (*graph.inputs.values(), *(y for w in graph.workloads for y in w.outputs))
+    return max((degree(value.type.nbytes) for value in values), default=0)
+
+
+def _branches_stay_within(op: Op, growth: int) -> bool:
+    for body in op.bodies if isinstance(op, ControlOp) else ():
+        own = _growth(body)
+        if isinstance(op, If) and own > growth:
+            return False
+        if not all(_branches_stay_within(w.op, max(own, growth)) for w in body.workloads):
+            return False
+    return True
 
 
 class _Inliner:

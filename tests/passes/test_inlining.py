@@ -313,3 +313,15 @@ def test_a_loop_within_a_body_that_the_host_runs_is_still_inlined(cpu):
     [outer] = plan_of(model, net.feed)["deferred"]
     [inner] = (each for each in outer["inner"] if each["name"] == "inner")
     assert (outer["devices"], inner["devices"]) == (["host"], ["cpu"])
+
+
+def test_a_skipped_branch_that_would_be_huge_takes_no_memory(cpu):
+    net = Nest()
+    x = net.input([("n", 3)], name="x")
+    y = net.branch(
+        net.flag(),
+        lambda: net.ReduceSum(net.Mul(net.Unsqueeze(x, [1]), x), [0], keepdims=0),
+        lambda: net.Neg(x),
+    )
+    model = check(cpu, net, y, {"flag": True}, {"flag": False, "x": np.ones(10**6, np.float32)})
+    assert controls(model, net.feed) == ([], ["if"])

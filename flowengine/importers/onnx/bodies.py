@@ -155,6 +155,8 @@ def loop(
 
 @dataclass
 class _Looping:
+    """Builds the body of one loop from a function that builds a round, and adds the node."""
+
     node: Node
     step: RoundBuilder
     states: Sequence[Value]

@@ -81,6 +81,8 @@ class Settings:
 
 
 class Operands(NamedTuple):
+    """The inputs of a recurrent node: X, W, R, B, sequence_lens, the initial states and P."""
+
     x: Value
     from_input: Value
     from_state: Value
