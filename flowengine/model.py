@@ -72,7 +72,7 @@ class LoadedModel:
                 route, _ = router.choose(sizes, None, 0)
                 router.placer.measure(route.schedule, sizes, work.cancellation)
 
-        return work, work.calling(prepare)
+        return work, work.life_of(prepare)
 
     def _plan(self, shapes: Shapes) -> Plan:
         sizes, work = self._sizes(shapes), self._work()
@@ -83,7 +83,7 @@ class LoadedModel:
             route, _ = router.choose(sizes, None, 0)
             return Plan(route.planner.plan(sizes))
 
-        return blocking.run(work, work.calling(plan))
+        return blocking.run(work, work.life_of(plan))
 
     def _request(
         self, inputs: Any, into: Any, keep_on_device: bool, priority: float, timeout: float | None
@@ -101,7 +101,7 @@ class LoadedModel:
         return request, life(request, router, sizes, tensors)
 
     def _work(self) -> Work:
-        """It keeps the weights, whoever closes the model meanwhile."""
+        """Work other than a request. It keeps the weights, even if the model closes meanwhile."""
         return Work(self._runtime.context, Cancellation(), [self._weights], self._open_router)
 
     def __repr__(self) -> str:

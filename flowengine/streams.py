@@ -104,7 +104,7 @@ class _Flow(Generic[T]):
         self._lock = threading.Lock()
         self._consumers: set[Wait] = set()  # that wait for a result
         self._feeder = Wait()  # that waits for room
-        self._caller = Caller(Cancellation())
+        self._cancellation = Cancellation()
         self._workers: WorkGroup[_Entry[T]] = WorkGroup()
         self._entries: deque[_Entry[T]] = deque()  # in the order in which they will be taken
         self._room, self._drops = max_in_flight, drops
@@ -142,7 +142,7 @@ class _Flow(Generic[T]):
 
     def stop(self) -> None:
         self._stopped = True
-        self._caller.cancellation.cancel()
+        self._cancellation.cancel()
         self._feeder.wake()
         self._wake_consumers()
 
@@ -150,7 +150,8 @@ class _Flow(Generic[T]):
         """Stops the stream, and blocks until its function's calls have ended."""
         self.stop()
         ended = self._workers.closed()
-        if self._caller not in callers.get():  # the function cannot wait for itself
+        # The function cannot wait for itself.
+        if not any(c.is_active and c.cancellation is self._cancellation for c in callers.get()):
             ended.block()
 
     def _has_news(self) -> bool:
@@ -198,7 +199,7 @@ class _Flow(Generic[T]):
             self._entries.append(entry)
 
     def _work(self, entry: _Entry[T]) -> None:
-        callers.set((*callers.get(), self._caller))
+        callers.set((*callers.get(), caller := Caller(self._cancellation)))
         try:
             if self._workers.join(entry):
                 entry.result = self._function(entry.item)
@@ -208,6 +209,7 @@ class _Flow(Generic[T]):
         except BaseException as error:
             entry.error = error
         finally:
+            caller.is_active = False
             self._workers.leave(entry)
 
     def _finish(self, entry: _Entry[T]) -> None:

@@ -117,6 +117,7 @@ class MemoryBudget:
                 if need.key in buffers:
                     self._pools[need.memory].idle.append(buffers[need.key])
             buffers.clear()
+            reservation.claims_again = False
             if self._growing is reservation:
                 self._growing = None
             if self._may_have_waiters:
@@ -180,14 +181,17 @@ class MemoryBudget:
             del self._returned[0]
             if returned.empties_pool:
                 returned.pool.idle.clear()
-        # A request's later claim goes before all others, since they may be waiting for it to end.
+        # Later claims of running requests go first, since all others may be waiting for those.
+        is_held_back = False
         for claim in sorted(self._waiting, key=self._is_first_claim):
+            if is_held_back and self._is_first_claim(claim):
+                break
             if claim.is_granted or self._try_grant(claim):
                 if claim.wait:
                     claim.wait.wake()
                 self._waiting.serve(claim)
             elif not self._awaits_turn(claim) and not self._stuck_on(claim):
-                break
+                is_held_back = True
         self._may_have_waiters = bool(self._waiting)
 
     def _is_first_claim(self, claim: Claim) -> bool:

@@ -44,6 +44,10 @@ class Cancellation:
         """Stops the rest of the work because one part of it has raised this."""
         self.cancel(lambda: error)
 
+    def forget_reason(self) -> None:
+        """For work that has ended. An error's traceback would keep the work's arrays alive."""
+        self._reasons[:] = [Interrupted]
+
     def time_out(self) -> None:
         message = f"the request took more than {self.timeout} s"
         self.cancel(lambda: TimeoutError(message))

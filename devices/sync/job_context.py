@@ -33,7 +33,7 @@ class JobContext:
 
     # The queue sets these.
     outranked: Flag = field(default_factory=new_flag)
-    company: int = 1  # the most jobs that held slots at once, this one included
+    most_holders: int = 1  # the most jobs that held slots at once, this one included
 
     # The job sets these.
     state: Any = None  # what it needs to go on from where it stopped

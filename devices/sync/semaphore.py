@@ -49,7 +49,7 @@ class PrioritySemaphore:
         context.cancellation.check()
         with self._lock:
             if not self._holders and not self._waits:
-                context.outranked[0], context.company = 0, 1
+                context.outranked[0], context.most_holders = 0, 1
                 self._holders[context], self.occupancy.value = False, 1
                 return None
             if context in self._holders:
@@ -57,7 +57,7 @@ class PrioritySemaphore:
             is_new = context not in self._waits
             wait = self._waits[context] = Wait(context.cancellation)
             if is_new:
-                context.outranked[0], context.company = 0, 1
+                context.outranked[0], context.most_holders = 0, 1
                 self._queue.add(context, context.rank)
                 self._admit()
             return None if context in self._holders else wait
@@ -94,7 +94,7 @@ class PrioritySemaphore:
             self._queue.serve(context)
             del self._waits[context]
             for holder in self._holders if self._preemptive else ():
-                holder.company = max(holder.company, len(self._holders))
+                holder.most_holders = max(holder.most_holders, len(self._holders))
         self.occupancy.value = len(self._holders)
         if self._preemptive and (ordinary := self._ordinary()):
             best = min(context.rank for context in (*ordinary, self._queue.best) if context)

@@ -15,7 +15,7 @@ class WorkGroup(Generic[T]):
     def __init__(self) -> None:
         self.members: dict[T, int] = {}  # with the thread on which each joined
         self.is_closed = False
-        self._when_empty: list[Callable[[], object]] = []
+        self._when_empty: dict[Callable[[], object], None] = {}  # in order
 
     def join(self, member: T) -> bool:
         """Says whether it may go ahead. `leave` must follow either way."""
@@ -24,19 +24,23 @@ class WorkGroup(Generic[T]):
 
     def leave(self, member: T) -> None:
         self.members.pop(member, None)
-        if self.is_closed and not self.members:
-            for function in self._when_empty.copy():
-                function()
+        if self._when_empty and not self.members:
+            self._notify()
 
     def close(self, when_empty: Callable[[], object]) -> None:
         """The last member to leave calls `when_empty`. It may be called more than once."""
-        self._when_empty.append(when_empty)
         self.is_closed = True
+        self._when_empty[when_empty] = None
         if not self.members:
-            when_empty()
+            self._notify()
 
     def closed(self) -> Wait:
         """Closes the group, and gives a wait that ends when it is empty."""
         wait = Wait()
         self.close(wait.wake)
         return wait
+
+    def _notify(self) -> None:
+        for function in self._when_empty.copy():
+            function()
+            self._when_empty.pop(function, None)  # which may refer back to the group

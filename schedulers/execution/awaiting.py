@@ -35,7 +35,7 @@ async def run(work: Work, life: Steps[T]) -> T:
 
 
 async def _end(work: Work) -> None:
-    if stopping := work.end():
+    while stopping := work.end():
         with anyio.CancelScope(shield=True):
             try:
                 await stopping.pause()
@@ -74,18 +74,19 @@ async def _carry_out(work: Work, effect: Effect) -> Any:
 
 
 async def _run_in_parallel(work: Work, first: Sequence[Branch]) -> None:
-    async def follow(branch: Branch, tasks: anyio.abc.TaskGroup) -> None:
-        try:
-            for ready in await _drive(work, branch):
-                tasks.start_soon(follow, ready, tasks)
-        except (Exception, Interrupted) as error:
-            work.cancellation.fail(error)
-
     with ungrouped():
         async with anyio.create_task_group() as tasks:
             for branch in first:
-                tasks.start_soon(follow, branch, tasks)
+                tasks.start_soon(_follow, work, branch, tasks)
     work.cancellation.check()
+
+
+async def _follow(work: Work, branch: Branch, tasks: anyio.abc.TaskGroup) -> None:
+    try:
+        for ready in await _drive(work, branch):
+            tasks.start_soon(_follow, work, ready, tasks)
+    except (Exception, Interrupted) as error:
+        work.cancellation.fail(error)
 
 
 @contextmanager

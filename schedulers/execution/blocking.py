@@ -19,10 +19,10 @@ def run(work: Work, life: Steps[T]) -> T:
         try:
             return drive(work, life)
         finally:
-            if stopping := work.end():
+            while stopping := work.end():
                 stopping.block()
     except BaseException:
-        if stopping := work.end():
+        while stopping := work.end():
             stopping.block()
         raise
 
@@ -54,27 +54,33 @@ def _carry_out(work: Work, effect: Effect) -> Any:
     return worker.result()
 
 
-def _run_in_parallel(work: Work, first: Sequence[Branch]) -> None:
-    """Each thread goes on with one of the ready branches, and starts workers on the rest."""
-    unfinished, done = set(first), Wait(work.cancellation)
+def _run_in_parallel(work: Work, branches: Sequence[Branch]) -> None:
+    fork = _Fork(work, branches)
+    fork.follow(branches)
+    fork.done.block()
+    work.cancellation.check()
 
-    def follow(ready: Sequence[Branch]) -> None:
+
+class _Fork:
+    """Each thread goes on with one of the ready branches, and starts workers on the rest."""
+
+    def __init__(self, work: Work, branches: Sequence[Branch]) -> None:
+        self.done = Wait(work.cancellation)
+        self._work, self._unfinished = work, set(branches)
+
+    def follow(self, ready: Sequence[Branch]) -> None:
         while ready:
             branch, *others = ready
             for other in others:
-                Worker(work, partial(follow_on_worker, other))
-            ready = drive(work, branch)
-            unfinished.update(ready)
-            unfinished.remove(branch)
-        if not unfinished:
-            done.wake()
+                Worker(self._work, partial(self._follow_on_worker, other))
+            ready = drive(self._work, branch)
+            self._unfinished.update(ready)
+            self._unfinished.remove(branch)
+        if not self._unfinished:
+            self.done.wake()
 
-    def follow_on_worker(branch: Branch) -> None:
+    def _follow_on_worker(self, branch: Branch) -> None:
         try:
-            follow([branch])
+            self.follow([branch])
         except BaseException as error:
-            work.cancellation.fail(error)
-
-    follow(first)
-    done.block()
-    work.cancellation.check()
+            self._work.cancellation.fail(error)

@@ -33,6 +33,7 @@ class DeviceOutput(NamedTuple):
 
 # Arrays, or else a DeviceOutput each. Those that went into the caller's memory are left out.
 Outputs: TypeAlias = dict[str, Any]
+_NO_KEY = -1  # for bytes that are counted, and need no buffer
 
 
 def life(request: Request, router: Router, sizes: Sizes, tensors: Tensors) -> Steps[Outputs]:
@@ -41,7 +42,7 @@ def life(request: Request, router: Router, sizes: Sizes, tensors: Tensors) -> St
     if request.callers:
         request.join_callers()
     run = GraphRun(request, router, sizes)
-    if not request.outer:  # or it would wait for a slot that its own caller holds
+    if not request.outer_reservation:  # or it would wait for a slot that its own caller holds
         admission = request.engine.admission
         if wait := admission.try_enter(request.context):
             again = partial(admission.try_enter, request.context)
@@ -50,16 +51,16 @@ def life(request: Request, router: Router, sizes: Sizes, tensors: Tensors) -> St
 
 
 def _run_graph(
-    request: Request, run: GraphRun, tensors: Tensors, uncounted: int = 0
+    request: Request, run: GraphRun, tensors: Tensors, host_bytes: int = 0
 ) -> Steps[Outputs]:
-    """`uncounted` is the bytes of deferred nodes' results, which the next claim will include."""
+    """`host_bytes` are in results of deferred nodes. The next claim counts them."""
     router, sizes, reservation = run.router, run.sizes, run.reservation
     budget, cancellation = request.engine.budget, request.cancellation
     if not router.is_ready_for(sizes):
         yield Call(
             partial(router.prepare, sizes, reservation.rank, cancellation, reservation.outer)
         )
-    route, forecast = router.choose(sizes, run, -reservation.rank[0], tensors.inputs, tensors.into)
+    route, forecast = router.choose(sizes, run, request.priority, tensors.inputs, tensors.into)
     if forecast:
         run.busy = {}
     plan, binding = route.planner.plan(sizes), None
@@ -68,8 +69,8 @@ def _run_graph(
     while True:
         binding = PortBinding.of(plan, tensors, binding)
         demand = binding.demand
-        if uncounted:
-            results = BufferSpec(-1, plan.schedule.host.memory, uncounted, False, exists=True)
+        if host_bytes:
+            results = BufferSpec(_NO_KEY, plan.schedule.host.memory, host_bytes, False, exists=True)
             demand = Demand([*demand.needs, results])
         if wait := budget.try_claim(reservation, demand, cancellation):
             again = partial(budget.try_claim, reservation, demand, cancellation)
@@ -79,9 +80,9 @@ def _run_graph(
         yield from tasks.run_stage(request, run, binding.tasks(plan, tensors))
         if not plan.stage.deferred:
             break
-        deciding = run_deferred(plan, reservation.buffers, partial(_run_body, request, run))
-        is_here = request.engine.has_simulation or is_quick(plan)
-        sizes, uncounted = (yield from deciding) if is_here else (yield OnThread(deciding))
+        steps = run_deferred(plan, reservation.buffers, partial(_run_body, request, run))
+        needs_thread = not (request.engine.has_simulation or is_quick(plan))
+        sizes, host_bytes = (yield OnThread(steps)) if needs_thread else (yield from steps)
         plan = route.planner.plan(sizes, plan)
 
     if forecast and run.busy:

@@ -30,19 +30,20 @@ _SHORT_SECONDS = 1e-4  # about what it costs to hand work to a thread, and to he
 class Tensors:
     """The caller's inputs, and the memory that it gave for outputs."""
 
-    __slots__ = ("inputs", "into", "keep_on_device", "places")
+    __slots__ = ("binding_key", "inputs", "into", "keep_on_device")
 
     def __init__(
         self, inputs: Mapping[str, Data], into: Mapping[str, Data], keep_on_device: bool
     ) -> None:
         self.inputs, self.into, self.keep_on_device = inputs, into, keep_on_device
         # All about them that a binding depends on, apart from what the plan already says.
-        self.places: Hashable = keep_on_device, *map(_place, inputs.values())
+        self.binding_key: Hashable = keep_on_device, *map(_where, inputs.values())
         if into:
-            self.places = self.places, *((n, _place(x), x.shape) for n, x in into.items())
+            self.binding_key = self.binding_key, *((n, _where(x), x.shape) for n, x in into.items())
 
 
-def _place(data: Data) -> Hashable:
+def _where(data: Data) -> Hashable:
+    """Its device's own memory, or else what keeps kernels from using the array as it is."""
     return data.owner if isinstance(data, DeviceArray) else layout_problem(data)
 
 
@@ -80,10 +81,10 @@ class PortBinding:
     @staticmethod
     def of(plan: StagePlan, tensors: Tensors, earlier: PortBinding | None) -> PortBinding:
         """`earlier` is the binding of the stage before."""
-        binding: PortBinding | None = plan.bindings.get(tensors.places)
+        binding: PortBinding | None = plan.bindings.get(tensors.binding_key)
         if binding is None:
             binding = PortBinding(plan, tensors, earlier)
-            remember(plan.bindings, tensors.places, binding, _CACHED_BINDINGS)
+            remember(plan.bindings, tensors.binding_key, binding, _CACHED_BINDINGS)
         return binding
 
     def __init__(self, plan: StagePlan, tensors: Tensors, earlier: PortBinding | None) -> None:
@@ -95,7 +96,9 @@ class PortBinding:
             *(p for p, _ in plan.ports),
         ]
         self._unplaced: set[str] = set(earlier._unplaced if earlier else schedule.outputs)
-        self._homes: dict[str, tuple[int, Device]] = dict(earlier._homes if earlier else {})
+        self._result_buffers: dict[str, tuple[int, Device]] = dict(
+            earlier._result_buffers if earlier else {}
+        )
         self._needs = list(plan.arenas)
         self._shared_inputs: dict[int, str] = {}  # by the port's key
         self._shared_targets: dict[int, str] = {}
@@ -113,9 +116,9 @@ class PortBinding:
                 nbytes = evaluate(outputs[name].type.nbytes, plan.sizes)
                 self._allocate(name, schedule.result_keys[name], nbytes)
         self.results = [
-            Result(name, *self._homes[name], plan.output_shapes[name], value.dtype)
+            Result(name, *self._result_buffers[name], plan.output_shapes[name], value.dtype)
             for name, value in outputs.items()
-            if name in self._homes
+            if name in self._result_buffers
         ]
         self.demand = Demand(self._needs)
         has_copies = self._copied_in or self._copied_out
@@ -160,7 +163,7 @@ class PortBinding:
     def _allocate(self, name: str, key: int, nbytes: int) -> None:
         device = self._destination(name)
         self._needs.append(BufferSpec(key, device.memory, nbytes, is_pooled=False))
-        self._homes[name] = key, device
+        self._result_buffers[name] = key, device
 
     def _copy_out(self, name: str, plan: StagePlan, tensors: Tensors) -> tuple[Task, Step | None]:
         """The task, and the step that it follows."""

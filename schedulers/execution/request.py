@@ -23,7 +23,7 @@ class Request(Work):
     Each is noted here before it is taken, so it does not matter where the request's life stopped.
     """
 
-    __slots__ = ("callers", "context", "outer", "runs", "slots")
+    __slots__ = ("callers", "context", "outer_reservation", "runs", "slots")
 
     def __init__(
         self,
@@ -39,9 +39,13 @@ class Request(Work):
         rank = -priority, next(engine.request_numbers)
         self.context = JobContext(rank, cancellation, engine.tracer.clock)
         self.callers = nesting.callers.get()
-        self.outer: Reservation | None = None  # of the request whose custom layer started this one
+        self.outer_reservation: Reservation | None = None  # if a custom layer started this request
         self.slots: dict[JobContext, PrioritySemaphore] = {}  # held, or waited for
         self.runs: list[GraphRun] = []
+
+    @property
+    def priority(self) -> float:
+        return -self.context.rank[0]
 
     def join_callers(self) -> None:
         """It stops when they do. Within a custom layer it takes that request's place."""
@@ -49,7 +53,7 @@ class Request(Work):
             if caller.is_active:
                 self.cancellation.follow(caller.cancellation)
         if task := nesting.calling_task(self.engine):
-            self.outer = task.reservation
+            self.outer_reservation = task.reservation
             urgency, number = self.context.rank
             self.context.rank = min(urgency, task.context.rank[0]), number
             task.queue.leave(task.context)  # which this request may need
@@ -79,7 +83,7 @@ class GraphRun:
             "the request",
             request.context.rank,
             router.compiled.weights,
-            outer.reservation if outer else request.outer,
+            outer.reservation if outer else request.outer_reservation,
         )
         self.busy: dict[Device, float] | None = None  # seconds of computing, if the router asks
         self.owners: Mapping[Task, Owner] = {}  # of the tasks that were traced

@@ -1,8 +1,7 @@
 """Runs one stage's tasks: each waits for a slot of its device's queue, and then does its job."""
 
-import contextvars
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -19,7 +18,7 @@ T = TypeVar("T")
 
 
 def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]:
-    """Work that is over before another thread could wake up stays on the caller's thread."""
+    """Runs the tasks here, on one thread, or side by side, whichever is worth its hand-offs."""
     if request.engine.tracer.is_on and not run.is_body:
         _number_tasks(run, stage)
     if stage.is_short and not stage.would_wait():
@@ -32,20 +31,22 @@ def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]
 def in_order(
     request: Request, run: GraphRun, tasks: Iterable[Task], context: JobContext
 ) -> Steps[None]:
-    """A job that is outranked stops early, and queues again."""
+    """Runs the tasks one after another. A job that is outranked stops early, and queues again."""
     tracer, buffers = request.engine.tracer, run.reservation.buffers
     for task in tasks:
         queue = request.slots[context] = task.queue
         context.state = None
         while True:
-            if wait := queue.try_enter(context):
-                again = partial(queue.try_enter, context)
-                yield from waiting(run, wait, again, task.name, task.device.name, queue.name)
-            if tracer.is_on or run.busy is not None or task.is_simulated or task.calls_python:
-                yield from _observed(request, run, task, context)
-            else:
-                task.job(buffers, context)
-            queue.leave(context)
+            try:
+                if wait := queue.try_enter(context):
+                    again = partial(queue.try_enter, context)
+                    yield from waiting(run, wait, again, task.name, task.device.name, queue.name)
+                if tracer.is_on or run.busy is not None or task.is_simulated or task.calls_python:
+                    yield from _timed_job(request, run, task, context)
+                else:
+                    task.job(buffers, context)
+            finally:
+                queue.leave(context)
             if context.is_finished:
                 break
         del request.slots[context]
@@ -69,20 +70,30 @@ def _on_thread(steps: Steps[None]) -> Steps[None]:
 
 def in_parallel(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]:
     """Each task starts when the last of its prerequisites ends, so devices and copies overlap."""
-    prerequisites = stage.prerequisites
-    ended = {task: itertools.count(1) for task in prerequisites}  # `next` is atomic
-
-    def branch(task: Task) -> Branch:
-        context = JobContext(request.context.rank, request.cancellation, request.context.clock)
-        steps = in_order(request, run, [task], context)
-        yield from steps if task.is_simulated else _on_thread(steps)
-        followers = (each for each, earlier in prerequisites.items() if task in earlier)
-        return [branch(each) for each in followers if next(ended[each]) == len(prerequisites[each])]
-
-    yield Parallel([branch(task) for task, earlier in prerequisites.items() if not earlier])
+    ended = {task: itertools.count(1) for task in stage.prerequisites}  # `next` is atomic
+    first = (task for task, earlier in stage.prerequisites.items() if not earlier)
+    yield Parallel([_branch(request, run, stage, ended, task) for task in first])
 
 
-def _observed(request: Request, run: GraphRun, task: Task, context: JobContext) -> Steps[None]:
+def _branch(
+    request: Request,
+    run: GraphRun,
+    stage: StageTasks,
+    ended: Mapping[Task, Iterator[int]],
+    task: Task,
+) -> Branch:
+    """`ended` counts how many of each task's prerequisites have ended."""
+    context = JobContext(request.context.rank, request.cancellation, request.context.clock)
+    steps = in_order(request, run, [task], context)
+    yield from steps if task.is_simulated else _on_thread(steps)
+    return [
+        _branch(request, run, stage, ended, later)
+        for later, earlier in stage.prerequisites.items()
+        if task in earlier and next(ended[later]) == len(earlier)
+    ]
+
+
+def _timed_job(request: Request, run: GraphRun, task: Task, context: JobContext) -> Steps[None]:
     """Does the task's job, lets its simulated time pass, and notes how long it took."""
     tracer, buffers, cancellation = (
         request.engine.tracer,
@@ -95,13 +106,15 @@ def _observed(request: Request, run: GraphRun, task: Task, context: JobContext) 
     try:
         delays = call(partial(task.job, buffers, context))
         while delays and (seconds := call(partial(next, delays, None))) is not None:
+            while wait := task.queue.try_enter(context):  # if it lent its slot to an inner run
+                yield wait
             yield Wait(cancellation, seconds)
             cancellation.check()
     finally:
         if delays:
             delays.close()
         if run.busy is not None and task.kind == "compute":
-            seconds = (context.clock() - start) / context.company
+            seconds = (context.clock() - start) / context.most_holders
             run.busy[task.device] = run.busy.get(task.device, 0) + seconds
         if context.timings is not None:
             names = task.name, task.kind, task.device.name, task.queue.name
@@ -124,15 +137,16 @@ def _as_caller(
         queue=task.queue,
         context=context,
     )
-    variables = contextvars.copy_context()
-    variables.run(nesting.callers.set, (*request.callers, caller))
+    before = nesting.callers.get()
     try:
-        return variables.run(function)
+        nesting.callers.set((*request.callers, caller))
+        return function()
     except (Exception, Interrupted):
         request.cancellation.check()  # which is why an inner run stopped, if it is set
         raise
     finally:
         caller.is_active = False
+        nesting.callers.set(before)
 
 
 def _number_tasks(run: GraphRun, stage: StageTasks) -> None:

@@ -38,13 +38,13 @@ class Work:
         require_open: Callable[[], object] | None = None,
     ) -> None:
         """`leases` are on memory that it uses. `require_open` raises if that has gone already."""
+        if os.getpid() != engine.process:
+            raise ClosedError("an engine's threads do not survive fork: open one in this process")
         self.engine, self.cancellation = engine, cancellation
         self.workers: WorkGroup[object] | None = None  # until it needs one
         self._leases, self._require_open = leases, require_open
 
     def begin(self) -> None:
-        if os.getpid() != self.engine.process:
-            raise ClosedError("an engine's threads do not survive fork: open one in this process")
         if not self.engine.activity.join(self.cancellation):
             raise engine_closed()
         for lease in self._leases:
@@ -52,31 +52,32 @@ class Work:
         if self._require_open:
             self._require_open()
 
-    def calling(self, function: Callable[[], T]) -> Steps[T]:
+    def life_of(self, function: Callable[[], T]) -> Steps[T]:
         """The life of work that is one blocking function."""
         self.begin()
         result: T = yield Call(function)
         return result
 
     def end(self) -> Wait | None:
-        """Gives back everything, once its workers have stopped. The wait, if any, ends then.
+        """Gives back everything, unless workers are running. Then wait, and call it again.
 
-        It may be called again, and from any thread.
+        The last of those workers gives everything back too, in case nobody calls again.
         """
-        if self.workers is None:
-            self.release()
-            return None
-        self.workers.close(self.release)
-        if not self.workers.members:
-            self.release()  # which a worker may have begun, and not finished
-            return None
-        self.cancellation.cancel()
-        return self.workers.closed()
+        if workers := self.workers:
+            workers.is_closed = True
+            if workers.members:
+                self.cancellation.cancel()
+                workers.close(self.release)
+                return workers.closed()
+        self.release()
+        return None
 
     def release(self) -> None:
         for lease in self._leases:
             lease.let_go(self)
         self.engine.activity.leave(self.cancellation)
+        if self.cancellation.flag[0]:
+            self.cancellation.forget_reason()
 
 
 class Worker(Generic[T]):

@@ -129,7 +129,9 @@ class _Probe:
                 elapsed = device.compute_queue.call(context, partial(self._time_job, context))
                 for workload, first, last in timings:
                     assert workload is not None
-                    seconds[workload] = seconds.get(workload, 0) + (last - first) / context.company
+                    seconds[workload] = (
+                        seconds.get(workload, 0) + (last - first) / context.most_holders
+                    )
                 if timings:
                     self._launch = min(self._launch, elapsed - (timings[-1].end - timings[0].start))
                 if context.is_finished:

@@ -1,9 +1,12 @@
 """Cancels, and injects faults, at every point of a request's life."""
 
 import asyncio
+import gc
 import itertools
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anyio
@@ -23,7 +26,7 @@ from flowengine.schedulers.execution.port_binding import PortBinding
 from flowengine.schedulers.planning.plan import Planner
 from flowengine.testing import SimulatedDevice, assert_no_leaks
 from tests.schedulers.test_plans import reshape_by_input
-from tests.support.nets import assert_matches, endless, is_computing, peer
+from tests.support.nets import assert_matches, chain, endless, is_computing, peer, wait_until
 from tests.support.virtual import DIAMOND, X, dag, drain, timed
 
 PINS = {"stem": "gpu", "left": "cpu", "right": "gpu", "join": "gpu"}
@@ -169,3 +172,50 @@ def test_a_timeout_stops_a_device_between_kernels(opencl, name):
         model = engine.load(source)
         with assert_no_leaks(engine), pytest.raises(TimeoutError):
             model.run(feed, timeout=0.2)
+
+
+def test_a_failed_task_leaves_its_device_while_its_siblings_still_run():
+    with fe.Engine(["cpu"], threads=1) as engine:
+        source, feed = chain()
+        other, answers = engine.load(source), []
+
+        def uses_cpu_from_another_thread(x):
+            with ThreadPoolExecutor(1) as pool:
+                wait_until(lambda: any(c.flag[0] for c in engine._runtime.context.activity.members))
+                answers.append(pool.submit(other.run, feed, timeout=30).result())
+            return x
+
+        graph = fe.Graph()
+        x, index = graph.input("x", (4,)), graph.input("index", (1,), "int32")
+        graph.output("slow", fe.layers.custom(uses_cpu_from_another_thread, [x], x.type))
+        graph.output("picked", fe.layers.gather(x, index))
+        model = engine.load(graph)
+        for _ in range(1000):  # until the custom layer starts before the failure
+            with pytest.raises(fe.InputError, match="index"):
+                model.run({"x": np.ones(4, np.float32), "index": [9]})
+            if answers:
+                break
+    assert_matches(answers[0], peer(source, feed))
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("pins", [{}, {"side": "reference"}], ids=["chain", "branches"])
+def test_a_finished_request_keeps_nothing_alive_for_the_collector_to_find(loop, pins):
+    source, feed = chain(width=256, rows=256, branch=True)
+
+    async def main():
+        async with fe.AsyncEngine(["cpu"]) as engine:
+            model, device = await engine.load(source, pins=pins), engine.device("cpu")
+            weights, strided = device.memory().in_use, feed["x"].copy()[::-1]
+            gc.disable()
+            await model.run(device.import_tensor(strided, copy=True))
+            await model.run(strided)
+            array, strided = weakref.ref(strided), None
+            await anyio.to_thread.run_sync(
+                wait_until, lambda: array() is None and device.memory().in_use == weights
+            )
+
+    try:
+        anyio.run(main, backend=loop)
+    finally:
+        gc.enable()

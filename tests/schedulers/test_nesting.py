@@ -1,6 +1,8 @@
 """Models that are run from inside `layers.custom`."""
 
+import contextvars
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import flowengine as fe
 from flowengine import layers
 from flowengine.testing import SimulatedDevice, assert_no_leaks
-from tests.support.nets import chain, is_computing, peer, wait_until
+from tests.support.nets import Net, assert_matches, chain, is_computing, peer, wait_until
 
 SOURCE, FEED = chain()
 X = FEED["x"]
@@ -108,3 +110,34 @@ def test_a_custom_layer_may_close_its_engine():
     with pytest.raises(fe.ClosedError):
         model.run(X)
     assert not engine._runtime.is_busy
+
+
+def test_an_inner_run_is_not_held_back_by_a_request_that_waits_for_the_outer_ones_memory():
+    x, inside = np.ones(100_000, np.float32), threading.Event()
+    net = Net()
+    growing = net.model(
+        net.Relu(net.Expand(net.input([1]), net.input([1], "int64", values=[len(x)])))
+    )
+    with (
+        fe.Engine(["cpu"], threads=2, memory_limit=1_000_000) as engine,
+        ThreadPoolExecutor() as pool,
+    ):
+        grows, inner = engine.load(growing), engine.load(SOURCE)
+
+        def once_the_other_waits(x):
+            inside.set()
+            wait_until(lambda: engine._runtime.budget._waiting)
+            return inner.run(X) and x
+
+        graph = fe.Graph()
+        given = graph.input("x", x.shape)
+        graph.output("y", layers.custom(once_the_other_waits, [given + 1], given.type))
+        outer = pool.submit(engine.load(graph).run, x, timeout=30)
+        assert inside.wait(30)
+        assert_matches(grows.run(net.feed, priority=1, timeout=30), peer(growing, net.feed))
+        assert (outer.result()["y"] == 2).all()
+
+
+def test_a_stream_that_has_ended_does_not_stop_runs_in_a_copy_of_its_context(cpu):
+    [(_, context)] = cpu.stream(lambda _: contextvars.copy_context(), [0])
+    np.testing.assert_allclose(context.run(only_output(cpu.load(SOURCE)), X), EXPECTED, atol=1e-5)
