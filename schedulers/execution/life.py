@@ -12,6 +12,7 @@ from flowengine.devices.device import Device
 from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.memory.reservation import BufferSpec, Demand
+from flowengine.devices.sync.wait import Wait
 from flowengine.ops.control import Run
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
@@ -98,6 +99,8 @@ def _run_graph(
 
 
 def _run_body(request: Request, outer: GraphRun, asked: Run, sizes: Sizes) -> Steps[list[Array]]:
+    if request.engine.has_simulation:  # so this may be an event loop, which other tasks need too
+        yield Wait(seconds=0)
     request.cancellation.check()
     run = GraphRun(request, outer.router.bodies[asked.body], sizes, outer)
     inputs: Mapping[str, Data] = dict(zip(asked.body.inputs, asked.inputs, strict=True))
