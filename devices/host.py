@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, within any container's cgroup limits."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -46,3 +47,9 @@ def _groups(controller: str) -> Iterator[Path]:
             if controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
                 yield from (_GROUPS / controller / each for each in (group, *group.parents))
+
+
+# Asking the system each time would add a twentieth to the shortest run.
+process_id = functools.cache(os.getpid)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=process_id.cache_clear)

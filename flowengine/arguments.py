@@ -47,7 +47,7 @@ class Signature:
         shapes = []
         for name, expected in types.items():
             data = given[name]
-            if type(data) is not np.ndarray or data.dtype is not expected.dtype:
+            if type(data) is not np.ndarray or data.dtype != expected.dtype:
                 data = self._input(name, data, expected, leases)
             inputs[name] = data
             shapes.append(data.shape)

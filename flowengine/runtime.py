@@ -1,6 +1,5 @@
 """What the blocking and async engines share: devices, admission, models, and closing."""
 
-import os
 import threading
 import time
 import weakref
@@ -179,7 +178,7 @@ class Runtime:
             self._models.add(model)
 
     def close(self) -> None:
-        if os.getpid() != self.context.process:
+        if host.process_id() != self.context.process:
             return
         activity = self.context.activity
         idle = activity.closed()

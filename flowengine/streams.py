@@ -1,7 +1,6 @@
 """Blocking streams: one thread reads the items, and starts a thread's work on each."""
 
 import contextvars
-import os
 import threading
 import weakref
 from collections import deque
@@ -12,6 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import trio
 
+from flowengine.devices import host
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.wait import Wait
@@ -39,7 +39,7 @@ class Stream(Generic[T]):
     ) -> None:
         self._flow = _Flow(function, iter(items), max_in_flight, ordered, drops)
         self._return_exceptions = return_exceptions
-        self._process = os.getpid()
+        self._process = host.process_id()
         weakref.finalize(self, self._flow.stop)
 
     @property
@@ -51,7 +51,7 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> tuple[T, Any]:
-        if os.getpid() != self._process:
+        if host.process_id() != self._process:
             raise ClosedError("a stream's threads do not survive fork: start one in this process")
         try:
             entry = self._flow.take()
@@ -65,7 +65,7 @@ class Stream(Generic[T]):
             raise
 
     def close(self) -> None:
-        if os.getpid() == self._process:
+        if host.process_id() == self._process:
             self._flow.close()
 
     def __enter__(self) -> Self:

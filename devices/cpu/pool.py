@@ -40,7 +40,7 @@ class Pool:
         lines = self._state.array(0, (words // runner.LINE, runner.LINE), INT64)
         lines[:] = 0
         lines[0, runner.THREADS] = threads
-        lines[0, runner.LEADERS] = ctypes.addressof(self._leaders)
+        lines[0, runner.LEADERS] = self._leaders.buffer_info()[0]
         self._workspaces = Buffer.on_host(
             2 * threads * runner.workspace_bytes(jit.instructions.target)
         )

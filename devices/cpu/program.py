@@ -103,9 +103,9 @@ class _Job:
     def run(self, buffers: Buffers, context: JobContext) -> None:
         frame = context.state
         if frame is None:
-            frame = context.state = self._blank + array(
-                "q", [buffers[k].address for k in self._keys]
-            )
+            frame = context.state = self._blank[:]
+            for key in self._keys:
+                frame.append(buffers[key].address)
             frame[runner.CANCELLED] = context.cancellation.flag.buffer_info()[0]
             frame[runner.OUTRANKED] = context.outranked.buffer_info()[0]
         if self._is_long:

@@ -20,6 +20,8 @@ from flowengine.ops.types import INT64, Array, DType, TensorType
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 _PAGE = 4096
+_BYTE = np.dtype(np.uint8)
+_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
 
 
 def aligned(nbytes: int) -> int:
@@ -30,7 +32,7 @@ def aligned(nbytes: int) -> int:
 class Buffer:
     """A block of bytes, in host memory or in a device's own."""
 
-    native: Any  # a flat array of bytes for host memory, or else the driver's object
+    native: Any  # a contiguous array for host memory, or else the driver's object
     nbytes: int
     address: int = 0  # only host memory has one
     owner: Memory | None = None  # only a device's own memory has one
@@ -39,7 +41,7 @@ class Buffer:
     @staticmethod
     def on_host(nbytes: int, alignment: int = ALIGNMENT) -> Buffer:
         try:
-            block = np.empty(nbytes + alignment, np.uint8)
+            block = np.empty(nbytes + alignment, _BYTE)
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of host memory") from None
         address = _address_of(block)
@@ -51,8 +53,7 @@ class Buffer:
         """The memory behind an array, which must have no `layout_problem`."""
         if isinstance(data, DeviceArray):
             return data.buffer
-        flat = data.ravel().view(np.uint8)
-        return Buffer(flat, data.nbytes, _address_of(flat))
+        return Buffer(data, data.nbytes, _address_of(data))
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of host memory."""
@@ -60,18 +61,20 @@ class Buffer:
 
     def data(self, shape: tuple[int, ...], dtype: DType) -> Data:
         """The array at the start of the buffer, wherever that is."""
-        return DeviceArray(self, shape, dtype) if self.owner else self.array(0, shape, dtype)
+        if self.owner:
+            return DeviceArray(self, shape, dtype)
+        return np.ndarray(shape, dtype, self.native)
 
     def discard(self) -> None:
         """Lets go of the memory now, though plans may still name the buffer."""
         self.native, self.views = None, {}
 
 
-def _address_of(flat: Any) -> int:
+def _address_of(array: Any) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(flat))
-    except (TypeError, ValueError):  # it is read-only, or empty
-        return int(flat.ctypes.data)  # which takes four times as long
+        return _addressof(_first_byte(array))
+    except (TypeError, ValueError):  # it is read-only, empty, or of one of ml_dtypes' types
+        return int(array.ctypes.data)  # which takes four times as long
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,9 +172,10 @@ Buffers: TypeAlias = Mapping[int, Buffer]
 
 def layout_problem(array: Array) -> str | None:
     """Why kernels cannot use the array's memory as it is, or None if they can."""
-    if not array.flags.c_contiguous:
+    flags = array.flags
+    if not flags.c_contiguous:
         return "it is not C-contiguous"
-    if not array.flags.aligned:
+    if not flags.aligned:
         return "its elements are not aligned"
     return None if array.dtype.isnative else "its bytes are not in this machine's order"
 

@@ -1,13 +1,13 @@
 """Finds OpenCL devices, and says how kernels should be shaped for each."""
 
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pyopencl as cl
 
+from flowengine.devices import host
 from flowengine.devices.errors import DeviceError, OutOfMemoryError
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.opencl.tiling import Kind, Tiling
@@ -56,7 +56,7 @@ def is_pocl(device: cl.Device) -> bool:
 @functools.cache
 def _drivers_process() -> int:
     """The process that first used OpenCL. Drivers start threads, which a forked child lacks."""
-    return os.getpid()
+    return host.process_id()
 
 
 def list_devices() -> dict[str, cl.Device]:
@@ -109,7 +109,7 @@ def tiling_for(context: cl.Context) -> Tiling:
 @contextmanager
 def driver_errors(name: str) -> Iterator[None]:
     """Turns pyopencl's errors into flowengine's, and refuses to use a driver after a fork."""
-    if os.getpid() != _drivers_process():
+    if host.process_id() != _drivers_process():
         raise DeviceError(f"{name}: OpenCL drivers do not survive fork: start workers with spawn")
     try:
         yield

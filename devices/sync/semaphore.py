@@ -1,11 +1,11 @@
 """A semaphore that threads and tasks share, and that admits waiters in order of rank."""
 
-import ctypes
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from flowengine.devices.sync.cancellation import new_flag
 from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.wait import Wait
@@ -26,7 +26,7 @@ class PrioritySemaphore:
 
     def __init__(self, name: str, slots: int, reserve: int = 0, preemptive: bool = False) -> None:
         self.name, self.slots = name, slots
-        self.occupancy = ctypes.c_int64(0)  # the number of holders, for native code
+        self.occupancy = new_flag()  # the number of holders, for native code
         self._reserve, self._preemptive = reserve, preemptive
         self._holders: dict[JobContext, bool] = {}  # with whether it got in by ageing
         self._queue: WaitQueue[JobContext] = WaitQueue()
@@ -50,7 +50,7 @@ class PrioritySemaphore:
         with self._lock:
             if not self._holders and not self._waits:
                 context.outranked[0], context.most_holders = 0, 1
-                self._holders[context], self.occupancy.value = False, 1
+                self._holders[context], self.occupancy[0] = False, 1
                 return None
             if context in self._holders:
                 return None
@@ -70,7 +70,7 @@ class PrioritySemaphore:
                 self._queue.discard(context)
                 self._waits.pop(context, None)
                 self._admit()
-            self.occupancy.value = len(self._holders)
+            self.occupancy[0] = len(self._holders)
 
     def call(self, context: JobContext, function: Callable[[], T]) -> T:
         """Blocks until there is a slot, and holds it while the function runs."""
@@ -95,7 +95,7 @@ class PrioritySemaphore:
             del self._waits[context]
             for holder in self._holders if self._preemptive else ():
                 holder.most_holders = max(holder.most_holders, len(self._holders))
-        self.occupancy.value = len(self._holders)
+        self.occupancy[0] = len(self._holders)
         if self._preemptive and (ordinary := self._ordinary()):
             best = min(context.rank for context in (*ordinary, self._queue.best) if context)
             for context in ordinary:

@@ -37,9 +37,12 @@ class Tensors:
     ) -> None:
         self.inputs, self.into, self.keep_on_device = inputs, into, keep_on_device
         # All about them that a binding depends on, apart from what the plan already says.
-        self.binding_key: Hashable = keep_on_device, *map(_where, inputs.values())
-        if into:
-            self.binding_key = self.binding_key, *((n, _where(x), x.shape) for n, x in into.items())
+        key: list[Hashable] = [keep_on_device]
+        for data in inputs.values():
+            key.append(_where(data))
+        for name, data in into.items():
+            key += name, _where(data), data.shape
+        self.binding_key = tuple(key)
 
 
 def _where(data: Data) -> Hashable:
@@ -67,7 +70,7 @@ class StageTasks:
 
     def would_wait(self) -> bool:
         for queue in self._queues:  # noqa: SIM110 - `any` would take three times as long
-            if queue.occupancy.value >= queue.slots:
+            if queue.occupancy[0] >= queue.slots:
                 return True
         return False
 

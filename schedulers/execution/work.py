@@ -1,12 +1,12 @@
 """Something that an engine does for a caller, and the worker threads that help with it."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import outcome
 import trio
 
+from flowengine.devices import host
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
@@ -38,7 +38,7 @@ class Work:
         require_open: Callable[[], object] | None = None,
     ) -> None:
         """`leases` are on memory that it uses. `require_open` raises if that has gone already."""
-        if os.getpid() != engine.process:
+        if host.process_id() != engine.process:
             raise ClosedError("an engine's threads do not survive fork: open one in this process")
         self.engine, self.cancellation = engine, cancellation
         self.workers: WorkGroup[object] | None = None  # until it needs one

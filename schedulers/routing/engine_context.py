@@ -1,10 +1,10 @@
 """The parts of an engine that all its models and requests share."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from flowengine.devices import host
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.sync.cancellation import Cancellation
@@ -28,4 +28,4 @@ class EngineContext:
     # The cancellation of each thing that the engine is doing. Closing stops them, and waits.
     activity: WorkGroup[Cancellation] = field(default_factory=WorkGroup)
     request_numbers: Iterator[int] = field(default_factory=itertools.count)
-    process: int = field(default_factory=os.getpid)
+    process: int = field(default_factory=host.process_id)
