@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from flowengine.ops.graph import Workload
 from flowengine.ops.guards import Guard
 from flowengine.ops.size_table import SizeTable
@@ -19,10 +17,10 @@ class GuardTable:
             for guard in workload.guards():
                 self.blamed.setdefault(guard, workload)
         self._table = SizeTable()
-        self._holds = np.array([self._table.add_guards([each]) for each in self.blamed], np.intp)
+        self._holds = [self._table.add_guards([each]) for each in self.blamed]
 
     def hold(self, sizes: Sizes) -> bool:
-        return not self.blamed or bool(self._table.evaluate(sizes)[self._holds].all())
+        return not self.blamed or all(map(self._table.numbers(sizes).__getitem__, self._holds))
 
     def check(self, sizes: Sizes) -> None:
         """Raises InputError for the first guard that fails, in its type rule's own words."""

@@ -31,7 +31,9 @@ class SizeTable:
     def __init__(self) -> None:
         self.initial: list[int] = []  # each constant in its register, and 0 in the others
         self.names: dict[str, int] = {}  # the register of each named size
-        self.instructions: dict[tuple[str, int, int], int] = {}  # in order, with their results'
+        # Each is an operation, its two operands' registers, and its result's.
+        self.instructions: list[tuple[Callable[[int, int], int], int, int, int]] = []
+        self._results: dict[tuple[str, int, int], int] = {}
         self._constants: set[int] = set()
         self._registers: dict[Dim, int] = {}
 
@@ -69,9 +71,10 @@ class SizeTable:
             return self.add(int(_OPERATIONS[operation](self.initial[a], self.initial[b])))
         if operation in _IDENTITIES and self.add(_IDENTITIES[operation]) in (a, b):
             return b if a == self.add(_IDENTITIES[operation]) else a
-        if (operation, a, b) not in self.instructions:
-            self.instructions[operation, a, b] = self._new_register(0)
-        return self.instructions[operation, a, b]
+        if (operation, a, b) not in self._results:
+            result = self._results[operation, a, b] = self._new_register(0)
+            self.instructions.append((_OPERATIONS[operation], a, b, result))
+        return self._results[operation, a, b]
 
     def select(self, flag: int, chosen: int, otherwise: int) -> int:
         """One of two registers, by a third that is 1 or 0."""
@@ -85,15 +88,20 @@ class SizeTable:
         listed = list(registers) or [self.add(if_none)]
         return functools.reduce(functools.partial(self.apply, operation), listed)
 
-    def evaluate(self, sizes: Sizes) -> Array:
-        """Every register's value. One that would overflow is clipped, since no tensor has it."""
+    def numbers(self, sizes: Sizes) -> list[int]:
+        """Every register's value."""
         values = self.initial.copy()
         for name, register in self.names.items():
             values[register] = sizes[name]
-        for (operation, a, b), register in self.instructions.items():
-            values[register] = _OPERATIONS[operation](values[a], values[b])
+        for operation, a, b, result in self.instructions:
+            values[result] = operation(values[a], values[b])
+        return values
+
+    def evaluate(self, sizes: Sizes) -> Array:
+        """The same as an array. A value that would overflow is clipped, since no tensor has it."""
+        values = self.numbers(sizes)
         try:
-            return np.array(values, INT64)
+            return np.fromiter(values, INT64, len(values))
         except OverflowError:
             return np.array(values, object).clip(-_LARGEST, _LARGEST).astype(INT64)
 

@@ -12,7 +12,7 @@ from flowengine.devices.cpu.pool import Pool
 from flowengine.devices.device import Job
 from flowengine.devices.kernels.program import STATUS_KEY, KernelProgram, Operands
 from flowengine.devices.kernels.routines import KernelRoutine
-from flowengine.devices.memory.buffers import Buffers, Locations
+from flowengine.devices.memory.buffers import Buffer, Buffers, Locations
 from flowengine.devices.sync.cancellation import on_main_thread
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.ops.graph import Workload
@@ -77,8 +77,8 @@ class _Job:
         first_status = runner.FRAME_HEADER + program.counters
         self._status = slice(first_status, first_status + program.status_words)
 
-        distinct, numbers = np.unique(operands.buffers, return_inverse=True)
-        keys = distinct.tolist()
+        keys = sorted(set(operands.buffers.tolist()))
+        numbers = np.array(keys, INT64).searchsorted(operands.buffers)
         self._keys = [key for key in keys if key >= 0]
         places = [self._base_of(key) for key in keys if key < 0]
         places += [(self._status.stop + number, 0) for number in range(len(self._keys))]
@@ -87,17 +87,18 @@ class _Job:
         self._words = words[program.word_order]
 
         items, threads = operands.items, program.pool.threads
-        parts = np.minimum(operands.work // _PART_WORK, items // threads).clip(1, _MAX_PARTS)
+        parts = np.minimum(operands.work // _PART_WORK, items // threads)
+        parts = np.maximum(np.minimum(parts, _MAX_PARTS), 1)
         work = operands.work // parts
         chunks = np.minimum(items // parts, work // _CHUNK_WORK)
         self._table = table = program.table.copy()
-        table[:, runner.WORDS] += self._words.ctypes.data
+        table[:, runner.WORDS] += Buffer.of(self._words).address
         table[:, runner.ITEMS], table[:, runner.PARTS], table[:, runner.WORK] = items, parts, work
         table[:, runner.CHUNKS] = np.minimum(chunks, threads * _CHUNKS_PER_THREAD)
 
-        self._is_long = program.has_loops or operands.work.sum(dtype=float) > _PART_WORK
+        self._is_long = program.has_loops or sum(operands.work.tolist()) > _PART_WORK
         self._blank = blank = array("q", bytes(8 * self._status.stop))
-        blank[runner.TABLE], blank[runner.END] = table.ctypes.data, self._length
+        blank[runner.TABLE], blank[runner.END] = Buffer.of(table).address, self._length
         blank[runner.ALLOWANCE] = _ENDLESS
 
     def run(self, buffers: Buffers, context: JobContext) -> None:

@@ -7,9 +7,11 @@ for each block, and then serve all the requests that fit it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from flowengine.schedulers.planning.aliasing import Kind, find_aliases
 from flowengine.schedulers.planning.lifetimes import Slot, Use, find_conflicts
 
 _CACHED_CAPACITIES = 32
+_MOST_SPARE = 2  # times what a request needs, for a capacity to serve it
 _LARGEST_OFFSET = 2**62  # no larger arena can be allocated, so its offsets are never used
 
 
@@ -32,6 +35,15 @@ class _Block:
     key: int  # of the buffer
     conflicts: set[int] = field(default_factory=set)  # the numbers of blocks it may not overlap
     is_apart: bool = False  # if so its conflicts are not all known
+
+
+class _Packing(NamedTuple):
+    """The blocks' offsets for one capacity."""
+
+    capacity: Array
+    total: int  # of the capacity
+    starts: Array
+    nbytes: int
 
 
 class Arena:
@@ -63,15 +75,29 @@ class Arena:
         )
         self._sizes = np.array([block.size for block in self._blocks], np.intp)
         self._keys = np.array([block.key for block in self._blocks], INT64)
-        self._pack = lru_cache(_CACHED_CAPACITIES)(partial(_pack, self._blocks))
+        self._packings: deque[_Packing] = deque(maxlen=_CACHED_CAPACITIES)
 
-    def lay_out(self, values: Array, roomier: Array) -> Layout:
-        """For the table's `values`, with a capacity that covers the values `roomier` too."""
-        capacity = np.maximum(values[self._sizes], roomier[self._sizes])
-        starts, nbytes = self._pack(capacity.clip(0).tobytes())
+    def lay_out(self, values: Array, roomier: Callable[[], Array] | None = None) -> Layout:
+        """For the table's `values`. Without `roomier` it has no room to spare.
+
+        With it, an earlier capacity serves if it is large enough and not much too large. A new one
+        covers the values that `roomier` gives too.
+        """
+        needed = np.maximum(values[self._sizes], 0)
+        packing = self._earlier(needed, _MOST_SPARE if roomier else 1)
+        if packing is None:
+            capacity = np.maximum(needed, roomier()[self._sizes]) if roomier else needed
+            packing = _Packing(capacity, _total(capacity), *_pack(self._blocks, capacity.tolist()))
+            self._packings.append(packing)
         numbers = values[self._numbers]
-        locations = Locations(self._keys[numbers], starts[numbers] + values[self._offsets])
-        return Layout(self, values, locations, nbytes)
+        locations = Locations(self._keys[numbers], packing.starts[numbers] + values[self._offsets])
+        return Layout(self, values, locations, packing.nbytes)
+
+    def _earlier(self, needed: Array, spare: float) -> _Packing | None:
+        total = _total(needed)
+        near = [each for each in self._packings.copy() if total <= each.total <= spare * total]
+        near.sort(key=lambda each: each.total)
+        return next((each for each in near if (each.capacity >= needed).all()), None)
 
     def _parents_first(self) -> Iterator[Slot]:
         seen: set[Slot] = set()
@@ -109,22 +135,26 @@ class Arena:
         return place, [*homes[alias.parent], number]
 
 
-def _pack(blocks: Sequence[_Block], capacity: bytes) -> tuple[Array, int]:
+def _total(sizes: Array) -> int:
+    return int(sum(sizes.tolist()))
+
+
+def _pack(blocks: Sequence[_Block], sizes: Sequence[int]) -> tuple[Array, int]:
     """The blocks' offsets, and their end. The largest goes first, each as low as it can."""
-    sizes: list[int] = np.frombuffer(capacity, INT64).tolist()
-    spans: dict[int, tuple[int, int]] = {}
-    starts, top = [0] * len(blocks), 0
-    for number in sorted(range(len(blocks)), key=lambda n: (blocks[n].is_apart, -sizes[n])):
+    starts, ends, top = [0] * len(blocks), [0] * len(blocks), 0
+    order = sorted(range(len(blocks)), key=sizes.__getitem__, reverse=True)
+    for number in sorted(order, key=[block.is_apart for block in blocks].__getitem__):
         if size := sizes[number]:
             block = blocks[number]
             start = aligned(top) if block.is_apart else 0
-            for low, high in sorted([spans[other] for other in block.conflicts if other in spans]):
-                if start + size <= low:
+            for other in sorted(filter(ends.__getitem__, block.conflicts), key=starts.__getitem__):
+                if start + size <= starts[other]:
                     break
-                if high > start:
-                    start = high
-            starts[number], spans[number] = start, (start, aligned(start + size))
-            top = max(top, start + size)
+                if ends[other] > start:
+                    start = ends[other]
+            starts[number], ends[number] = start, aligned(start + size)
+            if start + size > top:
+                top = start + size
     return np.array(starts if top < _LARGEST_OFFSET else [0] * len(blocks), INT64), top
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,8 @@ class StagePlan:
         values = tables.sizes.evaluate(sizes)
         numbers: list[int] = values.tolist()
 
-        self.layouts = _layouts(tables, values, sizes if is_tight else rounded_up(sizes))
+        roomier = None if is_tight else lambda: tables.sizes.evaluate(rounded_up(sizes))
+        self.layouts = _layouts(tables, values, roomier)
         self.arenas = [
             BufferSpec(layout.arena.key, device.memory, layout.nbytes)
             for device, layout in self.layouts.items()
@@ -116,13 +117,12 @@ class StagePlan:
         return transfer_task(value.name, device, is_upload, nbytes, copy)
 
 
-def _layouts(tables: StageTables, values: Array, capacity: Sizes) -> dict[Device, Layout]:
-    roomier = tables.sizes.evaluate(capacity)
+def _layouts(
+    tables: StageTables, values: Array, roomier: Callable[[], Array] | None
+) -> dict[Device, Layout]:
     layouts = {device: arena.lay_out(values, roomier) for device, arena in tables.arenas.items()}
     return {
-        device: each
-        if each.nbytes <= _LARGEST_ROUNDED_ARENA
-        else each.arena.lay_out(values, values)
+        device: each if each.nbytes <= _LARGEST_ROUNDED_ARENA else each.arena.lay_out(values)
         for device, each in layouts.items()
     }
 

@@ -101,7 +101,7 @@ class _Probe:
         GuardTable(workloads).check(sizes)
         table, slots = SizeTable(), _slots(Segment(device, workloads), program)
         arena = Arena(0, slots, [0], table)
-        layout = arena.lay_out(values := table.evaluate(sizes), values)
+        layout = arena.lay_out(table.evaluate(sizes))
         rows = {slot.value: row for row, slot in enumerate(slots)}
         locations = layout.locations.select(np.array([rows[x] for x in program.tensors], np.intp))
         self._zeros = np.zeros(layout.nbytes, np.uint8)

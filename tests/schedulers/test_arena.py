@@ -67,7 +67,7 @@ def random_graph(choose):
     return graph, feed | {"shape": np.array([2, -1])}
 
 
-def lay_out_apart(arena, values, roomier):
+def lay_out_apart(arena, values, roomier=None):
     keys, offsets, end = [], [], 0
     for slot, length in zip(arena.slots, values[arena.lengths].clip(0), strict=True):
         keys.append(arena.key if slot.port is None else slot.port)

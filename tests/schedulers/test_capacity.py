@@ -71,7 +71,8 @@ def test_nearby_sizes_reuse_the_arena_and_no_size_compiles(any_memory, calls, so
     assert not calls
 
     assert run(81) > nbytes > run(1)
-    assert calls == ["pack", "pack"]
+    assert run(50) == nbytes > run(30)  # which would fill less than half of it
+    assert calls == ["pack"] * 3
 
 
 def test_a_tensor_that_shrinks_as_a_size_grows_still_has_room(cpu):
