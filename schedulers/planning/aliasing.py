@@ -106,7 +106,7 @@ class _Search:
         return slot if is_final and self._groups[slot].nesting < _MOST_NESTED else None
 
     def _overwrite(self, result: Slot, workload: Workload) -> None:
-        candidates, now = list(self._pointwise(result, workload)), result.uses[0]
+        candidates, now = dict(self._pointwise(result, workload)), result.uses[0]
 
         def is_finished_with(other: Slot, lines_up: bool) -> bool:
             """Each use is an ancestor, or is this workload reading in step with its writing."""
@@ -115,7 +115,7 @@ class _Search:
                 precedes(u, now, self._ancestors) or (in_step and u == now) for u in other.uses
             )
 
-        for slot in candidates:
+        for slot, guards in sorted(candidates.items(), key=lambda pair: len(pair[1])):
             group = self._groups[slot]
             if len(group.current) > MOST_ALIVE or group.root.port is not None:
                 continue
@@ -125,23 +125,30 @@ class _Search:
                 for other, start in starts.items()
             ):
                 group.current = [s for s, start in starts.items() if not _is_within(s, start, slot)]
-                self._join(result, Alias(slot, 0, (), workload, "in place"))
+                self._join(result, Alias(slot, 0, guards, workload, "in place"))
                 return
 
-    def _pointwise(self, result: Slot, workload: Workload) -> Iterator[Slot]:
-        """The tensors that the workload reads only in step with writing its result."""
+    def _pointwise(self, result: Slot, workload: Workload) -> Iterator[tuple[Slot, list[Guard]]]:
+        """The tensors that the workload reads only in step with writing its result, if guards hold.
+
+        Those of a skip connection often have the result's extents, though names cannot prove it.
+        """
         owners = [value.storage for value in workload.inputs]
         positions = workload.op.pointwise_inputs(len(owners))
         others = [owner for position, owner in enumerate(owners) if position not in positions]
         for value, owner in zip(workload.inputs, owners, strict=True):
             slot = self._slots.get(owner)
-            if (
-                slot
-                and owner not in others
-                and owner.type.stored.itemsize == result.value.type.stored.itemsize
-                and result.value.type.size in (value.type.size, owner.type.size)
-            ):
-                yield slot
+            if not slot or owner in others:
+                continue
+            if owner.type.stored.itemsize != result.value.type.stored.itemsize:
+                continue
+            if result.value.type.size in (value.type.size, owner.type.size):
+                yield slot, []
+            elif _look_alike(value, result.value) and self._groups[slot].nesting < _MOST_NESTED:
+                with recording() as guards:
+                    is_possible = may_hold(equal(result.nbytes, slot.nbytes))
+                if is_possible:
+                    yield slot, guards
 
     def _join(self, root: Slot, alias: Alias) -> None:
         """Moves the root's group into the parent's."""
@@ -174,6 +181,12 @@ def _may_fill(parts: Sequence[Value], whole: Value) -> bool:
     conditions = [equal(sum(sizes), whole.type.size), *(at_least(size, 0) for size in sizes)]
     conditions += [equal(part.type.size, part.storage.type.size) for part in parts]
     return all(map(may_hold, conditions))
+
+
+def _look_alike(a: Value, b: Value) -> bool:
+    """Whether their fixed extents are the same, and their open ones are on the same axes."""
+    first, second = ([dim if isinstance(dim, int) else None for dim in x.dims] for x in (a, b))
+    return first == second
 
 
 def _is_outside(other: Slot, start: Dim, slot: Slot) -> bool:

@@ -81,12 +81,15 @@ class Arena:
         """For the table's `values`. Without `roomier` it has no room to spare.
 
         With it, an earlier capacity serves if it is large enough and not much too large. A new one
-        covers the values that `roomier` gives too.
+        covers the values that `roomier` gives too, except the first: many models see only one size,
+        and room to spare spreads their tensors over more of the cache.
         """
         needed = np.maximum(values[self._sizes], 0)
         packing = self._earlier(needed, _MOST_SPARE if roomier else 1)
         if packing is None:
-            capacity = np.maximum(needed, roomier()[self._sizes]) if roomier else needed
+            capacity = needed
+            if roomier and self._packings:
+                capacity = np.maximum(needed, roomier()[self._sizes])
             packing = _Packing(capacity, _total(capacity), *_pack(self._blocks, capacity.tolist()))
             self._packings.append(packing)
         numbers = values[self._numbers]

@@ -1,5 +1,7 @@
 """New sizes compile nothing, and nearby sizes share a layout and a pooled arena."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from flowengine.schedulers.planning import arena
 from flowengine.schedulers.planning.plan import rounded_up
 from tests.importers.test_onnx_control import Nest
 from tests.support.nets import assert_matches, chain, peer, plan_of
+from tests.support.validator import run_shuffled
 
 
 def test_a_capacity_covers_its_size_with_less_than_a_quarter_to_spare():
@@ -59,7 +62,8 @@ def test_nearby_sizes_reuse_the_arena_and_no_size_compiles(any_memory, calls, so
         assert memory["arena"] >= memory["lower_bound"] > 0
         return memory["arena"]
 
-    nbytes = run(65)
+    first, nbytes = run(9), run(65)
+    assert nbytes > first
     assert set(calls) == {"lower", "link", "pack"}
     calls.clear()
     pooled = device.memory().pooled
@@ -88,3 +92,23 @@ def test_a_tensor_that_shrinks_as_a_size_grows_still_has_room(cpu):
         memory = plan_of(model, feed)["memory"]["cpu"]
         tensors = plan_of(model, feed)["tensors"]
         assert max(each["offset"] + each["bytes"] for each in tensors) <= memory["arena"]
+
+
+def test_only_the_first_size_has_no_room_to_spare(cpu):
+    model = cpu.load(chain(3)[0])
+    arenas = [model.plan({"x": (n, 16)}).to_dict()["memory"]["cpu"]["arena"] for n in (9, 65)]
+    assert arenas[0] * 80 == arenas[1] * 9
+
+
+def test_a_sum_overwrites_an_operand_only_at_sizes_where_that_is_not_broadcast(cpu):
+    net = Nest()
+    a, b = net.input([("m", 64), 16], name="a"), net.input([("n", 64), 16], name="b")
+    source = net.model(net.total(net.Softmax(net.Add(net.Softmax(a), b))))
+    model = cpu.load(source, optimize=False)
+    for m, n in ((64, 64), (1, 64), (64, 1), (1, 1), (0, 1), (1, 0)):
+        feed = {"a": net.weights(m, 16), "b": net.weights(n, 16)}
+        assert_matches(model.run(feed), peer(source, feed))
+        assert_matches(run_shuffled(model, feed, random.Random(0)), peer(source, feed))
+        places = [each["offset"] for each in plan_of(model, feed)["tensors"]]
+        if m * n > 1:
+            assert (places[0] == places[1]) == (m == 64)
