@@ -20,6 +20,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -64,6 +65,8 @@ class MemoryBudget:
         self._growing: Reservation | None = None  # the one request that may claim again
         self._returned: deque[_Return] = deque()
         self._lock = threading.Lock()
+        # Set while a custom layer runs, so that its allocations do not wait for its own request.
+        self.calling: ContextVar[Reservation | None] = ContextVar("calling", default=None)
 
     def usage(self, memory: Memory) -> MemoryUsage:
         pool = self._pools[memory]
@@ -132,7 +135,7 @@ class MemoryBudget:
         self, subject: str, memory: Memory, sizes: Sequence[int], cancellation: Cancellation
     ) -> tuple[list[Buffer], Lease]:
         """Buffers that count until the lease ends. It waits for running requests, and no more."""
-        reservation = Reservation(subject, _ALLOCATING, {}, is_patient=False)
+        reservation = Reservation(subject, _ALLOCATING, {}, self.calling.get(), is_patient=False)
         demand = Demand(BufferSpec(key, memory, nbytes, False) for key, nbytes in enumerate(sizes))
 
         def take() -> tuple[list[Buffer], Lease]:

@@ -137,7 +137,8 @@ def _as_caller(
         queue=task.queue,
         context=context,
     )
-    before = nesting.callers.get()
+    before, calling = nesting.callers.get(), request.engine.budget.calling
+    token = calling.set(run.reservation)
     try:
         nesting.callers.set((*request.callers, caller))
         return function()
@@ -147,6 +148,7 @@ def _as_caller(
     finally:
         caller.is_active = False
         nesting.callers.set(before)
+        calling.reset(token)
 
 
 def _number_tasks(run: GraphRun, stage: StageTasks) -> None:

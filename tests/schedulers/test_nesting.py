@@ -141,3 +141,13 @@ def test_an_inner_run_is_not_held_back_by_a_request_that_waits_for_the_outer_one
 def test_a_stream_that_has_ended_does_not_stop_runs_in_a_copy_of_its_context(cpu):
     [(_, context)] = cpu.stream(lambda _: contextvars.copy_context(), [0])
     np.testing.assert_allclose(context.run(only_output(cpu.load(SOURCE)), X), EXPECTED, atol=1e-5)
+
+
+def test_an_allocation_in_a_custom_layer_does_not_wait_for_its_own_request():
+    x = np.ones(150_000, np.float32)
+    with fe.Engine(["cpu"], memory_limit=1_000_000) as engine:
+        allocate = engine.device("reference").allocate
+        assert engine.load(calling(lambda x: allocate(10).release() or x, x.shape)).run(x)
+        model = engine.load(calling(lambda x: allocate(x.shape).release() or x, x.shape))
+        with pytest.raises(fe.OutOfMemoryError, match="the tensor needs 1200000 bytes"):
+            model.run(x)
