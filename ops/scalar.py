@@ -13,7 +13,7 @@ _FLOAT, _INTEGER, _BITS, _NUMBER, _ANY = "f", "iu", "iub", "fiu", "fiub"
 # Functions of one float for which kernels call the device's own maths library, by this name.
 LIBRARY_FUNCTIONS = (
     *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-    *("log1p", "expm1", "rint"),
+    "rint",
 )
 
 
@@ -63,7 +63,9 @@ FUNCTIONS = {
     "floor": Function(np.floor, 1, _FLOAT),
     "ceil": Function(np.ceil, 1, _FLOAT),
     "exp": Function(np.exp, 1, _FLOAT),
+    "expm1": Function(np.expm1, 1, _FLOAT),
     "log": Function(np.log, 1, _FLOAT),
+    "log1p": Function(np.log1p, 1, _FLOAT),
     "sin": Function(np.sin, 1, _FLOAT),
     "cos": Function(np.cos, 1, _FLOAT),
     "tanh": Function(np.tanh, 1, _FLOAT),

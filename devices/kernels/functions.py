@@ -41,9 +41,8 @@ _EXP2 = (
 )  # from -1/2 to 1/2
 
 _EXP_TAYLOR = tuple(1 / math.factorial(n) for n in range(8))
-_EXP_LOWEST = (
-    -86.5
-)  # below it the result is 0, not a subnormal, which would be slow to compute with
+_EXPM1_TAYLOR = tuple(1 / math.factorial(n) for n in range(1, 10))
+_EXP_LOWEST = -86.5  # below it the result is 0, since a subnormal would be slow to compute with
 _EXP_HIGHEST = 89.0  # already overflows
 _LN2_HIGH = 355 / 512  # so few bits that its product with the exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the low bits
@@ -77,6 +76,19 @@ def exp(x: Var) -> Var:
     # 2¹²⁸ is not a float32, so the power is built as 2ⁿ⁻¹ and doubled.
     half_power = k.reinterpret((k.reinterpret(shifted, INT32) + 126) << 23, FLOAT32)
     return k.select(x < _EXP_LOWEST, 0, _polynomial(r, _EXP_TAYLOR) * 2 * half_power)
+
+
+def expm1(x: Var) -> Var:
+    """Near 0 it is exp's series without its first term, since subtracting 1 would lose digits."""
+    near = x * _polynomial(x, _EXPM1_TAYLOR)
+    return x.k.select(x.k.apply("abs", x) < 0.5, near, exp(x) - 1)
+
+
+def log1p(x: Var) -> Var:
+    """The logarithm of the rounded sum, scaled by how much the rounding changed `x`."""
+    total = x + 1
+    corrected = x.k.apply("log", total) * (x / (total - 1))
+    return x.k.select(total.equals(1) | total.equals(math.inf), x, corrected)
 
 
 def _exp2(x: Var) -> Var:
@@ -175,6 +187,8 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "max": maximum,
     "abs": _absolute,
     "exp": exp,
+    "expm1": expm1,
+    "log1p": log1p,
     "erf": erf,
     "tanh": lambda x: _saturating(x, _TANH_LIMIT, _TANH_P, _TANH_Q),
     "sigmoid": lambda x: 1 / (1 + exp(-x)),

@@ -121,7 +121,7 @@ def bounded_relu(
 def soft_relu(x: Value, *, quant: Quant | None = None, name: str | None = None) -> Value:
     """log(1 + exp(x)), in a form that does not overflow."""
     return pointwise(
-        lambda t: t.max(0) + ((-t.call("abs")).call("exp") + 1).call("log"), x, quant=quant
+        lambda t: t.max(0) + (-t.call("abs")).call("exp").call("log1p"), x, quant=quant
     )
 
 
@@ -141,7 +141,7 @@ def prelu(x: Value, alpha: Value, *, quant: Quant | None = None, name: str | Non
 def elu(
     x: Value, alpha: float = 1, *, quant: Quant | None = None, name: str | None = None
 ) -> Value:
-    return pointwise(lambda t: ((t.call("exp") - 1) * alpha).where(t < 0, t), x, quant=quant)
+    return pointwise(lambda t: (t.call("expm1") * alpha).where(t < 0, t), x, quant=quant)
 
 
 @layer

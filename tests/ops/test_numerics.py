@@ -5,6 +5,9 @@ import math
 import numpy as np
 import pytest
 
+import flowengine as fe
+from flowengine.layers.graph import layer as as_layer
+from flowengine.layers.terms import trace
 from tests.support.nets import Net
 
 DEFINITIONS = {
@@ -69,3 +72,28 @@ def test_integers_wrap_round(engine):
     zero = net.input([9, 1], "int32", values=np.zeros(9))
     source = net.model(net.Where(net.Greater(net.Add(x, np.int32([1])), x), zero, x, name="y"))
     assert (engine.load(source).run(net.feed)["y:0"] == 2**31 - 1).all()
+
+
+def calling(function):
+    return as_layer(lambda x, *, name=None: trace(lambda t: t.call(function), x))
+
+
+@pytest.mark.parametrize(
+    "layer, definition",
+    [
+        (fe.layers.elu, lambda x: np.where(x < 0, np.expm1(x), x)),
+        (fe.layers.soft_relu, lambda x: np.logaddexp(0, x)),
+        (calling("expm1"), np.expm1),
+        (calling("log1p"), np.log1p),
+    ],
+    ids=["elu", "soft_relu", "expm1", "log1p"],
+)
+def test_layers_keep_the_digits_of_small_results(engine, layer, definition):
+    magnitudes = np.concatenate([np.logspace(-30, 30, 4000), np.linspace(0, 100, 20001), [np.inf]])
+    values = np.concatenate([magnitudes, -magnitudes, [np.nan]]).astype("float32")
+    graph = fe.Graph()
+    graph.output("y", layer(graph.input("x", values.shape)))
+    with np.errstate(all="ignore"):
+        expected = definition(values.astype("float64")).astype("float32")
+    found = engine.load(graph, fallback=False).run(values)["y"]
+    np.testing.assert_allclose(found, expected, rtol=6e-7, atol=3e-38)
