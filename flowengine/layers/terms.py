@@ -69,6 +69,12 @@ class Term:
         """The nearest int32, with ties away from zero."""
         return (self + self.number(-ALMOST_HALF).where(self < 0, ALMOST_HALF)).cast(INT32)
 
+    def floor_mod(self, divisor: Term) -> Term:
+        """The exact remainder, with the sign of the divisor."""
+        rest = self.call("fmod", divisor)
+        moved = (rest + divisor).where((rest < 0).call("xor", divisor < 0), rest)
+        return rest.number(-0.0).where(divisor < 0, 0).where(rest.equals(0), moved)
+
     def _record(self, function: str, *operands: Term | float) -> Term:
         positions = [(x if isinstance(x, Term) else self.number(x)).position for x in operands]
         return Term(self.recorder, self.recorder.call(function, positions))

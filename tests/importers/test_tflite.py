@@ -17,6 +17,7 @@ from tests.support.tflite_files import (
     describe,
     litert,
     options,
+    result,
     run_operator,
     serialise,
 )
@@ -236,3 +237,35 @@ def test_an_operator_named_only_by_the_newer_field(cpu):
     description, feed = describe("MUL", [m.x(3), m.x(3)], [m.y()])
     description.operatorCodes[0].deprecatedBuiltinCode = 0
     assert_matches(cpu.load(data := serialise(description)).run(feed), litert(data, feed))
+
+
+@pytest.mark.parametrize("source", ["float32", "float16"])
+@pytest.mark.parametrize("target", ["uint8", "int8", "int16", "uint16", "int32", "uint32", "int64"])
+def test_a_cast_from_floats_saturates(engine, source, target):
+    edges = [2.0**bits + step for bits in (7, 8, 15, 16, 31, 32, 63) for step in (-1, -0.5, 0, 1)]
+    magnitudes = np.array([0, 0.9, 3.7, 300.2, *edges, 2.0**31 - 128, 1e30, np.inf, np.nan])
+    with np.errstate(over="ignore"):
+        x = np.concatenate([magnitudes, -magnitudes]).astype(source)
+    description, feed = describe("CAST", [Operand(x)], [result(target)])
+    data = serialise(description)
+    found = engine.load(data).run(feed)["y0"]
+    np.testing.assert_array_equal(found, litert(data, feed)["y0"], strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "int64"])
+def test_floor_mod_is_exact(engine, dtype):
+    a, b = np.meshgrid([0, 1, 6, 1e9, 16777217, 12.5], [1, 3, 7, 1e8] + [0.1] * (dtype[0] == "f"))
+    operands = [np.stack(each).astype(dtype) for each in ([a, -a, a, -a], [b, b, -b, -b])]
+    description, feed = describe("FLOOR_MOD", list(map(Operand, operands)), [result(dtype)])
+    data = serialise(description)
+    found = engine.load(data).run(feed)["y0"]
+    np.testing.assert_array_equal(found, litert(data, feed)["y0"], strict=True)
+
+
+@pytest.mark.parametrize("stored_as", ["int8", "uint8"])
+def test_a_hybrid_embedding_table_is_signed(engine, stored_as):
+    codes = np.arange(-128, 128, 8, dtype="int8").reshape(4, 8)
+    operands = [Operand(np.int32([3, 0, 1])), constant(codes.view(stored_as), scale=0.5)]
+    description, feed = describe("EMBEDDING_LOOKUP", operands, [result("float32")])
+    data = serialise(description)
+    assert_matches(engine.load(data).run(feed), litert(data, feed), tolerance=0)

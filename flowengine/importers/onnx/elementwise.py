@@ -79,13 +79,7 @@ def mod(node: Node, a: Value, b: Value, *, fmod: int = 0) -> Value:
         return node.apply("fmod", a, b)
     if a.dtype.kind == "i":  # in steps that shape arithmetic can follow
         return node.apply("sub", a, node.apply("mul", node.apply("floor_div", a, b), b))
-
-    def with_sign_of_divisor(s: Term, t: Term) -> Term:
-        rest = s.call("fmod", t)
-        zero = rest.number(-0.0).where(t < 0, 0.0)
-        return zero.where(rest.equals(0), (rest + t).where((rest < 0).call("xor", t < 0), rest))
-
-    return node.compute(with_sign_of_divisor, a, b)
+    return node.compute(Term.floor_mod, a, b)
 
 
 @converts("Pow")
@@ -161,7 +155,7 @@ def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
 @converts("Elu")
 @in_float32
 def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
-    return node.trace(lambda t: (t.call("expm1") * alpha).where(t < 0, t), x)
+    return layers.elu(x, alpha)
 
 
 @converts("Celu")
@@ -174,7 +168,7 @@ def celu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
 @converts("Softplus")
 @in_float32
 def softplus(node: Node, x: Value) -> Value:
-    return node.trace(lambda t: t.max(0) + (-t.call("abs")).call("exp").call("log1p"), x)
+    return layers.soft_relu(x)
 
 
 @converts("Clip")

@@ -8,8 +8,8 @@ import numpy as np
 from flowengine import layers
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, activation, converts
 from flowengine.layers.graph import Value
-from flowengine.layers.numbers import pointwise, relabelled
-from flowengine.layers.terms import Term
+from flowengine.layers.numbers import pointwise, real, relabelled
+from flowengine.layers.terms import Term, trace
 from flowengine.ops.types import FLOAT32, require
 
 Layer = Callable[..., Value]
@@ -111,7 +111,7 @@ def add_n(node: Node, first: Value, *others: Value) -> Value:
 
 @converts("FLOOR_MOD")
 def floor_mod(node: Node, a: Value, b: Value) -> Value:
-    return layers.subtract(a, layers.multiply(layers.floor_divide(a, b), b))
+    return pointwise(Term.floor_mod, a, b)
 
 
 @converts("SIGN")
@@ -161,7 +161,17 @@ def select(node: Node, condition: Value, a: Value, b: Value) -> Value:
 
 @converts("CAST")
 def cast(node: Node, x: Value) -> Value:
-    return layers.cast(relabelled(x, None), node.outputs[0].dtype)
+    """Floats that an integer type cannot hold go to its nearest end, and NaN to its highest."""
+    x, dtype = relabelled(x, None), node.outputs[0].dtype
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return layers.cast(x, dtype)
+    limits = np.iinfo(dtype)
+
+    def saturated(t: Term) -> Term:
+        fits = t < limits.max + 1  # a power of two, which unlike the limit is an exact float
+        return t.max(limits.min).where(fits, 0).cast(dtype).where(fits, limits.max)
+
+    return trace(saturated, real(x))
 
 
 @converts("QUANTIZE")

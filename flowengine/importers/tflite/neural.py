@@ -13,25 +13,17 @@ from flowengine.importers.tflite.node import (
     activation,
     converts,
     padding_name,
+    signed_weights,
 )
 from flowengine.layers.graph import Value
 from flowengine.layers.numbers import relabelled
 from flowengine.ops.errors import ModelError
-from flowengine.ops.quant import Quant
 from flowengine.ops.types import require
 
 
 def _bias(x: Value, bias: Value | None) -> Value | None:
     """Beside quantized operands, a bias has their scales' product whatever the file says."""
     return bias and layers.reshape(relabelled(bias, None) if x.quant else bias, (-1,))
-
-
-def _weights(x: Value, weights: Value) -> Value:
-    """Old converters stored a float model's symmetric int8 weights under the type uint8."""
-    if x.dtype.kind != "f" or weights.dtype != "uint8" or not weights.quant or weights.data is None:
-        return weights
-    quant = Quant(weights.quant.scale, 0, weights.quant.axis)
-    return x.graph.constant(weights.data.view("int8"), quant=quant, name=weights.name)
 
 
 def _convolution(depthwise: bool) -> Converter:
@@ -57,7 +49,7 @@ def _convolution(depthwise: bool) -> Converter:
             )
         y = function(
             x,
-            _weights(x, weights),
+            signed_weights(x.dtype, weights),
             _bias(x, bias),
             stride=(stride_h, stride_w),
             dilation=(dilation_h_factor, dilation_w_factor),
@@ -207,7 +199,9 @@ def fully_connected(
 ) -> Value:
     require(weights.rank == 2, "the weights must be a matrix")
     rows = x if keep_num_dims else layers.reshape(x, (-1, weights.dims[1]))
-    y = layers.fully_connected(rows, _weights(x, weights), _bias(x, bias), quant=node.quant)
+    y = layers.fully_connected(
+        rows, signed_weights(x.dtype, weights), _bias(x, bias), quant=node.quant
+    )
     return activation(fused_activation_function)(y)
 
 
@@ -244,7 +238,7 @@ def lstm(
     time_major: bool = False,
 ) -> Value:
     require(len(operands) in (19, 23), "needs 20 or 24 operands")
-    operands = tuple(operand and _weights(x, operand) for operand in operands)
+    operands = tuple(operand and signed_weights(x.dtype, operand) for operand in operands)
     inputs, recurrent, biases = operands[0:4], operands[4:8], operands[11:15]
     peepholes = (*operands[8:10], None, operands[10])
     norms = operands[19:] or (None,) * 4

@@ -15,7 +15,7 @@ from flowengine.layers.graph import Value
 from flowengine.layers.numbers import relabelled
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import is_byte, require
+from flowengine.ops.types import DType, is_byte, require
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 C = TypeVar("C", bound=Converter)
@@ -71,3 +71,12 @@ def activation(code: int) -> Callable[[Value], Value]:
 def padding_name(code: int) -> Literal["same", "valid"]:
     require(code in (0, 1), f"{code} is no kind of padding")
     return "valid" if code else "same"
+
+
+def signed_weights(activations: DType, weights: Value) -> Value:
+    """Old converters stored a float model's symmetric int8 weights under the type uint8."""
+    is_hybrid = activations.kind == "f" and weights.dtype == "uint8"
+    if not is_hybrid or not weights.quant or weights.data is None:
+        return weights
+    quant = Quant(weights.quant.scale, 0, weights.quant.axis)
+    return weights.graph.constant(weights.data.view("int8"), quant=quant, name=weights.name)

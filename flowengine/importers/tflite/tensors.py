@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flowengine import layers
-from flowengine.importers.tflite.node import Node, activation, converts
+from flowengine.importers.tflite.node import Node, activation, converts, signed_weights
 from flowengine.layers.graph import Value
 from flowengine.layers.indexing import counting, size_value
 from flowengine.ops.errors import UnsupportedError
@@ -184,6 +184,7 @@ def gather(node: Node, x: Value, indices: Value, *, axis: int = 0, batch_dims: i
 
 @converts("EMBEDDING_LOOKUP")
 def embedding_lookup(node: Node, indices: Value, table: Value) -> Value:
+    table = signed_weights(node.outputs[0].dtype, table)
     is_hybrid = table.quant is not None and node.outputs[0].dtype.kind == "f"
     return layers.gather(layers.dequantize(table) if is_hybrid else table, indices)
 
