@@ -17,3 +17,7 @@ class HandleError(InputError):
 
 class ClosedError(FlowError):
     """The engine or model was closed before the work could finish."""
+
+
+def engine_closed() -> ClosedError:
+    return ClosedError("the engine is closed")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flowengine.devices import host
 from flowengine.engine import Engine, Model
 from flowengine.inputs import listed
 from flowengine.ops.errors import InputError
@@ -52,7 +53,7 @@ class BatchPredictor:
     def close(self) -> None:
         """Closes this process's engine. Another call would open a new one."""
         with self._lock:
-            if opened := self._opened.pop(os.getpid(), None):
+            if opened := self._opened.pop(host.process_id(), None):
                 opened[0].close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,12 +67,12 @@ class BatchPredictor:
 
     def _model(self) -> Model:
         with self._lock:
-            if os.getpid() not in self._opened:
+            if host.process_id() not in self._opened:
                 options = self._options | {"threads": self._threads()}
                 engine = Engine(**{n: x for n, x in options.items() if n in _ENGINE_OPTIONS})
                 loading = {n: x for n, x in options.items() if n in _LOAD_OPTIONS}
-                self._opened[os.getpid()] = engine, engine.load(self._path, **loading)
-            return self._opened[os.getpid()][1]
+                self._opened[host.process_id()] = engine, engine.load(self._path, **loading)
+            return self._opened[host.process_id()][1]
 
     def _threads(self) -> Any:
         given, share = self._options.get("threads"), os.environ.get("OMP_NUM_THREADS", "")

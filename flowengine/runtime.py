@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from flowengine.devices import discovery, host
 from flowengine.devices.cache import CodeCache
 from flowengine.devices.device import Device
-from flowengine.devices.errors import ClosedError
+from flowengine.devices.errors import ClosedError, engine_closed
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
@@ -25,7 +25,7 @@ from flowengine.loading import LoadOptions, load_graph, return_free_memory
 from flowengine.ops.types import TensorType
 from flowengine.options import EngineOptions
 from flowengine.schedulers.execution.nesting import calling_task
-from flowengine.schedulers.execution.work import Work, engine_closed
+from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.placement.candidates import Candidates
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.routing.auto_placer import AutoPlacer, InBackground

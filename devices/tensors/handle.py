@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
-from flowengine.devices.errors import ClosedError, DeviceError, HandleError
+from flowengine.devices.errors import DeviceError, HandleError, engine_closed
 from flowengine.devices.memory import copies
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.buffers import Data, DeviceArray, fixed_type, layout_problem
@@ -236,7 +236,7 @@ class Handles:
 
     def require_open(self) -> None:
         if self.is_closed:
-            raise ClosedError("the engine is closed")
+            raise engine_closed()
 
     def open(self, tensor: Tensor) -> Storage:
         """The tensor's storage, after checking that it is usable and belongs to this engine."""

@@ -11,6 +11,7 @@ import onnx
 
 from flowengine.compat.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from flowengine.compat.providers import Options, Providers, choose, devices_of
+from flowengine.devices import host
 from flowengine.engine import Engine
 from flowengine.importers.onnx.protos import code_of
 from flowengine.importers.onnx.reader import parse
@@ -73,7 +74,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Array]:
         """The named outputs in that order, or with None all of them."""
-        if self._process != os.getpid():  # an engine's threads do not survive fork
+        if self._process != host.process_id():  # an engine's threads do not survive fork
             self._open(list(self._providers.items()), None)
         known = self._model.outputs
         if unknown := [name for name in output_names or () if name not in known]:
@@ -131,7 +132,7 @@ class InferenceSession:
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         )
         self._providers, self._profiling, self._trace = chosen, ExitStack(), None
-        self._process = os.getpid()
+        self._process = host.process_id()
         if options.enable_profiling:
             self._trace = self._profiling.enter_context(engine.trace(per_workload=True))
 

@@ -120,9 +120,7 @@ def bounded_relu(
 @layer
 def soft_relu(x: Value, *, quant: Quant | None = None, name: str | None = None) -> Value:
     """log(1 + exp(x)), in a form that does not overflow."""
-    return pointwise(
-        lambda t: t.max(0) + (-t.call("abs")).call("exp").call("log1p"), x, quant=quant
-    )
+    return pointwise(Term.softplus, x, quant=quant)
 
 
 @layer
@@ -141,7 +139,7 @@ def prelu(x: Value, alpha: Value, *, quant: Quant | None = None, name: str | Non
 def elu(
     x: Value, alpha: float = 1, *, quant: Quant | None = None, name: str | None = None
 ) -> Value:
-    return pointwise(lambda t: (t.call("expm1") * alpha).where(t < 0, t), x, quant=quant)
+    return pointwise(lambda t: t.elu(alpha), x, quant=quant)
 
 
 @layer

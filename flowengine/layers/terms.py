@@ -69,6 +69,12 @@ class Term:
         """The nearest int32, with ties away from zero."""
         return (self + self.number(-ALMOST_HALF).where(self < 0, ALMOST_HALF)).cast(INT32)
 
+    def elu(self, alpha: float) -> Term:
+        return (self.call("expm1") * alpha).where(self < 0, self)
+
+    def softplus(self) -> Term:
+        return self.max(0) + (-self.call("abs")).call("exp").call("log1p")
+
     def floor_mod(self, divisor: Term) -> Term:
         """The exact remainder, with the sign of the divisor."""
         rest = self.call("fmod", divisor)

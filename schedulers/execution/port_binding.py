@@ -7,7 +7,7 @@ their stage, and other outputs are copied out in the last one.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from flowengine.devices.device import Device
@@ -67,6 +67,15 @@ class StageTasks:
         self.prerequisites, self.is_chain = prerequisites, is_chain
         self.is_short = sum(task.seconds for task in prerequisites) < _SHORT_SECONDS
         self._queues = {task.queue for task in prerequisites}
+
+    @cached_property
+    def followers(self) -> dict[Task, list[Task]]:
+        """For each task, those that wait for it."""
+        found: dict[Task, list[Task]] = {task: [] for task in self.prerequisites}
+        for task, earlier in self.prerequisites.items():
+            for each in earlier:
+                found[each].append(task)
+        return found
 
     def would_wait(self) -> bool:
         for queue in self._queues:  # noqa: SIM110 - `any` would take three times as long

@@ -88,8 +88,8 @@ def _branch(
     yield from steps if task.is_simulated else _on_thread(steps)
     return [
         _branch(request, run, stage, ended, later)
-        for later, earlier in stage.prerequisites.items()
-        if task in earlier and next(ended[later]) == len(earlier)
+        for later in stage.followers[task]
+        if next(ended[later]) == len(stage.prerequisites[later])
     ]
 
 

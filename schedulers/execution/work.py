@@ -7,7 +7,7 @@ import outcome
 import trio
 
 from flowengine.devices import host
-from flowengine.devices.errors import ClosedError
+from flowengine.devices.errors import ClosedError, engine_closed
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
 from flowengine.devices.sync.wait import Wait
@@ -16,10 +16,6 @@ from flowengine.schedulers.execution.effects import Call, Steps
 from flowengine.schedulers.routing.engine_context import EngineContext
 
 T = TypeVar("T")
-
-
-def engine_closed() -> ClosedError:
-    return ClosedError("the engine is closed")
 
 
 class Work:

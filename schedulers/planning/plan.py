@@ -25,7 +25,7 @@ _LARGEST_ROUNDED_ARENA = 1 << 28  # beside the work that fills a larger one, a l
 
 
 def rounded_up(sizes: Sizes) -> Sizes:
-    """The largest sizes of the same bucket. The sizes of one bucket share a layout."""
+    """The largest sizes of the same bucket, which nearby sizes have in common."""
     return {
         name: size + -size % (1 << max(size.bit_length() - _SIGNIFICANT_BITS, 0))
         for name, size in sizes.items()
