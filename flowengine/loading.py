@@ -16,11 +16,12 @@ from flowengine.importers import Source, read_graph
 from flowengine.inputs import as_names
 from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.control import Body, ControlOp, bodies_of
-from flowengine.ops.errors import InputError, UnsupportedError
+from flowengine.ops.errors import InputError, ModelError, UnsupportedError
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.types import TensorType
 from flowengine.passes import run_passes
+from flowengine.passes.composites import expand_composites
 from flowengine.passes.inlining import inline_control
 from flowengine.passes.precision import store_halves
 from flowengine.schedulers.placement.policies import POLICIES
@@ -54,20 +55,21 @@ def load_graph(
     pins = _match_pins(model, options.pins or {}, [device.name for device in devices])
     outputs = _chosen_outputs(model, options.outputs)
     types = {name: value.type for name, value in outputs.items()}
-    graph = _optimised(model, outputs, pins, options, is_ours=model is not source)
+    graph = _optimised(model, outputs, pins, options, devices, is_ours=model is not source)
     if options.returns_everything:
         folded = {name: value for name, value in graph.outputs.items() if not value.producer}
-        graph.outputs = folded | {
-            f"{workload.name}:{number}" if number else workload.name: value
-            for workload in graph.workloads
-            for number, value in enumerate(workload.outputs)
-        }
+        graph.outputs = folded | {y.name: y for w in graph.workloads for y in w.outputs}
         types = {name: value.type for name, value in graph.outputs.items()}
     if options.precision == "fp16":
         _store_halves(graph)
     if not any(device.is_simulated for device in devices):  # which time the model's own nodes
         inline_control(graph, partial(_suits_one_device, devices))
     return graph, types
+
+
+def _suits_every_device(devices: Sequence[Device], workload: Workload) -> bool:
+    """All placements share one graph, so a composite stays whole only if that rules none out."""
+    return not any(d.refusal(workload) for d in devices if workload.pin in (None, d.name))
 
 
 def _suits_one_device(devices: Sequence[Device], control: Workload) -> bool:
@@ -93,10 +95,12 @@ def _chosen_outputs(graph: SourceGraph, names: Sequence[str] | None) -> dict[str
     names = list(graph.outputs) if names is None else as_names("outputs", names)
     if not names:
         raise InputError("a model needs at least one output")
+    results = {y.name: y for workload in graph.workloads for y in workload.outputs}
+    tensors = {**results, **graph.tensors, **graph.outputs}
     for name in names:
-        if name not in graph.tensors:
-            raise InputError(f"the model has no tensor {name!r}{_suggestion(name, graph.tensors)}")
-    return {name: graph.tensors[name] for name in names}
+        if name not in tensors:
+            raise InputError(f"the model has no tensor {name!r}{_suggestion(name, tensors)}")
+    return {name: tensors[name] for name in names}
 
 
 def _match_pins(
@@ -127,18 +131,27 @@ def _optimised(
     outputs: Mapping[str, Value],
     pins: Mapping[str, str],
     options: LoadOptions,
+    devices: Sequence[Device],
     is_ours: bool,
 ) -> Graph:
     """The same is done to the bodies in it."""
     graph = _prepared(source, outputs, pins)
     if is_ours:
         source.dismantle()
+    graph = expand_composites(graph, partial(_suits_every_device, devices))
     graph = run_passes(graph, options.optimize)
+    _require_declared_inputs(graph)
     for workload in graph.workloads:
         if isinstance(op := workload.op, ControlOp):
-            bodies = (_optimised(b, b.outputs, pins, options, is_ours) for b in op.bodies)
+            bodies = (_optimised(b, b.outputs, pins, options, devices, is_ours) for b in op.bodies)
             workload.op = replace(op, bodies=tuple(bodies))
     return graph
+
+
+def _require_declared_inputs(graph: Graph) -> None:
+    read = [*(x for workload in graph.workloads for x in workload.inputs), *graph.outputs.values()]
+    for x in {x for x in read if not (x.producer or x.is_constant)} - set(graph.inputs.values()):
+        raise ModelError(f"input {x.name!r} is read, but it is no longer in graph.inputs")
 
 
 def _store_halves(graph: Graph) -> None:

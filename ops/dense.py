@@ -53,6 +53,7 @@ class Conv(EpilogueOp):
     zero_points: tuple[int, int] = (0, 0)
     order: Order = ()  # of x
     allow_winograd: bool = False  # as Winograd's method does, whose rounding spreads over a patch
+    is_direct: bool = False  # if so, Winograd's method is never allowed
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         x, weights, bias = _turned(inputs[0], self.order), *inputs[1:]

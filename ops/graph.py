@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -148,7 +148,7 @@ class BaseGraph(ABC, Generic[V]):
     label = ""  # sets the names of a body's sizes apart from those of the graphs around it
 
     def __init__(self) -> None:
-        self.inputs: dict[str, V] = {}
+        self.inputs: MutableMapping[str, V] = {}
         self.outputs: dict[str, V] = {}
         self.tensors: dict[str, V] = {}  # by their names in the source model
         self.node_names: list[str] = []  # the source model's, even of nodes that need no workload
@@ -248,7 +248,10 @@ class BaseGraph(ABC, Generic[V]):
             self._repeats[name] = self._repeats.get(name, 1) + 1
             workload.name = f"{name}#{self._repeats[name]}"
         workload.sources = workload.sources or (name,)
-        workload.outputs = tuple(self._new_value(workload.name, tensor) for tensor in types)
+        workload.outputs = tuple(
+            self._new_value(f"{workload.name}:{number}" if number else workload.name, tensor)
+            for number, tensor in enumerate(types)
+        )
         for value in workload.outputs:
             value.producer = workload
         self._workloads[workload.name] = workload

@@ -33,7 +33,10 @@ class _ShapeArithmetic:
 
     def __init__(self) -> None:
         self.extents: set[Dim] = set()  # of real tensors: never negative, whatever their form
-        self.functions: dict[str | None, Callable[..., Any]] = {
+
+    @property
+    def functions(self) -> dict[str | None, Callable[..., Any]]:
+        return {
             "add": operator.add,
             "sub": operator.sub,
             "mul": operator.mul,
@@ -147,16 +150,20 @@ class PartialEvaluator:
             return None
 
     def _can_afford(self, workload: Workload, given: Sequence[int]) -> bool:
-        """Whether folding stays within the limits on work and on growth. If so, it counts that.
-
-        A result much larger than its operands costs more in memory than it saves in time.
-        """
+        """Whether folding stays within the limits on work and on growth."""
         produced = sum(sizes.evaluate(value.type.size, {}) for value in workload.outputs)
+        is_quick = sizes.evaluate(workload.work, {}) <= limits.FOLDED_WORK
+        return is_quick and self.may_grow(produced, given)
+
+    def may_grow(self, produced: int, given: Sequence[int]) -> bool:
+        """Whether constants of `given` sizes may be folded into `produced` elements.
+
+        If so, that is counted against the limit on all growth. A result much larger than its
+        operands costs more in memory than it saves in time.
+        """
         growth = max(produced - max(given, default=0), 0)
-        fits = (
-            produced <= sum(given) + limits.FOLDED_GROWTH
-            and (growth <= _MAX_SYMBOLIC_ELEMENTS or self._grown + growth <= limits.FOLDED_TOTAL)
-            and sizes.evaluate(workload.work, {}) <= limits.FOLDED_WORK
+        fits = produced <= sum(given) + limits.FOLDED_GROWTH and (
+            growth <= _MAX_SYMBOLIC_ELEMENTS or self._grown + growth <= limits.FOLDED_TOTAL
         )
         self._grown += growth * fits
         return fits

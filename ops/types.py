@@ -44,6 +44,13 @@ def is_small_type(dtype: DType) -> bool:
     return dtype.type.__module__ == "ml_dtypes"
 
 
+def arithmetic_dtype(dtype: DType) -> DType:
+    """`compute_dtype`, for the small types too."""
+    if is_small_type(dtype):
+        return FLOAT32 if kind_of(dtype) == "f" else INT32
+    return compute_dtype(dtype)
+
+
 def kind_of(dtype: DType) -> str:
     """NumPy's letter for the kind, as it would be for the small types too."""
     if not is_small_type(dtype):

@@ -72,8 +72,6 @@ class Window:
         for dim, (before, after), reach, stride in zip(
             spatial, self.padding, self.reach, self.strides, strict=True
         ):
-            fits = all(pad < reach for pad in (before, after) if isinstance(pad, int))
-            require(fits, "padding must be smaller than the window")
             last = minimum(
                 ceil_div(dim + before + after - reach, stride), (dim + before - 1) // stride
             )

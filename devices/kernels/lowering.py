@@ -1,4 +1,10 @@
-"""Which workloads have kernels, and the calls that each one becomes."""
+"""The list of the ops that have kernels, and the calls that a workload of each becomes.
+
+An op that is not listed is refused, so a new one falls back to `reference` until it has a kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +21,7 @@ from flowengine.devices.kernels.movement import (
     ShapeKernel,
     TransposeKernel,
 )
+from flowengine.devices.kernels.recurrent import LstmCellKernel
 from flowengine.devices.kernels.reductions import (
     CumulativeKernel,
     ReduceKernel,
@@ -26,15 +33,15 @@ from flowengine.devices.kernels.rows import RowKernel
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import PoolKernel
 from flowengine.ops.blend import Blend
-from flowengine.ops.dense import Conv, MatMul
-from flowengine.ops.elementwise import Elementwise, EpilogueOp
+from flowengine.ops.dense import Conv, MatMul, in_order
+from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.graph import MOVE_COST, Value, Workload
-from flowengine.ops.host import HostFunction
 from flowengine.ops.inline import Assign, InlinedControl, LoadRow, Marker, StoreRow
 from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
 from flowengine.ops.op import Op
-from flowengine.ops.ordering import Cumulative, Ranking, Scatter
+from flowengine.ops.ordering import Cumulative
+from flowengine.ops.recurrent import LstmCell
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
@@ -53,137 +60,200 @@ from flowengine.ops.types import (
 STATUS = Value("status", TensorType(INT64, (2,)))
 
 
-def refusal(workload: Workload, target: Target) -> str | None:
-    """Why the workload has no kernel, or None if it has one."""
-    op = workload.op
-    if workload.is_view or isinstance(op, Marker):
-        return None
-    if isinstance(op, InlinedControl):
-        return next(filter(None, (refusal(step, target) for step in op.steps)), None)
-    if isinstance(op, HostFunction | Ranking | Scatter):
-        return f"no {op.name} kernel"
-    dtypes = [value.dtype for value in workload.inputs + workload.outputs]
-    formula = _formula_of(op)
-    missing = sorted(formula.unusual_dtypes, key=str) if formula else []
-    held = COMPUTE_DTYPES + target.narrow_dtypes
-    stored = [value.type.stored for value in workload.inputs + workload.outputs]
-    missing += [d for d in (*stored, *(formula.dtypes if formula else ())) if d not in held]
-    if isinstance(op, Blend | Cumulative | EpilogueOp | Reduce | Softmax) and not _computes_in(
-        workload, dtypes[0]
-    ):
-        missing.append(dtypes[0])
-    return f"no {op.name} kernel for {missing[0]}" if missing else None
-
-
-def _formula_of(op: Op) -> Formula | None:
-    if isinstance(op, Elementwise):
-        return op.formula
-    return op.epilogue if isinstance(op, EpilogueOp) else None
-
-
-def _computes_in(workload: Workload, dtype: DType) -> bool:
-    match workload.op:
-        case Conv() | MatMul():  # 8-bit weights are packed when the model is loaded
-            return dtype in (FLOAT32, INT32) or (
-                is_byte(dtype) and constant_of(workload.inputs[1]) is not None
-            )
-        case Pool():
-            return dtype in (FLOAT32, INT32) or (dtype.kind != "f" and dtype in NARROW_DTYPES)
-        case Reduce(kind) if kind != "mean":
-            return dtype in COMPUTE_DTYPES
-        case Cumulative():
-            return dtype in COMPUTE_DTYPES
-    return dtype == FLOAT32
-
-
 class Lowering:
     """Lowers the workloads of one model."""
 
     def __init__(self, target: Target, tiler: Tiler) -> None:
-        self._target = target
-        self._dense = DenseLowering(target, tiler)
+        self.target = target
+        self.dense = DenseLowering(target, tiler)
 
     @property
     def rearranged(self) -> list[Value]:
         """The constants that lowering has made."""
-        return list(self._dense.weights.values())
+        return list(self.dense.weights.values())
 
     def calls(self, workload: Workload) -> list[Call]:
-        if workload.is_view or isinstance(workload.op, Marker):
+        op, outputs = workload.op, workload.outputs
+        if workload.is_view or isinstance(op, Marker) or all(y.type.size == 0 for y in outputs):
             return []
-        inputs, [y] = workload.inputs, workload.outputs
-        if y.type.size == 0:
-            return []
-        match workload.op:
-            case Conv() as op:
-                return self._dense.conv(op, inputs, y)
-            case MatMul() as op:
-                return self._dense.matmul(op, inputs, y)
-            case Concat(axis):
-                return _concat(axis, inputs, y)
-            case _:
-                return [_single_call(workload, self._target)]
+        calls = _SUPPORTED[type(op)].lower(self, op, workload.inputs, *outputs)
+        return [calls] if isinstance(calls, Call) else calls
 
 
-def _single_call(workload: Workload, target: Target) -> Call:
-    inputs, [y] = workload.inputs, workload.outputs
-    if isinstance(workload.op, Shape):
-        return Call(ShapeKernel(workload.op.dims), y)
-    if isinstance(workload.op, Iota):
-        return Call(IotaKernel(workload.op.count), y)
-    x, strides = inputs[0], strides_of(inputs[0].dims)
-    match workload.op:
-        case Elementwise(formula):
-            reads = [broadcast_strides(value.dims, y.dims) for value in inputs]
-            return Call(Map.over(formula, y.dims, strides_of(y.dims), *reads), y, *inputs)
-        case Assign():
-            return _copy(Place(x), strides_of(y.dims), y)
-        case LoadRow():
-            return Call(RowKernel(x.dims[0], y.type.size, writes_matrix=False), y, *inputs)
-        case StoreRow():
-            kernel = RowKernel(y.dims[0], x.type.size, writes_matrix=True)
-            return Call(kernel, x, y, inputs[1], work=MOVE_COST * x.type.size)
-        case Broadcast():
-            return _copy(Place(x), broadcast_strides(x.dims, y.dims), y)
-        case Transpose(order):
-            return _transpose(x, tuple(strides[axis] for axis in order), y, target)
-        case Blend(axis):
-            outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
-            taps, picks = inputs[1].dims
-            return Call(BlendKernel(outer, x.dims[axis], picks, width, taps), y, *inputs)
-        case Slice(starts, steps):
-            first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
-            return _copy(
-                Place(x, first), tuple(a * b for a, b in zip(steps, strides, strict=True)), y
-            )
-        case Pad(padding, fill):
-            return Call(PadKernel.over(x.dims, padding, Literal.of(np.array(fill, x.dtype))), y, x)
-        case Gather(axis):
-            outer, width = product(x.dims[:axis]), product(x.dims[axis + 1 :])
-            return Call(
-                GatherKernel(outer, x.dims[axis], inputs[1].type.size, width), y, *inputs, STATUS
-            )
-        case Pool() as op:
-            writer = epilogue_writer(op.epilogue, y, inputs[1:])
-            return Call(PoolKernel(op, x.dims, y.dims, writer), x, y, *inputs[1:])
-        case Reduce() as op:
-            return Call(_reducing(op, x.dims, target), y, x)
-        case Cumulative(kind):
-            return Call(CumulativeKernel(kind, *x.dims), y, x)
-        case Softmax():
-            team = team_for(target, x.dims[-1])
-            return Call(RowSoftmax(team, product(x.dims[:-1]), x.dims[-1]), y, x)
-        case LayerNorm(epilogue, epsilon):
-            writer = epilogue_writer(epilogue, y, inputs[1:])
-            return Call(RowNorm(team_for(target, x.dims[-1]), epsilon, writer), x, y, *inputs[1:])
-    raise AssertionError(f"no lowering for {workload}")
+# A function of the `Lowering`, the op, its inputs, and then each of its outputs.
+Lower: TypeAlias = Callable[..., Call | list[Call]]
+L = TypeVar("L", bound=Lower)
+# Whether a kernel computes in a dtype, given the op and its inputs.
+Accepts: TypeAlias = Callable[[DType, Any, Sequence[Value]], bool]
+
+
+class _Support(NamedTuple):
+    """How an op is lowered, and for which dtypes of its first input. None means any."""
+
+    lower: Lower
+    accepts: Accepts | None
+
+
+_SUPPORTED: dict[type[Op], _Support] = {}
+
+
+def lowers(kind: type[Op], accepts: Accepts | None = None) -> Callable[[L], L]:
+    """Adds an op to the list."""
+
+    def register(lower: L) -> L:
+        _SUPPORTED[kind] = _Support(lower, accepts)
+        return lower
+
+    return register
+
+
+def refusal(workload: Workload, target: Target) -> str | None:
+    """Why the workload has no kernel, or None if it has one."""
+    op, values = workload.op, workload.inputs + workload.outputs
+    if workload.is_view or isinstance(op, Marker):
+        return None
+    if isinstance(op, InlinedControl):
+        return next(filter(None, (refusal(step, target) for step in op.steps)), None)
+    if type(op) not in _SUPPORTED:
+        return f"no {op.name} kernel"
+    formulas = [field for field in vars(op).values() if isinstance(field, Formula)]
+    missing = sorted({dtype for each in formulas for dtype in each.unusual_dtypes}, key=str)
+    used = [value.type.stored for value in values] + [d for each in formulas for d in each.dtypes]
+    missing += [dtype for dtype in used if dtype not in COMPUTE_DTYPES + target.narrow_dtypes]
+    accepts = _SUPPORTED[type(op)].accepts
+    if accepts and not accepts(values[0].dtype, op, workload.inputs):
+        missing.append(values[0].dtype)
+    return f"no {op.name} kernel for {missing[0]}" if missing else None
+
+
+def _only(*dtypes: DType) -> Accepts:
+    return lambda dtype, op, inputs: dtype in dtypes
+
+
+def _multiplies(dtype: DType, op: Op, inputs: Sequence[Value]) -> bool:
+    """8-bit weights are packed when the model is loaded, so they must be constant."""
+    return dtype in (FLOAT32, INT32) or (is_byte(dtype) and constant_of(inputs[1]) is not None)
+
+
+@lowers(Conv, _multiplies)
+def _conv(lowering: Lowering, op: Conv, inputs: tuple[Value, ...], y: Value) -> list[Call]:
+    return lowering.dense.conv(op, inputs, y)
+
+
+@lowers(MatMul, _multiplies)
+def _matmul(lowering: Lowering, op: MatMul, inputs: tuple[Value, ...], y: Value) -> list[Call]:
+    return lowering.dense.matmul(op, inputs, y)
+
+
+@lowers(Shape)
+def _shape(_: Lowering, op: Shape, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(ShapeKernel(op.dims), y)
+
+
+@lowers(Iota)
+def _iota(_: Lowering, op: Iota, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(IotaKernel(op.count), y)
+
+
+@lowers(Elementwise)
+def _elementwise(_: Lowering, op: Elementwise, inputs: Sequence[Value], y: Value) -> Call:
+    reads = [broadcast_strides(value.dims, y.dims) for value in inputs]
+    return Call(Map.over(op.formula, y.dims, strides_of(y.dims), *reads), y, *inputs)
+
+
+@lowers(Assign)
+def _assign(_: Lowering, op: Assign, inputs: Sequence[Value], y: Value) -> Call:
+    return _copy(Place(inputs[0]), strides_of(y.dims), y)
+
+
+@lowers(LoadRow)
+def _load_row(_: Lowering, op: LoadRow, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(RowKernel(inputs[0].dims[0], y.type.size, writes_matrix=False), y, *inputs)
+
+
+@lowers(StoreRow)
+def _store_row(_: Lowering, op: StoreRow, inputs: Sequence[Value], y: Value) -> Call:
+    x, number = inputs
+    kernel = RowKernel(y.dims[0], x.type.size, writes_matrix=True)
+    return Call(kernel, x, y, number, work=MOVE_COST * x.type.size)
+
+
+@lowers(Broadcast)
+def _broadcast(_: Lowering, op: Broadcast, inputs: Sequence[Value], y: Value) -> Call:
+    return _copy(Place(inputs[0]), broadcast_strides(inputs[0].dims, y.dims), y)
+
+
+@lowers(Slice)
+def _slice(_: Lowering, op: Slice, inputs: Sequence[Value], y: Value) -> Call:
+    [x], strides = inputs, strides_of(inputs[0].dims)
+    first = sum(start * stride for start, stride in zip(op.starts, strides, strict=True))
+    return _copy(Place(x, first), tuple(a * b for a, b in zip(op.steps, strides, strict=True)), y)
+
+
+@lowers(Pad)
+def _pad(_: Lowering, op: Pad, inputs: Sequence[Value], y: Value) -> Call:
+    [x] = inputs
+    return Call(PadKernel.over(x.dims, op.padding, Literal.of(np.array(op.fill, x.dtype))), y, x)
+
+
+@lowers(Gather)
+def _gather(_: Lowering, op: Gather, inputs: Sequence[Value], y: Value) -> Call:
+    x, indices = inputs
+    outer, extent, width = _around(x.dims, op.axis)
+    return Call(GatherKernel(outer, extent, indices.type.size, width), y, x, indices, STATUS)
+
+
+@lowers(Blend, _only(FLOAT32))
+def _blend(_: Lowering, op: Blend, inputs: Sequence[Value], y: Value) -> Call:
+    outer, extent, width = _around(inputs[0].dims, op.axis)
+    taps, picks = inputs[1].dims
+    return Call(BlendKernel(outer, extent, picks, width, taps), y, *inputs)
+
+
+@lowers(Pool, _only(FLOAT32, INT32, *(dtype for dtype in NARROW_DTYPES if dtype.kind != "f")))
+def _pool(_: Lowering, op: Pool, inputs: Sequence[Value], y: Value) -> Call:
+    x, *operands = inputs
+    writer = epilogue_writer(op.epilogue, y, operands)
+    return Call(PoolKernel(op, x.dims, y.dims, writer), x, y, *operands)
+
+
+@lowers(Cumulative, _only(*COMPUTE_DTYPES))
+def _cumulative(_: Lowering, op: Cumulative, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(CumulativeKernel(op.kind, *y.dims), y, *inputs)
+
+
+@lowers(Softmax, _only(FLOAT32))
+def _softmax(lowering: Lowering, op: Softmax, inputs: Sequence[Value], y: Value) -> Call:
+    team = team_for(lowering.target, y.dims[-1])
+    return Call(RowSoftmax(team, product(y.dims[:-1]), y.dims[-1]), y, *inputs)
+
+
+@lowers(LayerNorm, _only(FLOAT32))
+def _layer_norm(lowering: Lowering, op: LayerNorm, inputs: Sequence[Value], y: Value) -> Call:
+    x, *operands = inputs
+    team, writer = team_for(lowering.target, x.dims[-1]), epilogue_writer(op.epilogue, y, operands)
+    return Call(RowNorm(team, op.epsilon, writer), x, y, *operands)
+
+
+@lowers(LstmCell, _only(FLOAT32))
+def _lstm_cell(_: Lowering, op: LstmCell, inputs: Sequence[Value], y: Value, state: Value) -> Call:
+    sums, old = inputs
+    return Call(LstmCellKernel(op, *y.dims), y, state, old, sums)
+
+
+def _around(dims: Dims, axis: int) -> tuple[Dim, Dim, Dim]:
+    """The shape as three axes: those before `axis`, itself, and those after it."""
+    return product(dims[:axis]), dims[axis], product(dims[axis + 1 :])
 
 
 def _copy(source: Place, strides: Dims, y: Value) -> Call:
     return Call(Map.over(Formula((y.dtype,)), y.dims, strides_of(y.dims), strides), y, source)
 
 
-def _transpose(x: Value, strides: Dims, y: Value, target: Target) -> Call:
+@lowers(Transpose)
+def _transpose(lowering: Lowering, op: Transpose, inputs: Sequence[Value], y: Value) -> Call:
+    [x], target = inputs, lowering.target
+    strides = in_order(strides_of(x.dims), op.order)
     grid = Grid.merged(y.dims, strides_of(y.dims), strides)
     (written, read), extents = grid.strides, grid.extents
     if not (target.unrolls and x.dtype == FLOAT32 and 1 in read[:-1]):
@@ -195,8 +265,9 @@ def _transpose(x: Value, strides: Dims, y: Value, target: Target) -> Call:
     return Call(TransposeKernel(others, extents[axis], extents[-1], written[axis], read[-1]), y, x)
 
 
-def _concat(axis: int, inputs: tuple[Value, ...], y: Value) -> list[Call]:
-    calls, strides = [], strides_of(y.dims)
+@lowers(Concat)
+def _concat(_: Lowering, op: Concat, inputs: Sequence[Value], y: Value) -> list[Call]:
+    calls, strides, axis = [], strides_of(y.dims), op.axis
     position: Dim = 0
     for x in inputs:
         kernel = Map.over(Formula((y.dtype,)), x.dims, strides, strides_of(x.dims))
@@ -205,7 +276,13 @@ def _concat(axis: int, inputs: tuple[Value, ...], y: Value) -> list[Call]:
     return calls
 
 
-def _reducing(op: Reduce, dims: Dims, target: Target) -> ReduceKernel:
+def _reduces(dtype: DType, op: Reduce, inputs: Sequence[Value]) -> bool:
+    return dtype == FLOAT32 if op.kind == "mean" else dtype in COMPUTE_DTYPES
+
+
+@lowers(Reduce, _reduces)
+def _reduce(lowering: Lowering, op: Reduce, inputs: Sequence[Value], y: Value) -> Call:
+    [x], dims = inputs, inputs[0].dims
     # The contiguous row is the longest run of trailing axes that are all kept, or all reduced.
     axes = [axis for axis, dim in enumerate(dims) if dim != 1]
     keeps_width = not axes or axes[-1] not in op.axes
@@ -218,5 +295,5 @@ def _reducing(op: Reduce, dims: Dims, target: Target) -> ReduceKernel:
         return Grid.merged(tuple(dims[a] for a in chosen), tuple(strides[a] for a in chosen))
 
     kept, reduced = [a for a in axes if a not in op.axes], [a for a in axes if a in op.axes]
-    team = 1 if keeps_width else team_for(target, width)
-    return ReduceKernel(team, op.kind, grid(kept), grid(reduced), width, keeps_width)
+    team = 1 if keeps_width else team_for(lowering.target, width)
+    return Call(ReduceKernel(team, op.kind, grid(kept), grid(reduced), width, keeps_width), y, x)

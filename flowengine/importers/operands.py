@@ -1,17 +1,14 @@
 """What the importers share: reading operands that decide shapes, and refusing operators."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TypeAlias
 
 from flowengine.layers.graph import Graph, Value
-from flowengine.ops.deferred import Decision, checked_sizes
+from flowengine.layers.known import decide, known_array, known_elements
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.shapes import resolve_shape
-from flowengine.ops.sizes import Dim, Dims, Size, evaluate, names_in
+from flowengine.ops.sizes import Dim, Dims, evaluate
 from flowengine.ops.types import Array, axis_in, require
 
 # Formats give some operands as tensors in one version, and as attributes in another.
@@ -33,27 +30,22 @@ class SourceNode:
     """
 
     graph: Graph
-    evaluator: PartialEvaluator
     name: str
 
     def is_known(self, operand: Integers | None) -> bool:
         """Whether it follows from the model's constants and its inputs' shapes."""
-        return not isinstance(operand, Value) or self._known(operand) is not None
+        return not isinstance(operand, Value) or known_elements(operand) is not None
 
     def is_fixed(self, operand: Integers | None) -> bool:
         """Whether it follows from the model's constants alone."""
-        return not isinstance(operand, Value) or self.array(operand) is not None
-
-    def array(self, value: Value) -> Array | None:
-        known = self._known(value)
-        return None if known is None or known.dtype == object else known
+        return not isinstance(operand, Value) or known_array(operand) is not None
 
     def dims(self, operand: Integers, what: str) -> list[Dim]:
         """Reads an operand that must be known at load, as numbers or symbolic sizes."""
         if not isinstance(operand, Value):
             return list(operand)
         require(operand.dtype.kind == "i", f"{what} must be integers, got {operand.dtype}")
-        known = self._known(operand)
+        known = known_elements(operand)
         if known is None:
             raise UnsupportedError(
                 f"{what} must follow from constants and shapes by integer arithmetic, "
@@ -67,8 +59,10 @@ class SourceNode:
             return self.dims(operand, what)
         given = self._elements(operand, what)
         gaps = [position for position, element in enumerate(given) if element is None]
-        read = self.decide("read_sizes", lambda _, data: data.ravel()[gaps], len(gaps), operand)
-        self.evaluator.assume(operand, _filled(given, read))
+        read = decide(
+            self.graph, "read_sizes", lambda _, data: data.ravel()[gaps], len(gaps), operand
+        )
+        self.graph.evaluator.assume(operand, _filled(given, read))
         return _filled(given, read)
 
     def signed(self, operand: Integers, what: str) -> list[Dim]:
@@ -81,16 +75,8 @@ class SourceNode:
         def parts(_: Dims, data: Array) -> list[int]:
             return [max(sign * int(n), 0) for n in data.ravel()[gaps] for sign in (1, -1)]
 
-        read = self.decide("read_sizes", parts, 2 * len(gaps), operand)
+        read = decide(self.graph, "read_sizes", parts, 2 * len(gaps), operand)
         return _filled(given, [a - b for a, b in zip(read[::2], read[1::2], strict=True)])
-
-    def whole_number(self, value: Value) -> Dim | None:
-        """The value's only element, if that is known and has no fraction."""
-        known = self._known(value)
-        number = None if known is None else known.item()
-        if isinstance(number, float):
-            return int(number) if number.is_integer() else None
-        return number
 
     def length(self, operand: Integers, what: str) -> int:
         """How many numbers an operand has, where that decides a rank or a count of axes."""
@@ -100,22 +86,6 @@ class SourceNode:
         if not operand.type.is_static:
             raise UnsupportedError(f"the number of {what} must be fixed, got {operand.type}")
         return evaluate(operand.type.size, {})
-
-    def decide(
-        self,
-        label: str,
-        function: Callable[..., Sequence[Any]],
-        count: int,
-        *operands: Value,
-        dims: Dims = (),
-    ) -> list[Dim]:
-        """Computes `count` sizes as `function(dims, *operands)`: now if it can, or in each run."""
-        arrays = [self.array(value) for value in operands]
-        if not names_in(dims) and all(array is not None for array in arrays):
-            return list(checked_sizes(function(dims, *arrays)))
-        op = Decision(self.graph.new_sizes(self.name, count), label, function, dims)
-        self.graph.add(op, operands, f"{self.name}/shape", [self.name])
-        return list(map(Size.named, op.defines))
 
     def integers(self, operand: Integers, what: str) -> list[int]:
         dims = self.dims(operand, what)
@@ -129,11 +99,6 @@ class SourceNode:
         require(len(set(axes)) == len(axes), f"axes {axes} name one axis twice")
         return axes
 
-    def number(self, value: Value) -> float | None:
-        """The value's only element, if it has just one and that is constant."""
-        known = self.array(value) if value.type.size == 1 else None
-        return None if known is None else known.item()
-
     def reshape_target(self, x: Value, shape: Value, zero_copies: bool) -> Dims:
         """The extents that `shape` gives to `x`. Those that depend on data get new names."""
         if self.is_known(shape):
@@ -145,17 +110,12 @@ class SourceNode:
             resolved = resolve_shape(source, target.ravel().tolist(), zero_copies)
             return [evaluate(resolved[position], {}) for position in gaps]
 
-        read = self.decide("resolve_shape", resolve, len(gaps), shape, dims=x.dims)
+        read = decide(self.graph, "resolve_shape", resolve, len(gaps), shape, dims=x.dims)
         return tuple(_filled(given, read))
-
-    def _known(self, value: Value) -> Array | None:
-        if value.type.size == 0 and value.type.is_static:
-            return np.empty(value.type.shape_at({}), value.dtype)
-        return self.evaluator.known(value)
 
     def _elements(self, value: Value, what: str) -> list[Dim | None]:
         require(value.dtype.kind == "i", f"{what} must be integers, got {value.dtype}")
-        length, partly = self.length(value, what), self.evaluator.partly_known(value)
+        length, partly = self.length(value, what), self.graph.evaluator.partly_known(value)
         return [None] * length if partly is None else list(partly.ravel().tolist())
 
 

@@ -2,6 +2,9 @@
 
 Each checks its operands as it is added, and takes `name=`. Layers that only move or select values
 inherit their first input's quantization. The others need `quant=` for quantized operands.
+
+This package is also the engine's one operator library. The names below are its public face, and the
+importers translate into the more general functions that stand beside them in its modules.
 """
 
 from flowengine.layers.activation import (
@@ -37,16 +40,15 @@ from flowengine.layers.blocks import (
     space_to_depth,
 )
 from flowengine.layers.conversion import cast, dequantize, fake_quantization, quantize
-from flowengine.layers.dense import (
-    batch_matmul,
+from flowengine.layers.convolution import (
     convolution2d,
     convolution3d,
     depthwise_convolution2d,
-    fully_connected,
-    gemm,
     transpose_convolution2d,
 )
+from flowengine.layers.dense import batch_matmul, fully_connected, gemm
 from flowengine.layers.detection import detection_postprocess
+from flowengine.layers.elements import gather_nd
 from flowengine.layers.elementwise import (
     add,
     divide,
@@ -69,12 +71,11 @@ from flowengine.layers.elementwise import (
     subtract,
 )
 from flowengine.layers.host import custom, debug
-from flowengine.layers.indexing import gather, gather_nd, slice, strided_slice
+from flowengine.layers.indexing import gather, slice, strided_slice
 from flowengine.layers.movement import (
     broadcast_to,
     concat,
     expand_dims,
-    pad,
     permute,
     reshape,
     reverse,
@@ -91,6 +92,7 @@ from flowengine.layers.normalisation import (
     l2_normalization,
     local_response_normalization,
 )
+from flowengine.layers.padding import pad
 from flowengine.layers.recurrent import LstmGate, lstm
 from flowengine.layers.reduction import (
     argmax,
@@ -101,7 +103,8 @@ from flowengine.layers.reduction import (
     reduce_product,
     reduce_sum,
 )
-from flowengine.layers.spatial import pooling2d, resize
+from flowengine.layers.resizing import resize
+from flowengine.layers.spatial import pooling2d
 
 __all__ = [
     "LstmGate",

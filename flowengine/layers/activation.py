@@ -144,7 +144,7 @@ def elu(
 
 @layer
 def hard_swish(x: Value, *, quant: Quant | None = None, name: str | None = None) -> Value:
-    return pointwise(lambda t: t * (t + 3).max(0).min(6) / 6, x, quant=quant)
+    return pointwise(lambda t: t * t.hard_sigmoid(1 / 6, 0.5), x, quant=quant)
 
 
 @layer

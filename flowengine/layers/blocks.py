@@ -11,10 +11,10 @@ from flowengine.layers.movement import (
     Pairs,
     as_pairs,
     channels_last,
-    pad,
     reshape,
     transpose,
 )
+from flowengine.layers.padding import pad
 from flowengine.ops.movement import inverse
 from flowengine.ops.sizes import Dim, product
 from flowengine.ops.types import may_equal, require
@@ -53,6 +53,15 @@ def depth_to_space(
         return reshape(transpose(blocks, (0, 1, 3, 2, 4)), shape)
 
     return channels_last(rearrange, x, layout)
+
+
+def pixel_shuffle(x: Value, block_size: int) -> Value:
+    """`depth_to_space` of NHWC, for a depth that lists each channel's whole block in turn."""
+    batch, rows, columns, depth = x.dims
+    channels = _divided(_divided(depth, block_size), block_size)
+    blocks = reshape(x, (batch, rows, columns, channels, block_size, block_size))
+    shape = (batch, rows * block_size, columns * block_size, channels)
+    return reshape(transpose(blocks, (0, 1, 4, 2, 5, 3)), shape)
 
 
 @layer

@@ -7,7 +7,7 @@ from flowengine.layers import numbers
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.terms import trace
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import FLOAT32, TensorType, require
+from flowengine.ops.types import FLOAT32, TensorType, arithmetic_dtype, is_small_type, require
 
 
 @layer
@@ -15,7 +15,17 @@ def cast(x: Value, dtype: DTypeLike, *, name: str | None = None) -> Value:
     """Converts what is stored, such as float16 to float32. Floats round towards zero."""
     require(x.quant is None, "the tensor is quantized: use layers.dequantize")
     wanted = TensorType.of((), dtype).dtype
-    return x if wanted == x.dtype else trace(lambda term: term.cast(wanted), x)
+    if wanted == x.dtype:
+        return x
+    if is_small_type(wanted) and is_small_type(x.dtype):  # NumPy has no direct way
+        x = wide(x)
+    return trace(lambda term: term.cast(wanted), x)
+
+
+def wide(x: Value) -> Value:
+    """What is stored, in a dtype that arithmetic is done in."""
+    dtype = arithmetic_dtype(x.dtype)
+    return x if dtype == x.dtype else trace(lambda term: term.cast(dtype), x)
 
 
 @layer

@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 
 from flowengine.layers import numbers
 from flowengine.layers.graph import Value, layer
+from flowengine.layers.host import on_host
+from flowengine.layers.known import known_number
 from flowengine.layers.numbers import centred, encoded, is_byte_code, pointwise, scale_of
 from flowengine.layers.terms import Term, trace
-from flowengine.ops.errors import ModelError, UnsupportedError
+from flowengine.ops.errors import ModelError
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import FLOAT32
+from flowengine.ops.types import FLOAT32, Array, TensorType, broadcast_dims, require
 
 Operand: TypeAlias = Value | ArrayLike
 Function: TypeAlias = Callable[[Term, Term], Term]
@@ -126,16 +128,21 @@ def floor_divide(
 @layer
 def power(a: Operand, b: Operand, *, quant: Quant | None = None, name: str | None = None) -> Value:
     x, y = _pair(a, b)
-    exponent = y.data.item() if y.data is not None and not y.quant and y.rank == 0 else 0
+    exponent = known_number(y) if not y.quant and y.rank <= x.rank else None
     if exponent in range(1, _MULTIPLIED_POWERS + 1):
-        return pointwise(
-            lambda s: functools.reduce(operator.mul, [s] * int(exponent)), x, quant=quant
-        )
+        factors = [numbers.real(x)] * int(exponent or 1)
+        return numbers.stored(functools.reduce(multiply, factors), x, quant)
     if x.dtype.kind in "iu" and not x.quant:
-        raise UnsupportedError(
-            f"integers take only constant exponents from 1 to {_MULTIPLIED_POWERS}"
-        )
+        require(y.dtype.kind in "iu" and not y.quant, "an integer's exponent must be an integer")
+        result = TensorType(x.dtype, broadcast_dims([x.dims, y.dims]))
+        return on_host("integer_power", _integer_power, [x, y], [result])[0]
     return pointwise(lambda s, t: s.call("pow", t), x, y, quant=quant)
+
+
+def _integer_power(x: Array, exponent: Array) -> list[Array]:
+    """Exact, even beyond 2⁵³. A negative exponent gives the fraction, rounded towards zero."""
+    powers = np.power(x.astype(np.uint64), np.abs(exponent).astype(np.uint64)).astype(x.dtype)
+    return [np.where((exponent >= 0) | (np.abs(x) == 1), powers, 0)]
 
 
 @layer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar, cast
@@ -14,9 +15,11 @@ from numpy.typing import ArrayLike
 from flowengine.ops import graph as core
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.errors import ModelError, UnsupportedError
-from flowengine.ops.movement import Reshape, Slice, Transpose
+from flowengine.ops.movement import Concat, Reshape, Slice, Transpose
 from flowengine.ops.op import Op
+from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.quant import Quant
+from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import BOOL, FLOAT32, TensorType, require
 
 P = ParamSpec("P")
@@ -25,6 +28,7 @@ R = TypeVar("R")
 # Every layer by its name, filled in by `@layer`. The operators of `Value` find their layers here,
 # because the modules that define those import this one.
 _LAYERS: dict[str, Callable[..., Any]] = {}
+_FOLDED = Concat, Elementwise, Reshape, Slice, Transpose
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Value]:
@@ -70,12 +74,34 @@ class Value(core.Value):
         return self.type.rank
 
 
+class _Inputs(UserDict[str, Value]):
+    """A graph's inputs by name. One may be renamed, but workloads cannot be given another."""
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        is_input = isinstance(value, Value) and not (value.producer or value.is_constant)
+        require(
+            is_input and self.get(name, value) is value,
+            f"input {name!r} cannot be assigned: the layers that read an input are fixed when they "
+            "are added. Declare inputs with graph.input, and prepare them in a model of their own",
+        )
+        super().__setitem__(name, value)
+
+
 class Graph(core.BaseGraph[Value]):
     """A network. Declare inputs and constants, apply `flowengine.layers`, and name the outputs."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.inputs = _Inputs()
         self.current_node: str | None = None
+        self.evaluator = PartialEvaluator()  # which its bodies share
+        self.open_body: Graph | None = None  # of the If or Loop that is being built
+        self.copies = 1  # how many times unrolling repeats what is added next
+
+    @property
+    def innermost(self) -> Graph:
+        """The graph that new workloads go to: this one, unless a body in it is being built."""
+        return self if self.open_body is None else self.open_body.innermost
 
     def constant(
         self, data: ArrayLike, *, quant: Quant | None = None, name: str = "constant"
@@ -98,7 +124,8 @@ class Graph(core.BaseGraph[Value]):
     @contextmanager
     def node(self, name: str) -> Iterator[None]:
         """Groups the workloads that the block adds into one named node. An error removes them."""
-        self.current_node, count = name, len(self._workloads)
+        before, count = self.current_node, len(self._workloads)
+        self.current_node = name
         try:
             yield
             self.node_names.append(name)
@@ -107,25 +134,43 @@ class Graph(core.BaseGraph[Value]):
                 self._workloads.popitem()
             raise
         finally:
-            self.current_node = None
+            self.current_node = before
 
-    def emit(self, op: Op, *inputs: Value, quant: Quant | None = None) -> Value:
-        """Adds an op of one output to the current node, and labels its result with `quant`."""
-        sizes = [value.data.size for value in inputs if value.data is not None]
-        if isinstance(op, Elementwise | Reshape | Slice | Transpose) and len(sizes) == len(inputs):
-            # Weights are prepared at once, so that a layer can tell that they are constant.
+    def emit(self, op: Op, *inputs: Value, quant: Quant | None = None, part: str = "") -> Value:
+        """Adds an op of one output to the current node, and labels its result with `quant`.
+
+        `part` names a workload that only helps the node's main one. Weights are rearranged and
+        converted at once, so that a layer can tell that they are constant.
+        """
+        arrays = [value.data for value in inputs if value.data is not None]
+        if isinstance(op, _FOLDED) and len(arrays) == len(inputs) and not op.size_names:
             [tensor] = op.infer([value.type for value in inputs])
-            if not op.size_names and tensor.size in sizes:
+            size, given = evaluate(tensor.size, {}), [array.size for array in arrays]
+            if size <= sum(given) and self.evaluator.may_grow(size, given):
                 with np.errstate(all="ignore"):
-                    [data] = op.evaluate([np.asarray(value.data) for value in inputs])
+                    data = np.broadcast_to(op.evaluate(arrays)[0], tensor.shape_at({}))
                 return super().constant(data, quant=quant, name=inputs[0].name)
-        [result] = self.emit_all(op, *inputs)
-        result.type = result.type.with_quant(quant)
+        [result] = self.emit_all(op, *inputs, part=part)
+        if quant or result.quant:
+            result.type = result.type.with_quant(quant)
         return result
 
-    def emit_all(self, op: Op, *inputs: Value) -> list[Value]:
-        assert self.current_node is not None
-        return cast(list[Value], list(self.add(op, inputs, self.current_node).outputs))
+    def emit_all(self, op: Op, *inputs: Value, part: str = "") -> list[Value]:
+        """Adds a workload to the current node, even if its operands are all constant."""
+        graph = self.innermost
+        node = graph.current_node
+        assert node is not None
+        workload = graph.add(op, inputs, f"{node}/{part}" if part else node, [node])
+        return cast(list[Value], list(workload.outputs))
+
+    def fresh_sizes(self, count: int) -> tuple[str, ...]:
+        """Names for the sizes that the current node is about to define."""
+        graph = self.innermost
+        return graph.new_sizes(str(graph.current_node), count)
+
+    def dismantle(self) -> None:
+        super().dismantle()
+        self.evaluator = PartialEvaluator()
 
     def _new_value(self, name: str, tensor: TensorType) -> Value:
         value = Value(name, tensor)
@@ -144,6 +189,8 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def apply(*args: P.args, **kwargs: P.kwargs) -> R:
+        if args and isinstance(args[0], Value) and args[0].graph.current_node is not None:
+            return function(*args, **kwargs)  # the same as below, but quicker
         call = signature.bind(*args, **kwargs)
         operands = list(_values_in(list(call.arguments.values())))
         require(bool(operands), f"{kind} needs a value of a graph among its operands")

@@ -6,9 +6,11 @@ from typing import Any, overload
 import numpy as np
 
 from flowengine.layers.graph import Value, layer
+from flowengine.layers.known import known_array
 from flowengine.layers.movement import as_dims
+from flowengine.ops.deferred import Declared, DynamicHostOp
 from flowengine.ops.errors import InputError
-from flowengine.ops.host import HostFunction
+from flowengine.ops.host import HostFunction, refusing_odd_data
 from flowengine.ops.sizes import names_in
 from flowengine.ops.types import Array, TensorType, may_equal, require
 
@@ -17,13 +19,46 @@ def on_host(
     label: str,
     function: Callable[..., Sequence[Any]],
     inputs: Sequence[Value],
-    outputs: Sequence[TensorType],
+    results: Sequence[Declared | TensorType],
     is_pure: bool = True,
+    library: str | None = None,
 ) -> list[Value]:
+    """Calls our own `function(*arrays)`. A string among the extents is one that only it tells."""
+    graph = inputs[0].graph
+
+    def call(arrays: Sequence[Array]) -> list[Array]:
+        with refusing_odd_data():
+            found = zip(function(*arrays), results, strict=True)
+            return [np.asarray(y).astype(result.dtype, copy=False) for y, result in found]
+
+    labels = list(dict.fromkeys(d for r in results for d in r.dims if isinstance(d, str)))
+    if not labels:
+        types = tuple(TensorType.of(result.dims, result.dtype) for result in results)
+        return graph.emit_all(HostFunction(label, call, types, is_pure, library), *inputs)
+    arrays = [array for array in map(known_array, inputs) if array is not None]
+    if is_pure and len(arrays) == len(inputs):
+        return [graph.constant(array, name=label) for array in call(arrays)]
+    names = dict(zip(labels, graph.fresh_sizes(len(labels)), strict=True))
+    declared = tuple(
+        Declared(r.dtype, tuple(names[d] if isinstance(d, str) else d for d in r.dims))
+        for r in results
+    )
+    op = DynamicHostOp(tuple(names.values()), declared, label, call, library)
+    return graph.emit_all(op, *inputs)
+
+
+def _call_user(
+    label: str,
+    function: Callable[..., Sequence[Any]],
+    inputs: Sequence[Value],
+    outputs: Sequence[TensorType],
+) -> list[Value]:
+    """It is called in every run. Its errors pass as they are, and its results are not converted."""
+
     def call(arrays: Sequence[Array]) -> list[Array]:
         return [np.asarray(result) for result in function(*arrays)]
 
-    return inputs[0].graph.emit_all(HostFunction(label, call, tuple(outputs), is_pure), *inputs)
+    return inputs[0].graph.emit_all(HostFunction(label, call, tuple(outputs), False), *inputs)
 
 
 @overload
@@ -67,7 +102,7 @@ def custom(
         result = fn(*(array.copy() for array in arrays))
         return result if isinstance(result, tuple | list) else [result]
 
-    results = on_host("custom", call, inputs, types, is_pure=False)
+    results = _call_user("custom", call, inputs, types)
     return results[0] if isinstance(output_types, TensorType) else results
 
 
@@ -79,7 +114,7 @@ def debug(
     name: str | None = None,
 ) -> Value:
     """Passes `x` through, and in each run calls `callback(name, shape, minimum, maximum)`."""
-    label = str(x.graph.current_node)
+    label = str(x.graph.innermost.current_node)
 
     def report(array: Array) -> list[Array]:
         values = x.type.dequantize(array) if x.quant else array
@@ -87,7 +122,7 @@ def debug(
         callback(label, array.shape, float(low), float(high))
         return [array]
 
-    return on_host("debug", report, [x], [x.type], is_pure=False)[0]
+    return _call_user("debug", report, [x], [x.type])[0]
 
 
 def adjugate(x: Value) -> Value:

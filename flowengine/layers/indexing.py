@@ -3,21 +3,12 @@
 from collections.abc import Sequence
 
 from flowengine.layers.conversion import cast
+from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value, layer
-from flowengine.layers.movement import as_dims, move, reshape, unstack
+from flowengine.layers.movement import as_dims, cut, move, reshape, view
 from flowengine.ops.movement import FAR, Cut, Gather, Slice, cut_of
-from flowengine.ops.shapes import Iota, Shape
-from flowengine.ops.sizes import Dim, maximum, minimum, product
-from flowengine.ops.types import INT64, DType, axis_in, may_equal, require
-
-
-def counting(like: Value, count: Dim) -> Value:
-    return like.graph.emit(Iota(count))
-
-
-def size_value(like: Value, dim: Dim, dtype: DType) -> Value:
-    """A size as a scalar tensor."""
-    return cast(reshape(like.graph.emit(Shape((dim,))), ()), dtype)
+from flowengine.ops.sizes import Dim, Dims, maximum, minimum, product
+from flowengine.ops.types import INT32, INT64, axis_in, may_equal, require
 
 
 @layer
@@ -74,7 +65,7 @@ def strided_slice(
             cuts[axis] = cut_of(x.dims[axis], first, last, step, lowest_start=-1)
             dims.append(cuts[axis][2])
         axis += 1
-    return reshape(move(Slice.of(x.dims, cuts), x), (*dims, *x.dims[axis:]))
+    return reshape(cut(x, cuts), (*dims, *x.dims[axis:]))
 
 
 @layer
@@ -88,29 +79,27 @@ def gather(
     batch = params.dims[:batch_dims]
     fits = 0 < batch_dims <= min(axis, indices.rank) and all(map(may_equal, batch, indices.dims))
     require(fits, f"the operands do not share {batch_dims} batch axes before axis {axis}")
-    # Each (batch, outer) pair owns a run of rows in the flattened data.
     outer, picks = params.dims[batch_dims:axis], indices.dims[batch_dims:]
-    runs = reshape(
-        counting(params, product(params.dims[:axis])), (*batch, *outer, *[1] * len(picks))
-    )
-    within = reshape(checked(indices, params.dims[axis]), (*batch, *[1] * len(outer), *picks))
-    rows = reshape(params, (product(params.dims[: axis + 1]), *params.dims[axis + 1 :]))
-    return gather(rows, cast(runs, INT64) * size_value(params, params.dims[axis], INT64) + within)
+    # Each (batch, outer) pair owns a run of rows in the flattened data.
+    runs = positions(params.graph, product(params.dims[:axis]))
+    runs = view(runs, (*batch, *outer, *[1] * len(picks)))
+    within = view(checked(indices, params.dims[axis]), (*batch, *[1] * len(outer), *picks))
+    return rows_of(params, axis + 1, flat_rows((runs.type.size, params.dims[axis]), [runs, within]))
 
 
-@layer
-def gather_nd(params: Value, indices: Value, *, name: str | None = None) -> Value:
-    """The last axis of `indices` holds positions along the first axes of `params`."""
-    depth = indices.dims[-1] if indices.rank else None
-    fits = isinstance(depth, int) and 0 < depth <= params.rank
-    require(fits, f"the last extent of the indices must be fixed, from 1 to {params.rank}")
-    assert isinstance(depth, int)
-    first, *others = map(checked, unstack(indices, -1), params.dims)
-    for index, extent in zip(others, params.dims[1:], strict=False):
-        first = first * size_value(params, extent, INT64) + index
-    return gather(reshape(params, (product(params.dims[:depth]), *params.dims[depth:])), first)
+def rows_of(x: Value, depth: int, rows: Value) -> Value:
+    """Looks up flat positions along the first `depth` axes."""
+    return gather(view(x, (product(x.dims[:depth]), *x.dims[depth:])), rows)
+
+
+def flat_rows(extents: Dims, coordinates: Sequence[Value]) -> Value:
+    """The row-major positions of valid int64 coordinates, which broadcast against each other."""
+    flat, *others = coordinates
+    for extent, coordinate in zip(extents[1:], others, strict=False):
+        flat = flat * size_value(flat.graph, extent) + coordinate
+    return flat
 
 
 def checked(indices: Value, extent: Dim) -> Value:
     """Looks each index up in its own axis, since a bad one could still give a valid flat index."""
-    return cast(gather(counting(indices, extent), indices), INT64)
+    return cast(gather(positions(indices.graph, extent, dtype=INT32), indices), INT64)

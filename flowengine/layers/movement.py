@@ -1,7 +1,7 @@
 """Layers that rearrange elements. Each result inherits its first input's quantization."""
 
 import itertools
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ from flowengine.layers.graph import Value, layer
 from flowengine.ops.movement import (
     Broadcast,
     Concat,
-    Pad,
+    Cut,
     Reshape,
     Slice,
     Transpose,
@@ -23,17 +23,61 @@ from flowengine.ops.quant import Quant
 from flowengine.ops.shapes import resolve_shape
 from flowengine.ops.sizes import Dim, Dims, Size, names_in
 from flowengine.ops.types import axis_in, broadcast_dims, format_shape, may_equal, require
-from flowengine.ops.window import require_padding
 
 Layout: TypeAlias = Literal["NHWC", "NCHW"]
 Shape: TypeAlias = Sequence[int | Size | str]
 Pairs: TypeAlias = Sequence[Sequence[Dim]]
 
 
-def move(op: Op, x: Value, *others: Value) -> Value:
+def move(op: Op, x: Value, *others: Value, part: str = "") -> Value:
     """Adds an op that only moves codes about."""
     require(not x.quant or x.quant.axis is None, "a scale for each slice would not survive this")
-    return x.graph.emit(op, x, *others, quant=x.quant)
+    return x.graph.emit(op, x, *others, quant=x.quant, part=part)
+
+
+def view(x: Value, dims: Iterable[Dim], part: str = "") -> Value:
+    """`reshape`, to extents that are all given."""
+    op = Reshape(tuple(dims))
+    return x if op.dims == x.dims else move(op, x, part=part)
+
+
+def transposed(x: Value, order: Iterable[int], part: str = "") -> Value:
+    """`transpose`, for axes that are counted from the front."""
+    axes, quant = tuple(order), x.quant
+    if axes == tuple(range(x.rank)):
+        return x
+    if quant and quant.axis is not None:
+        quant = Quant(quant.scale, quant.zero_point, axes.index(quant.axis))
+    return x.graph.emit(Transpose(axes), x, quant=quant, part=part)
+
+
+def cut(x: Value, cuts: Mapping[int, Cut], part: str = "") -> Value:
+    """Takes a start, a step and a count for some axes, and keeps the others whole."""
+    if all(each == (0, 1, x.dims[axis]) for axis, each in cuts.items()):
+        return x
+    if x.quant and x.quant.axis is not None and x.quant.axis not in cuts:
+        return x.graph.emit(Slice.of(x.dims, cuts), x, quant=x.quant, part=part)
+    return move(Slice.of(x.dims, cuts), x, part=part)
+
+
+def pick(x: Value, axis: int, position: Dim) -> Value:
+    """One entry along an axis, without that axis."""
+    return view(cut(x, {axis: (position, 1, 1)}), x.dims[:axis] + x.dims[axis + 1 :])
+
+
+def pieces(x: Value, axis: int, counts: Sequence[Dim]) -> list[Value]:
+    """`split`, into extents that are all given."""
+    extent = x.dims[axis]
+    require(may_equal(sum(counts), extent), f"cannot split {extent} into {format_shape(counts)}")
+    # Through a reshape, a sum that is only known for each shape is checked for each shape.
+    x = view(x, (*x.dims[:axis], sum(counts), *x.dims[axis + 1 :]), "check")
+    starts = itertools.accumulate(counts, initial=0)
+    return [cut(x, {axis: (start, 1, n)}) for start, n in zip(starts, counts, strict=False)]
+
+
+def expand(x: Value, dims: Iterable[Dim]) -> Value:
+    """Broadcasts `x` and `dims` against each other."""
+    return move(Broadcast(tuple(dims)), x)
 
 
 def as_dims(shape: Shape, like: Value) -> Dims:
@@ -60,7 +104,7 @@ def as_pairs(pairs: Pairs, count: int, like: Value) -> tuple[tuple[Dim, Dim], ..
 def along_last_axis(function: Callable[[Value], Value], x: Value, axis: int) -> Value:
     """Applies `function` with `axis` moved to the end."""
     order = axis_last(x.rank, axis_in(axis, x.rank))
-    return transpose(function(transpose(x, order)), inverse(order))
+    return transposed(function(transposed(x, order, "to_last")), inverse(order), "from_last")
 
 
 def channel_axis(layout: str) -> int:
@@ -78,8 +122,7 @@ def channels_last(
 @layer
 def reshape(x: Value, shape: Shape, *, name: str | None = None) -> Value:
     """One extent may be -1, and is then worked out."""
-    dims = resolve_shape(x.dims, as_dims(shape, x), zero_copies=False)
-    return x if dims == x.dims else move(Reshape(dims), x)
+    return view(x, resolve_shape(x.dims, as_dims(shape, x), zero_copies=False))
 
 
 @layer
@@ -100,11 +143,9 @@ def squeeze(x: Value, axes: Sequence[int] | None = None, *, name: str | None = N
 @layer
 def transpose(x: Value, order: Sequence[int], *, name: str | None = None) -> Value:
     """Output axis `i` is input axis `order[i]`, as in NumPy."""
-    axes, quant = tuple(axis_in(axis, x.rank) for axis in order), x.quant
+    axes = tuple(axis_in(axis, x.rank) for axis in order)
     require(sorted(axes) == list(range(x.rank)), f"{tuple(order)} is not a permutation of the axes")
-    if quant and quant.axis is not None:
-        quant = Quant(quant.scale, quant.zero_point, axes.index(quant.axis))
-    return x if list(axes) == sorted(axes) else x.graph.emit(Transpose(axes), x, quant=quant)
+    return transposed(x, axes)
 
 
 @layer
@@ -146,13 +187,7 @@ def split(
     counts = list(as_dims(sizes, x))
     if -1 in counts:
         counts[counts.index(-1)] = extent - sum(counts) - 1
-    require(may_equal(sum(counts), extent), f"cannot split {extent} into {format_shape(counts)}")
-    whole = reshape(x, (*x.dims[:axis], sum(counts), *x.dims[axis + 1 :]))  # checks a named extent
-    starts = itertools.accumulate(counts, initial=0)
-    return [
-        move(Slice.of(whole.dims, {axis: (s, 1, n)}), whole)
-        for s, n in zip(starts, counts, strict=False)
-    ]
+    return pieces(x, axis, counts)
 
 
 @layer
@@ -166,11 +201,7 @@ def unstack(x: Value, axis: int = 0, *, name: str | None = None) -> list[Value]:
 @layer
 def reverse(x: Value, axes: Sequence[int], *, name: str | None = None) -> Value:
     chosen = [axis_in(axis, x.rank) for axis in axes]
-    cuts = {axis: (x.dims[axis] - 1, -1, x.dims[axis]) for axis in chosen}
-    quant = x.quant
-    if quant and quant.axis is not None and quant.axis not in chosen:
-        return x.graph.emit(Slice.of(x.dims, cuts), x, quant=quant)
-    return move(Slice.of(x.dims, cuts), x)
+    return cut(x, {axis: (x.dims[axis] - 1, -1, x.dims[axis]) for axis in chosen})
 
 
 @layer
@@ -178,7 +209,7 @@ def broadcast_to(x: Value, shape: Shape, *, name: str | None = None) -> Value:
     dims = as_dims(shape, x)
     fits = x.rank <= len(dims) and all(map(may_equal, broadcast_dims([x.dims, dims]), dims))
     require(fits, f"cannot broadcast to {format_shape(dims)}")
-    return reshape(move(Broadcast(dims), x), dims)
+    return reshape(expand(x, dims), dims)
 
 
 @layer
@@ -188,33 +219,3 @@ def tile(x: Value, multiples: Sequence[Dim], *, name: str | None = None) -> Valu
     spread = reshape(x, [extent for _, dim in pairs for extent in (1, dim)])
     copies = broadcast_to(spread, [extent for pair in pairs for extent in pair])
     return reshape(copies, [count * dim for count, dim in pairs])
-
-
-@layer
-def pad(
-    x: Value,
-    padding: Pairs,
-    value: float = 0,
-    *,
-    mode: Literal["constant", "reflect", "symmetric"] = "constant",
-    name: str | None = None,
-) -> Value:
-    """`padding` has (before, after) for each axis. `value` is a real number, also beside codes."""
-    pairs = as_pairs(padding, x.rank, x)
-    if mode == "constant":
-        with np.errstate(all="ignore"):
-            fill = x.type.quantize(value) if x.quant else np.array(value).astype(x.dtype)
-        require(
-            bool(x.quant) or x.dtype.kind == "f" or fill == value,
-            f"{value} is not a number of {x.dtype}",
-        )
-        return move(Pad(pairs, fill.flat[0].item()), x)
-    require(mode in ("reflect", "symmetric"), f"unknown mode {mode!r}")
-    require_padding(pairs)
-    edge = int(mode == "reflect")  # which leaves the edge itself out of the mirror image
-    for axis, (before, after) in enumerate(pairs):
-        if (before, after) != (0, 0):
-            cuts = (before + edge - 1, -1, before), (x.dims[axis] - 1 - edge, -1, after)
-            left, right = (move(Slice.of(x.dims, {axis: cut}), x) for cut in cuts)
-            x = concat([left, x, right], axis)
-    return x

@@ -1,20 +1,61 @@
 """Normalisation layers."""
 
-from flowengine.layers import activation, reduction
+from collections.abc import Sequence
+
+from flowengine.layers import reduction
 from flowengine.layers.graph import Value, layer
-from flowengine.layers.movement import Layout, along_last_axis, channel_axis, channels_last, reshape
+from flowengine.layers.movement import Layout, along_last_axis, channel_axis, channels_last, view
 from flowengine.layers.numbers import real, stored
-from flowengine.layers.terms import trace
+from flowengine.layers.spatial import pool
+from flowengine.layers.terms import apply, trace
 from flowengine.ops.quant import Quant
-from flowengine.ops.reductions import Pool
-from flowengine.ops.sizes import product
+from flowengine.ops.reductions import LayerNorm
+from flowengine.ops.sizes import Dim, product
 from flowengine.ops.types import may_equal, require
 from flowengine.ops.window import Window
 
 
-def _per_channel(x: Value, parameter: Value) -> Value:
-    fits = parameter.rank == 0 or (parameter.rank == 1 and may_equal(parameter.dims[0], x.dims[-1]))
-    require(fits, f"a parameter must be one number, or {x.dims[-1]}: one for each channel")
+def standardised(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """With mean 0 and variance 1 over these axes, which are counted from the front."""
+    first = x.rank - len(axes)
+    if list(axes) == list(range(first, x.rank)):
+        rows = view(x, (*x.dims[:first], product(x.dims[first:])), "flatten")
+        return view(x.graph.emit(LayerNorm(None, epsilon), rows), x.dims, "unflatten")
+    centred = x - reduction.mean(x, axes, keep_dims=True)
+    return centred * inverse_root_mean_square(centred, axes, epsilon)
+
+
+def inverse_root_mean_square(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    means = reduction.mean(x * x, axes, keep_dims=True)
+    return trace(lambda t: 1 / (t + epsilon).call("sqrt"), means)
+
+
+def batch_factors(
+    mean: Value, variance: Value, scale: Value, shift: Value, epsilon: float
+) -> tuple[Value, Value]:
+    """Batch normalisation as a factor and an offset, which a convolution can absorb."""
+    factor = scale / apply("sqrt", variance + epsilon)
+    return factor, shift - mean * factor
+
+
+def response_normalised(
+    x: Value, padding: Sequence[tuple[int, int]], alpha: float, beta: float, bias: float
+) -> Value:
+    """x / (bias + alpha * mean of x² in a window)^beta, for a channels-last `x`.
+
+    `padding` is how far the window reaches either way: across the channels, or along each of the
+    picture's two axes.
+    """
+    ones, sides = (1,) * len(padding), tuple(before + 1 + after for before, after in padding)
+    window = Window(sides, ones, ones, tuple(padding))
+    squares = x * x if len(padding) == 2 else view(x * x, (product(x.dims[:-1]), x.dims[-1], 1))
+    means = view(pool(squares, "mean", window, counts_padding=True), x.dims)
+    return trace(lambda t, m: t * (m * alpha + bias).call("pow", -beta), x, means)
+
+
+def _per_channel(channels: Dim, parameter: Value) -> Value:
+    fits = parameter.rank == 0 or (parameter.rank == 1 and may_equal(parameter.dims[0], channels))
+    require(fits, f"a parameter must be one number, or {channels}: one for each channel")
     return real(parameter)
 
 
@@ -34,9 +75,11 @@ def batch_normalization(
     """gamma * (x - mean) / sqrt(variance + epsilon) + beta"""
 
     def normalise(y: Value) -> Value:
-        centre, spread, shift, scale = (_per_channel(y, p) for p in (mean, variance, beta, gamma))
-        factor = scale / activation.sqrt(spread + epsilon)
-        return y * factor + (shift - centre * factor)
+        centre, spread, shift, scale = (
+            _per_channel(y.dims[-1], p) for p in (mean, variance, beta, gamma)
+        )
+        factor, offset = batch_factors(centre, spread, scale, shift, epsilon)
+        return y * factor + offset
 
     return stored(along_last_axis(normalise, real(x), channel_axis(layout)), x, quant)
 
@@ -53,14 +96,14 @@ def instance_normalization(
     name: str | None = None,
 ) -> Value:
     """Gives each channel of each picture mean `beta` and deviation `gamma`."""
-
-    def normalise(y: Value) -> Value:
-        y = y - reduction.mean(y, (1, 2), keep_dims=True)
-        y = y * activation.rsqrt(reduction.mean(y * y, (1, 2), keep_dims=True) + epsilon)
-        y = y if gamma is None else y * _per_channel(y, gamma)
-        return y if beta is None else y + _per_channel(y, beta)
-
-    return stored(channels_last(normalise, real(x), layout), x, quant)
+    require(x.rank == 4, "the input must have rank 4")
+    is_last = channel_axis(layout) == -1
+    y = standardised(real(x), (1, 2) if is_last else (2, 3), epsilon)
+    for function, parameter in (("mul", gamma), ("add", beta)):
+        if parameter is not None:
+            numbers = _per_channel(y.dims[channel_axis(layout)], parameter)
+            y = apply(function, y, numbers if is_last else view(numbers, (*numbers.dims, 1, 1)))
+    return stored(y, x, quant)
 
 
 @layer
@@ -97,12 +140,9 @@ def local_response_normalization(
     """
     require(size > 0, "the size must be positive")
     count, radius = 2 if within_channel else 1, size // 2
-    ones, side = (1,) * count, 2 * radius + 1
-    window = Window((side,) * count, ones, ones, ((radius, radius),) * count)
+    padding, cells = [(radius, radius)] * count, (2 * radius + 1) ** count
 
     def normalise(y: Value) -> Value:
-        cells = y * y if within_channel else reshape(y * y, (product(y.dims[:-1]), y.dims[-1], 1))
-        means = reshape(y.graph.emit(Pool(None, "mean", window, window.padding), cells), y.dims)
-        return trace(lambda t, m: t * (m * (alpha * side**count) + k).call("pow", -beta), y, means)
+        return response_normalised(y, padding, alpha * cells, beta, k)
 
     return stored(channels_last(normalise, real(x), layout), x, quant)

@@ -1,20 +1,25 @@
 """Layers that reduce axes. `axes` is one axis, several, or None for all."""
 
 from collections.abc import Sequence, Sized
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from flowengine.layers.conversion import cast
+from flowengine.layers.creation import positions
 from flowengine.layers.graph import Value, layer
-from flowengine.layers.indexing import counting, gather
-from flowengine.layers.movement import reshape, squeeze
+from flowengine.layers.indexing import gather
+from flowengine.layers.known import decide, known_number
+from flowengine.layers.movement import cut, reverse, squeeze, view
 from flowengine.layers.numbers import real, stored
+from flowengine.layers.padding import padded
 from flowengine.layers.terms import trace
 from flowengine.ops.movement import FAR
+from flowengine.ops.ordering import Cumulative
 from flowengine.ops.quant import Quant
 from flowengine.ops.reductions import Reduce, Reduction
+from flowengine.ops.sizes import Dim, Dims, product
 from flowengine.ops.types import BOOL, INT32, INT64, axis_in, require
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -113,11 +118,32 @@ def _first_extreme(kind: Reduction, x: Value, axis: int, dtype: DTypeLike) -> Va
     axis = axis_in(axis, x.rank)
     require(x.dims[axis] != 0, "the axis is empty")
     x = cast(x, INT32) if x.dtype == BOOL else real(x)
-    positions = reshape(counting(x, x.dims[axis]), (x.dims[axis], *[1] * (x.rank - 1 - axis)))
+    places = positions(x.graph, x.dims[axis], x.rank - 1 - axis, INT32)
     extreme = _reduce(kind, x, axis, True, None)
     # As in NumPy, a NaN counts as the extreme.
-    found = trace(lambda t, e, at: at.where(t.equals(e) | ~t.equals(t), FAR), x, extreme, positions)
+    found = trace(lambda t, e, at: at.where(t.equals(e) | ~t.equals(t), FAR), x, extreme, places)
     first = reduce_min(found, axis)
     if not isinstance(x.dims[axis], int):  # the lookup fails if the axis turns out to be empty
-        first = gather(counting(x, x.dims[axis]), first)
+        first = gather(positions(x.graph, x.dims[axis], dtype=INT32), first)
     return cast(first, dtype)
+
+
+def cumulative(
+    x: Value, kind: Literal["add", "mul"], axis: Value, is_exclusive: bool, is_backwards: bool
+) -> Value:
+    """Running sums or products. An exclusive one leaves each element itself out of its total."""
+
+    def around(dims: Dims, chosen: int) -> list[Dim]:
+        chosen = axis_in(chosen, len(dims))
+        return [product(dims[:chosen]), dims[chosen], product(dims[chosen + 1 :])]
+
+    require(axis.type.size == 1, f"needs one axis, got {axis.type}")
+    if (fixed := known_number(axis)) is not None:
+        dims = around(x.dims, int(fixed))
+    else:
+        dims = decide(x.graph, "read_axes", lambda d, a: around(d, a.item()), 3, axis, dims=x.dims)
+    y = view(x, dims, "flatten")
+    y = x.graph.emit(Cumulative(kind), reverse(y, [1]) if is_backwards else y)
+    if is_exclusive:
+        y = cut(padded(y, ((0, 0), (1, 0), (0, 0)), int(kind == "mul")), {1: (0, 1, dims[1])})
+    return view(reverse(y, [1]) if is_backwards else y, x.dims, "unflatten")

@@ -11,7 +11,7 @@ from flowengine.layers.graph import Value
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Recorder
 from flowengine.ops.quant import ALMOST_HALF, Quant
-from flowengine.ops.types import INT32, DType, require
+from flowengine.ops.types import BOOL, INT32, DType, arithmetic_dtype, require
 
 
 def _function(name: str, swapped: bool = False) -> Callable[..., Term]:
@@ -75,6 +75,9 @@ class Term:
     def softplus(self) -> Term:
         return self.max(0) + (-self.call("abs")).call("exp").call("log1p")
 
+    def hard_sigmoid(self, slope: float, offset: float) -> Term:
+        return (self * slope + offset).max(0).min(1)
+
     def floor_mod(self, divisor: Term) -> Term:
         """The exact remainder, with the sign of the divisor."""
         rest = self.call("fmod", divisor)
@@ -96,4 +99,33 @@ def record(function: Callable[..., Term], values: Sequence[Value]) -> Elementwis
 
 
 def trace(function: Callable[..., Term], *values: Value, quant: Quant | None = None) -> Value:
+    """Applies a function of terms to the values' elements as they are stored."""
     return values[0].graph.emit(record(function, values), *values, quant=quant)
+
+
+def trace_later(function: Callable[..., Term], *values: Value) -> Value:
+    """Like `trace`, but constant operands are left to the passes, which skip what nothing reads."""
+    return values[0].graph.emit_all(record(function, values), *values)[0]
+
+
+def compute(function: Callable[..., Term], *values: Value) -> Value:
+    """Like `trace`, but narrow types are widened for it, and its result is narrowed again."""
+
+    def formula(*terms: Term) -> Term:
+        y = function(*(term.cast(arithmetic_dtype(term.dtype)) for term in terms))
+        return y if y.dtype == BOOL else y.cast(values[0].dtype)
+
+    return trace(formula, *values)
+
+
+def apply(function: str, *operands: Value | float) -> Value:
+    """Applies one of the scalar functions. Numbers take the last tensor operand's dtype."""
+    like = [operand for operand in operands if isinstance(operand, Value)][-1]
+    with np.errstate(over="ignore"):
+        values = [
+            x if isinstance(x, Value) else like.graph.constant(np.asarray(x, like.dtype))
+            for x in operands
+        ]
+    if function == "where":
+        return trace(lambda condition, a, b: a.where(condition, b), *values)
+    return compute(lambda first, *others: first.call(function, *others), *values)

@@ -33,7 +33,8 @@ class Rewriter:
         readers = self._readers[value]
         return value.producer if len(readers) == 1 and None not in readers else None
 
-    def run(self, rule: "Rule") -> Graph:
+    def run(self, rule: Callable[["Rewriter", Workload], Sequence[Value] | None]) -> Graph:
+        """The rule gives a value for each of the workload's results, or None to keep it."""
         live = live_workloads(self._source)
         for workload in live:
             for value in workload.inputs:
@@ -44,8 +45,7 @@ class Rewriter:
         self.graph.inputs.update(self._source.inputs)
         for workload in live:
             current = replace(workload, inputs=tuple(map(self._copy_of, workload.inputs)))
-            result = rule(self, current) if len(workload.outputs) == 1 else None
-            results = [result] if result else self.graph.copy(current).outputs
+            results = rule(self, current) or self.graph.copy(current).outputs
             for old, new in zip(workload.outputs, results, strict=True):
                 self._copies[old] = new
                 self._readers[new] |= self._readers[old]
@@ -61,7 +61,13 @@ Rule: TypeAlias = Callable[[Rewriter, Workload], Value | None]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
-    return Rewriter(graph).run(rule)
+    """Applies a rule to the workloads that have one result, and keeps the others."""
+
+    def on_single(rewriter: Rewriter, workload: Workload) -> list[Value] | None:
+        result = rule(rewriter, workload) if len(workload.outputs) == 1 else None
+        return None if result is None else [result]
+
+    return Rewriter(graph).run(on_single)
 
 
 def live_workloads(graph: Graph) -> list[Workload]:

@@ -15,6 +15,8 @@ def mark_winograd(graph: Graph) -> Graph:
         op = workload.op
         if not (isinstance(op, Conv) and op.window.kernel == (3, 3) and op.groups == 1):
             return None
+        if op.is_direct:
+            return None
         weights = workload.inputs[1].storage.data
         if weights is None or weights.dtype != FLOAT32 or _is_handcrafted(weights):
             return None

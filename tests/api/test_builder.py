@@ -194,7 +194,7 @@ def weights(*shape, dtype="float32"):
         (lambda x, q: layers.slice(x, (0, 3, 0, 0), (1, 2, 1, 1)), "do not fit an axis of 4"),
         (
             lambda x, q: layers.pad(x, [(0, 0), (4, 0), (0, 0), (0, 0)], mode="reflect"),
-            "do not fit",
+            "does not fit an axis of 4",
         ),
         (lambda x, q: layers.space_to_depth(x, 3), "4 is not a multiple of 3"),
         (lambda x, q: layers.reshape(x, ("rows", -1)), "no input has a size named 'rows'"),

@@ -8,8 +8,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from flowengine.importers.operands import SourceNode
-from flowengine.ops.movement import Reshape
-from flowengine.ops.partial import PartialEvaluator
+from flowengine.layers.movement import view
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -120,8 +119,8 @@ def chain(layers=2, width=16, rows=4, branch=False):
 
 def reshaped_by(x, shape):
     """A deferred reshape of a hand-built value, which no layer offers."""
-    dims = SourceNode(x.graph, PartialEvaluator(), "reshape").reshape_target(x, shape, False)
-    return x.graph.add(Reshape(dims), [x], "reshape").outputs[0]
+    with x.graph.node("reshape"):
+        return view(x, SourceNode(x.graph, "reshape").reshape_target(x, shape, False))
 
 
 def endless():

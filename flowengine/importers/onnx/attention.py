@@ -6,10 +6,13 @@ import math
 from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.conversion import cast, wide
+from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value
-from flowengine.ops.dense import MatMul
-from flowengine.ops.movement import Concat, Pad
-from flowengine.ops.reductions import Softmax
+from flowengine.layers.movement import transposed, view
+from flowengine.layers.padding import padded
+from flowengine.layers.products import matmul
+from flowengine.layers.terms import apply
 from flowengine.ops.sizes import Dim, maximum
 from flowengine.ops.types import BOOL, FLOAT64, may_equal, require
 
@@ -40,23 +43,26 @@ def attention(
     require((past_k is None) == (past_v is None), "past_key and past_value go together")
     require(0 <= qk_matmul_output_mode <= 3, "qk_matmul_output_mode must be from 0 to 3")
     dtype, is_packed = q.dtype, q.rank == 3
-    q = _by_heads(node, node.unrounded(q), q_num_heads)
-    k, v = (_by_heads(node, x, kv_num_heads) for x in (k, v))
+    q = _by_heads(node.unrounded(q), q_num_heads)
+    k, v = (_by_heads(x, kv_num_heads) for x in (k, v))
     if past_k and past_v:
-        k, v = node.add(Concat(2), past_k, k), node.add(Concat(2), past_v, v)
+        k, v = layers.concat([past_k, k], 2), layers.concat([past_v, v], 2)
     (batch, heads, queries, depth), keys = q.dims, k.dims[2]
 
-    scores = _grouped_product(node, q, node.transpose(node.wide(k), (0, 1, 3, 2)))
-    stages = [scores * (1 / layers.sqrt(node.size(depth, q.dtype)) if scale is None else scale)]
+    scores = _grouped_product(q, transposed(wide(k), (0, 1, 3, 2)))
+    stages = [
+        scores
+        * (1 / layers.sqrt(size_value(node.graph, depth, q.dtype)) if scale is None else scale)
+    ]
     stages.append(layers.tanh(stages[0], softcap, 1 / softcap) if softcap > 0 else stages[0])
 
-    offset = node.size(past_k.dims[2] if past_k else 0)
-    rules, columns = [], node.positions(keys)
+    offset = size_value(node.graph, past_k.dims[2] if past_k else 0)
+    rules, columns = [], positions(node.graph, keys)
     if lengths is not None:
-        lengths = node.reshape(lengths, (batch, 1, 1, 1))
-        offset = offset if past_k else lengths - node.size(queries)
+        lengths = view(lengths, (batch, 1, 1, 1))
+        offset = offset if past_k else lengths - size_value(node.graph, queries)
         rules.append(columns < lengths)
-    ahead = columns - (node.positions(queries, 1) + offset)
+    ahead = columns - (positions(node.graph, queries, 1) + offset)
     if is_causal or right_window_size >= 0:
         rules.append(ahead <= (0 if is_causal else right_window_size))
     if left_window_size >= 0:
@@ -65,32 +71,32 @@ def attention(
     stages.append(stages[1] if bias is None else stages[1] + bias)
 
     is_double = bool(softmax_precision) and dtype_of(softmax_precision) == FLOAT64
-    weights = node.add(Softmax(), node.cast(stages[2], FLOAT64) if is_double else stages[2])
-    weights = node.cast(weights, q.dtype)
-    y = _grouped_product(node, weights, node.cast(node.wide(v), q.dtype))
+    weights = layers.softmax(cast(stages[2], FLOAT64) if is_double else stages[2])
+    weights = cast(weights, q.dtype)
+    y = _grouped_product(weights, cast(wide(v), q.dtype))
     if bias is not None:  # a query that may see no key gives zeros
         is_blind = layers.equal(layers.reduce_max(bias, -1, keep_dims=True), -math.inf)
-        weights, y = (node.apply("where", is_blind, 0, x) for x in (weights, y))
+        weights, y = (apply("where", is_blind, 0, x) for x in (weights, y))
     if is_packed:
-        y = node.reshape(node.transpose(y, (0, 2, 1, 3)), (batch, queries, heads * v.dims[3]))
+        y = view(transposed(y, (0, 2, 1, 3)), (batch, queries, heads * v.dims[3]))
     shown = [*stages, weights][qk_matmul_output_mode]
     return [node.rounded(y, dtype), k, v, node.rounded(shown, dtype)]
 
 
-def _by_heads(node: Node, x: Value, heads: int) -> Value:
+def _by_heads(x: Value, heads: int) -> Value:
     """As (batch, heads, length, depth)."""
     if x.rank == 4:
         require(may_equal(x.dims[1], heads or x.dims[1]), f"{x.type} does not have {heads} heads")
         return x
     require(heads > 0, "inputs of rank 3 need q_num_heads and kv_num_heads")
-    return node.transpose(node.reshape(x, (*x.dims[:2], heads, x.dims[2] // heads)), (0, 2, 1, 3))
+    return transposed(view(x, (*x.dims[:2], heads, x.dims[2] // heads)), (0, 2, 1, 3))
 
 
-def _grouped_product(node: Node, a: Value, b: Value) -> Value:
+def _grouped_product(a: Value, b: Value) -> Value:
     """Neighbouring heads of `a` share one of `b`, so they are just more rows."""
     batch, heads, rows, depth = a.dims
-    stacked = node.reshape(a, (batch, b.dims[1], heads // b.dims[1] * rows, depth))
-    return node.reshape(node.add(MatMul(None), stacked, b), (batch, heads, rows, b.dims[3]))
+    stacked = view(a, (batch, b.dims[1], heads // b.dims[1] * rows, depth))
+    return view(matmul(stacked, b), (batch, heads, rows, b.dims[3]))
 
 
 def _bias(
@@ -100,12 +106,12 @@ def _bias(
     bias = None
     if mask is not None:
         require(0 < mask.rank <= 4, f"the mask must have from 1 to 4 axes, got {mask.type}")
-        mask = mask if mask.dtype == BOOL else node.cast(node.wide(mask), like.dtype)
+        mask = mask if mask.dtype == BOOL else cast(wide(mask), like.dtype)
         if mask.dims[-1] != keys:
             padding = (*[(0, 0)] * (mask.rank - 1), (0, maximum(keys - mask.dims[-1], 0)))
-            mask = node.add(Pad(padding, False if mask.dtype == BOOL else -math.inf), mask)
+            mask = padded(mask, padding, False if mask.dtype == BOOL else -math.inf)
         bias, rules = (None, [*rules, mask]) if mask.dtype == BOOL else (mask, rules)
     if not rules:
         return bias
     allowed = functools.reduce(layers.logical_and, rules)
-    return node.apply("where", allowed, bias or node.constant(0, like.dtype), -math.inf)
+    return apply("where", allowed, bias or node.constant(0, like.dtype), -math.inf)

@@ -8,10 +8,11 @@ import onnx
 from onnx import NodeProto, TypeProto
 from onnx.defs import OpSchema
 
-from flowengine.importers.onnx.node import Node
 from flowengine.importers.onnx.protos import dtype_of
 from flowengine.importers.onnx.schemas import type_of
 from flowengine.layers.graph import Value
+from flowengine.layers.host import on_host
+from flowengine.layers.known import known_array
 from flowengine.ops.deferred import Declared
 from flowengine.ops.errors import InputError, ModelError, UnsupportedError
 from flowengine.ops.sizes import Dim
@@ -21,7 +22,6 @@ _LIBRARY = "onnx.reference"
 
 
 def borrow(
-    node: Node,
     proto: NodeProto,
     schema: OpSchema,
     versions: Mapping[str, int],
@@ -47,7 +47,7 @@ def borrow(
         except Exception as error:  # it has no errors of its own
             raise InputError(f"{_LIBRARY} failed: {error}") from error
 
-    inferred = _inferred(node, lone, schema, versions, given)
+    inferred = _inferred(lone, schema, versions, given)
     types = [inferred.get(name, TypeProto()) for name in lone.output]
     if any(each.WhichOneof("value") not in (None, "tensor_type") for each in types):
         raise UnsupportedError("only tensors are supported as its outputs")
@@ -55,19 +55,18 @@ def borrow(
         known: dict[str, Dim] = {str(dim): dim for x in given.values() for dim in x.dims}
         results = [_declared(each, known, number) for number, each in enumerate(types)]
     else:
-        results = _tried(compute(*(_stand_in(node, x) for x in given.values())))
-    return node.on_host(proto.op_type, compute, list(given.values()), results, library=_LIBRARY)
+        results = _tried(compute(*(_stand_in(x) for x in given.values())))
+    return on_host(proto.op_type, compute, list(given.values()), results, library=_LIBRARY)
 
 
 def _inferred(
-    node: Node,
     proto: NodeProto,
     schema: OpSchema,
     versions: Mapping[str, int],
     inputs: Mapping[str, Value],
 ) -> dict[str, TypeProto]:
     types = {name: type_of(x) for name, x in inputs.items()}
-    arrays = {name: node.array(x) for name, x in inputs.items()}
+    arrays = {name: known_array(x) for name, x in inputs.items()}
     data = {n: onnx.numpy_helper.from_array(a, n) for n, a in arrays.items() if a is not None}
     imports = [onnx.helper.make_opsetid(*pair) for pair in versions.items()]
     try:
@@ -84,9 +83,9 @@ def _declared(result: TypeProto, known: Mapping[str, Dim], number: int) -> Decla
     return Declared(dtype_of(result.tensor_type.elem_type), tuple(dims))
 
 
-def _stand_in(node: Node, x: Value) -> Array:
+def _stand_in(x: Value) -> Array:
     shape = [dim if isinstance(dim, int) else 2 for dim in x.dims]
-    return np.zeros(shape, x.dtype) if (known := node.array(x)) is None else known
+    return np.zeros(shape, x.dtype) if (known := known_array(x)) is None else known
 
 
 def _tried(results: Sequence[Any]) -> list[Declared]:

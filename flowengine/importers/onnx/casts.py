@@ -5,7 +5,10 @@ import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.conversion import cast, wide
 from flowengine.layers.graph import Value
+from flowengine.layers.host import on_host
+from flowengine.layers.terms import trace
 from flowengine.ops.types import (
     FLOAT32,
     FLOAT64,
@@ -21,29 +24,29 @@ _POWER_OF_TWO = "float8_e8m0fnu"  # it has only an exponent, from -127 to 127, a
 
 
 @converts("Cast")
-def cast(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return converted(node, x, dtype_of(to), saturate, round_mode)
+def cast_(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return converted(x, dtype_of(to), saturate, round_mode)
 
 
 @converts("CastLike")
 def cast_like(
     node: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    return converted(node, x, like.dtype, saturate, round_mode)
+    return converted(x, like.dtype, saturate, round_mode)
 
 
-def converted(node: Node, x: Value, dtype: DType, saturate: int, round_mode: str = "up") -> Value:
+def converted(x: Value, dtype: DType, saturate: int, round_mode: str = "up") -> Value:
     """`saturate` concerns only 8-bit floats, and `round_mode` only the one without a fraction."""
     if x.dtype == dtype or not (is_small_type(dtype) or is_small_type(x.dtype)):
-        return node.cast(x, dtype)
+        return cast(x, dtype)
     if "int" in dtype.name and is_small_type(dtype):  # the higher bits are dropped
-        return node.cast(node.cast(node.wide(x), INT32), dtype)
+        return cast(cast(wide(x), INT32), dtype)
     if not is_small_type(dtype):
-        return node.cast(node.wide(x), dtype)
-    x = x if x.dtype == FLOAT64 else node.cast(node.wide(x), FLOAT32)
+        return cast(wide(x), dtype)
+    x = x if x.dtype == FLOAT64 else cast(wide(x), FLOAT32)
     if dtype.name == _POWER_OF_TWO:
         require(round_mode in ("up", "down", "nearest"), f"unknown round_mode {round_mode!r}")
-        return node.on_host(
+        return on_host(
             "round_to_power",
             lambda array: [_power_of_two(array, saturate, round_mode).view(dtype)],
             [x],
@@ -51,8 +54,8 @@ def converted(node: Node, x: Value, dtype: DType, saturate: int, round_mode: str
         )[0]
     if saturate and dtype.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(dtype).max)
-        x = node.trace(lambda t: t.max(-largest).min(largest), x)
-    return node.cast(x, dtype)
+        x = trace(lambda t: t.max(-largest).min(largest), x)
+    return cast(x, dtype)
 
 
 def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
@@ -69,9 +72,7 @@ def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
 def bit_cast(node: Node, x: Value, *, to: int) -> Value:
     dtype = dtype_of(to)
     require(_bits(dtype) == _bits(x.dtype), f"{x.dtype} and {dtype} differ in width")
-    return node.on_host("bit_cast", lambda a: [a.view(dtype)], [x], [TensorType.of(x.dims, dtype)])[
-        0
-    ]
+    return on_host("bit_cast", lambda a: [a.view(dtype)], [x], [TensorType.of(x.dims, dtype)])[0]
 
 
 def _bits(dtype: DType) -> int:

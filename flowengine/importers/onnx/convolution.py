@@ -4,19 +4,19 @@ ONNX is channels-first and the core is channels-last, so each spatial op stands 
 transposes. The layout pass cancels them.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from flowengine.importers.onnx import integer_sums
+from flowengine.importers.onnx import qdq
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.windows import kernel_of, window_over
+from flowengine.layers.convolution import convolve, convolve_transposed
 from flowengine.layers.graph import Value
-from flowengine.ops.dense import Conv
-from flowengine.ops.movement import Broadcast, Pad
-from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum, product
+from flowengine.layers.host import on_host
+from flowengine.layers.movement import along_last_axis, transposed, view
+from flowengine.ops.movement import axis_last
+from flowengine.ops.sizes import Dim, Dims, maximum, product
 from flowengine.ops.types import Array, TensorType, may_equal, require
 from flowengine.ops.window import Window
 
@@ -37,10 +37,11 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Value:
     kernel = kernel_of(x, weights, kernel_shape)
-    op = Conv(None, window_over(x.dims, kernel, strides, dilations, pads, auto_pad), group)
-    if (y := integer_sums.dequantized_convolution(node, op, x, weights, bias)) is not None:
+    window = window_over(x.dims, kernel, strides, dilations, pads, auto_pad)
+    if (y := qdq.dequantized_convolution(node, x, weights, bias, window, group)) is not None:
         return y
-    return integer_sums.convolve(node, op, x, weights, bias)
+    filters = transposed(weights, axis_last(weights.rank, 1), "weights")
+    return along_last_axis(lambda cells: convolve(cells, filters, bias, window, group), x, 1)
 
 
 @converts("ConvTranspose")
@@ -60,44 +61,17 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    """An ordinary convolution gives each input pixel a block of outputs, a stride wide.
-
-    So no zeros are put between the pixels, and none are multiplied.
-    """
     window = window_over(x.dims, kernel_of(x, weights, kernel_shape), strides, dilations, pads)
-    require(weights.dims[2:] == window.kernel, "the weights do not match the kernel size")
     fits = group > 0 and may_equal(weights.dims[0] // group * group, x.dims[1])
     require(fits, f"weights {weights.type} in {group} groups do not fit {x.type}")
     cuts = _transposed_cuts(x.dims[2:], window, auto_pad, output_padding, output_shape)
-    filters, count = weights.dims[1], len(window.kernel)
-    phased, plain = _phased(node, node.settled(weights), window, group)
-
-    # Block q of the full result is pixel q of a convolution that is padded by its whole reach.
-    padding, crops = [], {}
-    for axis, (first, size) in enumerate(cuts):
-        stride, overhang = window.strides[axis], plain.reach[axis] - 1
-        skipped = first // stride
-        blocks = ceil_div(first + size, stride) - x.dims[2 + axis]
-        padding.append((maximum(overhang - skipped, 0), maximum(blocks, 0)))
-        crops[1 + axis] = (first - (overhang - padding[-1][0]) * stride, 1, size)
-    if bias is not None:
-        copies = Broadcast((group, math.prod(window.strides), filters))
-        bias = node.rearrange(copies, node.reshape(bias, (group, 1, filters)))
-        bias = node.reshape(bias, phased.dims[:1])
-    op = Conv(None, replace(plain, padding=tuple(padding)), group)
-
-    def convolve(cells: Value) -> Value:
-        y = node.add(op, cells, phased, bias or integer_sums.zeros(node, phased.dims[0], x.dtype))
-        batch, *blocks, _ = y.dims
-        y = node.reshape(y, (batch, *blocks, group, *window.strides, filters), "blocks")
-        woven = [axis for n in range(count) for axis in (1 + n, count + 2 + n)]
-        y = node.transpose(y, (0, *woven, count + 1, 2 * count + 2), "weave")
-        spatial = (extent * stride for extent, stride in zip(blocks, window.strides, strict=True))
-        return node.cut(
-            node.reshape(y, (batch, *spatial, group * filters), "pixels"), crops, "crop"
-        )
-
-    return node.along(x, 1, convolve)
+    channels, outputs, *kernel = weights.dims
+    filters = view(weights, (group, channels // group, outputs, *kernel))
+    filters = transposed(filters, axis_last(filters.rank, 1), "weights")
+    filters = view(filters, (group * outputs, *kernel, channels // group))
+    return along_last_axis(
+        lambda y: convolve_transposed(y, filters, bias, window, cuts, group), x, 1
+    )
 
 
 def _transposed_cuts(
@@ -119,38 +93,6 @@ def _transposed_cuts(
         else:
             cuts.append((before, full - before - after))
     return cuts
-
-
-def _phased(node: Node, weights: Value, window: Window, groups: int) -> tuple[Value, Window]:
-    """From (in, out, *kernel) to a filter for each group, place in the block, and output."""
-    channels, filters = weights.dims[:2]
-    taps, dilations = [], []
-    y = node.reshape(weights, (groups, channels // groups, filters, *window.kernel))
-    for number, (stride, dilation) in enumerate(zip(window.strides, window.dilations, strict=True)):
-        axis = 3 + 2 * number
-        if stride > 1 and dilation > 1:
-            y = _grown(
-                node,
-                node.reshape(y, (*y.dims[: axis + 1], 1, *y.dims[axis + 1 :])),
-                axis + 1,
-                dilation,
-            )
-            y = node.reshape(y, (*y.dims[:axis], y.dims[axis] * dilation, *y.dims[axis + 2 :]))
-            y = node.cut(y, {axis: (0, 1, window.reach[number])})
-        taps.append(-(-(window.reach if stride > 1 else window.kernel)[number] // stride))
-        dilations.append(dilation if stride == 1 else 1)
-        y = _grown(node, y, axis, taps[-1] * stride)
-        y = node.reverse(
-            node.reshape(y, (*y.dims[:axis], taps[-1], stride, *y.dims[axis + 1 :])), axis
-        )
-    y = node.transpose(y, (0, *range(4, y.rank, 2), 2, *range(3, y.rank, 2), 1))
-    y = node.reshape(y, (groups * math.prod(window.strides) * filters, *taps, channels // groups))
-    return y, Window(tuple(taps), (1,) * len(taps), tuple(dilations), window.no_padding)
-
-
-def _grown(node: Node, x: Value, axis: int, extent: int) -> Value:
-    padding = tuple((0, extent - dim if n == axis else 0) for n, dim in enumerate(x.dims))
-    return x if x.dims[axis] == extent else node.rearrange(Pad(padding, 0), x)
 
 
 @converts("Col2Im")
@@ -178,4 +120,4 @@ def col2im(
     require(x.rank == 3, f"the input must have rank 3, got {x.type}")
     channels = x.dims[1] // product(node.extents(block_shape, "sizes"))
     result = TensorType(x.dtype, (x.dims[0], channels, *node.extents(image_shape, "sizes")))
-    return node.on_host("col2im", add_up, [x, image_shape, block_shape], [result])[0]
+    return on_host("col2im", add_up, [x, image_shape, block_shape], [result])[0]

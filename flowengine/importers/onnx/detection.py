@@ -9,6 +9,7 @@ import numpy as np
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.layers.detection import survivors
 from flowengine.layers.graph import Value
+from flowengine.layers.host import on_host
 from flowengine.ops.deferred import Declared
 from flowengine.ops.types import FLOAT32, INT64, Array, TensorType, require
 
@@ -49,7 +50,7 @@ def non_max_suppression(
         lowest or node.constant(-math.inf, FLOAT32),
     ]
     result = Declared(INT64, ("count", 3))
-    return node.on_host("non_max_suppression", select, [boxes, scores, *options], [result])[0]
+    return on_host("non_max_suppression", select, [boxes, scores, *options], [result])[0]
 
 
 def _regions(x: Value, rois: Value, shape: Sequence[int]) -> TensorType:
@@ -106,7 +107,7 @@ def roi_align(
         return [np.moveaxis(y, -1, 1)]
 
     result = _regions(x, rois, (output_height, output_width))
-    return node.on_host("roi_align", align, [x, rois, images], [result])[0]
+    return on_host("roi_align", align, [x, rois, images], [result])[0]
 
 
 @converts("MaxRoiPool")
@@ -131,4 +132,4 @@ def max_roi_pool(
                     region[:, i, j] = cells.max((1, 2))
         return [y]
 
-    return node.on_host("max_roi_pool", pool, [x, rois], [_regions(x, rois, pooled_shape)])[0]
+    return on_host("max_roi_pool", pool, [x, rois], [_regions(x, rois, pooled_shape)])[0]

@@ -8,23 +8,28 @@ import numpy as np
 
 from flowengine import layers
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
+from flowengine.layers.conversion import cast, wide
 from flowengine.layers.graph import Value
-from flowengine.layers.terms import Term
-from flowengine.ops.types import FLOAT32, FLOAT64, INT64, Array, TensorType, broadcast_dims, require
+from flowengine.layers.known import known_number
+from flowengine.layers.movement import view
+from flowengine.layers.terms import Term, apply, compute, trace
+from flowengine.ops.types import FLOAT32, FLOAT64, INT64, require
+
+_EXACT_IN_FLOAT32 = 2**24
 
 
 def _direct(function: str) -> Converter:
-    return in_float32(lambda node, *inputs: node.apply(function, *inputs))
+    return in_float32(lambda node, *inputs: apply(function, *inputs))
 
 
 def _exact(function: str, order: int = 1) -> Converter:
     """Converts a discontinuous function, which must see a narrow float after its rounding."""
-    return lambda node, *inputs: node.apply(function, *inputs[::order])
+    return lambda node, *inputs: apply(function, *inputs[::order])
 
 
 def _variadic(function: str) -> Converter:
     return in_float32(
-        lambda node, *inputs: functools.reduce(functools.partial(node.apply, function), inputs)
+        lambda node, *inputs: functools.reduce(functools.partial(apply, function), inputs)
     )
 
 
@@ -52,70 +57,60 @@ CONVERTERS.update(
 @converts("Where")
 def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
     if not {a, b} & node.origins.floats.keys():
-        return node.apply("where", condition, a, b)
-    return node.rounded(node.apply("where", condition, *map(node.unrounded, (a, b))), a.dtype)
+        return apply("where", condition, a, b)
+    return node.rounded(apply("where", condition, *map(node.unrounded, (a, b))), a.dtype)
 
 
 @converts("Mean")
 @in_float32
 def mean(node: Node, *inputs: Value) -> Value:
-    return node.apply("div", CONVERTERS["Sum"](node, *inputs), len(inputs))
+    return apply("div", CONVERTERS["Sum"](node, *inputs), len(inputs))
 
 
 @converts("BitwiseNot")
 def bitwise_not(node: Node, x: Value) -> Value:
-    return node.apply("xor", x, node.constant(~np.zeros((), x.dtype)))
+    return apply("xor", x, node.constant(~np.zeros((), x.dtype)))
 
 
 @converts("BitShift")
 def bit_shift(node: Node, x: Value, count: Value, *, direction: str) -> Value:
     require(direction in ("LEFT", "RIGHT"), f"unknown direction {direction!r}")
-    return node.apply(f"shift_{direction.lower()}", x, count)
+    return apply(f"shift_{direction.lower()}", x, count)
 
 
 @converts("Mod")
 def mod(node: Node, a: Value, b: Value, *, fmod: int = 0) -> Value:
     if fmod or a.dtype.kind == "u":
-        return node.apply("fmod", a, b)
+        return apply("fmod", a, b)
     if a.dtype.kind == "i":  # in steps that shape arithmetic can follow
-        return node.apply("sub", a, node.apply("mul", node.apply("floor_div", a, b), b))
-    return node.compute(Term.floor_mod, a, b)
+        return apply("sub", a, apply("mul", apply("floor_div", a, b), b))
+    return compute(Term.floor_mod, a, b)
 
 
 @converts("Pow")
 @in_float32
 def power(node: Node, x: Value, exponent: Value) -> Value:
-    if exponent.rank <= x.rank and (number := node.number(exponent)) in (2, 3):
-        square = node.apply("mul", x, x)
-        return square if number == 2 else node.apply("mul", square, x)
-    if x.dtype.kind == "f":
-        y = node.apply("pow", x, node.cast(exponent, x.dtype))
-        if exponent.dtype.kind not in "iu":
-            return y
-        # A large odd exponent becomes even as a float, so the sign comes from the integer.
-        is_odd = node.trace(lambda n: n.cast(INT64).call("and", 1).equals(1), exponent)
-        return node.trace(lambda p, t, odd: (-p.call("abs")).where(odd & (t < 0), p), y, x, is_odd)
-    if exponent.dtype.kind == "f":
-        return node.cast(power(node, node.cast(x, FLOAT64), exponent), x.dtype)
-    result = TensorType(x.dtype, broadcast_dims([x.dims, exponent.dims]))
-    return node.on_host("integer_power", _integer_power, [x, exponent], [result])[0]
-
-
-def _integer_power(x: Array, exponent: Array) -> list[Array]:
-    """Exact, even beyond 2⁵³. A negative exponent gives the fraction, rounded towards zero."""
-    powers = np.power(x.astype(np.uint64), np.abs(exponent).astype(np.uint64)).astype(x.dtype)
-    return [np.where((exponent >= 0) | (np.abs(x) == 1), powers, 0)]
+    if x.dtype.kind != "f" and exponent.dtype.kind == "f":
+        return cast(power(node, cast(x, FLOAT64), exponent), x.dtype)
+    if x.dtype.kind != "f":
+        return layers.power(x, exponent)
+    y = layers.power(x, cast(exponent, x.dtype))
+    if exponent.dtype.kind == "f" or abs(known_number(exponent) or math.inf) < _EXACT_IN_FLOAT32:
+        return y
+    # A large odd exponent becomes even as a float, so the sign comes from the integer.
+    is_odd = trace(lambda n: n.cast(INT64).call("and", 1).equals(1), exponent)
+    return trace(lambda p, t, odd: (-p.call("abs")).where(odd & (t < 0), p), y, x, is_odd)
 
 
 @converts("Reciprocal")
 @in_float32
 def reciprocal(node: Node, x: Value) -> Value:
-    return node.apply("div", 1, x)
+    return apply("div", 1, x)
 
 
 @converts("Sign")
 def sign(node: Node, x: Value) -> Value:
-    return node.compute(lambda t: t.number(1).where(t > 0, _minus_one(t).where(t < 0, t)), x)
+    return compute(lambda t: t.number(1).where(t > 0, _minus_one(t).where(t < 0, t)), x)
 
 
 def _minus_one(like: Term) -> Term:
@@ -124,26 +119,26 @@ def _minus_one(like: Term) -> Term:
 
 @converts("IsNaN")
 def is_nan(node: Node, x: Value) -> Value:
-    return node.trace(lambda t: ~t.equals(t), node.wide(x))
+    return trace(lambda t: ~t.equals(t), wide(x))
 
 
 @converts("IsInf")
 def is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     low = -math.inf if detect_negative else math.nan
     high = math.inf if detect_positive else math.nan
-    return node.trace(lambda t: t.equals(low) | t.equals(high), node.wide(x))
+    return trace(lambda t: t.equals(low) | t.equals(high), wide(x))
 
 
 @converts("Relu")
 @in_float32
 def relu(node: Node, x: Value) -> Value:
-    return node.apply("max", x, 0)
+    return layers.relu(x)
 
 
 @converts("PRelu")
 @in_float32
 def prelu(node: Node, x: Value, slope: Value) -> Value:
-    return node.trace(lambda t, s: (t * s).where(t < 0, t), x, slope)
+    return layers.prelu(x, slope)
 
 
 @converts("LeakyRelu")
@@ -162,7 +157,7 @@ def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
 @in_float32
 def celu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
     """The standard's function body would give a scalar an axis."""
-    return node.trace(lambda t: ((t / alpha).call("expm1") * alpha).where(t < 0, t), x)
+    return trace(lambda t: ((t / alpha).call("expm1") * alpha).where(t < 0, t), x)
 
 
 @converts("Softplus")
@@ -182,22 +177,22 @@ def clip(
         min, max = -largest if min is None else min, largest if max is None else max
     for function, bound in (("max", min), ("min", max)):
         if isinstance(bound, Value):
-            bound = node.reshape(node.unrounded(bound), (), "bound")
+            bound = view(node.unrounded(bound), (), "bound")
         if bound is not None:
-            y = node.apply(function, y, bound)
+            y = apply(function, y, bound)
     return node.rounded(y, x.dtype)
 
 
 @converts("HardSigmoid")
 @in_float32
 def hard_sigmoid(node: Node, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return node.trace(lambda t: (t * alpha + beta).max(0).min(1), x)
+    return trace(lambda t: t.hard_sigmoid(alpha, beta), x)
 
 
 @converts("HardSwish")
 @in_float32
 def hard_swish(node: Node, x: Value) -> Value:
-    return node.apply("mul", x, hard_sigmoid(node, x, alpha=1 / 6))
+    return layers.hard_swish(x)
 
 
 @converts("Gelu")

@@ -11,7 +11,9 @@ from flowengine.importers.onnx.qlinear import by_columns, matmul_integer
 from flowengine.importers.onnx.quantization import (
     dynamic_quantize_linear,
 )
+from flowengine.layers.conversion import cast, wide
 from flowengine.layers.graph import Value
+from flowengine.layers.movement import transposed, view
 from flowengine.ops.types import FLOAT32, INT32, require
 
 
@@ -26,9 +28,9 @@ def matmul_integer_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    unit = node.wide(qlinear.by_rows(node, a_scale)) * node.wide(by_columns(node, b_scale))
-    y = node.cast(matmul_integer(node, a, b, a_zero, b_zero), FLOAT32) * unit
-    return node.cast(y + node.wide(bias) if bias else y, a_scale.dtype)
+    unit = wide(qlinear.by_rows(a_scale)) * wide(by_columns(b_scale))
+    y = cast(matmul_integer(node, a, b, a_zero, b_zero), FLOAT32) * unit
+    return cast(y + wide(bias) if bias else y, a_scale.dtype)
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul")
@@ -51,11 +53,9 @@ def dynamic_quantize_lstm(node: Node, x: Value, *operands: Any, **attributes: An
     w, r, *usual, w_scale, w_zero, r_scale, r_zero = operands
 
     def weights(codes: Value, scale: Value, zero: Value) -> Value:
-        step, centre = (
-            node.reshape(n, (n.dims[0], 1, n.type.size // n.dims[0])) for n in (scale, zero)
-        )
-        real = node.cast(node.cast(codes, INT32) - node.cast(centre, INT32), FLOAT32) * step
-        return node.transpose(real, (0, 2, 1))
+        step, centre = (view(n, (n.dims[0], 1, n.type.size // n.dims[0])) for n in (scale, zero))
+        real = cast(cast(codes, INT32) - cast(centre, INT32), FLOAT32) * step
+        return transposed(real, (0, 2, 1))
 
     matrices = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
     return recurrent.lstm(node, x, *matrices, *usual, **attributes)

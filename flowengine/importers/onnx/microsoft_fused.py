@@ -4,7 +4,10 @@ from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.normalisation import layer_normalization, rms_normalization
 from flowengine.importers.onnx.products import matmul
+from flowengine.layers.conversion import wide
 from flowengine.layers.graph import Value
+from flowengine.layers.movement import transposed
+from flowengine.layers.terms import trace
 from flowengine.ops.movement import axis_last
 
 
@@ -23,7 +26,7 @@ def fast_gelu(node: Node, x: Value, bias: Value | None = None) -> Value:
 @converts("com.microsoft.QuickGelu")
 @in_float32
 def quick_gelu(node: Node, x: Value, *, alpha: float = 1.702) -> Value:
-    return node.trace(lambda t: t * (t * alpha).call("sigmoid"), x)
+    return trace(lambda t: t * (t * alpha).call("sigmoid"), x)
 
 
 @converts("com.microsoft.FusedMatMul")
@@ -40,8 +43,8 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Value:
     def turned(x: Value, swaps: int, rotates: int) -> Value:
-        x = node.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1)) if rotates else x
-        return node.transpose(x, axis_last(x.rank, x.rank - 2)) if swaps and x.rank > 1 else x
+        x = transposed(x, (*range(1, x.rank - 1), 0, x.rank - 1)) if rotates else x
+        return transposed(x, axis_last(x.rank, x.rank - 2)) if swaps and x.rank > 1 else x
 
     y = matmul(node, turned(a, transA, transBatchA), turned(b, transB, transBatchB))
     return y if alpha == 1 else y * alpha
@@ -54,7 +57,7 @@ def _with_sum(node: Node, y: Value, total: Value) -> list[Value | None]:
 
 def _skipped(node: Node, x: Value, skip: Value, bias: Value | None) -> Value:
     total = node.unrounded(x) + node.unrounded(skip)
-    return total + node.wide(bias) if bias else total
+    return total + wide(bias) if bias else total
 
 
 @converts("com.microsoft.SkipLayerNormalization")

@@ -16,27 +16,28 @@ from flowengine.importers.onnx.quantization import (
     quantize_linear,
     zero_of,
 )
+from flowengine.layers.conversion import cast
 from flowengine.layers.graph import Value
+from flowengine.layers.movement import transposed
+from flowengine.layers.terms import apply
 from flowengine.ops.movement import axis_last, inverse
 from flowengine.ops.types import FLOAT32, require
 
 
 def _real(node: Node, x: Value, scale: Value, zero: Value | None) -> Value:
-    return dequantize_linear(node, x, scalar(node, scale), zero)
+    return dequantize_linear(node, x, scalar(scale), zero)
 
 
 def _codes(node: Node, y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
-    return quantize_linear(node, y, scalar(node, scale), zero_of(node, zero, like.dtype))
+    return quantize_linear(node, y, scalar(scale), zero_of(node, zero, like.dtype))
 
 
-def _channels_first(
-    node: Node, function: Callable[[Value], Value], x: Value, is_last: int
-) -> Value:
+def _channels_first(function: Callable[[Value], Value], x: Value, is_last: int) -> Value:
     if not is_last:
         return function(x)
     order = axis_last(x.rank, 1)
-    y = function(node.transpose(x, inverse(order), "from_last"))
-    return node.transpose(y, order, "to_last")
+    y = function(transposed(x, inverse(order), "from_last"))
+    return transposed(y, order, "to_last")
 
 
 def _of_one(function: Converter) -> Converter:
@@ -54,7 +55,7 @@ def _of_one(function: Converter) -> Converter:
         **attributes: Any,
     ) -> Value:
         apply = partial(function, node, **attributes)
-        y = _channels_first(node, apply, _real(node, x, x_scale, x_zero), channels_last)
+        y = _channels_first(apply, _real(node, x, x_scale, x_zero), channels_last)
         return _codes(node, y, y_scale, y_zero, x)
 
     return convert
@@ -72,7 +73,7 @@ def _of_two(function: str) -> Converter:
         y_scale: Value,
         y_zero: Value | None = None,
     ) -> Value:
-        y = node.apply(function, _real(node, a, a_scale, a_zero), _real(node, b, b_scale, b_zero))
+        y = apply(function, _real(node, a, a_scale, a_zero), _real(node, b, b_scale, b_zero))
         return _codes(node, y, y_scale, y_zero, a)
 
     return convert
@@ -100,7 +101,7 @@ def qlinear_conv(
     def convolve(cells: Value) -> Value:
         return qlinear.qlinear_conv(node, cells, *operands, **window)
 
-    return _channels_first(node, convolve, x, channels_last)
+    return _channels_first(convolve, x, channels_last)
 
 
 @converts("com.microsoft.QLinearConcat")
@@ -113,7 +114,7 @@ def qlinear_concat(node: Node, y_scale: Value, y_zero: Value, *triples: Value, a
 @converts("com.microsoft.QLinearWhere")
 def qlinear_where(node: Node, condition: Value, *operands: Value) -> Value:
     require(len(operands) == 8, "it takes 9 inputs")
-    y = node.apply("where", condition, _real(node, *operands[:3]), _real(node, *operands[3:6]))
+    y = apply("where", condition, _real(node, *operands[:3]), _real(node, *operands[3:6]))
     return _codes(node, y, operands[6], operands[7], operands[0])
 
 
@@ -134,13 +135,13 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a, b = (node.transpose(x, (1, 0)) if turns else x for x, turns in ((a, transA), (b, transB)))
+    a, b = (transposed(x, (1, 0)) if turns else x for x, turns in ((a, transA), (b, transB)))
     sums = matmul_integer(node, a, b, a_zero, b_zero)
     sums, scales = (
         sums + c if c else sums,
-        (scalar(node, a_scale) * alpha, by_columns(node, b_scale)),
+        (scalar(a_scale) * alpha, by_columns(b_scale)),
     )
     if y_scale is None:
-        return node.cast(sums, FLOAT32) * (scales[0] * scales[1])
-    zero = scalar(node, zero_of(node, y_zero, a.dtype))
-    return qlinear.requantized(node, sums, (*scales, scalar(node, y_scale)), zero)
+        return cast(sums, FLOAT32) * (scales[0] * scales[1])
+    zero = scalar(zero_of(node, y_zero, a.dtype))
+    return qlinear.requantized(sums, (*scales, scalar(y_scale)), zero)

@@ -7,6 +7,7 @@ import numpy as np
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.products import matmul
 from flowengine.layers.graph import Value
+from flowengine.layers.known import known_array
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.types import FLOAT32
 
@@ -29,8 +30,8 @@ def matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Value:
     """The weights are dequantized at load. `accuracy_level` allows less precision than that has."""
-    packed, steps = node.array(b), node.array(scales)
-    centres = np.array(2 ** (bits - 1), FLOAT32) if zeros is None else node.array(zeros)
+    packed, steps = known_array(b), known_array(scales)
+    centres = np.array(2 ** (bits - 1), FLOAT32) if zeros is None else known_array(zeros)
     if packed is None or steps is None or centres is None or groups is not None or 8 % bits:
         raise UnsupportedError(
             "only constant weights of 2, 4 or 8 bits are supported, without g_idx"

@@ -6,13 +6,19 @@ from functools import partial
 
 import numpy as np
 
-from flowengine.importers.onnx.indexing import scattered
+from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.quantization import on_codes
 from flowengine.importers.onnx.windows import window_over
+from flowengine.layers.creation import full
+from flowengine.layers.elements import scatter_rows
 from flowengine.layers.graph import Value
+from flowengine.layers.host import on_host
 from flowengine.layers.indexing import checked
-from flowengine.ops.reductions import Pool, Reduce, identity_of
+from flowengine.layers.movement import along_last_axis
+from flowengine.layers.spatial import pool
+from flowengine.layers.terms import apply, trace
+from flowengine.ops.reductions import identity_of
 from flowengine.ops.sizes import Dims, product
 from flowengine.ops.types import INT64, Array, TensorType, require
 from flowengine.ops.window import Window
@@ -33,18 +39,18 @@ def max_pool(
     strides: Sequence[int] = (),
 ) -> list[Value]:
     def window(dims: Dims) -> Window:
-        plain = window_over(dims, kernel_shape, strides, dilations, pads, auto_pad)
-        return plain.for_pooling(dims[2:], bool(ceil_mode))
+        return window_over(dims, kernel_shape, strides, dilations, pads, auto_pad)
 
-    op = Pool(None, "max", window(x.dims), window(x.dims).no_padding)
-    y = on_codes(node, x, lambda cells: node.along(cells, 1, partial(node.add, op)))
+    maxima = partial(pool, kind="max", window=window(x.dims), ceil=bool(ceil_mode))
+    y = on_codes(node, x, lambda cells: along_last_axis(maxima, cells, 1))
     if node.output_count == 1:
         return [y]
 
     def places(array: Array) -> list[Array]:
-        return [_places_of_maxima(array, window(array.shape), bool(storage_order))]
+        whole = window(array.shape).for_pooling(array.shape[2:], bool(ceil_mode))
+        return [_places_of_maxima(array, whole, bool(storage_order))]
 
-    return [y, *node.on_host("max_pool_indices", places, [x], [TensorType(INT64, y.dims)])]
+    return [y, *on_host("max_pool_indices", places, [x], [TensorType(INT64, y.dims)])]
 
 
 def _places_of_maxima(x: Array, window: Window, is_column_major: bool) -> Array:
@@ -78,7 +84,9 @@ def max_unpool(
     dims = [*x.dims[:2], *((n - 1) * stride + size - a - b for n, stride, size, (a, b) in parts)]
     dims = dims if output_shape is None else node.extents(output_shape, "sizes")
     require(len(dims) == x.rank, f"output_shape must have {x.rank} entries")
-    return scattered(node, node.full(dims, 0, x.dtype), x.rank, checked(places, product(dims)), x)
+    return scatter_rows(
+        full(node.graph, dims, 0, x.dtype), x.rank, checked(places, product(dims)), x
+    )
 
 
 @converts("AveragePool")
@@ -96,9 +104,8 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Value:
     window = window_over(x.dims, kernel_shape, strides, dilations, pads, auto_pad)
-    counted = window.padding if count_include_pad else window.no_padding
-    op = Pool(None, "mean", window.for_pooling(x.dims[2:], bool(ceil_mode)), counted)
-    return node.along(x, 1, partial(node.add, op))
+    means = partial(pool, ceil=bool(ceil_mode), counts_padding=bool(count_include_pad))
+    return along_last_axis(lambda y: means(y, "mean", window), x, 1)
 
 
 @converts("LpPool")
@@ -117,30 +124,30 @@ def lp_pool(
 ) -> Value:
     window = window_over(x.dims, kernel_shape, strides, dilations, pads, auto_pad)
     window = window.for_pooling(x.dims[2:], bool(ceil_mode))
-    op = Pool(None, "mean", window, window.padding)
-    means = node.along(_powers(node, x, p), 1, partial(node.add, op))
-    return node.trace(lambda t: (t * math.prod(kernel_shape)).call("pow", 1 / p), means)
+    powers = _powers(x, p)
+    means = along_last_axis(lambda y: pool(y, "mean", window, counts_padding=True), powers, 1)
+    return trace(lambda t: (t * math.prod(kernel_shape)).call("pow", 1 / p), means)
 
 
-def _powers(node: Node, x: Value, p: int) -> Value:
+def _powers(x: Value, p: int) -> Value:
     require(p > 0, f"p must be positive, got {p}")
-    return node.trace(lambda t: t * t if p == 2 else t.call("abs").call("pow", p), x)
+    return trace(lambda t: t * t if p == 2 else t.call("abs").call("pow", p), x)
 
 
 @converts("GlobalLpPool")
 @in_float32
 def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
-    sums = node.add(Reduce("sum", tuple(range(2, x.rank))), _powers(node, x, p))
-    return node.apply("pow", sums, 1 / p)
+    sums = layers.reduce_sum(_powers(x, p), range(2, x.rank), keep_dims=True)
+    return apply("pow", sums, 1 / p)
 
 
 @converts("GlobalAveragePool")
 @in_float32
 def global_average_pool(node: Node, x: Value) -> Value:
-    return node.add(Reduce("mean", tuple(range(2, x.rank))), x)
+    return layers.mean(x, range(2, x.rank), keep_dims=True)
 
 
 @converts("GlobalMaxPool")
 @in_float32
 def global_max_pool(node: Node, x: Value) -> Value:
-    return node.add(Reduce("max", tuple(range(2, x.rank))), x)
+    return layers.reduce_max(x, range(2, x.rank), keep_dims=True)

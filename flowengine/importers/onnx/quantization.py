@@ -12,9 +12,12 @@ from flowengine import layers
 from flowengine.importers.onnx.casts import converted
 from flowengine.importers.onnx.node import Codes, Node, converts, is_narrow_float
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.conversion import cast, wide
 from flowengine.layers.graph import Value
-from flowengine.layers.terms import Term
-from flowengine.ops.movement import Pad
+from flowengine.layers.known import known_number
+from flowengine.layers.movement import cut, view
+from flowengine.layers.padding import padded
+from flowengine.layers.terms import Term, apply, trace, trace_later
 from flowengine.ops.sizes import ceil_div
 from flowengine.ops.types import (
     FLOAT32,
@@ -31,14 +34,14 @@ _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits for a fraction
 _UINT8 = np.dtype("uint8")
 
 
-def along(node: Node, numbers: Value, like: Value, axis: int) -> Value:
+def along(numbers: Value, like: Value, axis: int) -> Value:
     """One number, or one for each slice of `like` along `axis`, shaped to broadcast."""
     if numbers.type.size == 1:
-        return node.reshape(numbers, ())
+        return view(numbers, ())
     axis = axis_in(axis, like.rank)
     fits = numbers.rank == 1 and may_equal(numbers.dims[0], like.dims[axis])
     require(fits, f"{numbers.type} does not fit axis {axis} of {like.type}")
-    return node.reshape(numbers, (*numbers.dims, *[1] * (like.rank - 1 - axis)))
+    return view(numbers, (*numbers.dims, *[1] * (like.rank - 1 - axis)))
 
 
 def zero_of(node: Node, given: Value | None, dtype: DType) -> Value:
@@ -46,7 +49,7 @@ def zero_of(node: Node, given: Value | None, dtype: DType) -> Value:
     return given or node.constant(0, dtype)
 
 
-def encoded(node: Node, steps: Value, zero_point: Value) -> Value:
+def encoded(steps: Value, zero_point: Value) -> Value:
     """The nearest codes. NaN gives the lowest."""
     dtype = zero_point.dtype
     require("int" in dtype.name and dtype.itemsize <= 2, f"{dtype} holds no codes")
@@ -56,12 +59,11 @@ def encoded(node: Node, steps: Value, zero_point: Value) -> Value:
         low = float(limits.min) - zero
         return t.where(t > low, low).min(float(limits.max) - zero) + _ROUNDER - _ROUNDER + zero
 
-    codes = node.trace(nearest, steps, node.cast(node.wide(zero_point), FLOAT32))
-    return converted(node, codes, dtype, saturate=0)
+    codes = trace(nearest, steps, cast(wide(zero_point), FLOAT32))
+    return converted(codes, dtype, saturate=0)
 
 
 def _scaled(
-    node: Node,
     function: Callable[[Value, Value, Value], Value],
     operands: Sequence[Value],
     axis: int,
@@ -70,7 +72,7 @@ def _scaled(
     """Calls `function` on the tensor, its scale and its zero point, shaped to broadcast."""
     x, *numbers = operands
     if not block:
-        return function(x, *(along(node, each, x, axis) for each in numbers))
+        return function(x, *(along(each, x, axis) for each in numbers))
     axis = axis_in(axis, x.rank)
     before, extent, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     blocks = ceil_div(extent, block)
@@ -79,10 +81,10 @@ def _scaled(
         fits = not n.rank or (n.rank == x.rank and all(map(may_equal, n.dims, wanted)))
         require(fits, f"blocks of {block} need numbers of {format_shape(wanted)}, got {n.type}")
     padding = tuple((0, blocks * block - extent if n == axis else 0) for n in range(x.rank))
-    x = x if blocks * block == extent else node.rearrange(Pad(padding, 0), x)
-    spread = (n if not n.rank else node.reshape(n, (*before, blocks, 1, *after)) for n in numbers)
-    y = function(node.reshape(x, (*before, blocks, block, *after)), *spread)
-    return node.cut(node.reshape(y, x.dims), {axis: (0, 1, extent)})
+    x = x if blocks * block == extent else padded(x, padding, 0)
+    spread = (n if not n.rank else view(n, (*before, blocks, 1, *after)) for n in numbers)
+    y = function(view(x, (*before, blocks, block, *after)), *spread)
+    return cut(view(y, x.dims), {axis: (0, 1, extent)})
 
 
 @converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -103,13 +105,13 @@ def quantize_linear(
     working = working if working.name in ("float16", "bfloat16", "float64") else FLOAT32
 
     def quantize(real: Value, step: Value, zero: Value) -> Value:
-        real, step = (node.wide(node.cast(each, working)) for each in (real, step))
-        steps = node.cast(node.cast(node.apply("div", real, step), working), FLOAT32)
+        real, step = (wide(cast(each, working)) for each in (real, step))
+        steps = cast(cast(apply("div", real, step), working), FLOAT32)
         if not is_narrow_float(dtype):
-            return encoded(node, steps, zero)
-        return converted(node, steps + node.wide(zero) if zero_point else steps, dtype, saturate)
+            return encoded(steps, zero)
+        return converted(steps + wide(zero) if zero_point else steps, dtype, saturate)
 
-    return _scaled(node, quantize, (x, scale, zero_of(node, zero_point, dtype)), axis, block_size)
+    return _scaled(quantize, (x, scale, zero_of(node, zero_point, dtype)), axis, block_size)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -124,22 +126,20 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     def dequantize(codes: Value, step: Value, zero: Value) -> Value:
-        y = real_numbers(node, Codes(codes, node.cast(node.wide(step), FLOAT32), zero))
-        return node.cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
+        y = real_numbers(node, Codes(codes, cast(wide(step), FLOAT32), zero))
+        return cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
-    return _scaled(
-        node, dequantize, (x, scale, zero_of(node, zero_point, x.dtype)), axis, block_size
-    )
+    return _scaled(dequantize, (x, scale, zero_of(node, zero_point, x.dtype)), axis, block_size)
 
 
 def real_numbers(node: Node, source: Codes) -> Value:
     """Dequantizes, and records the codes, so that a later MatMul or Conv can run on integers."""
     dtype = FLOAT32 if is_narrow_float(source.codes.dtype) else INT32
     codes, zero = (
-        x if is_byte(x.dtype) else node.cast(node.wide(x), dtype)
-        for x in (source.codes, source.zero_point)
+        x if is_byte(x.dtype) else cast(wide(x), dtype) for x in (source.codes, source.zero_point)
     )
-    y = node.trace(
+    # Weights whose codes a product goes on to use are never needed as floats.
+    y = trace_later(
         lambda t, z, s: (t.cast(dtype) - z.cast(dtype)).cast(FLOAT32) * s, codes, zero, source.scale
     )
     if is_byte(source.codes.dtype):
@@ -150,7 +150,7 @@ def real_numbers(node: Node, source: Codes) -> Value:
 def on_codes(node: Node, x: Value, select: Callable[[Value], Value]) -> Value:
     """Applies a function that keeps the order of numbers to the codes of `x`, if it has some."""
     source = node.origins.codes.get(x)
-    if source is None or source.zero_point.rank or not (node.number(source.scale) or 0) > 0:
+    if source is None or source.zero_point.rank or not (known_number(source.scale) or 0) > 0:
         return select(x)
     return real_numbers(node, Codes(select(source.codes), source.scale, source.zero_point))
 
@@ -162,7 +162,7 @@ def dynamic_quantize_linear(node: Node, x: Value) -> list[Value]:
         return (span / 255).where(~span.equals(0), 1)
 
     lowest = layers.reduce_min(x)
-    scale = node.trace(step, lowest, layers.reduce_max(x))
-    shift = node.trace(lambda low, s: 0 - low.min(0) / s, lowest, scale)
-    zero = encoded(node, shift, node.constant(0, _UINT8))
-    return [encoded(node, x / scale, zero), scale, zero]
+    scale = trace(step, lowest, layers.reduce_max(x))
+    shift = trace(lambda low, s: 0 - low.min(0) / s, lowest, scale)
+    zero = encoded(shift, node.constant(0, _UINT8))
+    return [encoded(x / scale, zero), scale, zero]

@@ -12,8 +12,12 @@ from numpy.random import RandomState
 
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.conversion import cast, wide
+from flowengine.layers.creation import full, shape_value
 from flowengine.layers.graph import Value
-from flowengine.ops.shapes import Shape
+from flowengine.layers.host import on_host
+from flowengine.layers.known import known_number
+from flowengine.layers.terms import apply
 from flowengine.ops.sizes import Dims
 from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, require
 
@@ -34,11 +38,11 @@ def _random(
     def call(array: Array, *rounds: Array) -> list[Array]:
         return [draw(_generator(seed, rounds), array)]
 
-    return node.on_host("random", call, [operand, *node.rounds], [result], is_pure=False)[0]
+    return on_host("random", call, [operand, *node.rounds], [result], is_pure=False)[0]
 
 
 def _drawn(node: Node, draw: Draw, dims: Dims, dtype: DType, seed: float | None) -> Value:
-    return _random(node, draw, node.add(Shape(dims)), TensorType(dtype, dims), seed)
+    return _random(node, draw, shape_value(node.graph, dims), TensorType(dtype, dims), seed)
 
 
 def _like(x: Value | None, shape: Sequence[int], dtype: int) -> tuple[Dims, DType]:
@@ -80,8 +84,8 @@ def _chances(node: Node, dims: Dims, seed: float | None) -> Value:
 
 @converts("Bernoulli")
 def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
-    ones = _chances(node, x.dims, seed) < node.cast(node.wide(x), FLOAT64)
-    return node.cast(ones, dtype_of(dtype) if dtype else x.dtype)
+    ones = _chances(node, x.dims, seed) < cast(wide(x), FLOAT64)
+    return cast(ones, dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Multinomial")
@@ -94,7 +98,7 @@ def multinomial(
 
     require(x.rank == 2, f"needs (batch, classes), got {x.type}")
     result = TensorType(dtype_of(dtype), (x.dims[0], sample_size))
-    return _random(node, draw, node.wide(x), result, seed)
+    return _random(node, draw, wide(x), result, seed)
 
 
 @converts("Dropout")
@@ -107,11 +111,11 @@ def dropout(
     seed: int | None = None,
 ) -> list[Value]:
     """`ratio` and `seed` concern only training."""
-    if training_mode is None or node.number(training_mode) == 0:
-        return [x, node.full(x.dims, 1, BOOL if node.opset >= 10 else x.dtype)]
-    share = node.wide(ratio) if isinstance(ratio, Value) else node.constant(0.5, FLOAT32)
-    share = node.apply("where", training_mode, share, 0)
-    kept = _chances(node, x.dims, seed) >= node.cast(share, FLOAT64)
-    y = node.wide(x)
-    y = y * node.cast(kept, y.dtype) / node.cast(1 - share, y.dtype)
-    return [node.cast(y, x.dtype), kept]
+    if training_mode is None or known_number(training_mode) == 0:
+        return [x, full(node.graph, x.dims, 1, BOOL if node.opset >= 10 else x.dtype)]
+    share = wide(ratio) if isinstance(ratio, Value) else node.constant(0.5, FLOAT32)
+    share = apply("where", training_mode, share, 0)
+    kept = _chances(node, x.dims, seed) >= cast(share, FLOAT64)
+    y = wide(x)
+    y = y * cast(kept, y.dtype) / cast(1 - share, y.dtype)
+    return [cast(y, x.dtype), kept]

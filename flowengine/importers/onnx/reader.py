@@ -19,7 +19,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from flowengine.importers.file_kinds import not_a_model
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.borrowed import borrow
-from flowengine.importers.onnx.control import RankConflict, if_
+from flowengine.importers.onnx.control import if_
 from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
 from flowengine.importers.onnx.scope import Scope
 from flowengine.importers.onnx.structure import (
@@ -31,10 +31,11 @@ from flowengine.importers.onnx.structure import (
     operator_of,
 )
 from flowengine.importers.sources import ModelFile, subject_of
+from flowengine.layers.control import RankConflict
 from flowengine.layers.graph import Graph, Value
+from flowengine.layers.movement import view
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
-from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.types import require
 
 _REPEATING = ("Loop", "Scan", "SequenceMap")
@@ -64,7 +65,6 @@ class _Reader:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._graph = Graph()
         self._node_names: dict[str, None] = {}
-        self._evaluator = PartialEvaluator()
         self._origins = Origins()
         self._converted = itertools.count(1)
 
@@ -138,9 +138,11 @@ class _Reader:
         ):
             raise UnsupportedError(str(conflict))
 
-        def rest(taken: bool, node: Node, _: Sequence[Any]) -> list[Any]:
+        def rest(taken: bool, _: Sequence[Any], *rounds: Value) -> list[Any]:
             assumed = {**scope.assumed, conflict.path: taken}
-            inner = replace(scope, graph=node.graph, names=scope.names.new_child(), assumed=assumed)
+            inner = replace(
+                scope, graph=scope.graph.innermost, names=scope.names.new_child(), assumed=assumed
+            )
             return self._convert_all(nodes, list(filter(None, outputs)), inner)
 
         then, otherwise = (functools.partial(rest, taken) for taken in (True, False))
@@ -154,10 +156,7 @@ class _Reader:
     def _node(self, proto: NodeProto, scope: Scope) -> Node:
         name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
         opset = scope.versions.get("", schemas.OLDEST_OPSET)
-        count, origins = len(proto.output), self._origins
-        return Node(
-            scope.graph, self._evaluator, name, opset, count, origins, scope.rounds, scope.copies
-        )
+        return Node(scope.graph, name, opset, len(proto.output), self._origins, scope.rounds)
 
     def _convert_and_define(self, proto: NodeProto, scope: Scope) -> None:
         node, path = self._node(proto, scope), (*scope.path, *proto.output[:1])
@@ -202,7 +201,7 @@ class _Reader:
         assert schema is not None
         if function := schemas.function_of(proto, schema, scope.versions[schema.domain], inputs):
             return self._call(function, proto, inputs, replace(scope, owner=name))
-        return borrow(node, proto, schema, scope.versions, inputs)
+        return borrow(proto, schema, scope.versions, inputs)
 
     def _call(
         self, function: FunctionProto, call: NodeProto, inputs: Sequence[Any], outer: Scope
@@ -224,15 +223,15 @@ class _Reader:
         return protos.attribute_value(attribute, self._file)
 
     def _subgraph(
-        self, holder: NodeProto, source: GraphProto, outer: Scope, node: Node, inputs: Sequence[Any]
+        self,
+        holder: NodeProto,
+        source: GraphProto,
+        outer: Scope,
+        inputs: Sequence[Any],
+        *rounds: Value,
     ) -> list[Any]:
-        scope = replace(
-            outer,
-            graph=node.graph,
-            names=outer.names.new_child(),
-            rounds=node.rounds,
-            copies=node.copies,
-        )
+        graph, names = outer.graph.innermost, outer.names.new_child()
+        scope = replace(outer, graph=graph, names=names, rounds=(*outer.rounds, *rounds))
         self._define_constants(source, scope)
         formals = [info.name for info in source.input if info.name not in scope.names.maps[0]]
         require(len(formals) == len(inputs), f"its graph must take {len(inputs)} inputs")
@@ -240,7 +239,7 @@ class _Reader:
         if holder.op_type == "Loop":  # its round and its condition may be declared as vectors
             for info in source.input[:2]:
                 rank = len(info.type.tensor_type.shape.dim)
-                scope.names[info.name] = node.reshape(scope.names[info.name], [1] * rank)
+                scope.names[info.name] = view(scope.names[info.name], [1] * rank)
         return self._convert_all(source.node, [info.name for info in source.output], scope)
 
 

@@ -7,16 +7,18 @@ from typing import Literal, TypeAlias
 from flowengine import layers
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
 from flowengine.importers.operands import Integers
+from flowengine.layers.conversion import cast, wide
+from flowengine.layers.creation import size_value
 from flowengine.layers.graph import Value
-from flowengine.layers.terms import Term
-from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.movement import Pad
-from flowengine.ops.ordering import Cumulative
+from flowengine.layers.known import decide
+from flowengine.layers.movement import view
+from flowengine.layers.reduction import cumulative
+from flowengine.layers.terms import Term, apply, trace
 from flowengine.ops.sizes import Dim, Dims, maximum, product
 from flowengine.ops.types import FLOAT64, INT64, Array, axis_in, require
 
 # Reduces some axes, and keeps them with extent 1.
-Reducer: TypeAlias = Callable[[Node, Value, Sequence[int]], Value]
+Reducer: TypeAlias = Callable[[Value, Sequence[int]], Value]
 
 
 def distinct_axes(axes: Array, rank: int) -> list[int]:
@@ -39,9 +41,9 @@ def _reduction(reduce: Reducer) -> Converter:
             return _over_axes_from_data(node, reduce, x, axes, keepdims)
         chosen = node.axes(axes or (), x.rank)
         chosen = chosen if chosen or noop_with_empty_axes else list(range(x.rank))
-        y = reduce(node, x, chosen)
+        y = reduce(x, chosen)
         kept = [dim for axis, dim in enumerate(y.dims) if keepdims or axis not in chosen]
-        return node.reshape(y, kept, "squeeze")
+        return view(y, kept, "squeeze")
 
     return convert
 
@@ -57,13 +59,13 @@ def _over_axes_from_data(node: Node, reduce: Reducer, x: Value, axes: Value, kee
         result = [pair[0] for axis, pair in enumerate(pairs) if keeps or axis not in chosen]
         return [*(extent for pair in pairs for extent in pair), *result]
 
-    sizes = node.decide("read_axes", split, 2 * x.rank + rank, axes, dims=x.dims)
-    y = reduce(node, node.reshape(x, sizes[: 2 * x.rank]), range(1, 2 * x.rank, 2))
-    return node.reshape(y, sizes[2 * x.rank :], "squeeze")
+    sizes = decide(node.graph, "read_axes", split, 2 * x.rank + rank, axes, dims=x.dims)
+    y = reduce(view(x, sizes[: 2 * x.rank]), range(1, 2 * x.rank, 2))
+    return view(y, sizes[2 * x.rank :], "squeeze")
 
 
 def _plain(layer: Callable[..., Value]) -> Reducer:
-    return lambda node, x, axes: layer(x, axes, keep_dims=True) if axes else x
+    return lambda x, axes: layer(x, axes, keep_dims=True) if axes else x
 
 
 total, peak = _plain(layers.reduce_sum), _plain(layers.reduce_max)
@@ -72,38 +74,38 @@ total, peak = _plain(layers.reduce_sum), _plain(layers.reduce_max)
 def _real(reduce: Reducer) -> Reducer:
     """Integers take part as float64, and the result is rounded towards zero."""
 
-    def convert(node: Node, x: Value, axes: Sequence[int]) -> Value:
-        floats = x if x.dtype.kind == "f" else node.cast(x, FLOAT64)
-        return node.cast(reduce(node, floats, axes), x.dtype)
+    def convert(x: Value, axes: Sequence[int]) -> Value:
+        floats = x if x.dtype.kind == "f" else cast(x, FLOAT64)
+        return cast(reduce(floats, axes), x.dtype)
 
     return convert
 
 
-def _mean(node: Node, x: Value, axes: Sequence[int]) -> Value:
+def _mean(x: Value, axes: Sequence[int]) -> Value:
     """Integers are divided before they are added, so that the result is exact and in range."""
     if x.dtype.kind == "f" or not axes:
-        return _plain(layers.mean)(node, x, axes)
+        return _plain(layers.mean)(x, axes)
 
     def towards_zero(whole: Term, rest: Term, n: Term) -> Term:
         carried = rest.call("floor_div", n)
         floor = whole + carried
         return (floor + 1).where((floor < 0) & (carried * n < rest), floor).cast(x.dtype)
 
-    wide = x if x.dtype.itemsize == 8 else node.cast(x, INT64)
-    count = node.size(maximum(product(x.dims[axis] for axis in axes), 1), wide.dtype)
-    shares = node.apply("floor_div", wide, count)
-    sums = (total(node, part, axes) for part in (shares, wide - shares * count))
-    return node.trace(towards_zero, *sums, count)
+    whole = x if x.dtype.itemsize == 8 else cast(x, INT64)
+    count = size_value(x.graph, maximum(product(x.dims[axis] for axis in axes), 1), whole.dtype)
+    shares = apply("floor_div", whole, count)
+    sums = (total(part, axes) for part in (shares, whole - shares * count))
+    return trace(towards_zero, *sums, count)
 
 
-def _sum_of_squares(node: Node, x: Value, axes: Sequence[int]) -> Value:
-    return total(node, node.apply("mul", x, x), axes)
+def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
+    return total(apply("mul", x, x), axes)
 
 
-def _log_sum_exp(node: Node, x: Value, axes: Sequence[int]) -> Value:
-    shift = node.trace(lambda t: t.where(t.call("abs") < math.inf, 0), peak(node, x, axes))
-    powers = node.trace(lambda t, s: (t - s).call("exp"), x, shift)
-    return node.trace(lambda t, s: t.call("log") + s, total(node, powers, axes), shift)
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    shift = trace(lambda t: t.where(t.call("abs") < math.inf, 0), peak(x, axes))
+    powers = trace(lambda t, s: (t - s).call("exp"), x, shift)
+    return trace(lambda t, s: t.call("log") + s, total(powers, axes), shift)
 
 
 _REDUCERS: dict[str, Reducer] = {
@@ -113,9 +115,9 @@ _REDUCERS: dict[str, Reducer] = {
     "Mean": _mean,
     "Prod": _plain(layers.reduce_product),
     "SumSquare": _sum_of_squares,
-    "L1": lambda node, x, axes: total(node, node.apply("abs", x), axes),
-    "L2": _real(lambda node, x, axes: node.apply("sqrt", _sum_of_squares(node, x, axes))),
-    "LogSum": _real(lambda node, x, axes: node.apply("log", total(node, x, axes))),
+    "L1": lambda x, axes: total(apply("abs", x), axes),
+    "L2": _real(lambda x, axes: apply("sqrt", _sum_of_squares(x, axes))),
+    "LogSum": _real(lambda x, axes: apply("log", total(x, axes))),
     "LogSumExp": _real(_log_sum_exp),
 }
 CONVERTERS.update({f"Reduce{name}": _reduction(reduce) for name, reduce in _REDUCERS.items()})
@@ -125,10 +127,10 @@ def _position_of(first_extreme: Callable[..., Value]) -> Converter:
     def convert(
         node: Node, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Value:
-        x, axis = node.wide(x), axis_in(axis, x.rank)
-        y = first_extreme(node.reverse(x, axis) if select_last_index else x, axis, dtype=INT64)
+        x, axis = wide(x), axis_in(axis, x.rank)
+        y = first_extreme(layers.reverse(x, [axis]) if select_last_index else x, axis, dtype=INT64)
         if select_last_index:
-            y = node.apply("sub", node.size(x.dims[axis] - 1), y)
+            y = apply("sub", size_value(node.graph, x.dims[axis] - 1), y)
         return layers.expand_dims(y, axis) if keepdims else y
 
     return convert
@@ -138,26 +140,11 @@ CONVERTERS.update(ArgMax=_position_of(layers.argmax), ArgMin=_position_of(layers
 
 
 def _running(kind: Literal["add", "mul"]) -> Converter:
-    def around(dims: Dims, axis: int) -> list[Dim]:
-        axis = axis_in(axis, len(dims))
-        return [product(dims[:axis]), dims[axis], product(dims[axis + 1 :])]
-
     @in_float32
     def convert(
         node: Node, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
     ) -> Value:
-        if node.length(axis, "axes") != 1:
-            raise UnsupportedError(f"needs one axis, got {axis.type}")
-        if (fixed := node.number(axis)) is not None:
-            dims = around(x.dims, int(fixed))
-        else:
-            dims = node.decide("read_axes", lambda d, a: around(d, a.item()), 3, axis, dims=x.dims)
-        y = node.reshape(x, dims, "flatten")
-        y = node.add(Cumulative(kind), node.reverse(y, 1) if reverse else y)
-        if exclusive:
-            shifted = node.add(Pad(((0, 0), (1, 0), (0, 0)), int(kind == "mul")), y)
-            y = node.cut(shifted, {1: (0, 1, dims[1])})
-        return node.reshape(node.reverse(y, 1) if reverse else y, x.dims, "unflatten")
+        return cumulative(x, kind, axis, bool(exclusive), bool(reverse))
 
     return convert
 

@@ -1,7 +1,6 @@
 """The converter for Resize and Upsample.
 
-Axes are resized one after another. For each, a small formula works out which positions every
-output reads, and with which weights, so that kernels serve any size.
+It works out where each output lies among the input's pixels. `layers/resizing.py` does the rest.
 """
 
 import math
@@ -13,15 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts, in_float32
-from flowengine.importers.onnx.reductions import total
+from flowengine.layers.conversion import cast
+from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value
-from flowengine.layers.terms import Term
-from flowengine.ops.blend import Blend
-from flowengine.ops.movement import Gather, axis_last, inverse
+from flowengine.layers.known import decide, known_array, known_number
+from flowengine.layers.movement import pick, transposed, view
+from flowengine.layers.resizing import interpolated, taken
+from flowengine.layers.terms import Term, apply, trace
+from flowengine.ops.movement import axis_last, inverse
 from flowengine.ops.sizes import Dim, Dims
-from flowengine.ops.types import FLOAT32, INT32, Array, require
+from flowengine.ops.types import FLOAT32, Array, require
 
-_REACH = {"nearest": 0, "linear": 1, "cubic": 2}  # of the filter, in pixels to either side
 _MAPPINGS = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -84,7 +85,7 @@ def resize(
         given = [None, node.constant(scales, FLOAT32) if scales else given[0]]
         mapping, nearest_mode = "asymmetric", "old"
     roi, factors, sizes = (*given, None, None, None)[:3]
-    require(mode in _REACH, f"unknown mode {mode!r}")
+    require(mode in ("nearest", "linear", "cubic"), f"unknown mode {mode!r}")
     require(mapping in _MAPPINGS, f"unknown coordinate_transformation_mode {mapping!r}")
     require(nearest_mode in _ROUNDINGS or node.opset < 11, f"unknown nearest_mode {nearest_mode!r}")
     chosen = node.axes(axes or range(x.rank), x.rank)
@@ -98,46 +99,36 @@ def resize(
 
     is_cropped = mapping == "tf_crop_and_resize" and roi is not None
     bounds = node.constant([0] * len(chosen) + [1] * len(chosen), FLOAT32)
-    bounds = node.reshape(node.cast(roi, FLOAT32), bounds.dims) if roi and is_cropped else bounds
+    bounds = view(cast(roi, FLOAT32), bounds.dims) if roi and is_cropped else bounds
     changed = []
     for number, (axis, count, ratio) in enumerate(zip(chosen, counts, ratios, strict=True)):
-        crop = node.pick(bounds, 0, number), node.pick(bounds, 0, len(chosen) + number)
-        if (count, *map(node.number, (*ratio, *crop))) != (x.dims[axis], 1, 1, 0, 1):
+        crop = pick(bounds, 0, number), pick(bounds, 0, len(chosen) + number)
+        if (count, *map(known_number, (*ratio, *crop))) != (x.dims[axis], 1, 1, 0, 1):
             changed.append(_Axis(axis, count, ratio, crop))
 
     order = axis_last(x.rank, 1) if x.rank > 2 else tuple(range(x.rank))  # as convolutions have it
-    y = node.transpose(x, order, "to_last")
-    y = y if mode == "nearest" or x.dtype.kind == "f" else node.cast(y, FLOAT32)
+    y = transposed(x, order, "to_last")
+    y = y if mode == "nearest" or x.dtype.kind == "f" else cast(y, FLOAT32)
     outside = []
     for each in sorted(changed, key=lambda each: -each.number):
         axis, extent = order.index(each.number), x.dims[each.number]
         places = _places(node, each, extent, mapping)
         if mode == "nearest":
-            y = _taken(node, y, axis, _nearest(node, places, each.scale.value, nearest_mode))
+            y = taken(y, axis, _nearest(places, each.scale.value, nearest_mode))
         else:
-            scale = node.apply("min", each.scale.value, 1) if antialias else _one(node)
-            taps = _taps(node, places, scale, _REACH[mode])
-            weights = _weights(
-                node, places, taps, scale, cubic_coeff_a if mode == "cubic" else None
-            )
-            if exclude_outside:
-                last = node.size(extent - 1, FLOAT32)
-                weights = node.trace(
-                    lambda w, t, n: w.where((t >= 0) & (t <= n), 0), weights, taps, last
-                )
-            if exclude_outside or antialias:
-                weights = weights / total(node, weights, [0])
-            y = _interpolated(node, y, axis, taps, node.cast(weights, y.dtype))
+            scale = apply("min", each.scale.value, 1) if antialias else None
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            y = interpolated(y, axis, places, cubic, scale, bool(exclude_outside))
         if is_cropped:
-            places = node.reshape(places, (each.count, *[1] * (x.rank - 1 - axis)))
-            last = node.size(extent - 1, FLOAT32)
-            outside.append(node.trace(lambda t, n: (t < 0) | (t > n), places, last))
+            places = view(places, (each.count, *[1] * (x.rank - 1 - axis)))
+            last = size_value(node.graph, extent - 1, FLOAT32)
+            outside.append(trace(lambda t, n: (t < 0) | (t > n), places, last))
     for flags in outside:
-        y = node.apply("where", flags, extrapolation_value, y)
+        y = apply("where", flags, extrapolation_value, y)
     if y.dtype != x.dtype:
         limits = np.iinfo(x.dtype)
-        y = node.trace(lambda t: t.call("rint").max(limits.min).min(limits.max).cast(x.dtype), y)
-    return node.transpose(y, inverse(order), "from_last")
+        y = trace(lambda t: t.call("rint").max(limits.min).min(limits.max).cast(x.dtype), y)
+    return transposed(y, inverse(order), "from_last")
 
 
 def _one(node: Node) -> Value:
@@ -150,17 +141,21 @@ def _by_scales(node: Node, extents: Sequence[Dim], scales: Value) -> tuple[list[
         return [int(np.float32(dim) * factor) for dim, factor in zip(dims, factors, strict=True)]
 
     require(scales.dims == (len(extents),), f"needs {len(extents)} scales, got {scales.type}")
-    ratios = [_Ratio(node.pick(scales, 0, number), _one(node)) for number in range(len(extents))]
-    known = node.array(scales)
+    ratios = [_Ratio(pick(scales, 0, number), _one(node)) for number in range(len(extents))]
+    known = known_array(scales)
     if known is None:
-        return node.decide("read_scales", scaled, len(extents), scales, dims=tuple(extents)), ratios
+        return decide(
+            node.graph, "read_scales", scaled, len(extents), scales, dims=tuple(extents)
+        ), ratios
     counts: list[Dim] = []
     for extent, factor in zip(extents, known, strict=True):
         exact = Fraction(float(factor)) if 0 < factor < math.inf else None
         if exact and exact.denominator <= _EXACT_DENOMINATOR:
             counts.append(extent * exact.numerator // exact.denominator)
         else:
-            counts += node.decide("read_scales", scaled, 1, node.constant([factor]), dims=(extent,))
+            counts += decide(
+                node.graph, "read_scales", scaled, 1, node.constant([factor]), dims=(extent,)
+            )
     return counts, ratios
 
 
@@ -172,7 +167,7 @@ def _by_sizes(
     ratios = [
         _Ratio(_one(node), _one(node))
         if new == old
-        else _Ratio(node.size(new, FLOAT32), node.size(old, FLOAT32))
+        else _Ratio(size_value(node.graph, new, FLOAT32), size_value(node.graph, old, FLOAT32))
         for new, old in zip(counts, extents, strict=True)
     ]
     if policy == "stretch":
@@ -181,14 +176,12 @@ def _by_sizes(
     ratio = ratios[0]
     for other in ratios[1:]:
         wins = other.value < ratio.value if policy == "not_larger" else other.value > ratio.value
-        ratio = _Ratio(
-            *(node.apply("where", wins, a, b) for a, b in zip(other, ratio, strict=True))
-        )
+        ratio = _Ratio(*(apply("where", wins, a, b) for a, b in zip(other, ratio, strict=True)))
 
     def rounded(dims: Sequence[int], factor: Array) -> list[int]:
         return [int(np.float32(dim) * factor + 0.5) for dim in dims]
 
-    counts = node.decide("read_scales", rounded, len(extents), ratio.value, dims=extents)
+    counts = decide(node.graph, "read_scales", rounded, len(extents), ratio.value, dims=extents)
     return counts, [ratio] * len(extents)
 
 
@@ -218,51 +211,13 @@ def _places(node: Node, axis: _Axis, extent: Dim, mapping: str) -> Value:
         spread = start * (old - 1) + i * (end - start) * (old - 1) / (new - 1)
         return spread.where(new > 1, 0.5 * (start + end) * (old - 1))
 
-    sizes = node.size(extent, FLOAT32), node.size(axis.count, FLOAT32)
-    return node.trace(
-        place, node.positions(axis.count, 0, FLOAT32), *axis.scale, *sizes, *axis.crop
+    sizes = size_value(node.graph, extent, FLOAT32), size_value(node.graph, axis.count, FLOAT32)
+    return trace(
+        place, positions(node.graph, axis.count, 0, FLOAT32), *axis.scale, *sizes, *axis.crop
     )
 
 
-def _nearest(node: Node, places: Value, scale: Value, rounding: str) -> Value:
+def _nearest(places: Value, scale: Value, rounding: str) -> Value:
     if rounding in _ROUNDINGS:
-        return node.trace(_ROUNDINGS[rounding], places)
-    return node.trace(lambda t, s: t.call("ceil").where(s < 1, t.call("floor")), places, scale)
-
-
-def _taps(node: Node, places: Value, scale: Value, reach: int) -> Value:
-    """The pixels under the filter, as (taps, outputs). A scale below 1 widens the filter."""
-    [side] = node.decide("read_scales", lambda _, s: [math.ceil(reach / s.item())], 1, scale)
-    offsets = node.positions(2 * side, 1, FLOAT32) - node.size(side - 1, FLOAT32)
-    return node.trace(lambda t, offset: t.call("floor") + offset, places, offsets)
-
-
-def filter_weight(distance: Term, cubic: float | None) -> Term:
-    """A triangle, or with its coefficient Keys's cubic."""
-    d = distance.call("abs")
-    if cubic is None:
-        return (1 - d).max(0)
-    near = (d * (cubic + 2) - (cubic + 3)) * d * d + 1
-    far = (((d - 5) * d + 8) * d - 4) * cubic
-    return near.where(d <= 1, far.where(d < 2, 0))
-
-
-def weighted(node: Node, pixels: Value, weights: Value) -> Value:
-    """A pixel that has no weight adds nothing, even if it is infinite or NaN."""
-    return node.trace(lambda t, w: (t * w).where(~w.equals(0), 0), pixels, weights)
-
-
-def _weights(node: Node, places: Value, taps: Value, scale: Value, cubic: float | None) -> Value:
-    return node.trace(lambda t, at, s: filter_weight((at - t) * s, cubic), places, taps, scale)
-
-
-def _taken(node: Node, x: Value, axis: int, places: Value) -> Value:
-    """Beyond the edge, the edge repeats."""
-    last = node.size(x.dims[axis] - 1, INT32)
-    return node.add(
-        Gather(axis), x, node.trace(lambda t, n: t.cast(INT32).min(n).max(0), places, last)
-    )
-
-
-def _interpolated(node: Node, x: Value, axis: int, taps: Value, weights: Value) -> Value:
-    return node.add(Blend(axis), x, node.cast(taps, INT32), weights)
+        return trace(_ROUNDINGS[rounding], places)
+    return trace(lambda t, s: t.call("ceil").where(s < 1, t.call("floor")), places, scale)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flowengine.importers.onnx.bodies import Body
 from flowengine.importers.onnx.sequences import TensorSequence
+from flowengine.layers.bodies import Body
 from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.types import require
@@ -27,7 +27,6 @@ class Scope:
     within: tuple[str, ...] = ()  # the names of the nodes around it, nearest first
     path: tuple[str, ...] = ()  # their first outputs, outermost first
     rounds: tuple[Value, ...] = ()  # the iteration number of each enclosing loop
-    copies: int = 1  # how many copies of a node the unrolling of those loops makes
     # The branch that is assumed for each If at which the conversion has forked, by the If's path.
     assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)
 

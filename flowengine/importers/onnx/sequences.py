@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from flowengine import layers
 from flowengine.importers.onnx.control import Subgraph
 from flowengine.importers.onnx.node import Node, converts
-from flowengine.importers.onnx.slicing import pieces
 from flowengine.layers.graph import Value
+from flowengine.layers.movement import pieces, view
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.movement import Concat
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import BOOL, INT64, axis_in, require
 
@@ -86,9 +86,9 @@ def split(
         counts = [min(each, extent - start) for start in range(0, extent, each)]
     else:
         raise UnsupportedError("the length of a sequence must not vary")
-    parts = pieces(node, x, axis, counts)
+    parts = pieces(x, axis, counts)
     if split is None and not keepdims:
-        parts = [node.reshape(part, x.dims[:axis] + x.dims[axis + 1 :]) for part in parts]
+        parts = [view(part, x.dims[:axis] + x.dims[axis + 1 :]) for part in parts]
     return TensorSequence(tuple(parts))
 
 
@@ -98,8 +98,8 @@ def concat(node: Node, sequence: TensorSequence, *, axis: int, new_axis: int = 0
     require(bool(items), "the sequence is empty")
     axis = axis_in(axis, items[0].rank + bool(new_axis))
     if new_axis:
-        items = [node.reshape(x, (*x.dims[:axis], 1, *x.dims[axis:])) for x in items]
-    return node.add(Concat(axis), *items)
+        items = [view(x, (*x.dims[:axis], 1, *x.dims[axis:])) for x in items]
+    return layers.concat(items, axis)
 
 
 @converts("SequenceMap")
@@ -108,7 +108,7 @@ def map_(node: Node, first: TensorSequence, *others: Any, body: Subgraph) -> lis
     columns = [x.items if isinstance(x, TensorSequence) else [x] * count for x in (first, *others)]
     require(all(len(column) == count for column in columns), "the sequences differ in length")
     rows = [
-        body(node.in_round(node.constant(number, INT64)), inputs)
+        body(inputs, node.constant(number, INT64))
         for number, inputs in enumerate(zip(*columns, strict=True))
     ]
     return [

@@ -7,7 +7,12 @@ import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.conversion import wide
+from flowengine.layers.creation import full
 from flowengine.layers.graph import Value
+from flowengine.layers.host import on_host
+from flowengine.layers.known import decide, known_array
+from flowengine.layers.movement import view
 from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import INT64, Array, TensorType, axis_in, require
 
@@ -57,13 +62,13 @@ def dft(
         function = np.fft.rfft if onesided else np.fft.ifft if inverse else np.fft.fft
         return [_parts(function(_complex(signal), count, which))]
 
-    arrays = [array for array in map(node.array, (axis, *lengths)) if array is not None]
+    arrays = [array for array in map(known_array, (axis, *lengths)) if array is not None]
     if len(arrays) > len(lengths):
         dims = shape(x.dims, *arrays)
     else:
-        dims = node.decide("read_axes", shape, x.rank - 1, axis, *lengths, dims=x.dims)
+        dims = decide(node.graph, "read_axes", shape, x.rank - 1, axis, *lengths, dims=x.dims)
     result = TensorType(x.dtype, (*dims, 1 if inverse and onesided else 2))
-    return node.on_host("dft", transform, [x, axis, *lengths], [result])[0]
+    return on_host("dft", transform, [x, axis, *lengths], [result])[0]
 
 
 @converts("STFT")
@@ -85,14 +90,14 @@ def stft(
             _parts((np.fft.rfft if onesided else np.fft.fft)(frames[:, :: hop.item()] * weights))
         ]
 
-    x = node.reshape(x, (*x.dims, 1)) if x.rank == 2 else x
+    x = view(x, (*x.dims, 1)) if x.rank == 2 else x
     require(x.rank == 3, f"the signal must be (batch, samples, parts), got {x.type}")
     [size] = node.extents(length, "sizes") if length else [window.dims[0] if window else x.dims[1]]
-    weights = node.reshape(window, (size,)) if window else node.full([size], 1, x.dtype)
+    weights = view(window, (size,)) if window else full(node.graph, [size], 1, x.dtype)
     [hop] = node.extents(step, "steps")
     frames, bins = (x.dims[1] - size) // hop + 1, size // 2 + 1 if onesided else size
     result = TensorType(x.dtype, (x.dims[0], frames, bins, 2))
-    return node.on_host("stft", transform, [x, step, weights], [result])[0]
+    return on_host("stft", transform, [x, step, weights], [result])[0]
 
 
 @converts("MelWeightMatrix")
@@ -120,5 +125,5 @@ def mel_weight_matrix(
 
     [count], [size] = node.extents(bands, "bands"), node.extents(length, "sizes")
     result = TensorType(dtype_of(output_datatype), (size // 2 + 1, count))
-    operands = [bands, length, rate, node.wide(lowest), node.wide(highest)]
-    return node.on_host("mel_weight_matrix", triangles, operands, [result])[0]
+    operands = [bands, length, rate, wide(lowest), wide(highest)]
+    return on_host("mel_weight_matrix", triangles, operands, [result])[0]

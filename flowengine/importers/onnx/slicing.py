@@ -1,19 +1,18 @@
 """Converters that cut and pad."""
 
-import itertools
-from collections.abc import Sequence
-
 import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
 from flowengine.layers.graph import Value
-from flowengine.layers.terms import Term
-from flowengine.ops.movement import Cut, Gather, Pad, Slice, cut_of
+from flowengine.layers.host import on_host
+from flowengine.layers.known import decide
+from flowengine.layers.movement import cut, pieces
+from flowengine.layers.padding import continued, padded
+from flowengine.ops.movement import Cut, cut_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum
-from flowengine.ops.types import BOOL, INT64, Array, TensorType, axis_in, may_equal, require
-from flowengine.ops.window import Padding
+from flowengine.ops.types import INT64, Array, TensorType, axis_in, require
 
 
 def _tensor(node: Node, operand: Integers) -> Value:
@@ -40,7 +39,7 @@ def slice_(
     firsts, lasts = node.dims(starts, "starts"), node.dims(ends, "ends")
     bounds = zip(node.axes(axes, x.rank), firsts, lasts, node.integers(steps, "steps"), strict=True)
     cuts = {axis: cut_of(x.dims[axis], first, last, step) for axis, first, last, step in bounds}
-    return node.add(Slice.of(x.dims, cuts), x)
+    return cut(x, cuts)
 
 
 def _slice_by_data(
@@ -60,15 +59,15 @@ def _slice_by_data(
             for n in (maximum(s, 0), count, max(step, 0), max(-step, 0))
         ]
 
-    sizes = node.decide(
-        "read_bounds", read, 4 * len(affected), starts, ends, axes, steps, dims=x.dims
+    sizes = decide(
+        node.graph, "read_bounds", read, 4 * len(affected), starts, ends, axes, steps, dims=x.dims
     )
     is_dense = node.is_fixed(steps) and set(node.integers(steps, "steps")) == {1}
     cuts: dict[int, Cut] = {}
     for number, axis in enumerate(affected):
         start, count, forwards, backwards = sizes[4 * number : 4 * number + 4]
         cuts[axis] = start, 1 if is_dense else forwards - backwards, count
-    return node.add(Slice.of(x.dims, cuts), x)
+    return cut(x, cuts)
 
 
 @converts("Split")
@@ -84,18 +83,7 @@ def split_(
         if num_outputs:  # only this form lets the last part be smaller
             counts[-1] = extent - sum(counts[:-1])
     require(len(counts) == parts, f"{len(counts)} sizes do not fit {parts} outputs")
-    return pieces(node, x, axis, counts)
-
-
-def pieces(node: Node, x: Value, axis: int, counts: Sequence[Dim]) -> list[Value]:
-    # Through a reshape, a sum that is only known for each shape is checked for each shape.
-    require(may_equal(sum(counts), x.dims[axis]), f"cannot split {x.dims[axis]} into {counts}")
-    x = node.reshape(x, (*x.dims[:axis], sum(counts), *x.dims[axis + 1 :]), "check")
-    starts = itertools.accumulate(counts, initial=0)
-    return [
-        node.add(Slice.of(x.dims, {axis: (s, 1, n)}), x)
-        for s, n in zip(starts, counts, strict=False)
-    ]
+    return pieces(x, axis, counts)
 
 
 @converts("Pad")
@@ -112,20 +100,16 @@ def pad(
     require(mode in ("constant", "reflect", "edge", "wrap"), f"unknown mode {mode!r}")
     widths = _widths(node, x.rank, pads, axes or range(x.rank))
     padding = tuple((maximum(before, 0), maximum(after, 0)) for before, after in widths)
+    cropped = [axis for axis, pair in enumerate(widths) if pair != padding[axis]]
+    starts = {axis: maximum(-widths[axis][0], 0) for axis in cropped}
     if mode == "constant":
         if constant_value is None or constant_value.type.size == 0:
             constant_value = node.constant(value, x.dtype)
-        y = padded_with(node, x, padding, constant_value)
-        crops = {
-            axis: (maximum(-before, 0), 1, x.dims[axis] + before + after)
-            for axis, (before, after) in enumerate(widths)
-            if padding[axis] != (before, after)
-        }
-        return node.cut(y, crops, "crop") if crops else y
-    for axis, (before, after) in enumerate(widths):
-        if (before, after) != (0, 0):
-            x = _continued(node, x, axis, before, after, mode)
-    return x
+        y = padded(x, padding, constant_value)
+        return cut(y, {n: (starts[n], 1, x.dims[n] + sum(widths[n])) for n in cropped}, "crop")
+    ends = {axis: x.dims[axis] - maximum(-widths[axis][1], 0) for axis in cropped}
+    kept = cut(x, {n: (starts[n], 1, ends[n] - starts[n]) for n in cropped}, "crop")
+    return continued(kept, padding, mode)
 
 
 def _widths(node: Node, rank: int, pads: Integers, axes: Integers) -> list[tuple[Dim, Dim]]:
@@ -145,33 +129,5 @@ def _widths(node: Node, rank: int, pads: Integers, axes: Integers) -> list[tuple
         return [every.ravel()]
 
     result = TensorType(INT64, (2 * rank,))
-    [every] = node.on_host(
-        "spread_pads", spread, [_tensor(node, pads), _tensor(node, axes)], [result]
-    )
+    [every] = on_host("spread_pads", spread, [_tensor(node, pads), _tensor(node, axes)], [result])
     return _widths(node, rank, every, range(rank))
-
-
-def padded_with(node: Node, x: Value, padding: Padding, fill: Value) -> Value:
-    if (number := node.number(fill)) is not None:
-        return node.add(Pad(padding, number), x)
-    extents = [1 if pair == (0, 0) else dim for dim, pair in zip(x.dims, padding, strict=True)]
-    inside = node.add(Pad(padding, False), node.full(extents, True, BOOL))
-    return node.apply("where", inside, node.add(Pad(padding, 0), x), node.reshape(fill, ()))
-
-
-def _continued(node: Node, x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
-    """Looks up where each position comes from, among what is left after any cropping."""
-    start = maximum(-before, 0)
-    left = x.dims[axis] - start - maximum(-after, 0)
-
-    def source(position: Term, shift: Term, extent: Term, first: Term) -> Term:
-        at = position - shift
-        if mode == "edge":
-            return at.min(extent - 1).max(0) + first
-        period = extent if mode == "wrap" else (2 * extent - 2).max(1)
-        at = at - at.call("floor_div", period) * period
-        return (at if mode == "wrap" else at.min(period - at)) + first
-
-    numbers = map(node.size, (maximum(before, 0), left, start))
-    places = node.trace(source, node.positions(x.dims[axis] + before + after), *numbers)
-    return node.add(Gather(axis), x, places)

@@ -1,27 +1,30 @@
 """Converters for ONNX's constants, shapes and rearrangements."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from flowengine import layers
-from flowengine.importers.onnx import integer_sums
-from flowengine.importers.onnx.node import Node, converts
+from flowengine.importers.onnx import qdq
+from flowengine.importers.onnx.node import Node, converts, is_narrow_float
 from flowengine.importers.onnx.protos import dtype_of
 from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
+from flowengine.layers.blocks import pixel_shuffle
+from flowengine.layers.conversion import cast
+from flowengine.layers.creation import arange, positions, shape_value, size_value
 from flowengine.layers.graph import Value
+from flowengine.layers.known import decide
+from flowengine.layers.movement import along_last_axis, expand, view
+from flowengine.layers.terms import apply, trace
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.movement import Broadcast, Concat
-from flowengine.ops.shapes import Shape
-from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum, product
+from flowengine.ops.sizes import Dim, Dims, product
 from flowengine.ops.types import FLOAT32, FLOAT64, INT64, Array, axis_in, may_equal, require
 
 
 @converts("Constant")
-def constant(
+def constant_(
     node: Node,
     *,
     value: Array | None = None,
@@ -47,49 +50,31 @@ def constant(
 @converts("ConstantOfShape")
 def constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -> Value:
     fill = node.constant(np.zeros((), FLOAT32) if value is None else value)
-    return expand(node, node.reshape(fill, ()), shape)
+    return expand_(node, view(fill, ()), shape)
 
 
 @converts("Range")
 def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    bounds = [node.wide(node.reshape(x, ())) for x in (start, limit, delta)]
-    if dtype_of(stash_type) == FLOAT64 and bounds[0].dtype != start.dtype:
-        bounds = [node.cast(x, FLOAT64) for x in bounds]
-    known = [node.whole_number(x) for x in bounds]
-    first, last, step = known
-    if first is not None and last is not None and isinstance(step, int) and step:
-        count = ceil_div(maximum(last - first if step > 0 else first - last, 0), abs(step))
-    else:
-        [count] = node.decide("read_range", _length_of_range, 1, *bounds)
-    steps = node.positions(count, dtype=bounds[0].dtype)
-    y = node.apply("add", node.apply("mul", steps, bounds[2]), bounds[0])
-    return node.cast(y, start.dtype)
-
-
-def _length_of_range(_: Dims, start: Array, limit: Array, delta: Array) -> list[int]:
-    require(bool(delta), "delta must not be 0")
-    if start.dtype.kind != "f":
-        return [len(range(start.item(), limit.item(), delta.item()))]
-    steps = (limit - start).item() / delta.item()
-    require(math.isfinite(steps), f"a range from {start} to {limit} by {delta} has no end")
-    return [max(math.ceil(steps), 0)]
+    if dtype_of(stash_type) == FLOAT64 and is_narrow_float(start.dtype):
+        return cast(arange(*(cast(x, FLOAT64) for x in (start, limit, delta))), start.dtype)
+    return arange(start, limit, delta)
 
 
 @converts("EyeLike")
 def eye_like(node: Node, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     require(x.rank == 2, f"needs a matrix, got {x.type}")
-    rows, columns = node.positions(x.dims[0], 1), node.positions(x.dims[1])
-    diagonal = node.trace(lambda i, j: (i + k).equals(j), rows, columns)
-    return node.cast(diagonal, dtype_of(dtype) if dtype else x.dtype)
+    rows, columns = positions(node.graph, x.dims[0], 1), positions(node.graph, x.dims[1])
+    diagonal = trace(lambda i, j: (i + k).equals(j), rows, columns)
+    return cast(diagonal, dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Trilu")
 def trilu(node: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     require(x.rank >= 2, f"needs matrices, got {x.type}")
-    rows, columns = node.positions(x.dims[-2], 1), node.positions(x.dims[-1])
-    shift = node.size(0) if k is None else node.reshape(k, ())
-    kept = node.trace(lambda i, j, s: j - i >= s if upper else j - i <= s, rows, columns, shift)
-    return node.apply("where", kept, x, 0)
+    rows, columns = positions(node.graph, x.dims[-2], 1), positions(node.graph, x.dims[-1])
+    shift = size_value(node.graph, 0) if k is None else view(k, ())
+    kept = trace(lambda i, j, s: j - i >= s if upper else j - i <= s, rows, columns, shift)
+    return apply("where", kept, x, 0)
 
 
 @converts("Identity")
@@ -99,23 +84,23 @@ def identity(node: Node, x: Any) -> Any:
 
 @converts("Shape")
 def shape_of(node: Node, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return node.add(Shape(x.dims[start:end]))
+    return shape_value(node.graph, x.dims[start:end])
 
 
 @converts("Size")
 def size_of(node: Node, x: Value) -> Value:
-    return node.size(x.type.size)
+    return size_value(node.graph, x.type.size)
 
 
 @converts("Reshape")
 def reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    return node.reshape(x, node.reshape_target(x, shape, zero_copies=not allowzero))
+    return view(x, node.reshape_target(x, shape, zero_copies=not allowzero))
 
 
 @converts("Flatten")
 def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.rank else axis_in(axis, x.rank)
-    return node.reshape(x, (product(x.dims[:axis]), product(x.dims[axis:])))
+    return view(x, (product(x.dims[:axis]), product(x.dims[axis:])))
 
 
 @converts("Unsqueeze")
@@ -126,7 +111,7 @@ def unsqueeze(node: Node, x: Value, axes: Integers) -> Value:
             result.insert(axis, 1)
         return result
 
-    return node.reshape(x, _by_axes(node, inserted, x, axes, x.rank + node.length(axes, "axes")))
+    return view(x, _by_axes(node, inserted, x, axes, x.rank + node.length(axes, "axes")))
 
 
 @converts("Squeeze")
@@ -137,8 +122,8 @@ def squeeze(node: Node, x: Value, axes: Integers | None = None) -> Value:
         return [dim for axis, dim in enumerate(dims) if axis not in chosen]
 
     if axes is None or not node.length(axes, "axes"):
-        return node.reshape(x, _not_ones(node, x))
-    return node.reshape(x, _by_axes(node, removed, x, axes, x.rank - node.length(axes, "axes")))
+        return view(x, _not_ones(node, x))
+    return view(x, _by_axes(node, removed, x, axes, x.rank - node.length(axes, "axes")))
 
 
 def _not_ones(node: Node, x: Value) -> list[Dim]:
@@ -152,24 +137,24 @@ def _not_ones(node: Node, x: Value) -> list[Dim]:
 
     if x.type.is_static:
         return kept
-    [zero] = node.decide("check_squeeze", check, 1, dims=tuple(kept))
+    [zero] = decide(node.graph, "check_squeeze", check, 1, dims=tuple(kept))
     return [*kept[:-1], kept[-1] + zero]  # which makes the result wait for the check
 
 
 def _by_axes(node: Node, rule: Any, x: Value, axes: Integers, rank: int) -> list[Dim]:
     if isinstance(axes, Value) and not node.is_fixed(axes):
-        return node.decide("read_axes", rule, rank, axes, dims=x.dims)
+        return decide(node.graph, "read_axes", rule, rank, axes, dims=x.dims)
     return list(rule(x.dims, np.array(node.integers(axes, "axes"))))
 
 
 @converts("Transpose")
 def transpose(node: Node, x: Value, *, perm: Sequence[int] = ()) -> Value:
-    return integer_sums.transposed(node, x, tuple(perm or reversed(range(x.rank))))
+    return qdq.transposed_with_codes(node, x, tuple(perm or reversed(range(x.rank))))
 
 
 @converts("Expand")
-def expand(node: Node, x: Value, shape: Value) -> Value:
-    return node.add(Broadcast(tuple(node.extents(shape, "sizes"))), x)
+def expand_(node: Node, x: Value, shape: Value) -> Value:
+    return expand(x, node.extents(shape, "sizes"))
 
 
 @converts("Tile")
@@ -179,7 +164,7 @@ def tile(node: Node, x: Value, repeats: Value) -> Value:
 
 @converts("Concat")
 def concat(node: Node, *inputs: Value, axis: int) -> Value:
-    return node.add(Concat(axis_in(axis, inputs[0].rank)), *inputs)
+    return layers.concat(inputs, axis)
 
 
 @converts("DepthToSpace")
@@ -187,12 +172,4 @@ def depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -
     require(mode in ("DCR", "CRD") and x.rank == 4, f"mode {mode!r} does not fit {x.type}")
     if mode == "DCR":
         return layers.depth_to_space(x, blocksize, layout="NCHW")
-
-    def rearrange(y: Value) -> Value:
-        batch, rows, columns, depth = y.dims
-        channels = depth // blocksize**2
-        y = node.reshape(y, (batch, rows, columns, channels, blocksize, blocksize))
-        y = node.transpose(y, (0, 1, 4, 2, 5, 3))
-        return node.reshape(y, (batch, rows * blocksize, columns * blocksize, channels))
-
-    return node.along(x, 1, rearrange)
+    return along_last_axis(lambda y: pixel_shuffle(y, blocksize), x, 1)

@@ -9,7 +9,7 @@ from flowengine import layers
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, activation, converts
 from flowengine.layers.graph import Value
 from flowengine.layers.numbers import pointwise, real, relabelled
-from flowengine.layers.terms import Term, trace
+from flowengine.layers.terms import Term, apply, trace
 from flowengine.ops.types import FLOAT32, require
 
 Layer = Callable[..., Value]
@@ -121,14 +121,9 @@ def sign(node: Node, x: Value) -> Value:
 
 @converts("ROUND")
 def round_(node: Node, x: Value) -> Value:
-    """Ties go to even, as they do in a float32 sum that is too large to have fractions."""
-
-    def formula(t: Term) -> Term:
-        large = t.number(-(2**23)).where(t < 0, 2**23)
-        return (t + large - large).where(t.call("abs") < 2**23, t)
-
+    """Ties go to even."""
     require(x.dtype == FLOAT32, f"needs float32, got {x.dtype}")
-    return pointwise(formula, x)
+    return apply("rint", x)
 
 
 @converts("LEAKY_RELU")

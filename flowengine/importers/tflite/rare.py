@@ -8,9 +8,12 @@ from flatbuffers import flexbuffers
 from flowengine import layers
 from flowengine.importers.tflite.flatbuffer import PARSE_ERRORS
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, converts
+from flowengine.layers import elements
+from flowengine.layers.creation import full
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
-from flowengine.ops.errors import InputError, ModelError, UnsupportedError
+from flowengine.layers.numbers import relabelled
+from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.types import FLOAT32, Array, TensorType, require
 
 _COMPLEX64 = np.dtype("complex64")
@@ -18,39 +21,16 @@ _COMPLEX64 = np.dtype("complex64")
 
 @converts("TOPK_V2")
 def top_k(node: Node, x: Value, k: Value) -> list[Value]:
-    count, index_dtype = node.integer(k, "counts"), node.outputs[-1].dtype
-    require(x.rank > 0 and count >= 0, "needs an axis, and a count that is not negative")
-
-    def compute(array: Array) -> list[Array]:
-        if count > array.shape[-1]:
-            raise InputError(f"cannot take the top {count} of {array.shape[-1]}")
-        # Sorting the reversed rows, and reversing the result, puts the first among equals first.
-        order = np.argsort(array[..., ::-1], stable=True)[..., ::-1][..., :count]
-        indices = array.shape[-1] - 1 - order
-        return [np.take_along_axis(array, indices, -1), indices.astype(index_dtype)]
-
-    dims = (*x.dims[:-1], count)
-    return on_host("top_k", compute, [x], [x.type.with_dims(dims), TensorType(index_dtype, dims)])
+    [count] = node.extents(k, "counts")
+    values, places = elements.top_k(x, count)
+    return [values, layers.cast(places, node.outputs[-1].dtype)]
 
 
 @converts("SCATTER_ND")
-def scatter_nd(node: Node, indices: Value, updates: Value, shape: Value) -> list[Value]:
+def scatter_nd(node: Node, indices: Value, updates: Value, shape: Value) -> Value:
     """Adds the updates into zeros."""
-    dims = tuple(node.integers(shape, "sizes"))
-    depth = indices.dims[-1] if indices.rank else None
-    if not (isinstance(depth, int) and 0 < depth <= len(dims) and indices.dtype.kind == "i"):
-        raise ModelError(f"indices {indices.type} do not fit shape {dims}")
-    expected = (*indices.dims[:-1], *dims[depth:])
-
-    def compute(positions: Array, values: Array) -> list[Array]:
-        if ((positions < 0) | (positions >= dims[:depth])).any():
-            raise InputError(f"an index is out of range for shape {dims}")
-        result = np.zeros(dims, values.dtype)
-        np.add.at(result, tuple(np.moveaxis(positions, -1, 0)), values)
-        return [result]
-
-    operands = [indices, layers.reshape(updates, expected)]
-    return on_host("scatter_nd", compute, operands, [updates.type.with_dims(dims)])
+    zeros = full(node.graph, node.extents(shape, "sizes"), 0, updates.dtype)
+    return elements.scatter_tuples(zeros, indices, relabelled(updates, None), "add")
 
 
 @converts("RFFT2D")

@@ -11,7 +11,6 @@ from flowengine.importers.tflite.node import CONVERTERS, Node
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.numbers import relabelled
 from flowengine.ops.errors import ModelError, UnsupportedError
-from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.types import require
 
 # Options that choose between ways of computing the same numbers. Hybrid inputs stay float here,
@@ -38,7 +37,6 @@ class _Reader:
     def __init__(self, source: Subgraph) -> None:
         self._source = source
         self._graph = Graph()
-        self._evaluator = PartialEvaluator()
         self._values: dict[int, Value] = {}
 
     def read(self) -> Graph:
@@ -72,7 +70,7 @@ class _Reader:
                 raise UnsupportedError(f"option {option} = {value!r} is not supported")
 
         declared = [self._source.tensors[number] for number in operator.outputs]
-        node = Node(self._graph, self._evaluator, name, declared)
+        node = Node(self._graph, name, declared)
         inputs = [None if number == -1 else self._value(number) for number in operator.inputs]
         try:
             call = signature.bind(node, *inputs, **options)

@@ -6,11 +6,14 @@ import numpy as np
 
 from flowengine import layers
 from flowengine.importers.tflite.node import Node, activation, converts, signed_weights
+from flowengine.layers import elements
+from flowengine.layers.creation import arange, shape_value
 from flowengine.layers.graph import Value
-from flowengine.layers.indexing import counting, size_value
+from flowengine.layers.movement import as_pairs
+from flowengine.layers.numbers import relabelled
+from flowengine.layers.padding import padded
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.shapes import Shape
-from flowengine.ops.sizes import Dim, ceil_div, maximum
+from flowengine.ops.sizes import Dim
 from flowengine.ops.types import broadcast_dims, require
 
 
@@ -22,7 +25,7 @@ def _pairs(node: Node, operand: Value) -> list[list[Dim]]:
 @converts("SHAPE")
 def shape_of(node: Node, x: Value, *, out_type: int = 0) -> Value:
     """`out_type` repeats the output's own."""
-    return layers.cast(node.graph.emit(Shape(x.dims)), node.outputs[0].dtype)
+    return layers.cast(shape_value(node.graph, x.dims), node.outputs[0].dtype)
 
 
 @converts("RANK")
@@ -42,15 +45,7 @@ def zeros_like(node: Node, x: Value) -> Value:
 
 @converts("RANGE")
 def range_(node: Node, start: Value, limit: Value, delta: Value) -> Value:
-    if start.dtype.kind == "f":
-        raise UnsupportedError("a range of floats is not supported")
-    first, last = (sum(node.dims(bound, "bounds")) for bound in (start, limit))
-    step = node.integer(delta, "steps")
-    require(step != 0, "the step must not be 0")
-    count = ceil_div(maximum(last - first if step > 0 else first - last, 0), abs(step))
-    return layers.cast(counting(start, count), start.dtype) * step + size_value(
-        start, first, start.dtype
-    )
+    return arange(start, limit, delta)
 
 
 @converts("RESHAPE")
@@ -132,12 +127,11 @@ def split_v(node: Node, x: Value, sizes: Value, axis: Value, *, num_splits: int)
 
 @converts("PAD", "PADV2")
 def pad(node: Node, x: Value, paddings: Value, value: Value | None = None) -> Value:
-    fill = 0 if value is None else node.number(value)
-    if fill is None:
-        raise UnsupportedError("a padding value that is not one constant is not supported")
-    if value is not None and x.quant:  # it is one of the input's codes
-        fill = float(x.type.dequantize(fill).flat[0])
-    return layers.pad(x, _pairs(node, paddings), fill)
+    """Beside codes, the value is one of the input's codes."""
+    if value is None:
+        return layers.pad(x, _pairs(node, paddings))
+    require(value.dtype == x.dtype, f"the value must be {x.dtype}, got {value.dtype}")
+    return padded(x, as_pairs(_pairs(node, paddings), x.rank, x), relabelled(value, None))
 
 
 @converts("MIRROR_PAD")
@@ -191,19 +185,14 @@ def embedding_lookup(node: Node, indices: Value, table: Value) -> Value:
 
 @converts("ONE_HOT")
 def one_hot(node: Node, indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
-    spread = layers.expand_dims(indices, axis)
-    count = sum(node.dims(depth, "depths"))
-    trailing = [1] * (spread.rank - 1 - axis % spread.rank)
-    classes = layers.reshape(
-        layers.cast(counting(indices, count), indices.dtype), (count, *trailing)
-    )
-    return layers.select(layers.equal(spread, classes), on, off)
+    [count] = node.extents(depth, "depths")
+    return elements.one_hot(indices, count, on, off, axis)
 
 
 @converts("BROADCAST_ARGS")
 def broadcast_args(node: Node, a: Value, b: Value) -> Value:
     dims = broadcast_dims([tuple(node.dims(shape, "sizes")) for shape in (a, b)])
-    return layers.cast(node.graph.emit(Shape(dims)), a.dtype)
+    return layers.cast(shape_value(node.graph, dims), a.dtype)
 
 
 @converts("GATHER_ND")

@@ -1,0 +1,146 @@
+"""Reads and writes single elements or rows by their coordinates, and finds coordinates.
+
+Each of these works out flat row numbers, and ends in one Gather or one Scatter.
+"""
+
+from collections.abc import Sequence
+from typing import cast as as_type
+from typing import get_args
+
+import numpy as np
+
+from flowengine.layers.conversion import cast, wide
+from flowengine.layers.creation import positions, size_value
+from flowengine.layers.elementwise import equal, select
+from flowengine.layers.graph import Value, layer
+from flowengine.layers.host import on_host
+from flowengine.layers.indexing import checked, flat_rows, rows_of
+from flowengine.layers.movement import along_last_axis, expand, expand_dims, pick, view
+from flowengine.layers.terms import trace
+from flowengine.ops.deferred import Declared
+from flowengine.ops.ordering import Combination, Ranking, Scatter
+from flowengine.ops.sizes import Dim, product
+from flowengine.ops.types import BOOL, INT64, Array, axis_in, may_equal, require
+
+
+@layer
+def gather_nd(params: Value, indices: Value, *, name: str | None = None) -> Value:
+    """The last axis of `indices` holds positions along the first axes of `params`."""
+    require(indices.dims[-1:] != (0,), f"an index must have from 1 to {params.rank} positions")
+    return gather_tuples(params, indices)
+
+
+def gather_tuples(x: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """`gather_nd`, within each entry of the first `batch_axes` axes, which both operands have."""
+    return rows_of(x, *_tuple_rows(x, indices, batch_axes))
+
+
+def scatter_tuples(x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
+    """A copy of `x`, with the updates at the places that `gather_nd` would read."""
+    return scatter_rows(x, *_tuple_rows(x, indices, 0), updates, reduction)
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take_along_axis`."""
+    return rows_of(x, x.rank, _element_rows(x, indices, axis))
+
+
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, axis: int, reduction: str = "none"
+) -> Value:
+    """A copy of `x`, with the updates at the places that `gather_elements` would read."""
+    return scatter_rows(x, x.rank, _element_rows(x, indices, axis), updates, reduction)
+
+
+def scatter_rows(
+    x: Value, depth: int, rows: Value, updates: Value, reduction: str = "none"
+) -> Value:
+    """`rows` are valid flat positions along the first `depth` axes."""
+    require(reduction in get_args(Combination), f"unknown reduction {reduction!r}")
+    expected = (*rows.dims, *x.dims[depth:])
+    fits = updates.rank == len(expected) and all(map(may_equal, updates.dims, expected))
+    require(fits, f"the updates must have shape {expected}, got {updates.type}")
+    count, width = rows.type.size, product(x.dims[depth:])
+    shapes = (product(x.dims[:depth]), width), (count,), (count, width)
+    operands = map(view, (x, rows, updates), shapes)
+    op = Scatter(as_type(Combination, reduction))
+    return view(x.graph.emit(op, *operands, quant=x.quant), x.dims)
+
+
+def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> list[Value]:
+    """The best entries along an axis, best first, and their positions. Ties keep their order."""
+    op = Ranking(count, largest)
+    places = along_last_axis(lambda rows: x.graph.emit(op, rows), wide(x), axis)
+    return [gather_elements(x, places, axis), places]
+
+
+def non_zero(x: Value) -> Value:
+    """The coordinates of the elements that are not zero, as (count, rank)."""
+
+    def find(array: Array) -> list[Array]:
+        return [np.argwhere(array)]
+
+    return on_host("non_zero", find, [cast(wide(x), BOOL)], [Declared(INT64, ("count", x.rank))])[0]
+
+
+def unique(x: Value, axis: int, is_sorted: bool) -> list[Value]:
+    """Finds the distinct entries along an axis, sorted or else in the order of their first places.
+
+    It gives each one's first position, which of them each entry of `x` is, and their counts.
+    """
+
+    def find(array: Array) -> list[Array]:
+        _, firsts, classes, counts = np.unique(
+            array, True, True, True, axis if x.rank > 1 else None
+        )
+        order = np.arange(len(firsts)) if is_sorted else np.argsort(firsts)
+        return [firsts[order], np.argsort(order)[classes.ravel()], counts[order]]
+
+    found, each = Declared(INT64, ("count",)), Declared(INT64, (x.dims[axis],))
+    return on_host("unique", find, [wide(x)], [found, each, found])
+
+
+def one_hot(indices: Value, count: Dim, on: Value, off: Value, axis: int) -> Value:
+    """An index outside 0 to `count` gives `off` throughout."""
+    axis = axis_in(axis, indices.rank + 1)
+    classes = positions(indices.graph, count, indices.rank - axis, indices.dtype)
+    return select(equal(expand_dims(indices, axis), classes), on, off)
+
+
+def reverse_sequence(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
+    """For each entry of the batch, reverses as many of its first steps as its length says."""
+    require(batch_axis != time_axis, "the batch axis and the time axis must differ")
+    depth, graph = max(batch_axis, time_axis) + 1, x.graph
+    coordinates = [positions(graph, x.dims[axis], depth - 1 - axis) for axis in range(depth)]
+    lengths = view(cast(lengths, INT64), coordinates[batch_axis].dims)
+    mirrored = trace(lambda t, n: (n - 1 - t).where(t < n, t), coordinates[time_axis], lengths)
+    coordinates[time_axis] = checked(mirrored, x.dims[time_axis])
+    return rows_of(x, depth, flat_rows(x.dims, coordinates))
+
+
+def _own_positions(x: Value, axis: int, count: Dim, trailing: int) -> Value:
+    places = positions(x.graph, count, trailing)
+    return places if count == x.dims[axis] else checked(places, x.dims[axis])
+
+
+def _element_rows(x: Value, indices: Value, axis: int) -> Value:
+    require(x.rank == indices.rank, f"indices {indices.type} must have the rank of {x.type}")
+    axis = axis_in(axis, x.rank)
+    coordinates = [
+        checked(indices, x.dims[n]) if n == axis else _own_positions(x, n, count, x.rank - 1 - n)
+        for n, count in enumerate(indices.dims)
+    ]
+    return flat_rows(x.dims, coordinates)
+
+
+def _tuple_rows(x: Value, indices: Value, batch: int) -> tuple[int, Value]:
+    """How many axes the index tuples and the batch cover, and the flat positions along those."""
+    length = indices.dims[-1] if 0 <= batch < indices.rank else None
+    fits = isinstance(length, int) and batch + length <= x.rank
+    require(fits, f"the last extent of indices {indices.type} must be fixed, and fit {x.type}")
+    assert isinstance(length, int)
+    shared = [_own_positions(x, n, indices.dims[n], indices.rank - 2 - n) for n in range(batch)]
+    own = [checked(pick(indices, indices.rank - 1, n), x.dims[batch + n]) for n in range(length)]
+    coordinates: Sequence[Value] = shared + own or [size_value(x.graph, 0)]
+    rows = flat_rows(x.dims, coordinates)
+    return batch + length, rows if length else expand(rows, indices.dims[:-1])

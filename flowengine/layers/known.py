@@ -1,0 +1,62 @@
+"""What is known of a value when its graph is built, and sizes that only a run can tell."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowengine.layers.graph import Graph, Value
+from flowengine.ops.deferred import Decision, checked_sizes
+from flowengine.ops.sizes import Dim, Dims, Size, names_in
+from flowengine.ops.types import Array
+
+
+def known_elements(x: Value) -> Array | None:
+    """Its contents, if constants and shapes decide them. With named sizes the dtype is object."""
+    if x.type.size == 0 and x.type.is_static:
+        return np.empty(x.type.shape_at({}), x.dtype)
+    return x.graph.evaluator.known(x)
+
+
+def known_array(x: Value) -> Array | None:
+    """Its contents, if constants alone decide them."""
+    known = known_elements(x)
+    return None if known is None or known.dtype == object else known
+
+
+def known_number(x: Value) -> float | None:
+    """Its only element, if it has just one and that is constant."""
+    known = known_array(x) if x.type.size == 1 else None
+    return None if known is None else known.item()
+
+
+def known_size(x: Value) -> Dim | None:
+    """Its only element, if constants and shapes decide it and it has no fraction."""
+    known = known_elements(x)
+    number = None if known is None else known.item()
+    if isinstance(number, float):
+        return int(number) if number.is_integer() else None
+    return number
+
+
+def settled(x: Value) -> Value:
+    """As a constant if it follows from constants, so that a device can pack it as weights."""
+    data = None if x.data is not None else known_array(x)
+    return x if data is None else x.graph.constant(data, quant=x.quant, name=x.name)
+
+
+def decide(
+    graph: Graph,
+    label: str,
+    function: Callable[..., Sequence[Any]],
+    count: int,
+    *operands: Value,
+    dims: Dims = (),
+) -> list[Dim]:
+    """Computes `count` sizes as `function(dims, *operands)`: now if it can, or else in each run."""
+    arrays = [known_array(x) for x in operands]
+    if not names_in(dims) and all(array is not None for array in arrays):
+        return list(checked_sizes(function(dims, *arrays)))
+    op = Decision(graph.fresh_sizes(count), label, function, dims)
+    graph.emit_all(op, *operands, part="shape")
+    return list(map(Size.named, op.defines))

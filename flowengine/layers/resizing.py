@@ -1,0 +1,108 @@
+"""Resizing, one axis after another.
+
+A small formula works out which positions every output reads, and with which weights, so that the
+kernels serve any size.
+"""
+
+import math
+from typing import Literal
+
+from flowengine.layers import numbers
+from flowengine.layers.conversion import cast
+from flowengine.layers.creation import constant, positions, size_value
+from flowengine.layers.graph import Value, layer
+from flowengine.layers.indexing import gather
+from flowengine.layers.known import decide
+from flowengine.layers.movement import Layout, Shape, as_dims, channels_last
+from flowengine.layers.numbers import real, stored
+from flowengine.layers.reduction import reduce_sum
+from flowengine.layers.terms import Term, trace
+from flowengine.ops.blend import Blend
+from flowengine.ops.quant import Quant
+from flowengine.ops.sizes import Dim, maximum
+from flowengine.ops.types import FLOAT32, INT32, require
+
+
+def taken(x: Value, axis: int, places: Value) -> Value:
+    """The entries at these positions, less any fraction. Beyond the edge, the edge repeats."""
+    last = size_value(x.graph, x.dims[axis] - 1, INT32)
+    return gather(x, trace(lambda t, n: t.cast(INT32).min(n).max(0), places, last), axis)
+
+
+def interpolated(
+    x: Value,
+    axis: int,
+    places: Value,
+    cubic: float | None = None,
+    scale: Value | None = None,
+    excludes_outside: bool = False,
+) -> Value:
+    """The entries at fractional positions, by the filter that `filter_weight` gives.
+
+    A `scale` below 1 widens the filter, against aliasing. Beyond the edge, the edge repeats, unless
+    `excludes_outside` gives those positions no weight.
+    """
+    graph, reach = x.graph, 1 if cubic is None else 2
+    factor = scale or constant(graph, 1, FLOAT32)
+    [side] = decide(graph, "read_scales", lambda _, s: [math.ceil(reach / s.item())], 1, factor)
+    offsets = positions(graph, 2 * side, 1, FLOAT32) - size_value(graph, side - 1, FLOAT32)
+    taps = trace(lambda t, offset: t.call("floor") + offset, places, offsets)
+    weights = trace(lambda t, at, s: filter_weight((at - t) * s, cubic), places, taps, factor)
+    if excludes_outside:
+        last = size_value(graph, x.dims[axis] - 1, FLOAT32)
+        weights = trace(lambda w, t, n: w.where((t >= 0) & (t <= n), 0), weights, taps, last)
+    if excludes_outside or scale:
+        weights = weights / reduce_sum(weights, 0, keep_dims=True)
+    return graph.emit(Blend(axis), x, cast(taps, INT32), cast(weights, x.dtype))
+
+
+def filter_weight(distance: Term, cubic: float | None) -> Term:
+    """A triangle, or with its coefficient Keys's cubic."""
+    d = distance.call("abs")
+    if cubic is None:
+        return (1 - d).max(0)
+    near = (d * (cubic + 2) - (cubic + 3)) * d * d + 1
+    far = (((d - 5) * d + 8) * d - 4) * cubic
+    return near.where(d <= 1, far.where(d < 2, 0))
+
+
+@layer
+def resize(
+    x: Value,
+    size: Shape,
+    method: Literal["bilinear", "nearest"] = "bilinear",
+    *,
+    align_corners: bool = False,
+    half_pixel_centers: bool = False,
+    layout: Layout = "NHWC",
+    quant: Quant | None = None,
+    name: str | None = None,
+) -> Value:
+    """To `size`, which is (height, width). Positions are mapped as TensorFlow maps them."""
+    require(method in ("bilinear", "nearest"), f"unknown method {method!r}")
+    require(len(size) == 2, "the size must be (height, width)")
+    both = align_corners and half_pixel_centers
+    require(
+        not both or method == "nearest", "align_corners and half_pixel_centers exclude each other"
+    )
+    centre = 0.5 if half_pixel_centers else 0.0
+
+    def along(y: Value, axis: int, count: Dim) -> Value:
+        extent = y.dims[axis]
+        ratio = (extent - 1, maximum(count - 1, 1)) if align_corners else (extent, count)
+        old, new = (size_value(y.graph, dim, FLOAT32) for dim in ratio)
+        outputs = positions(y.graph, count, dtype=FLOAT32)
+        places = trace(lambda i, a, b: (i + centre) * (a / b), outputs, old, new)
+        if method == "bilinear":
+            return interpolated(y, axis, places - centre)
+        return taken(y, axis, trace(Term.nearest, places) if align_corners else places)
+
+    def scale(y: Value) -> Value:
+        height, width = as_dims(size, x)
+        return along(along(y, 2, width), 1, height)
+
+    if method == "bilinear":
+        require(bool(x.quant) or x.dtype.kind == "f", "only floats and codes can be interpolated")
+        return stored(channels_last(scale, real(x), layout), x, quant)
+    quant = numbers.result_quant(x, quant, inherits=True)
+    return channels_last(scale, numbers.converted(x, x.dtype, quant), layout)
