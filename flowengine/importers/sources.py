@@ -3,17 +3,19 @@
 import functools
 import os
 import posixpath
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flowengine.importers.file_kinds import require_weights
 from flowengine.ops.errors import InputError, ModelError, missing_extra
 from flowengine.ops.types import require
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
+
 _HUB = "hf://"
-_HUB_FILE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<path>.+)")
 
 
 @dataclass(frozen=True)
@@ -25,21 +27,20 @@ class ModelFile:
 
     @staticmethod
     def find(source: str | os.PathLike[str]) -> "ModelFile":
-        """Downloads `hf://owner/repo[@revision]/path` into the hub's cache, unless it is there."""
+        """Downloads an `hf://` source into the hub's cache, unless it is there."""
         if isinstance(source, str) and source.startswith(("http://", "https://")):
             raise InputError(f"download {source!r} first: only {_HUB} models are fetched")
         if not (isinstance(source, str) and source.startswith(_HUB)):
             return ModelFile(Path(source))
-        named = _HUB_FILE.fullmatch(source)
-        if not named or {"", os.curdir, os.pardir} & set(named["path"].split("/")):
-            raise InputError(f"a hub model is named hf://owner/repo/path, got {source!r}")
-        path = _download(named["repo"], named["revision"], named["path"])
+        address = _hub_address(source)
+        path = _download(address)
         # The cache names a folder after each commit. A branch might move between two downloads.
-        commit = path.parents[named["path"].count("/")].name
+        commit = path.parents[address.path_in_repo.count("/")].name
 
         @functools.cache
         def fetch(name: str) -> None:
-            _download(named["repo"], commit, posixpath.join(posixpath.dirname(named["path"]), name))
+            beside = posixpath.join(posixpath.dirname(address.path_in_repo), name)
+            _download(replace(address, revision=commit, path_in_repo=beside))
 
         return ModelFile(path, fetch)
 
@@ -74,12 +75,31 @@ def subject_of(file: ModelFile | None) -> str:
     return "the data" if file is None else repr(str(file.path))
 
 
-def _download(repo: str, revision: str | None, path: str) -> Path:
+def _hub_address(source: str) -> "HfUri":
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import parse_hf_uri
     except ImportError:
         raise missing_extra("a model from the hub", "hub") from None
+    rule = f"a hub model is named hf://owner/repo/path, got {source!r}"
     try:
-        return Path(hf_hub_download(repo, path, revision=revision))
+        address = parse_hf_uri(source)
+    except ValueError as error:
+        raise InputError(f"{rule}: {getattr(error, 'msg', error)}") from None
+    if address.is_bucket:
+        raise InputError(f"{rule}: that is in a bucket, so download it first")
+    # The revision and the path both become paths in the cache.
+    parts = f"{address.revision or 'main'}/{address.path_in_repo}".split("/")
+    if {"", os.curdir, os.pardir} & set(parts):
+        raise InputError(rule)
+    return address
+
+
+def _download(address: "HfUri") -> Path:
+    from huggingface_hub import hf_hub_download
+
+    repo, path, kind = address.id, address.path_in_repo, address.type
+    try:
+        return Path(hf_hub_download(repo, path, repo_type=kind, revision=address.revision))
     except Exception as error:  # the kinds differ with the HTTP library that its release uses
-        raise ModelError(f"cannot get {path!r} from {_HUB}{repo}: {error}") from error
+        place = repo if kind == "model" else f"{kind}s/{repo}"
+        raise ModelError(f"cannot get {path!r} from {_HUB}{place}: {error}") from error

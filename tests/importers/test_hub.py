@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import numpy as np
 import onnx
@@ -26,7 +27,7 @@ def command(tmp_path):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.append(self.path)
-            file = tmp_path / "repo" / self.path.split("/", 5)[-1]
+            file = tmp_path / "repo" / unquote(self.path.split("/resolve/")[-1].partition("/")[2])
             data = file.read_bytes() if file.is_file() else b""
             self.send_response(200 if data else 404)
             self.send_header("X-Repo-Commit", COMMIT)
@@ -73,7 +74,67 @@ def test_a_missing_file_is_named(command):
     assert done.returncode == 1 and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("source", ["hf://", "hf://owner/repo", "hf://a/b/", "hf://a/b/../c"])
+def test_a_pull_request_of_a_dataset(command, tmp_path):
+    save_apart(tmp_path / "repo/onnx")
+    done, asked = command("run hf://datasets/owner/repo@refs/pr/1/onnx/m.onnx --devices reference")
+    assert done.returncode == 0, done.stderr
+    assert asked[0] == "/datasets/owner/repo/resolve/refs%2Fpr%2F1/onnx/m.onnx"
+    assert asked[-1] == f"/datasets/owner/repo/resolve/{COMMIT}/onnx/m.data"
+
+
+def save_apart(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    apart = {"location": "m.data", "size_threshold": 0}
+    onnx.save(chain()[0], folder / "m.onnx", save_as_external_data=True, **apart)
+    return folder
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Puts m.onnx and m.data in a folder of a snapshot, in a cache that is used offline."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def put(kind="models", revision="main", folder="onnx"):
+        repo = tmp_path / "cache" / f"{kind}--owner--repo"
+        (repo / "refs" / revision).parent.mkdir(parents=True)
+        (repo / "refs" / revision).write_text(COMMIT)
+        return save_apart(repo / "snapshots" / COMMIT / folder)
+
+    return put
+
+
+def assert_loads(cpu, source):
+    model, feed = chain()
+    assert_matches(cpu.load(source).run(feed), peer(model, feed))
+
+
+@pytest.mark.parametrize(
+    "address, place",
+    [
+        ("models/owner/repo/onnx", {}),
+        ("owner/repo", {"folder": ""}),
+        ("owner/repo/a@2x/50%25", {"folder": "a@2x/50%25"}),
+        (f"owner/repo@{COMMIT}/onnx", {}),
+        ("owner/repo@refs/pr/1/onnx", {"revision": "refs/pr/1"}),
+        ("models/owner/repo@refs%2Fpr%2F1/onnx", {"revision": "refs/pr/1"}),
+        ("owner/repo@release%2F2/onnx", {"revision": "release/2"}),
+        ("datasets/owner/repo/onnx", {"kind": "datasets"}),
+        ("spaces/owner/repo@v2/onnx", {"kind": "spaces", "revision": "v2"}),
+    ],
+)
+def test_an_address(cpu, cached, address, place):
+    cached(**place)
+    assert_loads(cpu, f"hf://{address}/m.onnx")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *("hf://", "hf://owner/repo", "hf://a/b/", "hf://a/b/../c", "hf://a/b/c//d", "hf://a/b@/c"),
+        *("hf://models/a/b", "hf://a/b@refs/pr/1", "hf://a/b@..%2Fc/d", "hf://buckets/a/b/c"),
+    ],
+)
 def test_a_malformed_name(source):
     with pytest.raises(fe.InputError, match="hf://owner/repo/path"):
         fe.read_graph(source)
