@@ -3,6 +3,7 @@
 import functools
 import os
 import posixpath
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from huggingface_hub import HfUri
 
 _HUB = "hf://"
+_CACHED_REPO = re.compile(r"(models|datasets|spaces|kernels)--.+")
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,45 @@ class ModelFile:
     def data_file(self, location: str) -> Path:
         """The path of an external data file, which must be inside the model's folder.
 
-        So must the target of a link, unless the model is a link too: a hub's cache links both the
-        model and its data to files in one other folder.
+        So must the target of a link. If the model is a link too, the folders that it leads through
+        count as its own. In the hub's cache, links may also lead to where that keeps contents.
         """
         outside = f"its data file {location!r} is outside the model's folder"
         named = Path(os.path.normpath(location))
         require(not named.anchor and os.pardir not in named.parts, outside)
         if self.fetch:
             self.fetch(named.as_posix())
-        folder, real_folder = self.path.parent.resolve(), self.path.resolve().parent
-        home = folder if os.path.lexists(folder / location) else real_folder
+        folders, stores = self._places
+        home = next((each for each in folders if os.path.lexists(each / location)), folders[0])
         path = Path(os.path.realpath(home / location))
-        require(any(map(path.is_relative_to, (folder, real_folder))), outside)
-        require(path.is_file(), f"its data file {location!r} is missing from {str(folder)!r}")
+        require(any(map(path.is_relative_to, (*folders, *stores))), outside)
+        require(path.is_file(), f"its data file {location!r} is missing from {str(folders[0])!r}")
         require_weights(path, f"its data file {location!r}")
         return path
+
+    @functools.cached_property
+    def _places(self) -> tuple[list[Path], list[Path]]:
+        """The model's folders, in the order of its links, and the blob stores that serve them."""
+        link, folders = self.path, [self.path.parent.resolve()]
+        while link.is_symlink():  # which ends, since the model has been read
+            link = folders[-1] / link.readlink()
+            folders.append(link.parent.resolve())
+        stores = [store for folder in folders for store in _blob_stores(folder)]
+        # A store holds other models' files too, so a model may not name what is in it.
+        return [each for each in folders if not any(map(each.is_relative_to, stores))], stores
+
+
+def _blob_stores(folder: Path) -> list[Path]:
+    """Where the hub's cache keeps the contents of a folder's files, if it is in a snapshot.
+
+    CACHE/REPO/snapshots/COMMIT/FILE is a link into CACHE/REPO/blobs. What is there may be a link
+    in turn, into CACHE/blobs, which all repositories share.
+    """
+    for snapshots in folder.parents:
+        repo = snapshots.parent
+        if snapshots.name == "snapshots" and _CACHED_REPO.fullmatch(repo.name):
+            return [repo / "blobs", repo.parent / "blobs"]
+    return []
 
 
 def subject_of(file: ModelFile | None) -> str:

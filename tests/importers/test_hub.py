@@ -128,6 +128,62 @@ def test_an_address(cpu, cached, address, place):
     assert_loads(cpu, f"hf://{address}/m.onnx")
 
 
+def move_and_link(file, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    file.rename(target)
+    file.symlink_to(os.path.relpath(target, file.parent))
+
+
+def store(file, layout):
+    """Keeps a snapshot's file as a "copy", or in the blobs of the "repo", or in "shared" ones."""
+    repo, digest = file.parents[3], hashlib.sha256(file.read_bytes()).hexdigest()
+    if layout != "copy":
+        move_and_link(file, repo / "blobs" / digest)
+    if layout == "shared":
+        move_and_link(repo / "blobs" / digest, repo.parent / "blobs" / digest[:2] / digest)
+
+
+@pytest.mark.parametrize("model", ["copy", "repo", "shared"])
+@pytest.mark.parametrize("data", ["copy", "repo", "shared"])
+def test_each_layout_of_the_cache(cpu, cached, tmp_path, model, data):
+    folder = cached()
+    store(folder / "m.onnx", model)
+    store(folder / "m.data", data)
+    (tmp_path / "folder").symlink_to(folder)
+    (tmp_path / "link.onnx").symlink_to(folder / "m.onnx")
+    assert_loads(cpu, "hf://owner/repo/onnx/m.onnx")
+    for path in (folder / "m.onnx", tmp_path / "folder/m.onnx", tmp_path / "link.onnx"):
+        assert_loads(cpu, path)
+
+
+@pytest.mark.parametrize("layout", ["copy", "repo", "shared"])
+@pytest.mark.parametrize("target", ["secret", "cache/token", "cache/models--a--b/blobs/secret"])
+def test_a_link_out_of_the_cached_repository_is_refused(cached, tmp_path, layout, target):
+    folder = cached()
+    store(folder / "m.onnx", "shared")
+    store(folder / "m.data", layout)
+    move_and_link((folder / "m.data").resolve(), tmp_path / target)
+    for source in ("hf://owner/repo/onnx/m.onnx", folder / "m.onnx"):
+        with pytest.raises(fe.ModelError, match="outside the model's folder"):
+            fe.read_graph(source)
+
+
+def test_a_store_that_is_a_link_elsewhere_is_refused(cached, tmp_path):
+    folder = cached()
+    store(folder / "m.data", "shared")
+    move_and_link(tmp_path / "cache/blobs", tmp_path / "private")
+    with pytest.raises(fe.ModelError, match="outside the model's folder"):
+        fe.read_graph(folder / "m.onnx")
+
+
+def test_a_model_cannot_name_its_neighbour_in_the_shared_store(cached):
+    folder = cached()
+    store(folder / "m.onnx", "shared")
+    (folder / "m.data").rename((folder / "m.onnx").resolve().with_name("m.data"))
+    with pytest.raises(fe.ModelError, match=r"'m\.data' is missing"):
+        fe.read_graph(folder / "m.onnx")
+
+
 @pytest.mark.parametrize(
     "source",
     [
