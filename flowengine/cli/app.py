@@ -61,6 +61,9 @@ def run(
     std: Annotated[
         str | None, typer.Option(metavar="S[,S,S]", help="Pixels are then divided by it.")
     ] = None,
+    white: Annotated[
+        float | None, typer.Option(metavar="LEVEL", help="White in a picture of over 8 bits.")
+    ] = None,
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Print the top classes by these names.")
     ] = None,
@@ -68,7 +71,7 @@ def run(
     trace_path: TracePath = None,
 ) -> None:
     """Run a model once, and summarise its outputs."""
-    normalisation = pictures.Normalisation.parse(mean, std)
+    normalisation = pictures.Normalisation.parse(mean, std, white)
     names = None if labels is None else pictures.read_labels(labels)
     with Engine(device_names(devices), threads=threads) as engine:
         model = engine.load(path, placement=placement, precision=precision)

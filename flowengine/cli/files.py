@@ -50,7 +50,7 @@ def read_inputs(
             raise InputError(f"input {min(repeated)!r} is given twice")
         inputs |= arrays
     if normalisation.is_given and not pictures:
-        raise InputError("--mean and --std are for pictures, and no input is one")
+        raise InputError("--mean, --std and --white are for pictures, and no input is one")
     return inputs
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from flowengine.cli.levels import Samples, to_8_bits, undecodable
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, TensorType
 
@@ -17,14 +18,16 @@ _TOP_CLASSES = 5
 class Normalisation:
     """The --mean and --std options: a pixel from 0 to 255 becomes (pixel - mean) / std.
 
-    Each is one number, or one for each channel.
+    Each is one number, or one for each channel. Before that, in a picture with more than 8 bits,
+    the level given as --white becomes 255.
     """
 
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    white: float | None = None
 
     @staticmethod
-    def parse(mean: str | None, std: str | None) -> "Normalisation":
+    def parse(mean: str | None, std: str | None, white: float | None) -> "Normalisation":
         try:
             means, stds = (
                 [float(n) for n in text.split(",")] if text else None for text in (mean, std)
@@ -35,17 +38,20 @@ class Normalisation:
             ) from None
         if not np.isfinite([*(means or ()), *(stds or ())]).all() or 0 in (stds or ()):
             raise InputError("--mean and --std must be finite, and --std must not be 0")
-        return Normalisation(means, stds)
+        if white is not None and not 0 < white < np.inf:
+            raise InputError(f"--white must be finite and above 0, got {white:g}")
+        return Normalisation(means, stds, white)
 
     @property
     def is_given(self) -> bool:
-        return self.mean is not None or self.std is not None
+        return self != Normalisation()
 
     def apply(self, pixels: Array, tensor: TensorType) -> Array:
         """With no mean or std, an 8-bit input gets the pixels as codes, and a float one -1 to 1."""
-        if not self.is_given and tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 1:
+        is_plain = self.mean is None and self.std is None
+        if is_plain and tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 1:
             return (pixels + np.iinfo(tensor.dtype).min).astype(tensor.dtype)
-        mean, std = (self.mean or [0], self.std or [1]) if self.is_given else ([127.5], [127.5])
+        mean, std = ([127.5], [127.5]) if is_plain else (self.mean or [0], self.std or [1])
         if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
             raise InputError(f"--mean and --std need one number, or {pixels.shape[-1]}")
         numbers = (pixels - np.array(mean)) / np.array(std)
@@ -69,16 +75,7 @@ def read_picture(path: Path, name: str, tensor: TensorType, normalisation: Norma
         raise InputError(
             f"{str(path)!r} is no NumPy file, and input {name!r}, {tensor}, takes no picture"
         )
-    try:
-        with Image.open(path) as opened:
-            picture = ImageOps.exif_transpose(opened)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{str(path)!r} is no NumPy file, nor a whole picture: {error}") from None
-    if picture.mode.startswith(("I", "F")):  # which `convert` would clip
-        levels = np.asarray(picture)
-        if picture.mode == "F" or not 0 <= levels.min() <= levels.max() < 1 << 16:
-            raise InputError(f"{str(path)!r} has neither 8 nor 16 bits: pass it as an .npy file")
-        picture = Image.fromarray((levels >> 8).astype(np.uint8))
+    picture = _decode(path, normalisation.white)
     if picture.has_transparency_data:
         paper = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(paper, picture.convert("RGBA"))
@@ -92,6 +89,21 @@ def read_picture(path: Path, name: str, tensor: TensorType, normalisation: Norma
     )
     batch = normalisation.apply(pixels, tensor).transpose(order)[None]
     return batch if len(shape) == 4 else batch[..., 0]
+
+
+def _decode(path: Path, white: float | None) -> Image.Image:
+    """The picture, upright and with 8 bits a sample."""
+    subject = repr(str(path))
+    try:
+        with Image.open(path) as opened:
+            samples = Samples.of(opened)
+            picture = ImageOps.exif_transpose(opened)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, UnidentifiedImageError) and Samples.of_unreadable(path)
+        if unknown and unknown.bits > 8:
+            raise undecodable(subject, unknown) from None
+        raise InputError(f"{subject} is no NumPy file, nor a whole picture: {error}") from None
+    return to_8_bits(picture, samples, white, subject)
 
 
 def read_labels(path: Path) -> list[str]:

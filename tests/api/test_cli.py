@@ -69,6 +69,8 @@ def test_run_makes_seeded_inputs_and_says_so(command):
         ("run one.onnx -i absent.npy", "cannot read 'absent.npy'"),
         ("run one.onnx -i one.onnx", "is no NumPy file"),
         ("run one.onnx -i x.npy --mean 3", "are for pictures"),
+        ("run one.onnx --white 4095", "are for pictures"),
+        ("run one.onnx --white 0", "above 0"),
         ("run one.onnx --std 0", "must not be 0"),
         ("run one.onnx --labels absent.txt", "cannot read 'absent.txt'"),
         ("run one.onnx -i pickled.npy", "not a whole .npy or .npz"),
@@ -185,6 +187,16 @@ def test_run_takes_a_picture(command, shape, dtype, options, expected):
     pixels = result.transpose(0, 2, 3, 1) if shape[1] == 3 else result
     assert pixels.shape == ((1, 2, 2, 3) if shape[2] == 2 else (1, 5, 7, 3))
     np.testing.assert_allclose(pixels, np.broadcast_to(expected, pixels.shape), atol=1e-6)
+
+
+def test_run_takes_the_level_of_white(command):
+    Image.fromarray(np.uint16([[0, 819, 4095]])).save("picture.tif")
+    net = Net()
+    onnx.save(net.model(net.Identity(net.input([1, 1, 3]), name="y")), "model.onnx")
+    code, text = command("run model.onnx -i picture.tif")
+    assert code == 1 and "--white" in text
+    assert command("run model.onnx -i picture.tif --white 4095 -o out.npz")[0] == 0
+    np.testing.assert_allclose(np.load("out.npz")["y:0"], [[[-1, -0.6, 1]]], atol=1e-6)
 
 
 @pytest.mark.parametrize(
