@@ -75,10 +75,9 @@ class Samples:
         bits, stated = number(_Tag.BitsPerSample, 1), number(_Tag.MaxSampleValue, 0)
         format = _SAMPLE_FORMATS.get(number(_Tag.SampleFormat, 1), "other")
         # Writers also fill MaxSampleValue with their brightest pixel, or with the sample's range.
-        if format != "float" and stated in [2**n - 1 for n in range(8, min(bits, 17))]:
-            white = stated
-        else:
-            white = 2**bits - 1 if 8 < bits < 16 else None
+        is_white = format != "float" and stated in [2**n - 1 for n in range(8, min(bits, 17))]
+        packed_white = 2**bits - 1 if 8 < bits < 16 else None
+        white = stated if is_white else packed_white
         if number(_Tag.Compression, 1) == 1:
             has_planes = number(_Tag.PlanarConfiguration, 1) == 2
             is_misread = has_planes and number(_Tag.SamplesPerPixel, 1) > 1
@@ -159,6 +158,6 @@ def _require_all_16_bits(picture: Image.Image, white: float | None, subject: str
     if not white and brightest <= _SURELY_16_BITS and not is_two_level:
         raise InputError(
             f"{subject} is dark, or has fewer than 16 bits of data: its levels are below "
-            f"{brightest + 256}, and {rule}. If white is {_WHITE_16}, give that to `run` as --white. "
-            f"Otherwise {_CONVERT}"
+            f"{brightest + 256}, and {rule}. If white is {_WHITE_16}, give that to `run` as "
+            f"--white. Otherwise {_CONVERT}"
         )
