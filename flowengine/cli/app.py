@@ -12,6 +12,8 @@ import numpy as np
 import typer
 
 from flowengine.cli import benchmarking, files, pictures, serving
+from flowengine.cli.label_files import read_labels
+from flowengine.cli.labels import top_classes
 from flowengine.cli.options import (
     Devices,
     Inputs,
@@ -27,7 +29,7 @@ from flowengine.cli.options import (
 )
 from flowengine.comparing import compare_devices, compare_passes
 from flowengine.devices import discovery
-from flowengine.engine import Engine, Model
+from flowengine.engine import Engine
 from flowengine.importers import read_graph
 from flowengine.layers.graph import Graph
 from flowengine.ops.errors import FlowError, InputError
@@ -72,7 +74,7 @@ def run(
 ) -> None:
     """Run a model once, and summarise its outputs."""
     normalisation = pictures.Normalisation.parse(mean, std, white)
-    names = None if labels is None else pictures.read_labels(labels)
+    names = [] if labels is None else read_labels(labels)
     with Engine(device_names(devices), threads=threads) as engine:
         model = engine.load(path, placement=placement, precision=precision)
         arrays = _inputs(model.inputs, inputs, shapes, seed, normalisation)
@@ -88,8 +90,9 @@ def run(
     if output is not None:
         files.write_outputs(output, outputs)
         say(f"Saved to {output}")
-    if names is not None:
-        _say_classes(model, outputs, names)
+    if labels is not None:
+        for line in top_classes(outputs, model.outputs, names, labels):
+            say(line)
 
 
 @app.command()
@@ -255,15 +258,6 @@ def _inputs(
     for name, array in arrays.items():
         say(f"  {name}: {array.dtype}{format_shape(array.shape)}")
     return arrays
-
-
-def _say_classes(model: Model, outputs: Mapping[str, Array], labels: Sequence[str]) -> None:
-    for name, array in outputs.items():
-        if lines := pictures.top_classes(array, model.outputs[name], labels):
-            for line in [f"Top classes of {name}:", *lines]:
-                say(line)
-            return
-    raise InputError(f"no output has one score for each of the {len(labels)} labels")
 
 
 def _summary(array: Array) -> str:

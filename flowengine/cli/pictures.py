@@ -1,4 +1,4 @@
-"""Pictures as model inputs, and class labels for outputs."""
+"""Pictures as model inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from flowengine.cli.levels import Samples, to_8_bits, undecodable
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, TensorType
-
-_TOP_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -104,32 +102,3 @@ def _decode(path: Path, white: float | None) -> Image.Image:
             raise undecodable(subject, unknown) from None
         raise InputError(f"{subject} is no NumPy file, nor a whole picture: {error}") from None
     return to_8_bits(picture, samples, white, subject)
-
-
-def read_labels(path: Path) -> list[str]:
-    """One label a line."""
-    try:
-        text = path.read_text("utf-8-sig").rstrip()
-    except OSError as error:
-        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{str(path)!r} is not UTF-8 text: save it as that") from None
-    if not text:
-        raise InputError(f"{str(path)!r} has no labels")
-    return [line.strip() for line in text.split("\n")]
-
-
-def top_classes(output: Array, tensor: TensorType, labels: Sequence[str]) -> list[str] | None:
-    """Lines for the best classes, or None unless the output is one score for each label.
-
-    Models and label files differ on whether class 0 is a background, so either may have one more.
-    """
-    extra = output.size - len(labels)
-    if abs(extra) > 1 or output.size not in output.shape:
-        return None
-    if extra == 1 and "background" in labels[0].lower():  # so it is another label that is missing
-        return None
-    names = ["(background)", *labels] if extra == 1 else labels[-extra:]
-    scores = (tensor.dequantize(output) if tensor.quant else output).astype(float).ravel()
-    best = np.argsort(-scores, stable=True)[:_TOP_CLASSES]
-    return [f"{number:6}  {scores[number]:8.4g}  {names[number]}" for number in best]

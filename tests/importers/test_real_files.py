@@ -14,7 +14,9 @@ from PIL import ExifTags, Image
 
 import flowengine as fe
 from flowengine.cli.files import read_inputs, write_outputs
-from flowengine.cli.pictures import Normalisation, read_labels, top_classes
+from flowengine.cli.label_files import read_labels
+from flowengine.cli.labels import top_classes
+from flowengine.cli.pictures import Normalisation
 from tests.support.nets import Net, assert_matches, chain, peer
 from tests.support.tflite_cases import Maker
 from tests.support.tflite_files import describe, litert, serialise
@@ -191,9 +193,10 @@ def test_labels_keep_their_lines(tmp_path):
 
 
 def test_labels_that_are_missing_are_not_guessed(tmp_path):
-    scores, tensor = np.float32([0, 1, 0]), fe.TensorType.of([3], "float32")
-    assert top_classes(scores, tensor, ["cat", "dog"])[0].endswith("cat")
-    assert top_classes(scores, tensor, ["__background__", "cat"]) is None
+    outputs, types = {"y": np.float32([0, 1, 0])}, {"y": fe.TensorType.of([3], "float32")}
+    assert top_classes(outputs, types, ["cat", "dog"], tmp_path)[-3].endswith("cat")
+    with pytest.raises(fe.InputError, match="each of the 2 labels"):
+        top_classes(outputs, types, ["__background__", "cat"], tmp_path)
     (tmp_path / "labels.txt").write_text("\n")
     with pytest.raises(fe.InputError, match="has no labels"):
         read_labels(tmp_path / "labels.txt")
