@@ -48,12 +48,26 @@ def _arrays(values: Any) -> list[Any]:
     ]
 
 
+def _shape(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(np.shape, value))
+    return None if value is None else np.shape(value)
+
+
+def _flat(values: Any) -> list[Any]:
+    """Each sequence as its length and its arrays. The runner cannot take one that has a scalar."""
+    lists = ([np.array(len(x)), *x] if isinstance(x, list) else [x] for x in values)
+    return [array for each in lists for array in each]
+
+
 def _compare(case: Any, run: Any) -> str | None:
-    """By the rule of ONNX's own test runner."""
+    """By the rule of ONNX's own test runner, which here also compares the lengths of sequences."""
     for inputs, expected in case.data_sets:
         outputs = run(_arrays(inputs))
         try:
-            Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
+            Runner.assert_similar_outputs(
+                _flat(_arrays(expected)), _flat(outputs), case.rtol, case.atol
+            )
         except AssertionError as error:
             return " ".join(str(error).split())
     return None
@@ -65,8 +79,9 @@ def attempt(case: Any, engine: fe.Engine, **options: Any) -> Outcome:
         try:
             if problem := _compare(case, prepared.run):
                 return Outcome("wrong", problem)
-            shapes = map(np.shape, _arrays(case.data_sets[0][0]))
-            plan = prepared.model.plan(dict(zip(prepared.model.inputs, shapes, strict=True)))
+            names = (each.name for each in case.model.graph.input)
+            shapes = map(_shape, _arrays(case.data_sets[0][0]))
+            plan = prepared.model.plan(dict(zip(names, shapes, strict=True)))
         finally:
             prepared.model.close()
     except fe.FlowError as error:

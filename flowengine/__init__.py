@@ -13,6 +13,13 @@ from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import TensorType
+from flowengine.ops.value_types import (
+    MapType,
+    OptionalType,
+    RecordsType,
+    SequenceType,
+    UnrankedType,
+)
 from flowengine.report import write_report
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.spans import Span
@@ -30,16 +37,21 @@ __all__ = [
     "Graph",
     "HandleError",
     "InputError",
+    "MapType",
     "MemoryUsage",
     "Model",
     "ModelError",
+    "OptionalType",
     "OutOfMemoryError",
     "Plan",
     "Quant",
+    "RecordsType",
+    "SequenceType",
     "Span",
     "Tensor",
     "TensorType",
     "Trace",
+    "UnrankedType",
     "UnsupportedError",
     "Value",
     "aligned_empty",

@@ -1,62 +1,118 @@
 """Checks the handles and arrays of one call of `run`, and hands back its results."""
 
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from flowengine import python_values
 from flowengine.devices.errors import HandleError
 from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.copies import overlap
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.tensors.handle import Handles, Tensor
 from flowengine.devices.tensors.storage import Storage, is_pyopencl_array
-from flowengine.inputs import as_array, by_name, listed, sizes_of
+from flowengine.importers.interface import Given, Interface
+from flowengine.inputs import as_array, as_shape, by_name, listed
 from flowengine.ops.errors import InputError
-from flowengine.ops.sizes import Sizes
+from flowengine.ops.text import TEXT
 from flowengine.ops.types import Array, TensorType
-from flowengine.schedulers.caching import remember
+from flowengine.ops.value_types import (
+    Tensorlike,
+    ValueType,
+    input_parts,
+    is_numeric,
+    is_sequence,
+    members_of,
+)
 from flowengine.schedulers.execution.life import Outputs
 from flowengine.schedulers.execution.port_binding import Tensors
 
-_CACHED_SHAPES = 1024
-
 
 class Signature:
-    """A model's input and output types, against which each call's arguments are checked."""
+    """A model's declared inputs, against which each call's arguments are checked."""
 
-    def __init__(
-        self,
-        handles: Handles,
-        input_types: Mapping[str, TensorType],
-        output_types: Mapping[str, TensorType],
-    ) -> None:
-        self._handles, self._output_types = handles, output_types
-        self._input_types = dict(input_types)
-        self._sizes: dict[Hashable, Sizes] = {}  # by the inputs' shapes
+    def __init__(self, handles: Handles, interface: Interface, outputs: Sequence[str]) -> None:
+        self._handles, self._interface, self._outputs = handles, interface, outputs
+        self._types = interface.all_inputs
+        # The required inputs, if all are tensors of numbers. A request with just those is quick.
+        plain = {
+            n: t for n, t in interface.inputs.items() if isinstance(t, TensorType) and is_numeric(t)
+        }
+        self._plain = plain if len(plain) == len(interface.inputs) else None
+        self._usual = tuple((name, 0) for name in plain)
 
-    def check(
-        self, given: Any, into: Any, keep_on_device: bool, leases: list[Lease]
-    ) -> tuple[Tensors, Sizes]:
-        """Adds the leases of the handles to `leases`, for the request to hold."""
-        types = self._input_types
-        if type(given) is not dict or given.keys() != types.keys():
-            given = by_name(given, types)
+    def check(self, given: Any, leases: list[Lease]) -> tuple[dict[str, Data], Given, Hashable]:
+        """The inputs' parts, which inputs were given, and a key for those and their shapes.
+
+        It adds the leases of the handles to `leases`, for the request to hold.
+        """
+        plain = self._plain
+        if plain is None or type(given) is not dict or given.keys() != plain.keys():
+            given = by_name(given, self._interface.inputs, self._interface.optional_inputs)
+            if plain is None or given.keys() != plain.keys():
+                return self._taken_apart(given, leases)
         inputs: dict[str, Data] = {}
         shapes = []
-        for name, expected in types.items():
+        for name, expected in plain.items():
             data = given[name]
-            if type(data) is not np.ndarray or data.dtype != expected.dtype:
+            if type(data) is not np.ndarray or data.dtype != expected.dtype or not expected.dims:
                 data = self._input(name, data, expected, leases)
             inputs[name] = data
             shapes.append(data.shape)
-        targets = {} if into is None else self._targets(into, inputs, leases)
-        sizes = self._sizes.get(key := tuple(shapes))
-        if sizes is None:
-            sizes = sizes_of(dict(zip(types, shapes, strict=True)), types)
-            remember(self._sizes, key, sizes, _CACHED_SHAPES)
-        return Tensors(inputs, targets, keep_on_device), sizes
+        return inputs, self._usual, tuple(shapes)
+
+    def _taken_apart(
+        self, given: Mapping[str, Any], leases: list[Lease]
+    ) -> tuple[dict[str, Data], Given, Hashable]:
+        inputs: dict[str, Data] = {}
+        names = []
+        for name, value in given.items():
+            values = python_values.members(name, value, kind := self._types[name])
+            names.append((name, len(values) * is_sequence(kind)))
+            expected = members_of(name, kind, len(values))
+            for (member, tensor), x in zip(expected.items(), values, strict=True):
+                if tensor.dtype == TEXT:
+                    parts = python_values.encoded(member, x)
+                    inputs.update(zip(input_parts(member, tensor), parts, strict=True))
+                else:
+                    inputs[member] = self._input(member, x, tensor, leases)
+        return inputs, tuple(names), (*names, *(data.shape for data in inputs.values()))
+
+    def shapes_of_parts(self, shapes: Any) -> tuple[Given, dict[str, Sequence[int]]]:
+        """From the `shapes` of `prepare` and `plan`, in which a sequence has a list of shapes."""
+        if not isinstance(shapes, Mapping | None):
+            raise InputError(f"shapes must be a dict from input names to shapes, got {shapes!r}")
+        required, optional = self._interface.inputs, self._interface.optional_inputs
+        fixed = {
+            n: t.shape for n, t in required.items() if isinstance(t, TensorType) and t.is_static
+        }
+        names, parts = [], dict[str, Sequence[int]]()
+        for name, shape in by_name({**fixed, **(shapes or {})}, required, optional).items():
+            kind = self._types[name]
+            items = python_values.members(name, shape, kind) if is_sequence(kind) else None
+            names.append((name, len(items or ())))
+            for number, member in enumerate(members_of(name, kind, len(items or ())).items()):
+                parts.update(dict.fromkeys(input_parts(*member), (1,)))  # for a text's table
+                parts[member[0]] = as_shape(member[0], shape if items is None else items[number])
+        return tuple(names), parts
+
+    def tensors(
+        self,
+        inputs: dict[str, Data],
+        into: Any,
+        keep_on_device: bool,
+        outputs: Mapping[str, ValueType],
+        leases: list[Lease],
+    ) -> Tensors:
+        """All that a request reads and writes, given the output types of its variant."""
+        if keep_on_device:
+            for name, kind in outputs.items():
+                if not is_numeric(kind):
+                    raise InputError(f"output {name!r} is {kind}, which cannot stay on a device")
+        targets = {} if into is None else self._targets(into, inputs, outputs, leases)
+        return Tensors(inputs, targets, bool(keep_on_device))
 
     def results(self, outputs: Outputs, into: Any, keep_on_device: bool) -> dict[str, Any]:
         """Each output as the caller asked for it: its own target, a handle, or an array."""
@@ -65,21 +121,25 @@ class Signature:
                 outputs[name] = Tensor(self._handles.device(device.name), Storage(data, lease))
         if not into:
             return outputs
-        return {name: (into if name in into else outputs)[name] for name in self._output_types}
+        return {name: (into if name in into else outputs)[name] for name in self._outputs}
 
     def _targets(
-        self, into: Any, inputs: Mapping[str, Data], leases: list[Lease]
+        self,
+        into: Any,
+        inputs: Mapping[str, Data],
+        outputs: Mapping[str, ValueType],
+        leases: list[Lease],
     ) -> dict[str, Data]:
         if not isinstance(into, Mapping):
             raise InputError(
                 f"into must be a dict from output names to handles or arrays: "
-                f"the outputs are {listed(self._output_types)}"
+                f"the outputs are {listed(outputs)}"
             )
-        targets = {name: self._target(name, value, leases) for name, value in into.items()}
+        targets = {name: self._target(name, x, outputs, leases) for name, x in into.items()}
         _require_apart(targets, inputs)
         return targets
 
-    def _input(self, name: str, value: Any, expected: TensorType, leases: list[Lease]) -> Data:
+    def _input(self, name: str, value: Any, expected: Tensorlike, leases: list[Lease]) -> Data:
         if not isinstance(value, Tensor):
             if not isinstance(value, np.ndarray) and is_pyopencl_array(value):
                 raise HandleError(f"input {name!r} is a pyopencl array: pass it to import_tensor")
@@ -89,11 +149,15 @@ class Signature:
             raise InputError(f"input {name!r} must have dtype {expected.dtype}, got {value.dtype}")
         return storage.data
 
-    def _target(self, name: str, value: Any, leases: list[Lease]) -> Data:
-        if name not in self._output_types:
-            outputs = listed(self._output_types)
-            raise InputError(f"the model has no output {name!r}: it gives {outputs}")
-        subject, dtype = f"into[{name!r}]", self._output_types[name].dtype
+    def _target(
+        self, name: str, value: Any, outputs: Mapping[str, ValueType], leases: list[Lease]
+    ) -> Data:
+        if name not in outputs:
+            raise InputError(f"the model has no output {name!r}: it gives {listed(outputs)}")
+        subject, kind = f"into[{name!r}]", outputs[name]
+        if not (isinstance(kind, TensorType) and is_numeric(kind)):
+            raise HandleError(f"{subject} cannot be given: that output is {kind}")
+        dtype = kind.dtype
         if not isinstance(value, Tensor | np.ndarray):
             raise HandleError(
                 f"{subject} must be a handle or a NumPy array, got {type(value).__name__}: "

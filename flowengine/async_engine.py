@@ -22,6 +22,7 @@ from flowengine.devices.errors import ClosedError
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
+from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
@@ -31,6 +32,7 @@ from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import awaiting
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
+from flowengine.variants import Variants
 
 T = TypeVar("T")
 AsyncStream: TypeAlias = AbstractAsyncContextManager[AsyncFlow[T]]
@@ -62,8 +64,11 @@ class AsyncModel(LoadedModel):
 
     def plan(self, shapes: Shapes = None) -> Plan:
         """What an idle engine would run now. Await `prepare` first, or this may have to block."""
-        router, runtime = self._open_router(), self._runtime
-        if not router.placer.routes and not router.engine.is_threadless and runtime.is_busy:
+        choice, runtime = self._variants.find(self._form(shapes)), self._runtime
+        self._variants.require_open()
+        router = choice and choice.variant.router
+        is_placed = bool(router and router.placer.routes)
+        if not is_placed and not runtime.context.is_threadless and runtime.is_busy:
             # Measuring would wait for requests that need this very loop.
             raise InputError("the model is not placed yet: await model.prepare(shapes) first")
         return self._plan(shapes)
@@ -114,13 +119,13 @@ class AsyncEngine:
         optimize: bool = True,
         precision: str = "exact",
         signature: str | None = None,
+        shapes: OpenShapes | None = None,
     ) -> AsyncModel:
         """As `Engine.load`. If it is cancelled, the load finishes unseen and is dropped."""
-        runtime, options = (
-            self._runtime,
-            LoadOptions(placement, pins, fallback, outputs, optimize, precision, signature),
+        options = LoadOptions(
+            placement, pins, fallback, outputs, optimize, precision, signature, shapes
         )
-        return AsyncModel(runtime, await self._call(runtime.load, source, options, abandon=True))
+        return AsyncModel(await self._call(Variants, self._runtime, source, options, abandon=True))
 
     def stream(
         self,

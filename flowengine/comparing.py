@@ -10,6 +10,7 @@ from flowengine.engine import Engine, Model
 from flowengine.layers.graph import Graph
 from flowengine.loading import LoadOptions
 from flowengine.ops.types import Array, widened
+from flowengine.variants import Variants
 
 _MASKED = -9000  # attention masks add -10,000 or less, which says nothing of a tensor's scale
 
@@ -31,7 +32,7 @@ def compare_devices(
     for name in (first, second):
         with Engine([name]) as engine:
             options = LoadOptions("ordered", returns_everything=True)
-            model = Model(engine._runtime, engine._runtime.load(graph, options))
+            model = Model(Variants(engine._runtime, graph, options))
             results[name] = model.run(inputs)
             plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
             outer = [*plan["workloads"], *plan["deferred"]]

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
+from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
@@ -18,6 +19,7 @@ from flowengine.schedulers.execution import blocking
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 from flowengine.streams import Stream
+from flowengine.variants import Variants
 
 T = TypeVar("T")
 
@@ -114,15 +116,19 @@ class Engine:
         optimize: bool = True,
         precision: str = "exact",
         signature: str | None = None,
+        shapes: OpenShapes | None = None,
     ) -> Model:
         """Reads, optimises and compiles a model, once for all its input shapes.
 
         `pins` maps globs on node names to devices. `fallback=False` refuses a model that would need
         the reference device. `outputs` may name intermediate tensors. `precision="fp16"` stores
-        weights and activations as float16.
+        weights and activations as float16. `shapes` replaces the shapes that the file declares for
+        its inputs: an axis is an extent, or a name to leave it open.
         """
-        options = LoadOptions(placement, pins, fallback, outputs, optimize, precision, signature)
-        return Model(self._runtime, self._runtime.load(source, options))
+        options = LoadOptions(
+            placement, pins, fallback, outputs, optimize, precision, signature, shapes
+        )
+        return Model(Variants(self._runtime, source, options))
 
     def stream(
         self,

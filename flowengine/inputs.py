@@ -1,31 +1,70 @@
 """Checks what a caller passes against a model's inputs, and finds the named sizes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from flowengine.ops.errors import InputError
+from flowengine.ops.sizes import Dim, Size
 from flowengine.ops.types import Array, DType, TensorType, format_shape, is_small_type, kind_of
+from flowengine.ops.value_types import Tensorlike
 
 WhenFull: TypeAlias = Literal["wait", "drop_oldest"]
 
 
-def by_name(given: Any, expected: Mapping[str, TensorType]) -> dict[str, Any]:
-    """`given` is a mapping by name, or a bare value if there is just one input."""
+def by_name(
+    given: Any, required: Mapping[str, object], optional: Mapping[str, object]
+) -> dict[str, Any]:
+    """`given` is a mapping by name, or a bare value if there is just one input.
+
+    The result is in the model's order. An optional input that is None counts as left out.
+    """
     if not isinstance(given, Mapping):
-        if len(expected) != 1:
-            raise InputError(f"pass a dict with the model's inputs: {listed(expected)}")
-        given = dict.fromkeys(expected, given)
-    _require_names(given, expected)
-    return {name: given[name] for name in expected}
+        if len(required or optional) != 1:
+            raise InputError(f"pass a dict with the model's inputs: {listed(required or optional)}")
+        given = dict.fromkeys(required or optional, given)
+    _require_names(given, required, optional)
+    named = {name: given[name] for name in required}
+    return named | {name: given[name] for name in optional if given.get(name) is not None}
+
+
+def types_for(
+    shapes: Mapping[str, Sequence[int]],
+    declared: Mapping[str, Tensorlike],
+    kept_names: Container[str] | None,
+) -> dict[str, TensorType]:
+    """Types that these shapes fit, as like the declared ones as can be.
+
+    A tensor of unknown rank gets an open axis for each that it has. Axes that share a name but
+    differ in extent get different names, unless that name is kept. With None, all are.
+    """
+    types: dict[str, TensorType] = {}
+    names: dict[Dim, dict[int, Dim]] = defaultdict(dict)  # for each extent that a name stands for
+    for name, kind in declared.items():
+        shape = shapes[name]
+        own = [Size.named(f"{name}[{axis}]") for axis in range(len(shape))]
+        assert kind.dtype is not None
+        tensor = kind if isinstance(kind, TensorType) else TensorType(kind.dtype, tuple(own))
+        if not _fits(shape, tensor):
+            raise InputError(_shape_problem(name, shape, tensor))
+        dims = [
+            dim
+            if isinstance(dim, int) or kept_names is None or str(dim) in kept_names
+            else names[dim].setdefault(extent, new if names[dim] else dim)
+            for dim, extent, new in zip(tensor.dims, shape, own, strict=True)
+        ]
+        types[name] = replace(tensor, dims=tuple(dims))
+    return types
 
 
 def sizes_of(
     shapes: Mapping[str, Sequence[int]], expected: Mapping[str, TensorType]
 ) -> dict[str, int]:
     """The value of each named size."""
-    _require_names(shapes, expected)
+    _require_names(shapes, expected, {})
     sizes: dict[str, int] = {}
     deciders: dict[str, str] = {}
     for name, tensor in expected.items():
@@ -69,17 +108,35 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names))
 
 
-def _require_names(given: Mapping[str, object], expected: Mapping[str, TensorType]) -> None:
-    if given.keys() == expected.keys():
+def as_shape(name: str, shape: Any) -> Sequence[int]:
+    if not isinstance(shape, Sequence | np.ndarray) or isinstance(shape, str):
+        raise InputError(f"the shape of input {name!r} must be a tuple of extents, got {shape!r}")
+    return tuple(shape)
+
+
+def _require_names(
+    given: Mapping[str, object], required: Mapping[str, object], optional: Mapping[str, object]
+) -> None:
+    if given.keys() == required.keys():
         return
-    if unknown := [name for name in given if name not in expected]:
-        raise InputError(f"the model has no input {listed(unknown)}: it takes {listed(expected)}")
-    missing = [f"{name!r}, {tensor}" for name, tensor in expected.items() if name not in given]
-    raise InputError(f"missing input {'; '.join(missing)}")
+    if unknown := [name for name in given if name not in required and name not in optional]:
+        others = f", and optionally {listed(optional)}" if optional else ""
+        raise InputError(
+            f"the model has no input {listed(unknown)}: it takes {listed(required)}{others}"
+        )
+    if missing := [f"{name!r}, {kind}" for name, kind in required.items() if name not in given]:
+        raise InputError(f"missing input {'; '.join(missing)}")
 
 
-def as_array(name: str, value: Any, tensor: TensorType) -> Array:
+def as_array(name: str, value: Any, tensor: Tensorlike) -> Array:
+    """As in ONNX Runtime, a scalar may be given as a vector of one element."""
+    array = _of_dtype(name, value, tensor)
+    return array.reshape(()) if tensor.shape == () and array.shape == (1,) else array
+
+
+def _of_dtype(name: str, value: Any, tensor: Tensorlike) -> Array:
     dtype = tensor.dtype
+    assert dtype is not None
     is_plain = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
     try:
         array = np.asarray(value)

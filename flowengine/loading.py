@@ -1,4 +1,4 @@
-"""The way from a model's source to the graph that is placed: choose outputs, pin, optimise."""
+"""The way from a model's graph to the one that is placed: choose outputs, pin, optimise."""
 
 import ctypes
 import difflib
@@ -7,19 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
 from flowengine.devices.errors import DeviceError
-from flowengine.importers import Source, read_graph
+from flowengine.importers.interface import Interface, OpenShapes, output_types
 from flowengine.inputs import as_names
 from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.control import Body, ControlOp, bodies_of
 from flowengine.ops.errors import InputError, ModelError, UnsupportedError
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.inline import InlinedControl
-from flowengine.ops.types import TensorType
+from flowengine.ops.sizes import Dim
+from flowengine.ops.value_types import UnrankedType, ValueType, output_parts
 from flowengine.passes import run_passes
 from flowengine.passes.composites import expand_composites
 from flowengine.passes.inlining import inline_control
@@ -40,22 +41,46 @@ class LoadOptions:
     optimize: bool = True
     precision: str = "exact"
     signature: str | None = None
+    shapes: OpenShapes | None = None
     returns_everything: bool = False  # each result in the optimised graph, by its workload's name
 
+    def __post_init__(self) -> None:
+        if self.placement not in POLICIES:
+            raise UnsupportedError(f"placement {self.placement!r} is not one of {POLICIES}")
+        if self.precision not in _PRECISIONS:
+            raise UnsupportedError(f"precision {self.precision!r} is not one of {_PRECISIONS}")
+        if not isinstance(self.pins, Mapping | None) or not all(
+            isinstance(pattern, str) for pattern in self.pins or {}
+        ):
+            problem = "pins must be a dict from globs on node names to devices"
+            raise InputError(f"{problem}, got {self.pins!r}")
+        # Copies, since a later variant of the model is loaded with these options too.
+        object.__setattr__(self, "pins", dict(self.pins or {}))
+        if self.outputs is not None:
+            object.__setattr__(self, "outputs", as_names("outputs", self.outputs))
 
-def load_graph(
-    source: Source, options: LoadOptions, devices: Sequence[Device]
-) -> tuple[Graph, dict[str, TensorType]]:
-    """The graph that is ready to be placed, and the outputs' types as the model declares them."""
-    if options.placement not in POLICIES:
-        raise UnsupportedError(f"placement {options.placement!r} is not one of {POLICIES}")
-    if options.precision not in _PRECISIONS:
-        raise UnsupportedError(f"precision {options.precision!r} is not one of {_PRECISIONS}")
-    model = read_graph(source, signature=options.signature)
+
+class Prepared(NamedTuple):
+    """The graph that is ready to be placed."""
+
+    graph: Graph
+    outputs: dict[str, ValueType]  # as the caller sees them
+    assumptions: Mapping[Dim, int]
+
+
+def declared_outputs(interface: Interface, options: LoadOptions) -> dict[str, ValueType]:
+    """For a model that has no graph yet."""
+    names = interface.outputs if options.outputs is None else options.outputs
+    return {name: interface.outputs.get(name, UnrankedType(None)) for name in names}
+
+
+def prepare_graph(
+    model: SourceGraph, options: LoadOptions, devices: Sequence[Device], is_ours: bool = False
+) -> Prepared:
+    """`model` stays as it is, unless it `is_ours`: then it is emptied, to save memory."""
     pins = _match_pins(model, options.pins or {}, [device.name for device in devices])
-    outputs = _chosen_outputs(model, options.outputs)
-    types = {name: value.type for name, value in outputs.items()}
-    graph = _optimised(model, outputs, pins, options, devices, is_ours=model is not source)
+    outputs, types = _chosen_outputs(model, options.outputs)
+    graph = _optimised(model, outputs, pins, options, devices, is_ours)
     if options.returns_everything:
         folded = {name: value for name, value in graph.outputs.items() if not value.producer}
         graph.outputs = folded | {y.name: y for w in graph.workloads for y in w.outputs}
@@ -64,7 +89,7 @@ def load_graph(
         _store_halves(graph)
     if not any(device.is_simulated for device in devices):  # which time the model's own nodes
         inline_control(graph, partial(_suits_one_device, devices))
-    return graph, types
+    return Prepared(graph, types, dict(model.assumptions.values))
 
 
 def _suits_every_device(devices: Sequence[Device], workload: Workload) -> bool:
@@ -91,8 +116,12 @@ def return_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _chosen_outputs(graph: SourceGraph, names: Sequence[str] | None) -> dict[str, Value]:
-    names = list(graph.outputs) if names is None else as_names("outputs", names)
+def _chosen_outputs(
+    graph: SourceGraph, names: Sequence[str] | None
+) -> tuple[dict[str, Value], dict[str, ValueType]]:
+    """The outputs' parts, and the outputs' types."""
+    own = output_types(graph)
+    names = list(own) if names is None else names
     if not names:
         raise InputError("a model needs at least one output")
     results = {y.name: y for workload in graph.workloads for y in workload.outputs}
@@ -100,15 +129,14 @@ def _chosen_outputs(graph: SourceGraph, names: Sequence[str] | None) -> dict[str
     for name in names:
         if name not in tensors:
             raise InputError(f"the model has no tensor {name!r}{_suggestion(name, tensors)}")
-    return {name: tensors[name] for name in names}
+    types = {name: own.get(name, tensors[name].type) for name in names}
+    return {part: tensors[part] for n in names for part in output_parts(n, types[n])}, types
 
 
 def _match_pins(
     graph: SourceGraph, pins: Mapping[str, str], devices: Sequence[str]
 ) -> dict[str, str]:
     """The device of each source node that a pin matches."""
-    if not isinstance(pins, Mapping) or not all(isinstance(pattern, str) for pattern in pins):
-        raise InputError(f"pins must be a dict from globs on node names to devices, got {pins!r}")
     matched: dict[str, tuple[str, str]] = {}
     for pattern, given in pins.items():
         device = canonical_name(given, devices)

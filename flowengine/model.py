@@ -1,108 +1,127 @@
 """What the blocking and async models share: their types, plans, requests, and closing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from flowengine.arguments import Signature
-from flowengine.devices.errors import ClosedError
+from flowengine.devices.memory.buffers import Data
+from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.inputs import sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Sizes
-from flowengine.ops.types import TensorType
-from flowengine.runtime import Loaded, Runtime
+from flowengine.python_values import joined
 from flowengine.schedulers.execution import blocking
-from flowengine.schedulers.execution.effects import Steps
+from flowengine.schedulers.execution.effects import Call, Steps
 from flowengine.schedulers.execution.life import Outputs, life
 from flowengine.schedulers.execution.request import Request
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.router import Router
+from flowengine.variants import Form, Variants
 
-Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
+T = TypeVar("T")
+Shapes: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None
 _NUMBERS = int, float, np.number
 
 
 class LoadedModel:
-    """A loaded model, apart from how its callers wait."""
+    """A loaded model, apart from how its callers wait.
 
-    def __init__(self, runtime: Runtime, loaded: Loaded) -> None:
-        inputs = loaded.router.compiled.graph.inputs
-        self.inputs: Mapping[str, TensorType] = MappingProxyType(
-            {n: v.type for n, v in inputs.items()}
-        )
-        self.outputs: Mapping[str, TensorType] = MappingProxyType(dict(loaded.output_types))
-        self._runtime = runtime
-        self._signature = Signature(runtime.handles, self.inputs, self.outputs)
-        self._router: Router | None = loaded.router
-        self._weights, self._background = loaded.lease, loaded.background
-        runtime.adopt(self)
+    `inputs`, `optional_inputs` and `outputs` map names to types, which are nearly always tensors'.
+    """
+
+    def __init__(self, variants: Variants) -> None:
+        interface = variants.interface
+        self.inputs: Mapping[str, Any] = MappingProxyType(dict(interface.inputs))
+        self.optional_inputs: Mapping[str, Any] = MappingProxyType(dict(interface.optional_inputs))
+        self.outputs: Mapping[str, Any] = MappingProxyType(dict(variants.outputs))
+        self._variants, self._runtime = variants, variants.runtime
+        self._signature = Signature(self._runtime.handles, interface, list(self.outputs))
+        self._runtime.adopt(self)
 
     def close(self) -> None:
         """Frees the model's memory once its running requests end. It does not wait for them."""
-        self._router = None
-        self._background.cancel()
-        self._weights.let_go(self._background)
+        self._variants.close()
 
-    def _open_router(self) -> Router:
-        router = self._router
-        if router is None:
-            raise ClosedError("the model, or its engine, is closed")
-        return router
-
-    def _sizes(self, shapes: Shapes) -> Sizes:
-        if not isinstance(shapes, Mapping | None):
-            raise InputError(f"shapes must be a dict from input names to shapes, got {shapes!r}")
-        fixed = {
-            name: tensor.shape_at({}) for name, tensor in self.inputs.items() if tensor.is_static
-        }
-        return sizes_of({**fixed, **(shapes or {})}, self.inputs)
+    def _form(self, shapes: Shapes) -> Form:
+        return Form(*self._signature.shapes_of_parts(shapes))
 
     def _preparation(self, shapes: Shapes, measure: bool) -> tuple[Work, Steps[None]]:
-        sizes, work = self._sizes(shapes), self._work()
-
-        def prepare() -> None:
-            router = self._open_router()
-            router.placer.finish(sizes, work.cancellation)
+        def prepare(router: Router, sizes: Sizes, cancellation: Cancellation) -> None:
+            router.placer.finish(sizes, cancellation)
             if measure:
                 route, _ = router.choose(sizes, None, 0)
-                router.placer.measure(route.schedule, sizes, work.cancellation)
+                router.placer.measure(route.schedule, sizes, cancellation)
 
-        return work, work.life_of(prepare)
+        return self._work(shapes, prepare)
 
     def _plan(self, shapes: Shapes) -> Plan:
-        sizes, work = self._sizes(shapes), self._work()
-
-        def plan() -> Plan:
-            router = self._open_router()
-            router.prepare(sizes, ORDINARY, work.cancellation)
+        def plan(router: Router, sizes: Sizes, cancellation: Cancellation) -> Plan:
+            router.prepare(sizes, ORDINARY, cancellation)
             route, _ = router.choose(sizes, None, 0)
             return Plan(route.planner.plan(sizes))
 
-        return blocking.run(work, work.life_of(plan))
+        return blocking.run(*self._work(shapes, plan))
+
+    def _work(
+        self, shapes: Shapes, function: Callable[[Router, Sizes, Cancellation], T]
+    ) -> tuple[Work, Steps[T]]:
+        """Work other than a request. It keeps the weights, even if the model closes meanwhile."""
+        form, variants, leases = self._form(shapes), self._variants, list[Lease]()
+        work = Work(self._runtime.context, Cancellation(), leases, variants.require_open)
+
+        def steps() -> Steps[T]:
+            (_, sizes), router = yield from variants.acquire(work, leases, form)
+            result: T = yield Call(lambda: function(router, sizes, work.cancellation))
+            return result
+
+        return work, steps()
 
     def _request(
-        self, inputs: Any, into: Any, keep_on_device: bool, priority: float, timeout: float | None
+        self, given: Any, into: Any, keep_on_device: bool, priority: float, timeout: float | None
     ) -> tuple[Request, Steps[Outputs]]:
         """A request that holds nothing yet, and its life."""
-        router, leases = self._open_router(), [self._weights]
-        tensors, sizes = self._signature.check(inputs, into, bool(keep_on_device), leases)
+        variants, signature = self._variants, self._signature
+        variants.require_open()
+        leases: list[Lease] = []
+        inputs, names, key = signature.check(given, leases)
         if not isinstance(priority, _NUMBERS) or priority != priority:
             raise InputError(f"priority must be a number, got {priority!r}")
         if timeout is not None:
             if not (isinstance(timeout, _NUMBERS) and timeout >= 0):
                 raise InputError(f"timeout must be a number of seconds, or None, got {timeout!r}")
             timeout = float(timeout)
-        request = Request(router.engine, float(priority), timeout, leases, self._open_router)
-        return request, life(request, router, sizes, tensors)
+        context = self._runtime.context
+        request = Request(context, float(priority), timeout, leases, variants.require_open)
 
-    def _work(self) -> Work:
-        """Work other than a request. It keeps the weights, even if the model closes meanwhile."""
-        return Work(self._runtime.context, Cancellation(), [self._weights], self._open_router)
+        variant, sizes = variants.recent.get(key) or (None, {})
+        router = variant and variant is variants.first and variant.gives_numbers and variant.router
+        if variant and router:
+            leases.append(variant.lease)  # the usual case, in which `_life` would only cost time
+            tensors = signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
+            return request, life(request, router, sizes, tensors)
+        form = Form(names, {name: data.shape for name, data in inputs.items()})
+        return request, self._life(request, leases, form, key, inputs, into, keep_on_device)
+
+    def _life(
+        self,
+        request: Request,
+        leases: list[Lease],
+        form: Form,
+        key: Hashable,
+        inputs: dict[str, Data],
+        into: Any,
+        keep_on_device: bool,
+    ) -> Steps[Outputs]:
+        """A request's life, after finding its variant and before joining its outputs' parts."""
+        (variant, sizes), router = yield from self._variants.acquire(request, leases, form, key)
+        tensors = self._signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
+        outputs = yield from life(request, router, sizes, tensors)
+        return outputs if variant.gives_numbers else joined(outputs, variant.outputs)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {dict(self.inputs)} -> {dict(self.outputs)}>"

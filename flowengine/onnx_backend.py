@@ -26,8 +26,9 @@ __all__ = [
 class Prepared(base.BackendRep):
     """A loaded model behind ONNX's `BackendRep` interface. `model` is the flowengine `Model`."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, names: Sequence[str] | None = None) -> None:
+        """`names` are those of the inputs that a list holds: by default the required ones."""
+        self.model, self._names = model, list(model.inputs if names is None else names)
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """Takes a dict, a list in the model's order, or one array. The options are `Model.run`'s.
@@ -35,10 +36,11 @@ class Prepared(base.BackendRep):
         The results can be indexed by position and by name.
         """
         if isinstance(inputs, list | tuple):
-            if len(inputs) != len(self.model.inputs):
-                wanted = listed(self.model.inputs)
-                raise InputError(f"got {len(inputs)} inputs, but the model takes {wanted}")
-            inputs = dict(zip(self.model.inputs, inputs, strict=True))
+            if len(inputs) != len(self._names):
+                raise InputError(
+                    f"got {len(inputs)} inputs, but the model takes {listed(self._names)}"
+                )
+            inputs = dict(zip(self._names, inputs, strict=True))
         outputs = self.model.run(inputs, **options)
         return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
 
@@ -57,7 +59,14 @@ class Backend(base.Backend):
         """Loads onto `engine`, or onto a default one. The options are `Engine.load`'s."""
         if not cls.supports_device(device):
             raise UnsupportedError(f"device must be 'CPU', got {device!r}: pass engine= for others")
-        return Prepared((engine or _default_engine()).load(model, **options))
+        loaded = (engine or _default_engine()).load(model, **options)
+        if not isinstance(model, onnx.ModelProto):
+            return Prepared(loaded)
+        inputs = model.graph.input
+        names = [
+            x.name for x in inputs if x.name in loaded.inputs or x.type.HasField("optional_type")
+        ]
+        return Prepared(loaded, names)
 
     @classmethod
     def run_model(

@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -16,13 +16,11 @@ from flowengine.devices.errors import ClosedError, engine_closed
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
-from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.devices.tensors.handle import Handles
-from flowengine.importers import Source
 from flowengine.inputs import as_count
-from flowengine.loading import LoadOptions, load_graph, return_free_memory
-from flowengine.ops.types import TensorType
+from flowengine.loading import LoadOptions, return_free_memory
+from flowengine.ops.graph import Graph
 from flowengine.options import EngineOptions
 from flowengine.schedulers.execution.nesting import calling_task
 from flowengine.schedulers.execution.work import Work
@@ -41,12 +39,11 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-class Loaded(NamedTuple):
-    """What a model is made from."""
+class Compiled(NamedTuple):
+    """A graph that is ready for requests."""
 
     router: Router
-    output_types: Mapping[str, TensorType]
-    lease: Lease  # on the weights
+    lease: Lease  # on the weights, which `background` holds until the model closes
     background: Cancellation  # of what the model does by itself
 
 
@@ -97,15 +94,10 @@ class Runtime:
         tensors = [f"{tensor} unreleased" for tensor in self.handles.unreleased()]
         return [f"{requests} requests in flight"] * bool(requests) + tensors
 
-    def load(self, source: Source, options: LoadOptions) -> Loaded:
-        work = Work(self.context, Cancellation())
-        return call_with_cleanup(partial(self._load, source, options, work), work.end)
-
-    def _load(self, source: Source, options: LoadOptions, work: Work) -> Loaded:
-        work.begin()
-        cancellation, background = work.cancellation, Cancellation()
+    def compile(self, graph: Graph, options: LoadOptions, cancellation: Cancellation) -> Compiled:
+        """Places and compiles a prepared graph. The caller must be a `Work` that has begun."""
+        background = Cancellation()
         with ExitStack() as on_failure:
-            graph, types = load_graph(source, options, self.devices)
             compiled_models: list[CompiledModel] = []
             lease = Lease(partial(_free, compiled_models))
             lease.hold(background)  # which stands for the model
@@ -118,7 +110,7 @@ class Runtime:
             cancellation.check()
             on_failure.pop_all()
         return_free_memory()
-        return Loaded(router, types, lease, background)
+        return Compiled(router, lease, background)
 
     def _router(
         self,

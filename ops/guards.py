@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
-from flowengine.ops.sizes import Dim, never_negative
+from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in, never_negative
 
 
 class Condition(NamedTuple):
@@ -45,6 +45,14 @@ def may_hold(*alternatives: Condition) -> bool:
     if undecided and (guards := _recorded.get()) is not None:
         guards.append(tuple(undecided))
     return bool(undecided)
+
+
+def fails(guard: Guard, sizes: Sizes) -> bool:
+    """False too if it needs a size that is not among these."""
+    if not names_in(guard) <= sizes.keys():
+        return False
+    values = ((evaluate(expression, sizes), must_be_zero) for expression, must_be_zero in guard)
+    return not any(value == 0 if must_be_zero else value >= 0 for value, must_be_zero in values)
 
 
 @contextmanager

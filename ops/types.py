@@ -149,7 +149,8 @@ class TensorType:
         return self.quant
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{format_shape(self.dims)}" + (f" {self.quant}" if self.quant else "")
+        quant = f" {self.quant}" if self.quant else ""
+        return f"{dtype_name(self.dtype)}{format_shape(self.dims)}{quant}"
 
 
 def _dim(axis: object) -> Dim:
@@ -158,6 +159,10 @@ def _dim(axis: object) -> Dim:
     if not isinstance(axis, int | np.integer) or axis < 0:
         raise ModelError(f"an axis must be a non-negative integer or a name, got {axis!r}")
     return int(axis)
+
+
+def dtype_name(dtype: DType) -> str:
+    return "text" if dtype.hasobject else str(dtype)
 
 
 def format_shape(dims: Iterable[Dim | str]) -> str:

@@ -10,8 +10,9 @@ from flowengine.cli import files
 from flowengine.devices import discovery
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tuner import tune
+from flowengine.importers import read_graph
 from flowengine.inputs import sizes_of
-from flowengine.loading import LoadOptions, load_graph
+from flowengine.loading import LoadOptions, prepare_graph
 from flowengine.ops.control import all_workloads
 from flowengine.ops.errors import InputError
 
@@ -25,7 +26,7 @@ def tune_model(
         raise InputError(f"only OpenCL devices are tuned, not {name!r}")
     with closing(OpenClDevice(name, discovery.default_cache_dir(), discrete=False)) as device:
         options = LoadOptions("ordered", precision=precision)
-        graph, _ = load_graph(path, options, [device])
+        graph = prepare_graph(read_graph(path), options, [device]).graph
         types = {input_name: value.type for input_name, value in graph.inputs.items()}
         arrays = files.seeded_inputs(types, shapes, seed=0)
         sizes = sizes_of({input_name: array.shape for input_name, array in arrays.items()}, types)

@@ -83,16 +83,12 @@ class SourceNode:
         if not isinstance(operand, Value):
             return len(operand)
         require(operand.dtype.kind in "if", f"{what} must be numbers, got {operand.dtype}")
-        if not operand.type.is_static:
-            raise UnsupportedError(f"the number of {what} must be fixed, got {operand.type}")
-        return evaluate(operand.type.size, {})
+        problem = f"the number of {what} must be fixed, got {operand.type}"
+        return self.graph.assumptions.exact(operand.type.size, problem)
 
     def integers(self, operand: Integers, what: str) -> list[int]:
-        dims = self.dims(operand, what)
-        numbers = [dim for dim in dims if isinstance(dim, int)]
-        if len(numbers) < len(dims):
-            raise UnsupportedError(f"{what} that vary with the input shapes are not supported")
-        return numbers
+        problem = f"{what} must be fixed"
+        return [self.graph.assumptions.exact(dim, problem) for dim in self.dims(operand, what)]
 
     def axes(self, operand: Integers, rank: int) -> list[int]:
         axes = [axis_in(axis, rank) for axis in self.integers(operand, "axes")]

@@ -1,11 +1,13 @@
 """Finds a model's files: on this machine, or on the Hugging Face Hub."""
 
 import functools
+import io
 import os
 import posixpath
 import re
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +28,7 @@ class ModelFile:
 
     path: Path
     fetch: Callable[[str], object] | None = None  # downloads a file that belongs beside this one
+    _stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def find(source: str | os.PathLike[str]) -> "ModelFile":
@@ -47,8 +50,13 @@ class ModelFile:
         return ModelFile(path, fetch)
 
     def read(self) -> bytes:
+        """The file stays open, so it can be read again even if it is moved or deleted."""
         try:
-            return self.path.read_bytes()
+            file = self._opened
+            self._require_unchanged(self.path, os.fstat(file.fileno()))
+            if file.seekable():
+                file.seek(0)
+            return file.readall()
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise ModelError(f"cannot read model {str(self.path)!r}: {cause}") from None
@@ -69,8 +77,20 @@ class ModelFile:
         path = Path(os.path.realpath(home / location))
         require(any(map(path.is_relative_to, (*folders, *stores))), outside)
         require(path.is_file(), f"its data file {location!r} is missing from {str(folders[0])!r}")
+        self._require_unchanged(path, path.stat())
         require_weights(path, f"its data file {location!r}")
         return path
+
+    @functools.cached_property
+    def _opened(self) -> io.FileIO:
+        file = io.FileIO(self.path)
+        weakref.finalize(self, file.close)
+        return file
+
+    def _require_unchanged(self, path: Path, status: os.stat_result) -> None:
+        stamp = status.st_size, status.st_mtime_ns
+        is_same = self._stamps.setdefault(path, stamp) == stamp
+        require(is_same, f"{str(path)!r} has changed since the model was loaded: load it again")
 
     @functools.cached_property
     def _places(self) -> tuple[list[Path], list[Path]]:

@@ -27,6 +27,7 @@ class Body(Graph):
         self.label = f"{outer.label}{outer.current_node}#{len(outer.defined_sizes)}/{suffix}"
         self.current_node, self.within = outer.current_node, outer.within
         self.evaluator, self.copies = outer.evaluator, outer.copies
+        self.assumptions = outer.assumptions
         self.captured: list[Value] = []  # in the order of the inputs that they became
         self.own_sizes: set[str] = set()  # those that its states have
         self._outer = outer

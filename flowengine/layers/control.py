@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def branch(
 class Round(NamedTuple):
     """What one round of a loop gives."""
 
-    states: Sequence[Value]
+    states: Sequence[Any]  # values, or in structured_control.py any structures
     entries: Sequence[Value]  # to be stacked
     goes_on: Value | None = None
 

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flowengine.layers.assumptions import Assumptions
 from flowengine.ops import graph as core
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.errors import ModelError, UnsupportedError
@@ -21,6 +22,7 @@ from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import BOOL, FLOAT32, TensorType, require
+from flowengine.ops.value_types import ValueType
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -95,6 +97,11 @@ class Graph(core.BaseGraph[Value]):
         self.inputs = _Inputs()
         self.current_node: str | None = None
         self.evaluator = PartialEvaluator()  # which its bodies share
+        self.assumptions = Assumptions(self.inputs)  # likewise
+        # The inputs and outputs that are not tensors of numbers. `inputs` and `outputs` have their
+        # parts, under the names that ops/value_types.py gives them.
+        self.structured_inputs: dict[str, ValueType] = {}
+        self.structured_outputs: dict[str, ValueType] = {}
         self.open_body: Graph | None = None  # of the If or Loop that is being built
         self.copies = 1  # how many times unrolling repeats what is added next
 

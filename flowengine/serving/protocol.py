@@ -105,8 +105,8 @@ class ModelCodec:
 
     def __post_init__(self) -> None:
         for name, tensor in (*self.inputs.items(), *self.outputs.items()):
-            if tensor.dtype.name not in _DATATYPES:
-                problem = f"the protocol has no name for {tensor.dtype}, the type of {name!r}"
+            if not isinstance(tensor, TensorType) or tensor.dtype.name not in _DATATYPES:
+                problem = f"the protocol has no name for {tensor}, the type of {name!r}"
                 raise UnsupportedError(f"cannot serve {self.name!r}: {problem}")
 
     def metadata(self) -> dict[str, Any]:

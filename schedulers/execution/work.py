@@ -12,7 +12,6 @@ from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
-from flowengine.schedulers.execution.effects import Call, Steps
 from flowengine.schedulers.routing.engine_context import EngineContext
 
 T = TypeVar("T")
@@ -47,12 +46,6 @@ class Work:
             lease.hold(self)
         if self._require_open:
             self._require_open()
-
-    def life_of(self, function: Callable[[], T]) -> Steps[T]:
-        """The life of work that is one blocking function."""
-        self.begin()
-        result: T = yield Call(function)
-        return result
 
     def end(self) -> Wait | None:
         """Gives back everything, unless workers are running. Then wait, and call it again.

@@ -67,7 +67,7 @@ def test_every_unsupported_operator_is_listed_with_its_nodes(cpu):
             fe.UnsupportedError,
             "no output 1",
         ),
-        (lambda n, x: n.Expand(x, n.input([("k", 2)], "int64")), fe.UnsupportedError, "be fixed"),
+        (lambda n, x: n.Expand(x, n.Unique(n.Cast(x, to=7))), fe.UnsupportedError, "be fixed"),
         (lambda n, x: n.Cast(x, to=8), fe.UnsupportedError, "tensors of string"),
         (lambda n, x: n.Sqrt(n.Shape(x)), fe.ModelError, "'X' cannot be int64"),
         (lambda n, x: n.Gelu(x), fe.ModelError, "opset 17 does not have this operator"),
@@ -95,7 +95,8 @@ def lookup():
     net = Net()
     image = net.input([("batch", 1), 3, 4, 5], name="image")
     ids = net.input([("batch", 1), 2], "int64", name="ids", values=[0, -7])
-    return net.model(net.Relu(image), net.Gather(net.weights(7, 3), ids, name="embed")), net.feed
+    rows = net.Gather(net.weights(7, 3), ids, name="embed")
+    return net.model(net.Concat(net.Flatten(image), net.Flatten(rows), axis=1)), net.feed
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from flowengine.devices.cpu.printer import print_kernel
 from flowengine.devices.kernels.lowering import refusal
 from flowengine.devices.kernels.routines import LoweredModel
 from flowengine.devices.kernels.tiles import core_tiles
-from flowengine.loading import LoadOptions, load_graph
+from flowengine.importers import read_graph
+from flowengine.loading import LoadOptions, prepare_graph
 from tests.devices.test_operators import FAMILIES, check
 from tests.support.nets import Net
 
@@ -61,7 +62,7 @@ SAMPLE = [
 def kernels_of(family, target):
     opset, build = FAMILIES[family]
     net = Net(opset)
-    graph, _ = load_graph(net.model(*build(net)), LoadOptions("ordered"), [])
+    graph = prepare_graph(read_graph(net.model(*build(net))), LoadOptions("ordered"), []).graph
     workloads = [w for w in graph.workloads if not w.is_view and not refusal(w, target)]
     return LoweredModel(workloads, target, partial(core_tiles, target)).signatures
 

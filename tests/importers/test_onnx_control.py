@@ -169,9 +169,10 @@ def test_branches_may_differ_in_rank_if_what_follows_agrees(cpu):
     check(cpu, net, [y, net.Neg(x)], {"x0": ramp(3, 4)})
 
 
-def test_an_output_whose_rank_depends_on_a_branch_is_refused(cpu):
+def test_an_output_whose_rank_depends_on_data_is_refused(cpu):
     net = Nest()
-    y = squeezed_if_single(net, net.input([("n", 1), 4]))
+    x = net.input([1, 4])
+    y = net.branch(net.flag(), lambda: net.Squeeze(x, [0]), lambda: x, name="choice")
     with pytest.raises(fe.UnsupportedError, match=r"'choice'.*rank"):
         cpu.load(net.model(y))
 
@@ -434,23 +435,6 @@ def test_optionals_are_resolved_at_load(cpu):
         for o in (net.Optional(net.Neg(x)), net.Optional(type=FLOATS))
     ]
     assert not deferred_of(check(cpu, net, outputs), net)
-
-
-OPEN_SEQUENCES = {
-    "fixed number of rounds": lambda net, x: collecting(net, net.count())[0],
-    "position": lambda net, x: net.SequenceAt(net.SequenceConstruct(x, x), net.count()),
-    "must not vary": lambda net, x: net.SequenceAt(net.SplitToSequence(x), 0),
-    "data decides": lambda net, x: net.SequenceLength(
-        net.branch(net.flag(), *[lambda: net.SequenceConstruct(x)] * 2)
-    ),
-}
-
-
-@pytest.mark.parametrize("words", OPEN_SEQUENCES)
-def test_a_sequence_that_only_a_run_decides_is_refused(cpu, words):
-    net = Nest()
-    with pytest.raises(fe.UnsupportedError, match=words):
-        cpu.load(net.model(OPEN_SEQUENCES[words](net, net.input([("m", 4)]))))
 
 
 # Functions

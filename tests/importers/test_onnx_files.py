@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 import flowengine as fe
 from flowengine import onnx_backend
 from flowengine.cli.app import main
-from tests.importers.test_onnx_control import FLOATS, SEQUENCE, Nest, function, node, with_functions
+from tests.importers.test_onnx_control import Nest, function, node, with_functions
 from tests.support.nets import Net, assert_matches, chain, peer, plan_of
 
 WEIGHTS = np.arange(6, dtype="float32")
@@ -256,32 +256,15 @@ def test_nodes_may_be_out_of_order(cpu, place):
 TEXT = helper.make_tensor("w", TensorProto.STRING, [1], [b"a"])
 X = info("x", shape=[2])
 UNSUPPORTED = {
-    "string input": model_of([node("Identity", ["x"])], [], [info("x", TensorProto.STRING, [1])]),
-    "string initializer": holding(TEXT),
-    "string constant": model_of([node("Constant", [], value_strings=["a"])]),
     "string cast": model_of([node("Cast", ["x"], to=TensorProto.STRING)], [], [X]),
     "complex input": model_of(
         [node("Identity", ["x"])], [], [info("x", TensorProto.COMPLEX64, [1])]
-    ),
-    "sequence input": model_of(
-        [node("SequenceLength", ["x"])], [], [helper.make_value_info("x", SEQUENCE)]
-    ),
-    "sequence output": model_of([node("SequenceConstruct", ["x"])], [], [X]),
-    "optional output": model_of([node("Optional", [], type=FLOATS)]),
-    "optional input": model_of(
-        [node("OptionalHasElement", ["x"])],
-        inputs=[helper.make_value_info("x", helper.make_optional_type_proto(FLOATS))],
-    ),
-    "optional declared": model_of(
-        [node("Optional", ["x"])],
-        inputs=[X],
-        outputs=[helper.make_value_info("y", helper.make_optional_type_proto(FLOATS))],
     ),
 }
 
 
 @pytest.mark.parametrize("case", UNSUPPORTED)
-def test_only_tensors_of_numbers_are_supported(cpu, case):
+def test_an_unsupported_type_is_named(cpu, case):
     with pytest.raises(fe.UnsupportedError, match=case.split()[0]):
         cpu.load(UNSUPPORTED[case])
 

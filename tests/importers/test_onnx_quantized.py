@@ -30,7 +30,7 @@ def fed(net, array):
 
 def product_dtypes(model):
     """The operands' dtypes in each product and convolution that the model runs."""
-    workloads = all_workloads(model._router.compiled.graph)
+    workloads = all_workloads(model._variants.first.router.compiled.graph)
     products = [w for w in workloads if isinstance(w.op, Conv | MatMul)]
     return [tuple(value.dtype.name for value in w.inputs[:2]) for w in products]
 

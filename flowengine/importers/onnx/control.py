@@ -1,16 +1,18 @@
 """Converters for If, Loop and Scan. What can be decided at load leaves no such op behind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts
-from flowengine.layers import control
-from flowengine.layers.control import Round, require_flag
+from flowengine.layers import conditions, control, structured_control
+from flowengine.layers.control import RankConflict, Round, require_flag
 from flowengine.layers.graph import Value
 from flowengine.layers.known import known_number
 from flowengine.layers.movement import transposed
+from flowengine.layers.structured_control import Step
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.movement import inverse
 from flowengine.ops.types import BOOL, INT64, axis_in, require
@@ -18,20 +20,23 @@ from flowengine.ops.types import BOOL, INT64, axis_in, require
 _MOST_WRITTEN_ROUNDS = 4096
 
 
-class Subgraph(Protocol):
-    """Converts a graph attribute on these inputs, and gives its outputs.
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it converts it on some inputs, and gives its outputs.
 
-    `rounds` are the iteration numbers of the loops that the node itself puts around it.
+    After the inputs come the iteration numbers of the loops that the node itself puts around it.
     """
 
-    def __call__(self, inputs: Sequence[Any], *rounds: Value) -> list[Any]: ...
+    convert: Callable[..., list[Any]]
+    element_types: Sequence[int] = ()  # of its outputs, or 0 where they are not declared
+
+    def __call__(self, inputs: Sequence[Any], *rounds: Value) -> list[Any]:
+        return self.convert(inputs, *rounds)
 
 
 def _tensors(values: Sequence[Any]) -> list[Value]:
     if not all(isinstance(value, Value) for value in values):
-        raise UnsupportedError(
-            "a sequence or an optional must not depend on a branch or a loop that data decides"
-        )
+        raise UnsupportedError("only tensors of numbers can be scanned or stacked")
     return list(values)
 
 
@@ -40,9 +45,15 @@ def if_(node: Node, condition: Value, *, then_branch: Subgraph, else_branch: Sub
     require_flag(condition)
     if (known := known_number(condition)) is not None:
         return (then_branch if known else else_branch)(())
-    return control.branch(
-        condition, lambda: _tensors(then_branch(())), lambda: _tensors(else_branch(()))
-    )
+    try:
+        return structured_control.branch(
+            condition, lambda: then_branch(()), lambda: else_branch(())
+        )
+    except RankConflict:
+        holds, assumptions = conditions.as_size(condition), node.graph.assumptions
+        if not node.assumes_branches or holds is None or not assumptions.covers(holds):
+            raise
+    return (then_branch if assumptions.likely(holds) else else_branch)(())
 
 
 @converts("Loop")
@@ -53,44 +64,39 @@ def loop(
     *states: Any,
     body: Subgraph,
 ) -> list[Any]:
-    def step(number: Value, current: Sequence[Any], _: Sequence[Value]) -> Round:
+    def step(number: Value, current: Sequence[Any]) -> Round:
         goes_on, *results = body([number, node.constant(True, BOOL), *current], number)
         require_flag(goes_on)
         return Round(results[: len(states)], _tensors(results[len(states) :]), goes_on)
 
     if starts is not None:
         require_flag(starts)
-    if not all(isinstance(state, Value) for state in states):
-        return _written_out(node, step, states, limit, starts)
+    count = None if limit is None else known_number(limit)
+    can_write_out = count is not None and 0 < count <= _MOST_WRITTEN_ROUNDS
+    if can_write_out and not all(isinstance(state, Value) for state in states):
+        with suppress(UnsupportedError):  # so that its sequences keep a known length
+            return _written_out(node, step, states, int(count or 0), starts)
     try:
-        return control.loop(node.graph, step, states, limit, starts)
-    except UnsupportedError:  # the body may need its round's number, as a position in a sequence
-        if limit is not None and known_number(limit):
+        return structured_control.loop(node.graph, step, states, limit, starts)
+    except UnsupportedError:  # a rank may depend on the round
+        if can_write_out:
             with suppress(UnsupportedError):
-                return _written_out(node, step, states, limit, starts)
+                return _written_out(node, step, states, int(count or 0), starts)
         raise
 
 
 def _written_out(
-    node: Node,
-    step: control.RoundBuilder,
-    states: Sequence[Any],
-    limit: Value | None,
-    starts: Value | None,
+    node: Node, step: Step, states: Sequence[Any], count: int, starts: Value | None
 ) -> list[Any]:
-    """A copy of the body for each round, where no one body could serve them all."""
-
-    def decided(number: Value | None, default: int) -> int:
-        known = default if number is None else known_number(number)
-        if known is None:
-            raise UnsupportedError("a loop over a sequence needs a fixed number of rounds")
-        return int(known)
-
+    """A copy of the body for each round."""
     rounds: list[Round] = []
-    while len(rounds) < decided(limit, _MOST_WRITTEN_ROUNDS + 1) and decided(starts, True):
-        if len(rounds) == _MOST_WRITTEN_ROUNDS:
-            raise UnsupportedError(f"a loop over a sequence may have {len(rounds)} rounds at most")
-        rounds.append(step(node.constant(len(rounds), INT64), states, ()))
+    for number in range(count):
+        goes_on = True if starts is None else known_number(starts)
+        if goes_on is None or not (goes_on or rounds):
+            raise UnsupportedError("its rounds are not known at load")
+        if not goes_on:
+            break
+        rounds.append(step(node.constant(number, INT64), states))
         states, _, starts = rounds[-1]
     return [*states, *control.stacks_of(rounds)]
 

@@ -36,7 +36,7 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    kernel = kernel_of(x, weights, kernel_shape)
+    weights, kernel = kernel_of(x, weights, kernel_shape)
     window = window_over(x.dims, kernel, strides, dilations, pads, auto_pad)
     if (y := qdq.dequantized_convolution(node, x, weights, bias, window, group)) is not None:
         return y
@@ -61,11 +61,12 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    window = window_over(x.dims, kernel_of(x, weights, kernel_shape), strides, dilations, pads)
+    weights, kernel = kernel_of(x, weights, kernel_shape)
+    window = window_over(x.dims, kernel, strides, dilations, pads)
     fits = group > 0 and may_equal(weights.dims[0] // group * group, x.dims[1])
     require(fits, f"weights {weights.type} in {group} groups do not fit {x.type}")
     cuts = _transposed_cuts(x.dims[2:], window, auto_pad, output_padding, output_shape)
-    channels, outputs, *kernel = weights.dims
+    channels, outputs = weights.dims[:2]
     filters = view(weights, (group, channels // group, outputs, *kernel))
     filters = transposed(filters, axis_last(filters.rank, 1), "weights")
     filters = view(filters, (group * outputs, *kernel, channels // group))

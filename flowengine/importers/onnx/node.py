@@ -18,6 +18,7 @@ from flowengine.importers.operands import SourceNode
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import constant
 from flowengine.layers.graph import Value
+from flowengine.layers.sequences import TensorSequence
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.types import (
     FLOAT16,
@@ -44,7 +45,7 @@ def converts(*operators: str) -> Callable[[C], C]:
 
 
 def check_call(converter: Converter, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
-    """An input may be left out only if the converter takes None for it."""
+    """An input may be left out, or be text or a structure, only if the converter takes that."""
     _, *parameters = _signature(converter).parameters.values()
     passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)  # to one that does refuse them
     if not passes_on and (unknown := attributes.keys() - {p.name for p in parameters}):
@@ -55,6 +56,12 @@ def check_call(converter: Converter, inputs: Sequence[Any], attributes: Mapping[
     for parameter, x in zip(positional, itertools.chain(inputs, itertools.repeat(None))):  # noqa: B905
         is_missing = x is None and parameter.annotation is Value
         require(not is_missing, f"input {parameter.name!r} is missing")
+    rest = [p for p in parameters if p.kind is p.VAR_POSITIONAL] * len(inputs)
+    for parameter, x in zip(positional + rest, inputs, strict=False):
+        if parameter.annotation in (Value, Value | None) and not isinstance(x, Value | None):
+            raise UnsupportedError(f"input {parameter.name!r} must be a tensor of numbers")
+        if parameter.annotation is TensorSequence:
+            require(isinstance(x, TensorSequence), f"input {parameter.name!r} must be a sequence")
 
 
 def is_narrow_float(dtype: DType) -> bool:
@@ -114,6 +121,7 @@ class Node(SourceNode):
     output_count: int
     origins: Origins
     rounds: tuple[Value, ...] = ()  # the iteration number of each enclosing loop
+    assumes_branches: bool = False  # whether shapes may choose an If's branch for the whole graph
 
     def unrounded(self, x: Value) -> Value:
         """A narrow float as float32: the one that it was rounded from, if there is one."""

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, SparseTensorProto, TensorProto, ValueInfoProto
+from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from flowengine.importers.sources import ModelFile
 from flowengine.ops import limits
 from flowengine.ops.errors import ModelError, UnsupportedError
+from flowengine.ops.text import TEXT
 from flowengine.ops.types import Array, DType, require
 
 _REFUSED = (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
@@ -25,6 +26,11 @@ def dtype_of(code: int) -> DType:
         kind = TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"tensors of {kind} are not supported")
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def element_type(code: int) -> DType:
+    """`dtype_of`, where text is allowed too."""
+    return TEXT if code == TensorProto.STRING else dtype_of(code)
 
 
 def code_of(dtype: DType) -> int:
@@ -42,8 +48,10 @@ def array_of(tensor: TensorProto, file: ModelFile | None) -> Array:
 
 
 def _decoded(tensor: TensorProto, file: ModelFile | None) -> Array:
-    dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+    dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     require(min(shape, default=0) >= 0, f"its shape {shape} has a negative extent")
+    if dtype == TEXT:
+        return np.array([string.decode() for string in tensor.string_data], TEXT).reshape(shape)
     kind = TensorProto.DataType.Name(tensor.data_type)
     bits = next((n for part, n in _PACKED_BITS.items() if part in kind), 8 * dtype.itemsize)
     nbytes = -(-math.prod(shape) * bits // 8)
@@ -97,28 +105,6 @@ def dense_array_of(sparse: SparseTensorProto, file: ModelFile | None) -> Array:
     except (MemoryError, ModelError, TypeError, ValueError) as error:
         raise ModelError(f"cannot read sparse tensor {sparse.values.name!r}: {error}") from None
     return array
-
-
-def require_tensor(info: ValueInfoProto, side: str) -> None:
-    kind = info.type.WhichOneof("value")
-    if kind not in (None, "tensor_type"):
-        found = str(kind).removesuffix("_type")
-        raise UnsupportedError(f"{side} {info.name!r} is a {found}: only tensors are supported")
-
-
-def input_type(info: ValueInfoProto) -> tuple[list[int | str], DType]:
-    """An input's shape and dtype. An open axis with no name is named after its place."""
-    tensor = info.type.tensor_type
-    if not tensor.HasField("shape"):
-        raise UnsupportedError(f"input {info.name!r} must be a tensor of known rank")
-    shape: list[int | str] = []
-    for axis, dim in enumerate(tensor.shape.dim):
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            shape.append(dim.dim_value)
-        else:
-            unnamed = dim.dim_param in ("", "?", "None", "-1")
-            shape.append(f"{info.name}[{axis}]" if unnamed else str(dim.dim_param))
-    return shape, dtype_of(tensor.elem_type)
 
 
 def attribute_value(attribute: AttributeProto, file: ModelFile | None) -> Any:

@@ -80,7 +80,7 @@ def conv_integer(
     strides: Sequence[int] = (),
 ) -> Value:
     """Only QLinearConv gives it a bias."""
-    kernel = kernel_of(x, weights, kernel_shape)
+    weights, kernel = kernel_of(x, weights, kernel_shape)
     window = window_over(x.dims, kernel, strides, dilations, pads, auto_pad)
     x_zero = scalar(zero_of(node, x_zero, x.dtype))
     w_zero = along(zero_of(node, w_zero, weights.dtype), weights, 0)

@@ -17,12 +17,15 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from flowengine.importers.file_kinds import not_a_model
+from flowengine.importers.interface import InputCase, Interface, add_inputs
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.borrowed import borrow
-from flowengine.importers.onnx.control import if_
+from flowengine.importers.onnx.control import Subgraph, if_
+from flowengine.importers.onnx.declarations import interface_of
 from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
 from flowengine.importers.onnx.scope import Scope
 from flowengine.importers.onnx.structure import (
+    FunctionKey,
     check_structure,
     function_key,
     in_order,
@@ -34,11 +37,19 @@ from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.control import RankConflict
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.movement import view
+from flowengine.layers.structures import add_output
+from flowengine.layers.text import any_constant, moved
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
 from flowengine.ops.types import require
 
 _REPEATING = ("Loop", "Scan", "SequenceMap")
+# These only move elements, so they can move text by its codes.
+_MOVERS = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "DepthToSpace", "SpaceToDepth"),
+    *("Concat", "Split", "Slice", "Pad", "Expand", "Tile", "ReverseSequence", "Trilu", "OneHot"),
+    *("Gather", "GatherElements", "GatherND", "Compress", "Where"),
+}
 _MOST_FORKS = 8  # each may double the work of loading
 
 
@@ -50,59 +61,77 @@ def parse(data: bytes, file: ModelFile | None) -> ModelProto:
     raise not_a_model(data, subject_of(file))
 
 
-def read_proto(model: object, file: ModelFile | None) -> Graph:
+def check_model(model: Any, file: ModelFile | None) -> Interface:
+    """Makes the checks that hold for all inputs, and reads the declared types."""
     if not isinstance(model, ModelProto):
         kinds = "a path, bytes, an onnx.ModelProto or a Graph"
         raise ModelError(f"a model must be {kinds}, got {type(model).__name__}")
-    return _Reader(model, file).read()
+    version = schemas.versions_of(model.opset_import).get("", 0)
+    if version > onnx.defs.onnx_opset_version():
+        raise schemas.unsupported_opset(version)
+    require(bool(model.graph.output), "the model has no outputs")
+    check_structure(model.graph, _functions_of(model), _is_supported)
+    for tensor in inner_tensors(model.graph, _functions_of(model)):
+        with suppress(UnsupportedError):  # which matters only if its branch can be taken
+            protos.array_of(tensor, file)
+    return interface_of(model)
+
+
+def build_graph(model: Any, file: ModelFile | None, interface: Interface, case: InputCase) -> Graph:
+    """Where an If's branches differ in rank, the graph has both if they agree again later.
+
+    Otherwise it has just the branch that this case's shapes choose.
+    """
+    with suppress(RankConflict):
+        return _Reader(model, file, assumes_branches=False).read(interface, case)
+    try:
+        return _Reader(model, file, assumes_branches=True).read(interface, case)
+    except RankConflict as conflict:
+        raise UnsupportedError(str(conflict)) from None
+
+
+def _functions_of(model: ModelProto) -> dict[FunctionKey, FunctionProto]:
+    return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+class _Unforkable(RankConflict):
+    """A conflict that converting the remaining nodes twice cannot settle."""
 
 
 class _Reader:
     """Converts one ONNX model into a `Graph`, node by node."""
 
-    def __init__(self, model: ModelProto, file: ModelFile | None) -> None:
-        self._model, self._file = model, file
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    def __init__(self, model: ModelProto, file: ModelFile | None, assumes_branches: bool) -> None:
+        self._model, self._file, self._assumes_branches = model, file, assumes_branches
+        self._functions = _functions_of(model)
         self._graph = Graph()
         self._node_names: dict[str, None] = {}
         self._origins = Origins()
         self._converted = itertools.count(1)
 
-    def read(self) -> Graph:
+    def read(self, interface: Interface, case: InputCase) -> Graph:
         source, graph = self._model.graph, self._graph
         scope = Scope(graph, ChainMap(), schemas.versions_of(self._model.opset_import))
-        if scope.versions.get("", 0) > onnx.defs.onnx_opset_version():
-            raise schemas.unsupported_opset(scope.versions[""])
-        require(bool(source.output), "the model has no outputs")
-        for side, infos in (("input", source.input), ("output", source.output)):
-            for info in infos:
-                protos.require_tensor(info, side)
-        check_structure(source, self._functions, _is_supported)
-        for tensor in inner_tensors(source, self._functions):
-            with suppress(UnsupportedError):  # which matters only if its branch can be taken
-                protos.array_of(tensor, self._file)
-
         self._define_constants(source, scope)
-        for info in source.input:
-            if info.name not in scope.names:  # older exporters list the weights as inputs too
-                scope.define(info.name, graph.input(info.name, *protos.input_type(info)))
+        scope.names.update(add_inputs(graph, interface, case))
         outputs = [info.name for info in source.output]
-        try:
+        with graph.assumptions.blamed_for_errors():
             results = self._convert_all(source.node, outputs, scope)
-        except RankConflict as conflict:
-            raise UnsupportedError(str(conflict)) from None
         graph.tensors.update({n: x for n, x in scope.names.items() if isinstance(x, Value)})
+        for name, result in zip(outputs, results, strict=True):
+            graph.current_node = name
+            try:
+                add_output(graph, name, result)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"output {name!r}: {error}") from None
+        graph.current_node = None
         graph.node_names += self._node_names
-        for name, value in zip(outputs, results, strict=True):
-            if not isinstance(value, Value):
-                raise UnsupportedError(f"output {name!r} is a sequence or an optional")
-            graph.output(name, value)
         return graph
 
     def _define_constants(self, source: GraphProto, scope: Scope) -> None:
         for tensor in source.initializer:
             data = protos.array_of(tensor, self._file)
-            scope.names[tensor.name] = scope.graph.constant(data, name=tensor.name)
+            scope.names[tensor.name] = any_constant(scope.graph, data, tensor.name)
         for sparse in source.sparse_initializer:
             data, name = protos.dense_array_of(sparse, self._file), sparse.values.name
             scope.names[name] = scope.graph.constant(data, name=name)
@@ -116,6 +145,8 @@ class _Reader:
             for position, proto in enumerate(ordered):
                 try:
                     self._convert_and_define(proto, scope)
+                except _Unforkable:
+                    raise
                 except RankConflict as conflict:
                     return self._fork(conflict, ordered[position:], outputs, scope)
             return [scope.find(name) if name else None for name in outputs]
@@ -136,7 +167,7 @@ class _Reader:
             or is_repeated
             or len(scope.assumed) == _MOST_FORKS
         ):
-            raise UnsupportedError(str(conflict))
+            raise _Unforkable(str(conflict), conflict.condition)
 
         def rest(taken: bool, _: Sequence[Any], *rounds: Value) -> list[Any]:
             assumed = {**scope.assumed, conflict.path: taken}
@@ -145,10 +176,12 @@ class _Reader:
             )
             return self._convert_all(nodes, list(filter(None, outputs)), inner)
 
-        then, otherwise = (functools.partial(rest, taken) for taken in (True, False))
+        then, otherwise = (Subgraph(functools.partial(rest, taken)) for taken in (True, False))
         node = self._node(nodes[0], scope)
         try:
             found = iter(if_(node, conflict.condition, then_branch=then, else_branch=otherwise))
+        except _Unforkable:
+            raise
         except RankConflict:
             raise conflict from None
         return [next(found) if name else None for name in outputs]
@@ -156,13 +189,14 @@ class _Reader:
     def _node(self, proto: NodeProto, scope: Scope) -> Node:
         name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
         opset = scope.versions.get("", schemas.OLDEST_OPSET)
-        return Node(scope.graph, name, opset, len(proto.output), self._origins, scope.rounds)
+        context = self._origins, scope.rounds, self._assumes_branches
+        return Node(scope.graph, name, opset, len(proto.output), *context)
 
     def _convert_and_define(self, proto: NodeProto, scope: Scope) -> None:
         node, path = self._node(proto, scope), (*scope.path, *proto.output[:1])
         where = f"its {proto.op_type}" if scope.owner else f"node {node.name!r} ({proto.op_type})"
         try:
-            results = self._convert(proto, node, replace(scope, path=path))
+            results = self._convert(schemas.without_notes(proto), node, replace(scope, path=path))
             results = results if isinstance(results, list) else [results]
             for number, output in enumerate(proto.output):
                 if output and number < len(results) and results[number] is not None:
@@ -196,8 +230,12 @@ class _Reader:
             schemas.check_node(proto, schema, inputs)
         if converter := CONVERTERS.get(operator_of(proto)):
             attributes = {a.name: self._attribute(proto, a, scope) for a in proto.attribute}
-            check_call(converter, inputs, attributes)
-            return converter(node, *inputs, **attributes)
+
+            def call(*operands: Any) -> Any:
+                check_call(converter, operands, attributes)
+                return converter(node, *operands, **attributes)
+
+            return moved(call, *inputs) if operator_of(proto) in _MOVERS else call(*inputs)
         assert schema is not None
         if function := schemas.function_of(proto, schema, scope.versions[schema.domain], inputs):
             return self._call(function, proto, inputs, replace(scope, owner=name))
@@ -219,7 +257,8 @@ class _Reader:
 
     def _attribute(self, holder: NodeProto, attribute: AttributeProto, scope: Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
-            return functools.partial(self._subgraph, holder, attribute.g, scope)
+            codes = [info.type.tensor_type.elem_type for info in attribute.g.output]
+            return Subgraph(functools.partial(self._subgraph, holder, attribute.g, scope), codes)
         return protos.attribute_value(attribute, self._file)
 
     def _subgraph(

@@ -1,5 +1,6 @@
 """What the standard says about one node: whether it is valid, and its function body."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,11 +11,13 @@ from onnx.defs import OpSchema
 
 from flowengine.importers.onnx.protos import code_of
 from flowengine.importers.onnx.structure import DEFAULT_DOMAINS, subgraphs_of
-from flowengine.layers.graph import Value
+from flowengine.layers.text import AnyTensor
 from flowengine.ops.errors import ModelError, UnsupportedError
-from flowengine.ops.types import require
+from flowengine.ops.types import dtype_name, require
 
 OLDEST_OPSET = 7
+# ONNX Runtime had these before the standard did, and its optimiser writes them into older models.
+_EARLY = {"LayerNormalization": 17}
 
 
 def versions_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -35,6 +38,8 @@ def schema_of(node: NodeProto, versions: Mapping[str, int]) -> OpSchema | None:
     if not is_standard(node):
         return None
     require(domain in versions, f"the model does not say which {domain or 'ONNX'} opset it uses")
+    if not domain and versions[""] < _EARLY.get(node.op_type, 0):
+        return _schema(node.op_type, _EARLY[node.op_type], "")
     schema = _schema(node.op_type, versions[domain], domain)
     # An older opset does no harm where the operator has not changed since.
     if not domain and versions[""] < OLDEST_OPSET:  # noqa: SIM102
@@ -55,6 +60,16 @@ def _schema(operator: str, version: int, domain: str) -> OpSchema:
     return onnx.defs.get_schema(operator, version, domain)
 
 
+def without_notes(node: NodeProto) -> NodeProto:
+    """An attribute whose name starts with two underscores is a tool's note, and means nothing."""
+    notes = [n for n, attribute in enumerate(node.attribute) if attribute.name[:2] == "__"]
+    if notes:
+        node = copy.deepcopy(node)
+    for number in reversed(notes):
+        del node.attribute[number]
+    return node
+
+
 def check_node(node: NodeProto, schema: OpSchema, inputs: Sequence[object]) -> None:
     """The counts of inputs and outputs, the attributes' names and kinds, and the dtypes."""
     for what, count, least, most in (
@@ -72,14 +87,14 @@ def check_node(node: NodeProto, schema: OpSchema, inputs: Sequence[object]) -> N
     for name, rule in allowed.items():
         require(name in given or not rule.required, f"attribute {name!r} is missing")
 
-    formals, firsts = schema.inputs, dict[str, Value]()
+    formals, firsts = schema.inputs, dict[str, AnyTensor]()
     for position, x in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
         is_optional = formal.option == OpSchema.FormalParameterOption.Optional
         require(x is not None or is_optional, f"input {formal.name!r} is missing")
-        if isinstance(x, Value):
+        if isinstance(x, AnyTensor):
             kind = f"tensor({TensorProto.DataType.Name(code_of(x.dtype)).lower()})"
-            require(kind in formal.types, f"input {formal.name!r} cannot be {x.dtype}")
+            require(kind in formal.types, f"input {formal.name!r} cannot be {dtype_name(x.dtype)}")
             first = firsts.setdefault(formal.type_str, x) if formal.is_homogeneous else x
             problem = f"it needs operands of one dtype, got {first.dtype} and {x.dtype}"
             require(first.dtype == x.dtype, problem)
@@ -89,9 +104,9 @@ def check_node(node: NodeProto, schema: OpSchema, inputs: Sequence[object]) -> N
 
 
 def type_of(x: object) -> TypeProto:
-    if not isinstance(x, Value):
+    if not isinstance(x, AnyTensor):
         return TypeProto()
-    return onnx.helper.make_tensor_type_proto(code_of(x.dtype), x.shape)
+    return onnx.helper.make_tensor_type_proto(code_of(x.dtype), x.type.shape)
 
 
 def function_of(

@@ -3,9 +3,8 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from flowengine.importers.onnx.sequences import TensorSequence
 from flowengine.layers.bodies import Body
 from flowengine.layers.graph import Graph, Value
 from flowengine.ops.errors import UnsupportedError
@@ -20,7 +19,7 @@ class Scope:
     """
 
     graph: Graph
-    names: ChainMap[str, Any]  # a value, a sequence, an empty optional, or None if left out
+    names: ChainMap[str, Any]  # a value or another structure, or None if left out
     versions: Mapping[str, int]  # of each domain's opset
     prefix: str = ""  # for the names of the nodes, in a function of the model's own
     owner: str | None = None  # the node whose standard function this is, and whose name all take
@@ -35,11 +34,8 @@ class Scope:
         found = self.names[name]
         if isinstance(found, UnsupportedError):  # an output that matters only if it is read
             raise found
-        if not isinstance(self.graph, Body):
-            return found
-        if isinstance(found, TensorSequence):
-            return TensorSequence(tuple(map(self.graph.own, found.items)))
-        return self.graph.own(found) if isinstance(found, Value) else found
+        is_foreign = isinstance(self.graph, Body) and isinstance(found, Value)
+        return cast(Body, self.graph).own(found) if is_foreign else found
 
     def define(self, name: str, value: Any) -> None:
         require(name not in self.names.maps[0], f"tensor {name!r} is defined twice")

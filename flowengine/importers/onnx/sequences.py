@@ -1,133 +1,123 @@
-"""Converters for sequences and optionals. Both exist only at load, as Python objects."""
+"""Converters for sequences and optionals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from flowengine import layers
+from onnx import TensorProto, TypeProto
+
 from flowengine.importers.onnx.control import Subgraph
+from flowengine.importers.onnx.declarations import value_type
 from flowengine.importers.onnx.node import Node, converts
+from flowengine.importers.onnx.protos import element_type
+from flowengine.layers import sequences, structured_control
+from flowengine.layers.control import Round
+from flowengine.layers.creation import size_value
 from flowengine.layers.graph import Value
-from flowengine.layers.movement import pieces, view
-from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.sizes import Dim
+from flowengine.layers.known import decide, known_array, known_number
+from flowengine.layers.sequences import TensorSequence
+from flowengine.layers.structures import Optional, Structure
+from flowengine.layers.text import AnyTensor
+from flowengine.ops.sizes import Dims
 from flowengine.ops.types import BOOL, INT64, axis_in, require
-
-
-@dataclass(frozen=True)
-class TensorSequence:
-    """An ONNX sequence of tensors, whose length is known at load."""
-
-    items: tuple[Value, ...]
-
-
-@dataclass(frozen=True)
-class EmptyOptional:
-    """An ONNX optional with no element. One that has an element is represented by that element."""
-
-
-def _place(node: Node, position: Value, length: int, last: int) -> int:
-    if not node.is_fixed(position):
-        raise UnsupportedError("a position in a sequence must follow from constants")
-    [place] = node.integers(position, "positions")
-    require(-length <= place <= last, f"position {place} is outside a sequence of {length}")
-    return place + length * (place < 0)
+from flowengine.ops.value_types import SequenceType, Tensorlike
 
 
 @converts("SequenceEmpty")
-def empty(node: Node, *, dtype: int = 1) -> TensorSequence:
-    """The tensors that are inserted later bring their dtype with them."""
-    return TensorSequence(())
+def empty(node: Node, *, dtype: int = TensorProto.FLOAT) -> TensorSequence:
+    return TensorSequence(node.graph, element_type(dtype))
 
 
 @converts("SequenceConstruct")
-def construct(node: Node, *inputs: Value) -> TensorSequence:
-    return TensorSequence(inputs)
+def construct(node: Node, *inputs: AnyTensor) -> TensorSequence:
+    return TensorSequence.of(inputs)
 
 
 @converts("SequenceLength")
 def length(node: Node, sequence: TensorSequence) -> Value:
-    return node.constant(len(sequence.items), INT64)
+    return size_value(node.graph, sequence.length)
 
 
 @converts("SequenceAt")
-def at(node: Node, sequence: TensorSequence, position: Value) -> Value:
-    items = sequence.items
-    return items[_place(node, position, len(items), len(items) - 1)]
+def at(node: Node, sequence: TensorSequence, position: Value) -> AnyTensor:
+    return sequences.at(sequence, position)
 
 
 @converts("SequenceInsert")
 def insert(
-    node: Node, sequence: TensorSequence, x: Value, position: Value | None = None
+    node: Node, sequence: TensorSequence, x: AnyTensor, position: Value | None = None
 ) -> TensorSequence:
-    items, count = sequence.items, len(sequence.items)
-    place = count if position is None else _place(node, position, count, count)
-    return TensorSequence((*items[:place], x, *items[place:]))
+    return sequences.insert(sequence, x, position)
 
 
 @converts("SequenceErase")
 def erase(node: Node, sequence: TensorSequence, position: Value | None = None) -> TensorSequence:
-    items, count = sequence.items, len(sequence.items)
-    place = _place(node, position or node.constant(-1, INT64), count, count - 1)
-    return TensorSequence(items[:place] + items[place + 1 :])
+    return sequences.erase(sequence, position or node.constant(-1, INT64))
 
 
 @converts("SplitToSequence")
 def split(
-    node: Node, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+    node: Node, x: AnyTensor, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorSequence:
     axis = axis_in(axis, x.rank)
-    extent, counts = x.dims[axis], list[Dim]()
-    if split is not None and split.rank:
-        counts = node.extents(split, "sizes")
-    elif isinstance(extent, int) and node.is_fixed(split):
-        [each] = node.integers(split or [1], "sizes")
-        require(each > 0, "the size of a part must be positive")
-        counts = [min(each, extent - start) for start in range(0, extent, each)]
-    else:
-        raise UnsupportedError("the length of a sequence must not vary")
-    parts = pieces(x, axis, counts)
-    if split is None and not keepdims:
-        parts = [view(part, x.dims[:axis] + x.dims[axis + 1 :]) for part in parts]
-    return TensorSequence(tuple(parts))
+    if split is None or (not split.rank and known_number(split) == 1):
+        return sequences.unbind(x, axis, keeps_axis=bool(keepdims or split))
+    if split.rank and split.type.is_static:
+        return sequences.split(x, axis, node.extents(split, "sizes"))
+    if isinstance(extent := x.dims[axis], int) and (each := known_array(split)) is not None:
+        return sequences.split(x, axis, sequences.part_sizes(extent, each))
+    return sequences.split_by(x, axis, split)
 
 
 @converts("ConcatFromSequence")
-def concat(node: Node, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
-    items: Sequence[Value] = sequence.items
-    require(bool(items), "the sequence is empty")
-    axis = axis_in(axis, items[0].rank + bool(new_axis))
-    if new_axis:
-        items = [view(x, (*x.dims[:axis], 1, *x.dims[axis:])) for x in items]
-    return layers.concat(items, axis)
+def concat(node: Node, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> AnyTensor:
+    return sequences.concatenated(sequence, axis, bool(new_axis))
 
 
 @converts("SequenceMap")
-def map_(node: Node, first: TensorSequence, *others: Any, body: Subgraph) -> list[TensorSequence]:
-    count = len(first.items)
-    columns = [x.items if isinstance(x, TensorSequence) else [x] * count for x in (first, *others)]
-    require(all(len(column) == count for column in columns), "the sequences differ in length")
-    rows = [
-        body(inputs, node.constant(number, INT64))
-        for number, inputs in enumerate(zip(*columns, strict=True))
-    ]
-    return [
-        TensorSequence(tuple(row[number] for row in rows)) for number in range(node.output_count)
-    ]
+def map_(node: Node, first: TensorSequence, *others: Any, body: Subgraph) -> Sequence[Structure]:
+    inputs = first, *others
+    lists = [x for x in inputs if isinstance(x, TensorSequence)]
+    [count] = decide(
+        node.graph, "check_lengths", _one_length, 1, dims=tuple(x.length for x in lists)
+    )
+
+    def step(number: Value, results: Sequence[TensorSequence]) -> Round:
+        items = [sequences.at(x, number) if isinstance(x, TensorSequence) else x for x in inputs]
+        pairs = zip(results, body(items, number), strict=False)
+        return Round([sequences.insert(done, y, None) for done, y in pairs], ())
+
+    dtypes = [element_type(code) if code else first.dtype for code in body.element_types]
+    results: Sequence[Any] = [TensorSequence(node.graph, dtype) for dtype in dtypes]
+    if not isinstance(count, int):
+        return structured_control.loop(
+            node.graph, step, results, size_value(node.graph, count), None
+        )
+    for number in range(count):
+        results = step(node.constant(number, INT64), results).states
+    return list(results)
+
+
+def _one_length(lengths: Dims) -> Dims:
+    require(len(set(lengths)) == 1, "the sequences differ in length")
+    return lengths[:1]
 
 
 @converts("Optional")
-def optional(node: Node, x: Any = None, *, type: object = None) -> Any:
-    """Nothing can be done with an empty optional, so its `type` does not matter."""
-    return EmptyOptional() if x is None else x
+def optional(node: Node, x: Any = None, *, type: TypeProto | None = None) -> Optional:
+    if x is not None:
+        return Optional.of(x)
+    kind = value_type(node.name, type or TypeProto())
+    fits = isinstance(kind, Tensorlike | SequenceType) and kind.dtype is not None
+    require(fits, "an empty optional needs the type of a tensor or a sequence")
+    assert isinstance(kind, Tensorlike | SequenceType)
+    return Optional.absent(node.graph, kind)
 
 
 @converts("OptionalHasElement")
 def has_element(node: Node, x: Any = None) -> Value:
-    return node.constant(not isinstance(x, EmptyOptional | None), BOOL)
+    return x.is_present if isinstance(x, Optional) else node.constant(x is not None, BOOL)
 
 
 @converts("OptionalGetElement")
 def get_element(node: Node, x: Any) -> Any:
-    require(not isinstance(x, EmptyOptional), "the optional is empty")
-    return x
+    return x.content() if isinstance(x, Optional) else x

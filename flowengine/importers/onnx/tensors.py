@@ -12,14 +12,17 @@ from flowengine.importers.onnx.protos import dtype_of
 from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
 from flowengine.layers.blocks import pixel_shuffle
+from flowengine.layers.conditions import is_equal
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import arange, positions, shape_value, size_value
 from flowengine.layers.graph import Value
 from flowengine.layers.known import decide
 from flowengine.layers.movement import along_last_axis, expand, view
 from flowengine.layers.terms import apply, trace
+from flowengine.layers.text import AnyTensor, any_constant
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.text import TEXT
 from flowengine.ops.types import FLOAT32, FLOAT64, INT64, Array, axis_in, may_equal, require
 
 
@@ -33,7 +36,9 @@ def constant_(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
-) -> Value:
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
+) -> AnyTensor:
     forms = [
         (value, None),
         (sparse_value, None),
@@ -41,10 +46,12 @@ def constant_(
         (value_floats, FLOAT32),
         (value_int, INT64),
         (value_ints, INT64),
+        (value_string, TEXT),
+        (value_strings, TEXT),
     ]
-    given = [node.constant(data, dtype) for data, dtype in forms if data is not None]
+    given = [np.asarray(data, dtype) for data, dtype in forms if data is not None]
     require(len(given) == 1, "needs exactly one value")
-    return given[0]
+    return any_constant(node.graph, given[0], node.name)
 
 
 @converts("ConstantOfShape")
@@ -83,12 +90,12 @@ def identity(node: Node, x: Any) -> Any:
 
 
 @converts("Shape")
-def shape_of(node: Node, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def shape_of(node: Node, x: AnyTensor, *, start: int = 0, end: int | None = None) -> Value:
     return shape_value(node.graph, x.dims[start:end])
 
 
 @converts("Size")
-def size_of(node: Node, x: Value) -> Value:
+def size_of(node: Node, x: AnyTensor) -> Value:
     return size_value(node.graph, x.type.size)
 
 
@@ -127,15 +134,16 @@ def squeeze(node: Node, x: Value, axes: Integers | None = None) -> Value:
 
 
 def _not_ones(node: Node, x: Value) -> list[Dim]:
-    """A rank cannot vary, so an open axis stays, and a run in which it is 1 is refused."""
-    kept = [dim for dim in x.dims if dim != 1]
+    """Where data decides an extent the axis stays, and a run in which it is 1 is refused."""
+    assumptions = node.graph.assumptions
+    kept = [d for d in x.dims if not (assumptions.covers(d) and assumptions.likely(is_equal(d, 1)))]
 
     def check(extents: Dims) -> list[int]:
         if 1 in extents:
-            raise UnsupportedError("without axes, Squeeze cannot drop an axis whose extent varies")
+            raise UnsupportedError("without axes, Squeeze cannot drop an axis that data decides")
         return [0]
 
-    if x.type.is_static:
+    if all(map(assumptions.covers, kept)):
         return kept
     [zero] = decide(node.graph, "check_squeeze", check, 1, dims=tuple(kept))
     return [*kept[:-1], kept[-1] + zero]  # which makes the result wait for the check

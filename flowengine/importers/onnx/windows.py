@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from flowengine.layers.graph import Value
-from flowengine.ops.errors import UnsupportedError
+from flowengine.layers.movement import view
 from flowengine.ops.sizes import Dims
-from flowengine.ops.types import format_shape, require
+from flowengine.ops.types import format_shape, may_equal, require
 from flowengine.ops.window import Window
 
 
@@ -33,9 +33,13 @@ def window_over(
     return window.padded_same(dims[2:], extra_first=auto_pad == "SAME_LOWER")
 
 
-def kernel_of(x: Value, weights: Value, kernel_shape: Sequence[int]) -> tuple[int, ...]:
+def kernel_of(
+    x: Value, weights: Value, kernel_shape: Sequence[int]
+) -> tuple[Value, tuple[int, ...]]:
+    """The weights with their kernel's extents fixed, and the kernel's size."""
     require(weights.rank == x.rank, f"weights {weights.type} do not fit {x.type}")
-    kernel = tuple(dim for dim in weights.dims[2:] if isinstance(dim, int))
-    if len(kernel) < weights.rank - 2 and not kernel_shape:
-        raise UnsupportedError("a kernel whose size varies is not supported")
-    return tuple(kernel_shape) or kernel
+    exact, dims = x.graph.assumptions.exact, weights.dims
+    kernel = tuple(kernel_shape) or tuple(exact(n, "its kernel's size varies") for n in dims[2:])
+    fits = len(kernel) == len(dims[2:]) and all(map(may_equal, kernel, dims[2:]))
+    require(fits, "the weights do not match the kernel size")
+    return view(weights, (*dims[:2], *kernel)), kernel

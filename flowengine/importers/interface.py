@@ -1,0 +1,153 @@
+"""What a model file declares about its inputs and outputs, and the cases of those inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowengine.layers.assumptions import NeedsExample
+from flowengine.layers.graph import Graph
+from flowengine.layers.structures import Optional, Structure, add_input
+from flowengine.ops.errors import InputError
+from flowengine.ops.sizes import Size, Sizes, names_in
+from flowengine.ops.types import TensorType
+from flowengine.ops.value_types import (
+    OptionalType,
+    SequenceType,
+    Tensorlike,
+    UnrankedType,
+    ValueType,
+    input_parts,
+    output_parts,
+)
+
+OpenShapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+# The inputs that a request gives, each with its number of arrays if it is a sequence, and else 0.
+Given: TypeAlias = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class InputCase:
+    """One way in which a model can be given its inputs. A graph is built for one such case.
+
+    `parts` are the graph's inputs. `example` has the sizes of a request, if there has been one.
+    """
+
+    given: Given
+    parts: Mapping[str, TensorType]
+    example: Sizes | None = None
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The types of a model's inputs and outputs. An optional input may be left out."""
+
+    inputs: Mapping[str, ValueType]
+    optional_inputs: Mapping[str, ValueType]
+    outputs: Mapping[str, ValueType]
+    callers_names: frozenset[str] = field(default_factory=frozenset)  # of sizes, from `shapes=`
+
+    @staticmethod
+    def of(graph: Graph) -> "Interface":
+        inputs: dict[str, ValueType] = {name: x.type for name, x in graph.inputs.items()}
+        for name, kind in graph.structured_inputs.items():
+            inputs = _folded(inputs, list(input_parts(name, kind)), name, kind)
+        return Interface(inputs, {}, output_types(graph))
+
+    @property
+    def all_inputs(self) -> dict[str, ValueType]:
+        return {**self.inputs, **self.optional_inputs}
+
+    @property
+    def has_other_cases(self) -> bool:
+        """Whether it allows a request that its usual case does not."""
+        types = [kind for kind in self.inputs.values() if isinstance(kind, TensorType)]
+        sizes = [dim for kind in types for dim in kind.dims if isinstance(dim, Size)]
+        names = [str(size) for size in sizes if str(size) not in self.callers_names]
+        return bool(self.optional_inputs) or len(set(names)) < len(names)
+
+    def parts(self, given: Given) -> dict[str, Tensorlike]:
+        types = self.all_inputs
+        each = (input_parts(name, types[name], length) for name, length in given)
+        return {name: part for parts in each for name, part in parts.items()}
+
+    def usual_case(self) -> InputCase:
+        """No optional input is given, and the others are as they are declared."""
+        for name, kind in self.inputs.items():
+            if isinstance(kind, UnrankedType | SequenceType):
+                raise NeedsExample(f"input {name!r} is {kind}, of a shape that only a run gives")
+        given = tuple((name, 0) for name in self.inputs)
+        parts = self.parts(given).items()
+        return InputCase(given, {n: part for n, part in parts if isinstance(part, TensorType)})
+
+    def with_shapes(self, shapes: OpenShapes | None) -> "Interface":
+        """With these shapes in place of the declared ones."""
+        if not isinstance(shapes, Mapping | None):
+            raise InputError(f"shapes must be a dict from input names to shapes, got {shapes!r}")
+        types, names = self.all_inputs, set[str]()
+        for name, shape in (shapes or {}).items():
+            if name not in types:
+                inputs = ", ".join(map(repr, types))
+                raise InputError(f"shapes names no input {name!r}: the model takes {inputs}")
+            kind = types[name]
+            new = _reshaped(name, kind.content if isinstance(kind, OptionalType) else kind, shape)
+            types[name] = OptionalType(new) if isinstance(kind, OptionalType) else new
+            names |= names_in(new.dims)
+        required, optional = (
+            {n: types[n] for n in each} for each in (self.inputs, self.optional_inputs)
+        )
+        return replace(
+            self, inputs=required, optional_inputs=optional, callers_names=frozenset(names)
+        )
+
+
+def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str, Structure]:
+    """Declares the inputs that are given. The result also has each absent `OptionalType`."""
+    graph.assumptions.example, types = case.example, interface.all_inputs
+    values: dict[str, Structure] = {
+        name: Optional.absent(graph, kind.content)
+        for name, kind in types.items()
+        if isinstance(kind, OptionalType)
+    }
+    graph.assumptions.leaves_inputs_out = bool(values)
+    for name, length in case.given:
+        values[name] = add_input(graph, name, types[name], length, case.parts)
+    return values
+
+
+def output_types(graph: Graph) -> dict[str, ValueType]:
+    """With each structure in place of its parts."""
+    outputs: dict[str, ValueType] = {name: y.type for name, y in graph.outputs.items()}
+    for name, kind in graph.structured_outputs.items():
+        outputs = _folded(outputs, output_parts(name, kind), name, kind)
+    return outputs
+
+
+def _folded(
+    types: Mapping[str, ValueType], parts: Sequence[str], name: str, kind: ValueType
+) -> dict[str, ValueType]:
+    """The structure stands where its first part stood."""
+    return dict((name, kind) if each in parts else (each, types[each]) for each in types)
+
+
+def _reshaped(name: str, declared: ValueType, shape: Any) -> TensorType:
+    subject = f"shapes[{name!r}]"
+    if not isinstance(declared, Tensorlike) or declared.dtype is None:
+        raise InputError(f"{subject} cannot be given: that input is a {declared}")
+    if not isinstance(shape, Sequence | np.ndarray) or isinstance(shape, str | bytes):
+        raise InputError(f"{subject} must be a tuple such as ('batch', 3), got {shape!r}")
+    if isinstance(declared, TensorType) and len(shape) != declared.rank:
+        raise InputError(f"{subject} must have as many axes as {declared}, got {tuple(shape)}")
+    dims: list[int | Size] = []
+    for axis, extent in enumerate(shape):
+        is_number = isinstance(extent, int | np.integer) and not isinstance(extent, bool)
+        if is_number and extent >= 0:
+            dims.append(int(extent))
+        elif extent is None or (is_number and extent == -1):
+            dims.append(Size.named(f"{name}[{axis}]"))
+        elif isinstance(extent, str) and extent:
+            dims.append(Size.named(extent))
+        else:
+            raise InputError(f"{subject} has the axis {extent!r}: give an extent, a name or None")
+    return TensorType(declared.dtype, tuple(dims), declared.quant)

@@ -1,0 +1,106 @@
+"""Tensors of strings. Moving them moves their codes, and all else is done on the host."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowengine.layers.creation import size_value
+from flowengine.layers.graph import Graph, Value
+from flowengine.layers.host import on_host
+from flowengine.layers.known import known_array
+from flowengine.layers.movement import concat
+from flowengine.ops.deferred import Declared
+from flowengine.ops.sizes import Dims
+from flowengine.ops.text import TABLE, TEXT, decode, encode
+from flowengine.ops.types import INT64, Array, TensorType
+
+
+@dataclass(frozen=True)
+class Text:
+    """A tensor of strings, as the codes and the table that ops/text.py describes."""
+
+    codes: Value
+    table: Value
+    dtype = TEXT
+
+    @property
+    def graph(self) -> Graph:
+        return self.codes.graph
+
+    @property
+    def dims(self) -> Dims:
+        return self.codes.dims
+
+    @property
+    def rank(self) -> int:
+        return self.codes.rank
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(TEXT, self.dims)
+
+
+AnyTensor: TypeAlias = Value | Text
+
+
+def any_constant(graph: Graph, data: Array, name: str = "constant") -> AnyTensor:
+    """A constant of numbers, or of strings if the array's dtype is `TEXT`."""
+    if data.dtype != TEXT:
+        return graph.constant(data, name=name)
+    return Text(*(graph.constant(part, name=name) for part in encode(data)))
+
+
+def known_strings(x: Text) -> Array | None:
+    """Its contents, if constants alone decide them."""
+    codes, table = known_array(x.codes), known_array(x.table)
+    return None if codes is None or table is None else decode(codes, table)
+
+
+def moved(function: Callable[..., Any], *operands: Any) -> Any:
+    """Applies a function that only moves elements, and gives one tensor or a list of them.
+
+    If some operands are `Text` it sees their codes, and its results are `Text` too.
+    """
+    tables = list(dict.fromkeys(x.table for x in operands if isinstance(x, Text)))
+    if not tables:
+        return function(*operands)
+    table = concat(tables, 0) if len(tables) > 1 else tables[0]
+
+    def codes(x: Text) -> Value:
+        start = sum(earlier.dims[0] for earlier in tables[: tables.index(x.table)])
+        return x.codes + size_value(x.graph, start) if start else x.codes
+
+    result = function(*(codes(x) if isinstance(x, Text) else x for x in operands))
+    return Text(result, table) if isinstance(result, Value) else [Text(y, table) for y in result]
+
+
+def on_text(
+    label: str,
+    function: Callable[..., Sequence[Any]],
+    inputs: Sequence[AnyTensor],
+    results: Sequence[Declared | TensorType],
+) -> list[Any]:
+    """`on_host` for operands and results that may be text. `function` has those as arrays of `str`.
+
+    A result is a `Text` if its declared dtype is `TEXT`, and otherwise a `Value`.
+    """
+    is_text = [isinstance(x, Text) for x in inputs]
+    declared: list[Declared | TensorType] = []
+    for number, result in enumerate(results):
+        table = Declared(TABLE, (f"table {number}",))
+        declared += [replace(result, dtype=INT64), table] if result.dtype == TEXT else [result]
+
+    def call(*parts: Array) -> list[Array]:
+        unread = iter(parts)
+        arrays = [decode(next(unread), next(unread)) if text else next(unread) for text in is_text]
+        return [
+            part
+            for y, result in zip(function(*arrays), results, strict=True)
+            for part in (encode(np.asarray(y, TEXT)) if result.dtype == TEXT else [y])
+        ]
+
+    operands = [v for x in inputs for v in ((x.codes, x.table) if isinstance(x, Text) else (x,))]
+    made = iter(on_host(label, call, operands, declared))
+    return [Text(next(made), next(made)) if y.dtype == TEXT else next(made) for y in results]
