@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from flowengine.devices.kernels.distances import DistanceKernel
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
@@ -31,9 +32,11 @@ from flowengine.devices.kernels.reductions import (
 )
 from flowengine.devices.kernels.rows import RowKernel
 from flowengine.devices.kernels.tiles import Tiler
+from flowengine.devices.kernels.trees import TreeKernel
 from flowengine.devices.kernels.windows import PoolKernel
 from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, MatMul, in_order
+from flowengine.ops.distances import SquaredDistances
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.graph import MOVE_COST, Value, Workload
@@ -45,6 +48,7 @@ from flowengine.ops.recurrent import LstmCell
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.trees import TreeEnsemble
 from flowengine.ops.types import (
     COMPUTE_DTYPES,
     FLOAT32,
@@ -220,6 +224,17 @@ def _pool(_: Lowering, op: Pool, inputs: Sequence[Value], y: Value) -> Call:
 @lowers(Cumulative, _only(*COMPUTE_DTYPES))
 def _cumulative(_: Lowering, op: Cumulative, inputs: Sequence[Value], y: Value) -> Call:
     return Call(CumulativeKernel(op.kind, *y.dims), y, *inputs)
+
+
+@lowers(TreeEnsemble, _only(FLOAT32))
+def _tree_ensemble(_: Lowering, op: TreeEnsemble, inputs: Sequence[Value], y: Value) -> Call:
+    x, roots, weights = inputs[0], inputs[2], inputs[3]
+    return Call(TreeKernel(op, x.dims[0], x.dims[1], roots.dims[0], weights.dims[1]), y, *inputs)
+
+
+@lowers(SquaredDistances, _only(FLOAT32))
+def _distances(_: Lowering, op: SquaredDistances, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(DistanceKernel(y.dims[0], inputs[0].dims[1], y.dims[1]), y, *inputs)
 
 
 @lowers(Softmax, _only(FLOAT32))

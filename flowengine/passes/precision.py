@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from flowengine.ops.dense import Conv, MatMul
+from flowengine.ops.distances import SquaredDistances
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula
 from flowengine.ops.graph import Graph, Value, Workload
@@ -19,6 +20,7 @@ from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.reductions import Reduce, Softmax
+from flowengine.ops.trees import TreeEnsemble
 from flowengine.ops.types import FLOAT16, FLOAT32
 
 _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
@@ -69,7 +71,9 @@ def _kept_for_their_range(graph: Graph) -> set[Value]:
             is_squared = isinstance(workload.op, Reduce) and isinstance(source, Elementwise)
             if is_squared or (isinstance(source, Softmax) and not _is_product(workload)):
                 kept.add(value)
-        if isinstance(workload.op, DeferredOp | HostFunction | Reduce):
+        if isinstance(
+            workload.op, DeferredOp | HostFunction | Reduce | SquaredDistances | TreeEnsemble
+        ):
             kept.update(workload.outputs)
     return kept
 
