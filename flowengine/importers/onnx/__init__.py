@@ -12,6 +12,10 @@ from flowengine.importers.onnx import (
     microsoft_fused,
     microsoft_qlinear,
     microsoft_weight_only,
+    ml_categories,
+    ml_features,
+    ml_linear,
+    ml_trees,
     normalisation,
     pooling,
     products,
@@ -26,6 +30,7 @@ from flowengine.importers.onnx import (
     signals,
     slicing,
     tensors,
+    text,
 )
 
 __all__ = [
@@ -40,6 +45,10 @@ __all__ = [
     "microsoft_fused",
     "microsoft_qlinear",
     "microsoft_weight_only",
+    "ml_categories",
+    "ml_features",
+    "ml_linear",
+    "ml_trees",
     "normalisation",
     "pooling",
     "products",
@@ -54,4 +63,5 @@ __all__ = [
     "signals",
     "slicing",
     "tensors",
+    "text",
 ]

@@ -4,11 +4,14 @@ import ml_dtypes
 import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts
-from flowengine.importers.onnx.protos import dtype_of
+from flowengine.importers.onnx.protos import dtype_of, element_type
+from flowengine.layers import strings
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
 from flowengine.layers.terms import trace
+from flowengine.layers.text import AnyTensor, Text
+from flowengine.ops.text import TEXT
 from flowengine.ops.types import (
     FLOAT32,
     FLOAT64,
@@ -16,6 +19,7 @@ from flowengine.ops.types import (
     Array,
     DType,
     TensorType,
+    arithmetic_dtype,
     is_small_type,
     require,
 )
@@ -24,15 +28,28 @@ _POWER_OF_TWO = "float8_e8m0fnu"  # it has only an exponent, from -127 to 127, a
 
 
 @converts("Cast")
-def cast_(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return converted(x, dtype_of(to), saturate, round_mode)
+def cast_(
+    node: Node, x: AnyTensor, *, to: int, saturate: int = 1, round_mode: str = "up"
+) -> AnyTensor:
+    return any_converted(x, element_type(to), saturate, round_mode)
 
 
 @converts("CastLike")
 def cast_like(
-    node: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
-) -> Value:
-    return converted(x, like.dtype, saturate, round_mode)
+    node: Node, x: AnyTensor, like: AnyTensor, *, saturate: int = 1, round_mode: str = "up"
+) -> AnyTensor:
+    return any_converted(x, like.dtype, saturate, round_mode)
+
+
+def any_converted(
+    x: AnyTensor, dtype: DType, saturate: int = 1, round_mode: str = "up"
+) -> AnyTensor:
+    """`converted`, from and to text too."""
+    if dtype == TEXT:
+        return x if isinstance(x, Text) else strings.formatted(wide(x))
+    if isinstance(x, Text):
+        x = strings.parsed(x, arithmetic_dtype(dtype) if is_small_type(dtype) else dtype)
+    return converted(x, dtype, saturate, round_mode)
 
 
 def converted(x: Value, dtype: DType, saturate: int, round_mode: str = "up") -> Value:

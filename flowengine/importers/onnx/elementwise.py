@@ -8,12 +8,14 @@ import numpy as np
 
 from flowengine import layers
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
+from flowengine.layers import strings
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.graph import Value
 from flowengine.layers.known import known_number
 from flowengine.layers.movement import view
 from flowengine.layers.terms import Term, apply, compute, trace
-from flowengine.ops.types import FLOAT32, FLOAT64, INT64, require
+from flowengine.layers.text import AnyTensor
+from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, INT64, require
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -43,7 +45,6 @@ CONVERTERS.update(
     Ceil=_exact("ceil"),
     Floor=_exact("floor"),
     Round=_exact("rint"),
-    Equal=_exact("equal"),
     Less=_exact("less"),
     LessOrEqual=_exact("less_equal"),
     Greater=_exact("less", -1),
@@ -52,6 +53,14 @@ CONVERTERS.update(
     Min=_variadic("min"),
     Sum=_variadic("add"),
 )
+
+
+@converts("Equal")
+def equal(node: Node, a: AnyTensor, b: AnyTensor) -> Value:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return apply("equal", a, b)
+    same: Value = strings.each("equal_text", str.__eq__, BOOL, a, b)
+    return same
 
 
 @converts("Where")

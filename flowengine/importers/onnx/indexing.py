@@ -2,13 +2,14 @@
 
 from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts
-from flowengine.layers import elements
+from flowengine.layers import elements, strings
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value
 from flowengine.layers.indexing import checked, flat_rows, rows_of
 from flowengine.layers.movement import pick, transposed, view
 from flowengine.layers.terms import trace
+from flowengine.layers.text import AnyTensor, Text, moved
 from flowengine.ops.types import INT64, axis_in, require
 
 
@@ -105,8 +106,11 @@ def compress(node: Node, x: Value, condition: Value, *, axis: int | None = None)
 
 
 @converts("Unique")
-def unique(node: Node, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
-    x = view(x, (x.type.size,)) if axis is None else x
+def unique(
+    node: Node, x: AnyTensor, *, axis: int | None = None, sorted: int = 1
+) -> list[AnyTensor]:
+    x = moved(lambda data: view(data, (x.type.size,)), x) if axis is None else x
     along = axis_in(axis or 0, x.rank)
-    firsts, classes, counts = elements.unique(x, along, bool(sorted))
-    return [layers.gather(x, firsts, along), firsts, classes, counts]
+    keys = strings.ranks(x) if isinstance(x, Text) else x
+    firsts, classes, counts = elements.unique(keys, along, bool(sorted))
+    return [moved(layers.gather, x, firsts, along), firsts, classes, counts]

@@ -19,6 +19,8 @@ from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import constant
 from flowengine.layers.graph import Value
 from flowengine.layers.sequences import TensorSequence
+from flowengine.layers.structures import Map
+from flowengine.layers.text import AnyTensor, Text
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.types import (
     FLOAT16,
@@ -33,6 +35,7 @@ Converter: TypeAlias = Callable[..., Any]  # gives one result, or a list
 C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
+_KINDS = {TensorSequence: "a sequence", Map: "a map", Text: "text", AnyTensor: "a tensor"}
 _signature = functools.cache(inspect.signature)
 
 
@@ -60,8 +63,14 @@ def check_call(converter: Converter, inputs: Sequence[Any], attributes: Mapping[
     for parameter, x in zip(positional + rest, inputs, strict=False):
         if parameter.annotation in (Value, Value | None) and not isinstance(x, Value | None):
             raise UnsupportedError(f"input {parameter.name!r} must be a tensor of numbers")
-        if parameter.annotation is TensorSequence:
-            require(isinstance(x, TensorSequence), f"input {parameter.name!r} must be a sequence")
+        if kind := _KINDS.get(parameter.annotation):
+            require(isinstance(x, parameter.annotation), f"input {parameter.name!r} must be {kind}")
+        if isinstance(x, Text) and not _takes_text(parameter.annotation):
+            raise UnsupportedError(f"input {parameter.name!r} cannot be text")
+
+
+def _takes_text(annotation: Any) -> bool:
+    return annotation in (Any, Text) or Text in typing.get_args(annotation)
 
 
 def is_narrow_float(dtype: DType) -> bool:

@@ -1,0 +1,97 @@
+"""Turns documents into features, on the host: tokens, counts of n-grams, and hashes."""
+
+import struct
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowengine.layers.graph import Value
+from flowengine.layers.regex import Regex
+from flowengine.layers.text import AnyTensor, on_text
+from flowengine.ops.types import FLOAT32, Array, TensorType
+
+Ngram = tuple[int | str, ...]
+_WORD = 0xFFFFFFFF
+
+
+class Feature(NamedTuple):
+    """The column that an n-gram is counted in, and what each occurrence adds."""
+
+    column: int
+    weight: float
+
+
+def matches_of(pattern: Regex, string: str, shortest: int) -> list[str]:
+    """The tokens that match the pattern, from left to right. `shortest` is at least 1."""
+    tokens, position = [], 0
+    while span := pattern.search(string, position):
+        start, end = span
+        is_kept = end - start >= shortest
+        if is_kept:
+            tokens.append(string[start:end])
+        position = end if is_kept else start + 1
+    return tokens
+
+
+def separated_by(separators: Sequence[Regex], string: str, shortest: int) -> list[str]:
+    """Each separator in turn splits the tokens that those before it have left."""
+
+    def pieces(separator: Regex, token: str) -> Iterator[str]:
+        position = 0
+        while span := separator.search(token, position):
+            yield token[position : span[0]]
+            position = max(span[1], span[0] + 1)
+        yield token[position:]
+
+    tokens = [string]
+    for separator in separators:
+        tokens = [p for token in tokens for p in pieces(separator, token) if len(p) >= shortest]
+    return tokens
+
+
+def ngram_counts(
+    x: AnyTensor, features: Mapping[Ngram, Feature], columns: int, most_skips: int, is_binary: bool
+) -> Value:
+    """The weighted counts in each row of tokens. With `is_binary` a column counts only once.
+
+    An n-gram may skip up to `most_skips` tokens, as many between each two of its own.
+    """
+    lengths = sorted({len(ngram) for ngram in features})
+
+    def ngrams(row: list[Any]) -> Iterator[Ngram]:
+        for n in lengths:
+            widest = 1 if n == 1 else min(most_skips + 1, (len(row) - 1) // (n - 1))
+            for step in range(1, widest + 1):
+                yield from zip(*(row[place * step :] for place in range(n)), strict=False)
+
+    def compute(tokens: Array) -> list[Array]:
+        y = np.zeros((len(tokens), columns), FLOAT32)
+        for totals, row in zip(y, tokens.tolist(), strict=True):
+            counts = Counter(filter(None, map(features.get, ngrams(row))))
+            for (column, weight), count in counts.items():
+                totals[column] = weight if is_binary else totals[column] + weight * count
+        return [y]
+
+    result = TensorType(FLOAT32, (x.dims[0], columns))
+    counts: Value = on_text("count_ngrams", compute, [x], [result])[0]
+    return counts
+
+
+def murmur_hash(data: bytes, seed: int) -> int:
+    """Austin Appleby's MurmurHash3 of 32 bits, as an unsigned number."""
+
+    def rotated(word: int, bits: int) -> int:
+        return (word << bits | word >> 32 - bits) & _WORD
+
+    def scrambled(word: int) -> int:
+        return rotated(word * 0xCC9E2D51 & _WORD, 15) * 0x1B873593 & _WORD
+
+    state, whole = seed & _WORD, len(data) // 4 * 4
+    for (word,) in struct.iter_unpack("<I", data[:whole]):
+        state = (rotated(state ^ scrambled(word), 13) * 5 + 0xE6546B64) & _WORD
+    state ^= scrambled(int.from_bytes(data[whole:], "little")) ^ len(data)
+    state = (state ^ state >> 16) * 0x85EBCA6B & _WORD
+    state = (state ^ state >> 13) * 0xC2B2AE35 & _WORD
+    return state ^ state >> 16
