@@ -1,0 +1,56 @@
+"""How fast models exported from scikit-learn run beside ONNX Runtime, on one thread."""
+
+import argparse
+import re
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from skl2onnx import to_onnx
+from sklearn import datasets, ensemble, linear_model, neural_network, preprocessing, svm
+from sklearn.pipeline import make_pipeline
+
+from benchmarks import peers
+from benchmarks.loops import beside_peer
+
+SAMPLES, FEATURES, CLASSES = 3000, 30, 3
+BATCHES = 1, 1000
+MODELS = {
+    "forest": ensemble.RandomForestClassifier(100, max_depth=12, random_state=0),
+    "boosting": ensemble.HistGradientBoostingClassifier(random_state=0),
+    "SVC": svm.SVC(probability=True, random_state=0),
+    "logistic": linear_model.LogisticRegression(),
+    "MLP": neural_network.MLPClassifier(max_iter=20, random_state=0),
+}
+
+
+def classify(x: Any, run: peers.ByName) -> list[Any]:
+    return list(run({"X": x}).values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.classical", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression on names")
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    x, y = datasets.make_classification(
+        SAMPLES + max(BATCHES), FEATURES, n_informative=15, n_classes=CLASSES, random_state=0
+    )
+    x = x.astype(np.float32)
+    for name in filter(re.compile(options.pattern).search, MODELS):
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            pipeline = make_pipeline(preprocessing.StandardScaler(), MODELS[name])
+            pipeline.fit(x[:SAMPLES], y[:SAMPLES])
+            # With ZipMap, both engines would mostly be timed at making dicts.
+            model = to_onnx(pipeline, x[:1], options={"zipmap": False})
+            (path := Path(folder, "model.onnx")).write_bytes(model.SerializeToString())
+            for batch in BATCHES:
+                task = partial(classify, x[-batch:])
+                beside_peer(f"{name}, batch {batch}", path, task, 1, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
