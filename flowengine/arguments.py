@@ -14,7 +14,7 @@ from flowengine.devices.memory.pool import Lease
 from flowengine.devices.tensors.handle import Handles, Tensor
 from flowengine.devices.tensors.storage import Storage, is_pyopencl_array
 from flowengine.importers.interface import Given, Interface
-from flowengine.inputs import as_array, as_shape, by_name, listed
+from flowengine.inputs import as_array, by_name, listed, squeezed_if_scalar
 from flowengine.ops.errors import InputError
 from flowengine.ops.text import TEXT
 from flowengine.ops.types import Array, TensorType
@@ -74,29 +74,12 @@ class Signature:
             expected = members_of(name, kind, len(values))
             for (member, tensor), x in zip(expected.items(), values, strict=True):
                 if tensor.dtype == TEXT:
-                    parts = python_values.encoded(member, x)
+                    codes, table = python_values.encoded(member, x)
+                    parts = squeezed_if_scalar(codes, tensor), table
                     inputs.update(zip(input_parts(member, tensor), parts, strict=True))
                 else:
                     inputs[member] = self._input(member, x, tensor, leases)
         return inputs, tuple(names), (*names, *(data.shape for data in inputs.values()))
-
-    def shapes_of_parts(self, shapes: Any) -> tuple[Given, dict[str, Sequence[int]]]:
-        """From the `shapes` of `prepare` and `plan`, in which a sequence has a list of shapes."""
-        if not isinstance(shapes, Mapping | None):
-            raise InputError(f"shapes must be a dict from input names to shapes, got {shapes!r}")
-        required, optional = self._interface.inputs, self._interface.optional_inputs
-        fixed = {
-            n: t.shape for n, t in required.items() if isinstance(t, TensorType) and t.is_static
-        }
-        names, parts = [], dict[str, Sequence[int]]()
-        for name, shape in by_name({**fixed, **(shapes or {})}, required, optional).items():
-            kind = self._types[name]
-            items = python_values.members(name, shape, kind) if is_sequence(kind) else None
-            names.append((name, len(items or ())))
-            for number, member in enumerate(members_of(name, kind, len(items or ())).items()):
-                parts.update(dict.fromkeys(input_parts(*member), (1,)))  # for a text's table
-                parts[member[0]] = as_shape(member[0], shape if items is None else items[number])
-        return tuple(names), parts
 
     def tensors(
         self,

@@ -13,7 +13,8 @@ from flowengine.devices import host
 from flowengine.engine import Engine, Model
 from flowengine.inputs import listed
 from flowengine.ops.errors import InputError
-from flowengine.ops.types import Array
+from flowengine.ops.types import Array, TensorType
+from flowengine.ops.value_types import Tensorlike, ValueType, is_numeric
 
 _ENGINE_OPTIONS = list(inspect.signature(Engine).parameters)
 _LOAD_OPTIONS = list(inspect.signature(Engine.load).parameters)[2:]
@@ -40,6 +41,9 @@ class BatchPredictor:
         model = self._model()
         if missing := [name for name in model.inputs if name not in batch]:
             raise InputError(f"the batch has no column {listed(missing)}: it has {listed(batch)}")
+        for name, kind in model.inputs.items():
+            if not isinstance(kind, Tensorlike):
+                raise InputError(f"input {name!r} is a {kind}, which no column can give")
         kept = {name: batch[name] for name in batch if name not in model.inputs}
         if taken := [name for name in model.outputs if name in kept]:
             raise InputError(f"column {listed(taken)} would be overwritten by an output: rename it")
@@ -90,21 +94,33 @@ def _predict(model: Model, columns: dict[str, Any]) -> dict[str, Array]:
     """Runs the model on the columns: in pieces, if its batch size is fixed or rows are ragged."""
     firsts = {tensor.shape[0] if tensor.shape else None for tensor in model.inputs.values()}
     fixed = firsts.pop() if len(firsts) == 1 else None
-    is_ragged = any(getattr(column, "dtype", None) == np.object_ for column in columns.values())
+    numbers = (column for name, column in columns.items() if is_numeric(model.inputs[name]))
+    is_ragged = any(getattr(column, "dtype", None) == np.object_ for column in numbers)
     step = fixed if isinstance(fixed, int) else int(is_ragged)
     counts = {length_hint(column) for column in columns.values()}
     if not step or (counts == {step} and not is_ragged):
-        return model.run(columns)
+        return _as_columns(model.run(columns))
     if len(counts) != 1:
         raise InputError(f"the columns {listed(columns)} must have equally many rows")
     count = counts.pop()
-    results = [outputs for _, outputs in model.stream(_pieces(columns, count, step))]
+    results = [_as_columns(outputs) for _, outputs in model.stream(_pieces(columns, count, step))]
     if not results:
-        shapes = {
-            n: [e if isinstance(e, int) else 0 for e in t.shape] for n, t in model.outputs.items()
-        }
-        return {n: np.empty([0, *shapes[n][1:]], t.dtype) for n, t in model.outputs.items()}
+        return {name: _empty_column(kind) for name, kind in model.outputs.items()}
     return {name: _joined(name, [r[name] for r in results], step)[:count] for name in model.outputs}
+
+
+def _as_columns(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """A list, such as ZipMap's dicts, becomes a column of objects."""
+    return {
+        name: np.fromiter(y, object) if isinstance(y, list) else np.asarray(y)
+        for name, y in outputs.items()
+    }
+
+
+def _empty_column(kind: ValueType) -> Array:
+    if not isinstance(kind, TensorType):
+        return np.empty(0, object)
+    return np.empty([0, *(n if isinstance(n, int) else 0 for n in kind.shape[1:])], kind.dtype)
 
 
 def _pieces(columns: Mapping[str, Any], count: int, step: int) -> Iterator[dict[str, Any]]:

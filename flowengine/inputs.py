@@ -1,14 +1,11 @@
 """Checks what a caller passes against a model's inputs, and finds the named sizes."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from flowengine.ops.errors import InputError
-from flowengine.ops.sizes import Dim, Size
 from flowengine.ops.types import Array, DType, TensorType, format_shape, is_small_type, kind_of
 from flowengine.ops.value_types import Tensorlike
 
@@ -31,35 +28,6 @@ def by_name(
     return named | {name: given[name] for name in optional if given.get(name) is not None}
 
 
-def types_for(
-    shapes: Mapping[str, Sequence[int]],
-    declared: Mapping[str, Tensorlike],
-    kept_names: Container[str] | None,
-) -> dict[str, TensorType]:
-    """Types that these shapes fit, as like the declared ones as can be.
-
-    A tensor of unknown rank gets an open axis for each that it has. Axes that share a name but
-    differ in extent get different names, unless that name is kept. With None, all are.
-    """
-    types: dict[str, TensorType] = {}
-    names: dict[Dim, dict[int, Dim]] = defaultdict(dict)  # for each extent that a name stands for
-    for name, kind in declared.items():
-        shape = shapes[name]
-        own = [Size.named(f"{name}[{axis}]") for axis in range(len(shape))]
-        assert kind.dtype is not None
-        tensor = kind if isinstance(kind, TensorType) else TensorType(kind.dtype, tuple(own))
-        if not _fits(shape, tensor):
-            raise InputError(_shape_problem(name, shape, tensor))
-        dims = [
-            dim
-            if isinstance(dim, int) or kept_names is None or str(dim) in kept_names
-            else names[dim].setdefault(extent, new if names[dim] else dim)
-            for dim, extent, new in zip(tensor.dims, shape, own, strict=True)
-        ]
-        types[name] = replace(tensor, dims=tuple(dims))
-    return types
-
-
 def sizes_of(
     shapes: Mapping[str, Sequence[int]], expected: Mapping[str, TensorType]
 ) -> dict[str, int]:
@@ -69,8 +37,7 @@ def sizes_of(
     deciders: dict[str, str] = {}
     for name, tensor in expected.items():
         shape = shapes[name]
-        if not _fits(shape, tensor):
-            raise InputError(_shape_problem(name, shape, tensor))
+        require_shape(name, shape, tensor)
         for axis, extent in zip(tensor.shape, shape, strict=True):
             if isinstance(axis, str) and sizes.setdefault(axis, int(extent)) != extent:
                 raise InputError(
@@ -80,6 +47,11 @@ def sizes_of(
             if isinstance(axis, str):
                 deciders.setdefault(axis, name)
     return sizes
+
+
+def require_shape(name: str, shape: Sequence[int], tensor: TensorType) -> None:
+    if not _fits(shape, tensor):
+        raise InputError(_shape_problem(name, shape, tensor))
 
 
 def as_count(option: str, value: object) -> int | None:
@@ -129,9 +101,13 @@ def _require_names(
 
 
 def as_array(name: str, value: Any, tensor: Tensorlike) -> Array:
+    return squeezed_if_scalar(_of_dtype(name, value, tensor), tensor)
+
+
+def squeezed_if_scalar(array: Array, kind: object) -> Array:
     """As in ONNX Runtime, a scalar may be given as a vector of one element."""
-    array = _of_dtype(name, value, tensor)
-    return array.reshape(()) if tensor.shape == () and array.shape == (1,) else array
+    is_scalar = array.shape == (1,) and isinstance(kind, TensorType) and not kind.dims
+    return array.reshape(()) if is_scalar else array
 
 
 def _of_dtype(name: str, value: Any, tensor: Tensorlike) -> Array:

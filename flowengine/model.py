@@ -10,6 +10,7 @@ from flowengine.arguments import Signature
 from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.forms import Form, form_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Sizes
 from flowengine.python_values import joined
@@ -21,7 +22,7 @@ from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.router import Router
-from flowengine.variants import Form, Variants
+from flowengine.variants import Variants
 
 T = TypeVar("T")
 Shapes: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None
@@ -48,7 +49,7 @@ class LoadedModel:
         self._variants.close()
 
     def _form(self, shapes: Shapes) -> Form:
-        return Form(*self._signature.shapes_of_parts(shapes))
+        return form_of(self._variants.interface, shapes)
 
     def _preparation(self, shapes: Shapes, measure: bool) -> tuple[Work, Steps[None]]:
         def prepare(router: Router, sizes: Sizes, cancellation: Cancellation) -> None:

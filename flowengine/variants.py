@@ -17,9 +17,10 @@ from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
+from flowengine.forms import Form, case_of, declared_parts
 from flowengine.importers import ModelSource, Source
 from flowengine.importers.interface import Given, InputCase
-from flowengine.inputs import sizes_of, types_for
+from flowengine.inputs import sizes_of
 from flowengine.layers.assumptions import NeedsExample
 from flowengine.layers.graph import Graph
 from flowengine.loading import LoadOptions, Prepared, declared_outputs, prepare_graph
@@ -37,13 +38,6 @@ from flowengine.schedulers.routing.router import Router
 
 MOST_VARIANTS = 8  # besides the one that was compiled at load; each has a copy of the weights
 _CACHED_SHAPES = 1024
-
-
-class Form(NamedTuple):
-    """Which inputs a request gives, and the shapes of their parts."""
-
-    given: Given
-    shapes: Mapping[str, Sequence[int]]
 
 
 @dataclass(eq=False)
@@ -169,12 +163,10 @@ class Variants:
 
     def _case_of(self, form: Form) -> InputCase:
         """Raises InputError for a request that no variant could run."""
-        declared = self.interface.parts(form.given)
-        parts = types_for(form.shapes, declared, self.interface.callers_names)
-        case = InputCase(form.given, parts, sizes_of(form.shapes, parts))
+        case = case_of(self.interface, form)
         self.require_open()
         if self._source is None:
-            sizes_of(form.shapes, self.first.parts if self.first else {})
+            self._require_equal_extents(form)
             raise InputError(
                 "these shapes change a rank in this Graph, which was read for other ones: "
                 "load the model's file itself"
@@ -185,11 +177,10 @@ class Variants:
     def _require_guards(self, form: Form, case: InputCase, guards: Sequence[Guard]) -> None:
         """Two extents for one axis name are a mistake after all, if a node needs them equal."""
         if any(fails(guard, case.example or {}) for guard in guards):
-            sizes_of(form.shapes, self._ranked(form))
+            self._require_equal_extents(form)
 
-    def _ranked(self, form: Form) -> dict[str, TensorType]:
-        """The parts' types, with each axis name as the file has it."""
-        return types_for(form.shapes, self.interface.parts(form.given), kept_names=None)
+    def _require_equal_extents(self, form: Form) -> None:
+        sizes_of(form.shapes, declared_parts(self.interface, form))
 
     def _add(self, form: Form, case: InputCase, asker: Cancellation) -> None:
         if (source := self._source) is None or self.find(form):
@@ -198,10 +189,10 @@ class Variants:
         try:
             prepared = self._prepared(build(case), source)
         except ModelError as error:
-            sizes_of(form.shapes, self._ranked(form))
+            self._require_equal_extents(form)
             raise InputError(f"the model cannot run on these inputs: {error}") from None
         del build
-        if case.parts != self._ranked(form):
+        if case.parts != declared_parts(self.interface, form):
             guards = list({g: None for w in prepared.graph.workloads for g in w.guards()})
             if not prepared.assumptions:
                 remember(self._guards, _key_of(case), guards, _CACHED_SHAPES)

@@ -1,12 +1,13 @@
 """The subcommands of `flowengine`, and its entry point."""
 
 import json
+import reprlib
 import sys
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -29,11 +30,14 @@ from flowengine.cli.options import (
 )
 from flowengine.comparing import compare_devices, compare_passes
 from flowengine.devices import discovery
-from flowengine.engine import Engine
-from flowengine.importers import read_graph
+from flowengine.engine import Engine, Model
+from flowengine.importers import ModelSource
+from flowengine.importers.interface import Interface
 from flowengine.layers.graph import Graph
 from flowengine.ops.errors import FlowError, InputError
+from flowengine.ops.text import TEXT
 from flowengine.ops.types import Array, TensorType, format_shape, widened
+from flowengine.ops.value_types import is_numeric
 from flowengine.report import write_report
 from flowengine.schedulers.saving import save_text
 
@@ -77,7 +81,7 @@ def run(
     names = [] if labels is None else read_labels(labels)
     with Engine(device_names(devices), threads=threads) as engine:
         model = engine.load(path, placement=placement, precision=precision)
-        arrays = _inputs(model.inputs, inputs, shapes, seed, normalisation)
+        arrays = _inputs(model, inputs, shapes, seed, normalisation)
         with engine.trace(per_workload=True) as trace:
             outputs = model.run(arrays)
     ran = {(s.name, s.device) for s in trace.spans if s.kind == "compute"}
@@ -91,7 +95,8 @@ def run(
         files.write_outputs(output, outputs)
         say(f"Saved to {output}")
     if labels is not None:
-        for line in top_classes(outputs, model.outputs, names, labels):
+        scores = {name: outputs[name] for name, kind in model.outputs.items() if is_numeric(kind)}
+        for line in top_classes(scores, model.outputs, names, labels):
             say(line)
 
 
@@ -107,8 +112,8 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure each figure.")] = 2.0,
 ) -> None:
     """Measure latency, throughput and memory for each placement, and name the best."""
-    graph, results = read_graph(path), {}
-    arrays = _inputs(_types(graph), inputs, shapes, seed, pictures.Normalisation())
+    graph, arrays = _graph_and_inputs(path, inputs, shapes, seed)
+    results = {}
     for name, (used, placement) in benchmarking.contenders(device_names(devices)).items():
         with Engine(used, threads=threads) as engine:
             load = partial(engine.load, graph, placement=placement, precision=precision)
@@ -142,7 +147,7 @@ def inspect(
     """Show where a model's workloads run and why, with their times, transfers and memory."""
     with Engine(device_names(devices), threads=threads) as engine:
         model = engine.load(path, placement=placement, precision=precision)
-        arrays = _inputs(model.inputs, inputs, shapes, 0, pictures.Normalisation(), quietly=True)
+        arrays = _inputs(model, inputs, shapes, 0, pictures.Normalisation(), quietly=True)
         extents = {name: array.shape for name, array in arrays.items()}
         model.prepare(extents, measure=True)
         plan = model.plan(extents)
@@ -176,10 +181,11 @@ def compare(
     tolerance: Annotated[float, typer.Option(min=0, help="Of a tensor's largest value.")] = 1e-3,
 ) -> None:
     """Find the first workload at which two runs of a model disagree, or give NaN."""
-    graph, names = read_graph(path), device_names(devices)
+    names = device_names(devices)
     if len(names) > 2 or len(names) <= devices.count(","):
         raise InputError(f"compare takes one device, or two different ones, got {devices!r}")
-    arrays = _inputs(_types(graph), inputs, shapes, seed, pictures.Normalisation())
+    graph, arrays = _graph_and_inputs(path, inputs, shapes, seed)
+    graph.structured_outputs.clear()  # their parts are compared
     if len(names) == 2:
         sides = " and ".join(names)
         found = compare_devices(graph, arrays, names[0], names[1], tolerance)
@@ -235,12 +241,16 @@ def main() -> None:
         sys.exit(1)
 
 
-def _types(graph: Graph) -> dict[str, TensorType]:
-    return {name: value.type for name, value in graph.inputs.items()}
+def _graph_and_inputs(
+    path: str, given: Sequence[str] | None, shapes: Sequence[str] | None, seed: int
+) -> tuple[Graph, dict[str, Array]]:
+    model = ModelSource(path).parse()
+    arrays = _inputs(model.interface, given, shapes, seed, pictures.Normalisation())
+    return model.build(files.case_for(model.interface, arrays)), arrays
 
 
 def _inputs(
-    types: Mapping[str, TensorType],
+    model: Interface | Model,
     given: Sequence[str] | None,
     shapes: Sequence[str] | None,
     seed: int,
@@ -249,19 +259,26 @@ def _inputs(
 ) -> dict[str, Array]:
     if given and shapes:
         raise InputError("--shape is for seeded inputs, and cannot go with --input")
+    types = files.tensor_inputs(model.inputs)
     if given or normalisation.is_given:
-        return files.read_inputs(given or (), types, normalisation)
+        return files.read_inputs(given or (), types, normalisation, model.optional_inputs)
     arrays = files.seeded_inputs(types, shapes or (), seed)
     if quietly:
         return arrays
     say(f"No input given: using random inputs from seed {seed}.")
     for name, array in arrays.items():
-        say(f"  {name}: {array.dtype}{format_shape(array.shape)}")
+        say(f"  {name}: {TensorType(array.dtype, array.shape)}")
     return arrays
 
 
-def _summary(array: Array) -> str:
-    kind = f"{array.dtype}{format_shape(array.shape)}"
+def _summary(array: Any) -> str:
+    if isinstance(array, list):
+        return f"list of {len(array)}" + (f", the first: {_summary(array[0])}" if array else "")
+    if not isinstance(array, np.ndarray):
+        return reprlib.repr(array)
+    kind = str(TensorType(array.dtype, array.shape))
+    if array.dtype == TEXT:
+        return f"{kind}, {reprlib.repr(array.ravel().tolist())}"
     if not array.size or array.dtype.kind == "c":
         return kind
     array = widened(array)

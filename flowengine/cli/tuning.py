@@ -10,8 +10,7 @@ from flowengine.cli import files
 from flowengine.devices import discovery
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tuner import tune
-from flowengine.importers import read_graph
-from flowengine.inputs import sizes_of
+from flowengine.importers import ModelSource
 from flowengine.loading import LoadOptions, prepare_graph
 from flowengine.ops.control import all_workloads
 from flowengine.ops.errors import InputError
@@ -26,10 +25,10 @@ def tune_model(
         raise InputError(f"only OpenCL devices are tuned, not {name!r}")
     with closing(OpenClDevice(name, discovery.default_cache_dir(), discrete=False)) as device:
         options = LoadOptions("ordered", precision=precision)
-        graph = prepare_graph(read_graph(path), options, [device]).graph
-        types = {input_name: value.type for input_name, value in graph.inputs.items()}
-        arrays = files.seeded_inputs(types, shapes, seed=0)
-        sizes = sizes_of({input_name: array.shape for input_name, array in arrays.items()}, types)
+        model = ModelSource(path).parse()
+        arrays = files.seeded_inputs(files.tensor_inputs(model.interface.inputs), shapes, seed=0)
+        case = files.case_for(model.interface, arrays)
+        graph, sizes = prepare_graph(model.build(case), options, [device]).graph, case.example or {}
         device.tunings.update({})  # so that a folder that cannot be written fails at once
         yield f"Tuning {name}: {device.description}"
         columns = *Progress.get_default_columns(), MofNCompleteColumn()

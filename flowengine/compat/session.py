@@ -18,7 +18,15 @@ from flowengine.importers.onnx.reader import parse
 from flowengine.importers.sources import ModelFile
 from flowengine.inputs import listed
 from flowengine.ops.errors import InputError
-from flowengine.ops.types import Array, TensorType
+from flowengine.ops.types import DType, TensorType
+from flowengine.ops.value_types import (
+    MapType,
+    OptionalType,
+    RecordsType,
+    SequenceType,
+    Tensorlike,
+    ValueType,
+)
 from flowengine.schedulers.tracing.trace import Trace
 
 Shape = list[int | str | None]
@@ -72,7 +80,7 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
-    ) -> list[Array]:
+    ) -> list[Any]:
         """The named outputs in that order, or with None all of them."""
         if self._process != host.process_id():  # an engine's threads do not survive fork
             self._open(list(self._providers.items()), None)
@@ -83,14 +91,16 @@ class InferenceSession:
         return [outputs[name] for name in output_names or known]
 
     def get_inputs(self) -> list[NodeArg]:
-        return [self._describe(*entry) for entry in self._model.inputs.items()]
+        types = {**self._model.inputs, **self._model.optional_inputs}
+        names = [name for name in self._declared if name in types and not self._has_default(name)]
+        return [self._describe(name, types[name]) for name in names]
 
     def get_outputs(self) -> list[NodeArg]:
         return [self._describe(*entry) for entry in self._model.outputs.items()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """Every initializer is a constant."""
-        return []
+        optional = self._model.optional_inputs.items()
+        return [self._describe(name, kind) for name, kind in optional if self._has_default(name)]
 
     def disable_fallback(self) -> None:
         """A run that fails is never repeated on other providers."""
@@ -136,12 +146,33 @@ class InferenceSession:
         if options.enable_profiling:
             self._trace = self._profiling.enter_context(engine.trace(per_workload=True))
 
-    def _describe(self, name: str, tensor: TensorType) -> NodeArg:
+    def _has_default(self, name: str) -> bool:
+        return isinstance(self._model.optional_inputs.get(name), Tensorlike)
+
+    def _describe(self, name: str, kind: ValueType) -> NodeArg:
         """An open axis has the name that the file gives it, or None."""
-        names = self._declared[name] + [None] * tensor.rank
-        shape = [e if isinstance(e, int) else n for e, n in zip(tensor.shape, names, strict=False)]
-        kind = onnx.TensorProto.DataType.Name(code_of(tensor.dtype)).lower()
-        return NodeArg(name, f"tensor({kind})", shape)
+        if not isinstance(kind, TensorType):
+            return NodeArg(name, _type_name(kind), self._declared[name])
+        names = self._declared[name] + [None] * kind.rank
+        shape = [e if isinstance(e, int) else n for e, n in zip(kind.shape, names, strict=False)]
+        return NodeArg(name, _type_name(kind), shape)
+
+
+def _type_name(kind: ValueType) -> str:
+    match kind:
+        case SequenceType(dtype):
+            return f"seq(tensor({_element_name(dtype)}))"
+        case OptionalType(content):
+            return f"optional({_type_name(content)})"
+        case MapType(key, value):
+            return f"map({_element_name(key)},tensor({_element_name(value)}))"
+        case RecordsType(row):
+            return f"seq({_type_name(row)})"
+    return f"tensor({_element_name(kind.dtype)})"
+
+
+def _element_name(dtype: DType | None) -> str:
+    return str(onnx.TensorProto.DataType.Name(0 if dtype is None else code_of(dtype))).lower()
 
 
 def _read_header(source: str | bytes | os.PathLike[str]) -> tuple[ModelMetadata, dict[str, Shape]]:
@@ -161,10 +192,11 @@ def _read_header(source: str | bytes | os.PathLike[str]) -> tuple[ModelMetadata,
         model.model_version if model.HasField("model_version") else 2**63 - 1,  # as ONNX Runtime's
         {entry.key: entry.value for entry in model.metadata_props},
     )
-    return metadata, {
-        info.name: [
-            dim.dim_value if dim.dim_value > 0 else dim.dim_param or None
-            for dim in info.type.tensor_type.shape.dim
-        ]
-        for info in (*model.graph.output, *model.graph.input)
-    }
+    inputs = {info.name: _declared_shape(info.type) for info in model.graph.input}
+    outputs = (info for info in model.graph.output if info.name not in inputs)
+    return metadata, inputs | {info.name: _declared_shape(info.type) for info in outputs}
+
+
+def _declared_shape(kind: onnx.TypeProto) -> Shape:
+    tensor = (kind.optional_type.elem_type if kind.HasField("optional_type") else kind).tensor_type
+    return [n.dim_value if n.dim_value > 0 else n.dim_param or None for n in tensor.shape.dim]

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 import flowengine as fe
 from flowengine.cli.app import main
 from flowengine.testing import SimulatedDevice, assert_no_leaks
-from tests.support.nets import Net, assert_matches, is_computing, peer, plan_of, wait_until
+from tests.support.nets import Net, assert_matches, is_computing, peer, plan_of, ramp, wait_until
 
 NUMBER = helper.make_tensor_type_proto(TensorProto.INT64, [])
 FLAG = helper.make_tensor_type_proto(TensorProto.BOOL, [])
@@ -86,10 +86,6 @@ def check(engine, net, outputs, *changes, **options):
 
 def deferred_of(model, net):
     return [node["op"].lower() for node in plan_of(model, net.feed)["deferred"]]
-
-
-def ramp(*shape):
-    return np.linspace(-1, 2, np.prod(shape), dtype="float32").reshape(shape)
 
 
 OFF = {"flag": False}

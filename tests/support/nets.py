@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 from onnx import helper, numpy_helper
 
@@ -87,11 +88,21 @@ def assert_matches(outputs, expected, tolerance=1e-5):
     """Floats agree within `tolerance` of the largest finite output, and all else exactly."""
     assert list(outputs) == list(expected)
     for name, wanted in expected.items():
-        if wanted.dtype.kind == "f":
-            scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-            np.testing.assert_allclose(outputs[name], wanted, 0, tolerance * scale, strict=True)
-        else:
-            np.testing.assert_array_equal(outputs[name], wanted, strict=True)
+        _assert_same(outputs[name], wanted, tolerance)
+
+
+def _assert_same(found, wanted, tolerance):
+    if isinstance(wanted, list):
+        assert isinstance(found, list)
+        for pair in zip(found, wanted, strict=True):
+            _assert_same(*pair, tolerance)
+    elif not isinstance(wanted, np.ndarray | np.generic):
+        assert found == wanted
+    elif wanted.dtype.kind == "f":
+        scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+        np.testing.assert_allclose(found, wanted, 0, tolerance * scale, strict=True)
+    else:
+        np.testing.assert_array_equal(found, wanted, strict=True)
 
 
 def plan_of(model, feed):
@@ -137,3 +148,16 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.002)
+
+
+def parsed(signature, body, opset=19, **weights):
+    """A model from ONNX's text form. `float[]` is a tensor of unknown rank."""
+    header = f'<ir_version: 9, opset_import: ["": {opset}]>'
+    model = onnx.parser.parse_model(f"{header} test {signature} {{ {body} }}")
+    arrays = (numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
+    model.graph.initializer.extend(arrays)
+    return model
+
+
+def ramp(*shape):
+    return np.linspace(-1, 2, int(np.prod(shape)), dtype="float32").reshape(shape)
