@@ -5,9 +5,19 @@ from numpy.typing import DTypeLike
 
 from flowengine.layers import numbers
 from flowengine.layers.graph import Value, layer
+from flowengine.layers.host import on_host
+from flowengine.layers.movement import view
 from flowengine.layers.terms import trace
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import FLOAT32, TensorType, arithmetic_dtype, is_small_type, require
+from flowengine.ops.sizes import product
+from flowengine.ops.types import (
+    FLOAT32,
+    DType,
+    TensorType,
+    arithmetic_dtype,
+    is_small_type,
+    require,
+)
 
 
 @layer
@@ -20,6 +30,22 @@ def cast(x: Value, dtype: DTypeLike, *, name: str | None = None) -> Value:
     if is_small_type(wanted) and is_small_type(x.dtype):  # NumPy has no direct way
         x = wide(x)
     return trace(lambda term: term.cast(wanted), x)
+
+
+def bit_cast(x: Value, dtype: DType) -> Value:
+    """The same bytes as another dtype. A narrower one adds a last axis, and a wider one takes it."""
+    dims = x.dims
+    if dtype.itemsize < x.dtype.itemsize:
+        dims = (*dims, x.dtype.itemsize // dtype.itemsize)
+    elif dtype.itemsize > x.dtype.itemsize:
+        parts = dtype.itemsize // x.dtype.itemsize
+        require(dims[-1:] == (parts,), f"{dtype} needs a last axis of {parts}, got {x.type}")
+        dims = dims[:-1]
+    size = product(dims)
+    [flat] = on_host(
+        "bit_cast", lambda a: [a.ravel().view(dtype)], [x], [TensorType(dtype, (size,))]
+    )
+    return view(flat, dims)
 
 
 def wide(x: Value) -> Value:

@@ -5,7 +5,7 @@ import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.protos import dtype_of
-from flowengine.layers.conversion import cast, wide
+from flowengine.layers.conversion import bit_cast, cast, wide
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
 from flowengine.layers.terms import trace
@@ -69,10 +69,10 @@ def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
 
 
 @converts("BitCast")
-def bit_cast(node: Node, x: Value, *, to: int) -> Value:
+def bit_cast_(node: Node, x: Value, *, to: int) -> Value:
     dtype = dtype_of(to)
     require(_bits(dtype) == _bits(x.dtype), f"{x.dtype} and {dtype} differ in width")
-    return on_host("bit_cast", lambda a: [a.view(dtype)], [x], [TensorType.of(x.dims, dtype)])[0]
+    return bit_cast(x, dtype)
 
 
 def _bits(dtype: DType) -> int:

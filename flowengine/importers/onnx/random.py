@@ -1,48 +1,21 @@
-"""Converters for ONNX's random operators.
+"""Converters for ONNX's random operators."""
 
-Runs share no state. So a node with a seed draws the same numbers in every run, and one without
-draws new ones. Each round of a loop draws its own.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
-
-import numpy as np
-from numpy.random import RandomState
+from collections.abc import Sequence
 
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.protos import dtype_of
 from flowengine.layers.conversion import cast, wide
-from flowengine.layers.creation import full, shape_value
+from flowengine.layers.creation import full
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
 from flowengine.layers.known import known_number
+from flowengine.layers.random import RandomSource
 from flowengine.layers.terms import apply
 from flowengine.ops.sizes import Dims
-from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, require
-
-Draw: TypeAlias = Callable[[RandomState, Array], Array]
+from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, DType
 
 
-def _generator(seed: float | None, rounds: Sequence[Array]) -> RandomState:
-    if seed is None:
-        return RandomState()
-    key = int(seed) if seed == int(seed) else int(np.float32(seed).view(np.uint32))
-    words = [number % 2**32 for number in (key, *map(int, rounds))]
-    return RandomState(words if rounds else words[0])
-
-
-def _random(
-    node: Node, draw: Draw, operand: Value, result: TensorType, seed: float | None
-) -> Value:
-    def call(array: Array, *rounds: Array) -> list[Array]:
-        return [draw(_generator(seed, rounds), array)]
-
-    return on_host("random", call, [operand, *node.rounds], [result], is_pure=False)[0]
-
-
-def _drawn(node: Node, draw: Draw, dims: Dims, dtype: DType, seed: float | None) -> Value:
-    return _random(node, draw, shape_value(node.graph, dims), TensorType(dtype, dims), seed)
+def _source(node: Node, seed: float | None) -> RandomSource:
+    return RandomSource(node.graph, seed, node.rounds)
 
 
 def _like(x: Value | None, shape: Sequence[int], dtype: int) -> tuple[Dims, DType]:
@@ -61,7 +34,7 @@ def random_normal(
     seed: float | None = None,
     shape: Sequence[int] = (),
 ) -> Value:
-    return _drawn(node, lambda g, size: g.normal(mean, scale, size), *_like(x, shape, dtype), seed)
+    return _source(node, seed).normal(*_like(x, shape, dtype), mean, scale)
 
 
 @converts("RandomUniform", "RandomUniformLike")
@@ -75,16 +48,12 @@ def random_uniform(
     seed: float | None = None,
     shape: Sequence[int] = (),
 ) -> Value:
-    return _drawn(node, lambda g, size: g.uniform(low, high, size), *_like(x, shape, dtype), seed)
-
-
-def _chances(node: Node, dims: Dims, seed: float | None) -> Value:
-    return _drawn(node, lambda g, size: g.uniform(0, 1, size), dims, FLOAT64, seed)
+    return _source(node, seed).uniform(*_like(x, shape, dtype), low, high)
 
 
 @converts("Bernoulli")
 def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
-    ones = _chances(node, x.dims, seed) < cast(wide(x), FLOAT64)
+    ones = _source(node, seed).uniform(x.dims, FLOAT64) < cast(wide(x), FLOAT64)
     return cast(ones, dtype_of(dtype) if dtype else x.dtype)
 
 
@@ -92,13 +61,7 @@ def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None
 def multinomial(
     node: Node, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    def draw(generator: RandomState, logits: Array) -> Array:
-        noise = generator.gumbel(size=(len(logits), sample_size, logits.shape[1]))
-        return np.asarray((logits[:, None] + noise).argmax(-1))
-
-    require(x.rank == 2, f"needs (batch, classes), got {x.type}")
-    result = TensorType(dtype_of(dtype), (x.dims[0], sample_size))
-    return _random(node, draw, wide(x), result, seed)
+    return _source(node, seed).classes(x, sample_size, dtype_of(dtype))
 
 
 @converts("Dropout")
@@ -115,7 +78,7 @@ def dropout(
         return [x, full(node.graph, x.dims, 1, BOOL if node.opset >= 10 else x.dtype)]
     share = wide(ratio) if isinstance(ratio, Value) else node.constant(0.5, FLOAT32)
     share = apply("where", training_mode, share, 0)
-    kept = _chances(node, x.dims, seed) >= cast(share, FLOAT64)
+    kept = _source(node, seed).uniform(x.dims, FLOAT64) >= cast(share, FLOAT64)
     y = wide(x)
     y = y * cast(kept, y.dtype) / cast(1 - share, y.dtype)
     return [cast(y, x.dtype), kept]

@@ -2,29 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from flowengine import layers
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
 from flowengine.importers.operands import Integers
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import size_value
+from flowengine.layers.from_data import Reducer, reduce_by_data
 from flowengine.layers.graph import Value
-from flowengine.layers.known import decide
 from flowengine.layers.movement import view
 from flowengine.layers.reduction import cumulative
 from flowengine.layers.terms import Term, apply, trace
-from flowengine.ops.sizes import Dim, Dims, maximum, product
-from flowengine.ops.types import FLOAT64, INT64, Array, axis_in, require
-
-# Reduces some axes, and keeps them with extent 1.
-Reducer: TypeAlias = Callable[[Value, Sequence[int]], Value]
-
-
-def distinct_axes(axes: Array, rank: int) -> list[int]:
-    chosen = [axis_in(axis, rank) for axis in axes.ravel().tolist()]
-    require(len(set(chosen)) == len(chosen), f"axes {chosen} name one axis twice")
-    return chosen
+from flowengine.ops.sizes import maximum, product
+from flowengine.ops.types import FLOAT64, INT64, axis_in
 
 
 def _reduction(reduce: Reducer) -> Converter:
@@ -38,7 +29,7 @@ def _reduction(reduce: Reducer) -> Converter:
         noop_with_empty_axes: int = 0,
     ) -> Value:
         if isinstance(axes, Value) and not node.is_fixed(axes):
-            return _over_axes_from_data(node, reduce, x, axes, keepdims)
+            return reduce_by_data(reduce, x, axes, 0 if keepdims else node.length(axes, "axes"))
         chosen = node.axes(axes or (), x.rank)
         chosen = chosen if chosen or noop_with_empty_axes else list(range(x.rank))
         y = reduce(x, chosen)
@@ -46,22 +37,6 @@ def _reduction(reduce: Reducer) -> Converter:
         return view(y, kept, "squeeze")
 
     return convert
-
-
-def _over_axes_from_data(node: Node, reduce: Reducer, x: Value, axes: Value, keeps: int) -> Value:
-    """Each axis becomes a kept one and a reduced one. A run decides which has the extent."""
-    rank = x.rank if keeps else x.rank - node.length(axes, "axes")
-    require(rank >= 0, f"there are more axes than {x.type} has")
-
-    def split(dims: Dims, given: Array) -> list[Dim]:
-        chosen = distinct_axes(given, len(dims))
-        pairs = [(1, dim) if axis in chosen else (dim, 1) for axis, dim in enumerate(dims)]
-        result = [pair[0] for axis, pair in enumerate(pairs) if keeps or axis not in chosen]
-        return [*(extent for pair in pairs for extent in pair), *result]
-
-    sizes = decide(node.graph, "read_axes", split, 2 * x.rank + rank, axes, dims=x.dims)
-    y = reduce(view(x, sizes[: 2 * x.rank]), range(1, 2 * x.rank, 2))
-    return view(y, sizes[2 * x.rank :], "squeeze")
 
 
 def _plain(layer: Callable[..., Value]) -> Reducer:

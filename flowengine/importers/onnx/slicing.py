@@ -3,14 +3,13 @@
 import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts
-from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
+from flowengine.layers.from_data import cut_by_data, distinct_axes
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
-from flowengine.layers.known import decide
 from flowengine.layers.movement import cut, pieces
 from flowengine.layers.padding import continued, padded
-from flowengine.ops.movement import Cut, cut_of
+from flowengine.ops.movement import cut_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum
 from flowengine.ops.types import INT64, Array, TensorType, axis_in, require
 
@@ -48,26 +47,14 @@ def _slice_by_data(
     require(all(v.rank == 1 for v in (starts, ends, axes, steps)), "the bounds must be vectors")
     affected = node.axes(axes, x.rank) if node.is_fixed(axes) else list(range(x.rank))
 
-    def read(dims: Dims, firsts: Array, lasts: Array, which: Array, strides: Array) -> list[Dim]:
-        """For each axis a start, a count, and the step as a difference of two sizes."""
+    def cuts(dims: Dims, *arrays: Array) -> list[tuple[Dim, int, Dim]]:
+        firsts, lasts, which, strides = arrays
         bounds = zip(firsts.tolist(), lasts.tolist(), strides.tolist(), strict=True)
         given = dict(zip(distinct_axes(which, len(dims)), bounds, strict=True))
-        cuts = (cut_of(dims[a], *given.get(a, (0, dims[a], 1))) for a in affected)
-        return [
-            n
-            for s, step, count in cuts
-            for n in (maximum(s, 0), count, max(step, 0), max(-step, 0))
-        ]
+        return [cut_of(dims[a], *given.get(a, (0, dims[a], 1))) for a in affected]
 
-    sizes = decide(
-        node.graph, "read_bounds", read, 4 * len(affected), starts, ends, axes, steps, dims=x.dims
-    )
     is_dense = node.is_fixed(steps) and set(node.integers(steps, "steps")) == {1}
-    cuts: dict[int, Cut] = {}
-    for number, axis in enumerate(affected):
-        start, count, forwards, backwards = sizes[4 * number : 4 * number + 4]
-        cuts[axis] = start, 1 if is_dense else forwards - backwards, count
-    return cut(x, cuts)
+    return cut_by_data(x, affected, cuts, starts, ends, axes, steps, is_dense=is_dense)
 
 
 @converts("Split")

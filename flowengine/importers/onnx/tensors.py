@@ -9,11 +9,11 @@ from flowengine import layers
 from flowengine.importers.onnx import qdq
 from flowengine.importers.onnx.node import Node, converts, is_narrow_float
 from flowengine.importers.onnx.protos import dtype_of
-from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
 from flowengine.layers.blocks import pixel_shuffle
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import arange, positions, shape_value, size_value
+from flowengine.layers.from_data import distinct_axes
 from flowengine.layers.graph import Value
 from flowengine.layers.known import decide
 from flowengine.layers.movement import along_last_axis, expand, view
