@@ -30,7 +30,7 @@ def read_graph(source: Source, *, signature: str | None = None) -> Graph:
     if data is not None and data[4:8] == b"TFL3":
         from flowengine.importers.tflite.reader import read_model
 
-        return read_model(data, subject_of(file), signature)
+        return read_model(data, subject_of(file), signature, {})
     if isinstance(source, Graph) and signature is None:
         return source
 

@@ -33,7 +33,7 @@ def cast(x: Value, dtype: DTypeLike, *, name: str | None = None) -> Value:
 
 
 def bit_cast(x: Value, dtype: DType) -> Value:
-    """The same bytes as another dtype. A narrower one adds a last axis, and a wider one takes it."""
+    """The same bytes as another dtype. A narrower one adds a last axis, a wider one drops it."""
     dims = x.dims
     if dtype.itemsize < x.dtype.itemsize:
         dims = (*dims, x.dtype.itemsize // dtype.itemsize)

@@ -269,25 +269,47 @@ def transpose_convolution2d(
 
     "same" makes the result `stride` times the input, unless `output_size` says (height, width).
     """
-    weights, kernel = _filters(weights, layout, 4)
+    weights, _ = _filters(weights, layout, 4)
+    require(output_size is None or len(output_size) == 2, "output_size must be (height, width)")
 
     def apply(y: Value) -> Value:
-        window = window_for(y, kernel, stride, dilation, padding)
-        batch, *extents, channels = y.dims
-        parts = zip(extents, window.strides, window.reach, window.padding, strict=True)
-        sizes = [
-            n * s if padding == "same" else (n - 1) * s + r - a - b for n, s, r, (a, b) in parts
-        ]
-        sizes = sizes if output_size is None else list(as_dims(output_size, x))
-        require(len(sizes) == 2, "output_size must be (height, width)")
-        window = window.padded_same(tuple(sizes)) if padding == "same" else window
-
-        inputs = window.output_dims((batch, *sizes, channels))
-        require(
-            all(map(may_equal, inputs, extents)), f"an output of {sizes} does not fit the input"
+        return transpose_convolution(
+            y,
+            weights,
+            bias,
+            stride=stride,
+            dilation=dilation,
+            padding=padding,
+            output_size=output_size,
+            quant=quant,
         )
 
-        cuts = [(before, size) for (before, _), size in zip(window.padding, sizes, strict=True)]
-        return convolve_transposed(y, weights, bias, window, cuts, 1, quant)
-
     return channels_last(apply, x, layout)
+
+
+def transpose_convolution(
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    *,
+    stride: PerAxis,
+    dilation: PerAxis,
+    padding: PaddingOption,
+    output_size: Shape | None,
+    quant: Quant | None,
+) -> Value:
+    """`transpose_convolution2d` of a channels-last tensor with any number of spatial axes."""
+    weights, kernel = _filters(weights, "NHWC", x.rank)
+    window = window_for(x, kernel, stride, dilation, padding)
+    batch, *extents, channels = x.dims
+    parts = zip(extents, window.strides, window.reach, window.padding, strict=True)
+    sizes = [n * s if padding == "same" else (n - 1) * s + r - a - b for n, s, r, (a, b) in parts]
+    sizes = sizes if output_size is None else list(as_dims(output_size, x))
+    require(len(sizes) == len(extents), f"output_size must have {len(extents)} extents")
+    window = window.padded_same(tuple(sizes)) if padding == "same" else window
+
+    inputs = window.output_dims((batch, *sizes, channels))
+    require(all(map(may_equal, inputs, extents)), f"an output of {sizes} does not fit the input")
+
+    cuts = [(before, size) for (before, _), size in zip(window.padding, sizes, strict=True)]
+    return convolve_transposed(x, weights, bias, window, cuts, 1, quant)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from flowengine.layers.graph import Value
 from flowengine.layers.known import decide
 from flowengine.layers.movement import cut, view
+from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.movement import Cut
 from flowengine.ops.sizes import Dim, Dims, maximum
 from flowengine.ops.types import Array, axis_in, require
@@ -61,3 +62,18 @@ def cut_by_data(
         start, count, forwards, backwards = sizes[4 * number : 4 * number + 4]
         cuts[axis] = start, 1 if is_dense else forwards - backwards, count
     return cut(x, cuts)
+
+
+def squeeze_all(x: Value) -> Value:
+    """Drops the axes of extent 1. A rank cannot vary, so a run in which an open one is 1 fails."""
+    kept = [dim for dim in x.dims if dim != 1]
+
+    def check(extents: Dims) -> list[int]:
+        if 1 in extents:
+            raise UnsupportedError("without axes, Squeeze cannot drop an axis whose extent varies")
+        return [0]
+
+    if x.type.is_static:
+        return view(x, kept)
+    [zero] = decide(x.graph, "check_squeeze", check, 1, dims=tuple(kept))
+    return view(x, [*kept[:-1], kept[-1] + zero])  # which makes the result wait for the check

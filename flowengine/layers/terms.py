@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -83,6 +84,19 @@ class Term:
         rest = self.call("fmod", divisor)
         moved = (rest + divisor).where((rest < 0).call("xor", divisor < 0), rest)
         return rest.number(-0.0).where(divisor < 0, 0).where(rest.equals(0), moved)
+
+    def atan2(self, x: Term) -> Term:
+        """The angle of the point (x, self), with the signs of zeros and infinities as in C."""
+        rise, run = self.call("abs"), x.call("abs")
+        slope = rise.min(run) / rise.max(run)
+        angle = slope.where(~rise.equals(run), (rise > 0).cast(self.dtype)).call("atan")
+        angle = (math.pi / 2 - angle).where(rise > run, angle)
+        angle = (math.pi - angle).where(x._has_minus(), angle)
+        return (-angle).where(self._has_minus(), angle)
+
+    def _has_minus(self) -> Term:
+        """Whether it is negative, or -0."""
+        return (self < 0) | (1 / self < 0)
 
     def _record(self, function: str, *operands: Term | float) -> Term:
         positions = [(x if isinstance(x, Term) else self.number(x)).position for x in operands]

@@ -13,6 +13,7 @@ from tests.support.nets import assert_matches
 from tests.support.tflite_cases import CASES, Maker, maker_for
 from tests.support.tflite_files import (
     Operand,
+    assert_as_in_litert,
     constant,
     describe,
     litert,
@@ -42,23 +43,18 @@ CLASSIFIERS = {
     "kind, dtype, make", CASES, ids=[f"{kind}-{dtype}" for kind, dtype, _ in CASES]
 )
 def test_operator(engine, kind, dtype, make):
-    description, feed = describe(kind, *make(maker_for(dtype)))
-    data = serialise(description)
-    model, expected = engine.load(data), litert(data, feed)
-    outputs = model.run(feed)
-    assert list(outputs) == list(expected)
-    for name, wanted in expected.items():
-        if model.outputs[name].quant:
-            assert (outputs[name].dtype, outputs[name].shape) == (wanted.dtype, wanted.shape)
-            np.testing.assert_allclose(outputs[name].astype(int), wanted, rtol=0, atol=1)
-        elif wanted.dtype.kind == "c":
-            np.testing.assert_allclose(outputs[name], wanted, rtol=0, atol=1e-5, strict=True)
-        else:
-            assert_matches({name: outputs[name]}, {name: wanted})
+    assert_as_in_litert(engine, *describe(kind, *make(maker_for(dtype))))
 
 
 def test_every_operator_has_a_case():
-    assert set(CONVERTERS) - {kind for kind, _, _ in CASES} == {"Convolution2DTransposeBias"}
+    """Those whose results LiteRT's plain kernels cannot tell have tests of their own."""
+    others = {
+        "Convolution2DTransposeBias",
+        "MULTINOMIAL",
+        "RANDOM_STANDARD_NORMAL",
+        "RANDOM_UNIFORM",
+    }
+    assert set(CONVERTERS) - {kind for kind, _, _ in CASES} == others
 
 
 @pytest.mark.parametrize("padding, shape", [(1, (1, 8, 15, 6)), (2, (1, 9, 15, 6))])
@@ -197,7 +193,7 @@ def test_the_format_is_told_by_content(cpu, tmp_path):
     [
         ("FlexErf", None, "FlexErf: 'y0'\n.*SELECT_TF_OPS"),
         ("edgetpu-custom-op", None, "compiled for an Edge TPU"),
-        ("CUMSUM", None, "CUMSUM: 'y0'"),
+        ("SVDF", None, "SVDF: 'y0'\nSVDF: It keeps state"),
         (
             "L2_NORMALIZATION",
             options("L2Norm", fusedActivationFunction=1),

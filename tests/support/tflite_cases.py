@@ -1,9 +1,10 @@
-"""One-operator TFLite models. A case makes (inputs, outputs, options) for each of its types."""
+"""One-operator TFLite models. A case makes the arguments of `describe` for each type."""
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from tests.support.tflite_files import Operand, constant, options, result
+from tests.support.tflite_files import Operand, Subgraph, constant, options, result
 
 F, Q = ["float32"], ["float32", "uint8", "int8"]
 SIGNED = ["float32", "int8"]
@@ -345,6 +346,418 @@ case(
     F,
     lambda m: detection(m, use_regular_nms=True, detections_per_class=3),
 )
+
+
+def given(values, dtype="int32"):
+    """An input, where most models have a constant."""
+    return Operand(np.asarray(values, dtype))
+
+
+NUMBERS = ["float32", "int32"]
+one("ATAN2", F, lambda m: [m.x(3, 19), m.x(3, 19)])
+for dtype in ["int8", "uint8", "int16", "int32", "uint32"]:
+    # Not quantized. The counts of the shift go beyond both ends.
+    bits = [given(np.arange(-20, 40) * 123456789 % 2**32, "uint32"), given(np.arange(-20, 40))]
+    plain = [Operand(each.data.astype(dtype)) for each in bits]
+    for kind in ["BITWISE_XOR", "RIGHT_SHIFT"]:
+        case(kind, ["int32"], lambda m, x=plain, d=dtype: (x, [result(d)], None))
+case("BITCAST", NUMBERS, lambda m: ([m.x(3, 5)], [result("uint8")], None))
+case("BITCAST", F, lambda m: ([m.x(3, 5)], [result("int32")], None))
+case("BITCAST", ["int32"], lambda m: ([m.x(3, 2)], [result("int64")], None))
+for flags in ({}, {"exclusive": True}, {"reverse": True}, {"exclusive": True, "reverse": True}):
+    one(
+        "CUMSUM",
+        [*NUMBERS, "int64"],
+        lambda m: [m.x(2, 5, 3), constant(-2)],
+        options("Cumsum", **flags),
+    )
+case("WHERE", ["bool", "int32"], lambda m: ([m.x(4, 5, 3)], [result("int64")], None))
+case("WHERE", F, lambda m: ([given([0, -0.0, np.nan], "float32")], [result("int64")], None))
+case("UNIQUE", MOVED, lambda m: ([m.x(40)], [m.y(), result("int32")], options("Unique")))
+table = options("Bucketize", boundaries=[-3.0, -0.5, 0.0, 0.0, 2.0])
+case("BUCKETIZE", [*NUMBERS, "int64"], lambda m, t=table: ([m.x(3, 19)], [result("int32")], t))
+table = options("ReverseSequence", seqDim=0, batchDim=2)
+one("REVERSE_SEQUENCE", [*NUMBERS, "uint8"], lambda m: [m.x(4, 2, 3), given([4, 0, 2])], table)
+one("MATRIX_DIAG", MOVED, lambda m: [m.x(2, 3)])
+for shape in (2, 3, 4), (2, 4, 3):
+    one("MATRIX_SET_DIAG", MOVED, lambda m, s=shape: [m.x(*s), m.x(2, 3)])
+table = options("SparseToDense")
+one(
+    "SPARSE_TO_DENSE",
+    MOVED,
+    lambda m: [given([[0, 1], [2, 3]]), constant([3, 4]), m.x(2), m.x()],
+    table,
+)
+one("SPARSE_TO_DENSE", F, lambda m: [given([1, 3]), given([5]), m.x(), m.x()], table)
+one("SEGMENT_SUM", NUMBERS, lambda m: [m.x(5, 3), given([0, 0, 1, 2, 2])])
+for kind in ["SUM", "PROD", "MAX", "MIN"]:
+    one(
+        f"UNSORTED_SEGMENT_{kind}",
+        NUMBERS,
+        lambda m: [m.x(5, 3), given([3, -1, 0, 3, -7]), constant(5)],
+    )
+one("UNSORTED_SEGMENT_SUM", F, lambda m: [m.x(2, 2, 3), given([[1, 0], [1, 2]]), given([3])])
+for starts in [0, 1, 0], [7, -2, 1]:
+    one(
+        "DYNAMIC_UPDATE_SLICE",
+        [*SIGNED, "int32", "bool"],
+        lambda m, s=starts: [m.x(3, 5, 4), m.x(2, 2, 4), given(s)],
+    )
+one("DYNAMIC_UPDATE_SLICE", F, lambda m: [m.x(3, 5), m.x(3, 5), given([1, 1], "int64")])
+for padding, shape in (0, (1, 4, 6, 4, 5)), (1, (1, 4, 7, 6, 5)):
+    table = options("Conv3D", padding=padding, strideD=2, strideH=2, strideW=1, dilationWFactor=2)
+    one(
+        "CONV_3D_TRANSPOSE",
+        F,
+        lambda m, s=shape: [
+            constant(s),
+            m.x(2, 3, 2, 5, 3, role="constant"),
+            m.x(1, 2, 3, 4, 3),
+            m.x(5, role="constant"),
+        ],
+        table,
+    )
+one(
+    "FULLY_CONNECTED",
+    F,
+    lambda m: [m.x(4), m.x(5, 4), None],
+    options("FullyConnected", keepNumDims=True),
+)
+one("PAD", CODES, lambda m: [m.x(2, 3, zero=40), constant([[1, 0], [2, 3]])])
+
+# Shapes, axes, paddings and bounds that come from data.
+one("FILL", F, lambda m: [given([2, 3]), m.x()])
+one("BROADCAST_TO", F, lambda m: [m.x(3, 1), given([2, 3, 4])])
+one("BROADCAST_ARGS", ["int32"], lambda m: [given([3, 1]), given([2, 1, 4])])
+one("TILE", F, lambda m: [m.x(2, 3), given([2, 3])])
+one("EXPAND_DIMS", F, lambda m: [m.x(2, 3), given(-2)])
+one("CUMSUM", F, lambda m: [m.x(2, 5, 3), given(1)], options("Cumsum"))
+one("PAD", SIGNED, lambda m: [m.x(2, 3), given([[1, 0], [2, 3]])])
+one("MIRROR_PAD", F, lambda m: [m.x(3, 4), given([[2, 0], [1, 3]])], options("MirrorPad"))
+one("SLICE", SIGNED, lambda m: [m.x(4, 5), given([1, 2]), given([-1, 2])])
+one("SLICE", F, lambda m: [m.x(4, 5), given([1, 2]), constant([-1, 2])])
+table = options("SplitV", numSplits=3)
+case("SPLIT_V", F, lambda m, t=table: ([m.x(2, 6), given([1, -1, 2]), constant(1)], [m.y()] * 3, t))
+for kind in ["MEAN", "REDUCE_MAX"]:
+    for keep in (False, True):
+        one(
+            kind, SIGNED, lambda m: [m.x(2, 3, 4), given([2, 0])], options("Reducer", keepDims=keep)
+        )
+for masks in (
+    {"beginMask": 1, "endMask": 4},
+    {"shrinkAxisMask": 1},
+    {"ellipsisMask": 1, "newAxisMask": 2},
+):
+    for steps in constant, given:
+        bounds = [given([-2, 0, -2]), given([3, 9, 0]), steps([1, 2, -1])]
+        one(
+            "STRIDED_SLICE",
+            F,
+            lambda m, b=bounds: [m.x(3, 4, 5), *b],
+            options("StridedSlice", **masks),
+        )
+for make in constant, given:
+    bounds = [make([-2, 1, 3]), constant([2, 2, -2]), constant([1, 1, -1])]
+    one(
+        "STRIDED_SLICE",
+        F,
+        lambda m, b=bounds: [m.x(3, 4, 5), *b],
+        options("StridedSlice", offset=True),
+    )
+for kind, name in (
+    ("RESIZE_BILINEAR", "ResizeBilinear"),
+    ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor"),
+):
+    one(kind, F, lambda m: [m.x(1, 5, 9, 3), given([9, 6])], options(name))
+table = options("TransposeConv", strideH=2, strideW=2)
+one(
+    "TRANSPOSE_CONV",
+    F,
+    lambda m: [given([1, 7, 10, 6]), m.filters(6, 3, 2, 3)[0], m.x(1, 4, 5, 3)],
+    table,
+)
+one("SPACE_TO_BATCH_ND", F, lambda m: [m.x(2, 3, 4, 2), blocks[0], given(blocks[1].data)])
+one("BATCH_TO_SPACE_ND", F, lambda m: [m.x(12, 2, 2, 2), blocks[0], given(blocks[1].data)])
+
+
+def suppression(m, most, *settings):
+    """Either corner of a box may come first."""
+    boxes, scores = (m.random.uniform(0, 1, shape).astype("float32") for shape in ((60, 4), 60))
+    outputs = [result("int32"), *[m.y()] * (len(settings) - 2), result("int32")]
+    numbers = [constant(each, "float32") for each in settings]
+    return [Operand(boxes), Operand(scores), most, *numbers], outputs, None
+
+
+for most in constant(5), constant(70), given(40), constant(0):
+    case("NON_MAX_SUPPRESSION_V4", F, lambda m, n=most: suppression(m, n, 0.3, 0.2))
+for settings in (0.3, 0.2, 0), (0.6, 0.2, 0.1), (1, 0.05, 0.5), (0, 0, 0):
+    case("NON_MAX_SUPPRESSION_V5", F, lambda m, s=settings: suppression(m, constant(50), *s))
+# An overlap that equals its threshold suppresses, and a score that equals its own is too low.
+edges = [
+    given([[0, 0, 1, 1], [0, 0, 1, 0.5], [2, 2, 3, 3]], "float32"),
+    given([0.9, 0.8, 0.25], "float32"),
+]
+edges += [constant(3), constant(0.5, "float32"), constant(0.25, "float32")]
+case("NON_MAX_SUPPRESSION_V4", F, lambda m: (edges, [result("int32")] * 2, None))
+
+
+def rnn_operands(m, width=5):
+    weights = [m.x(*shape, role="constant") for shape in ((6, width), (6, 6), (6,))]
+    return [*weights, m.x(3, 6, role="variable")]
+
+
+def two_way_rnn(m, has_second, is_weighted, **flags):
+    extra = [m.x(6, 5, role="constant") if is_weighted else None for _ in range(2)]
+    operands = [
+        m.x(3, 3, 5),
+        *rnn_operands(m),
+        *rnn_operands(m),
+        m.x(3, 3, 5) if has_second else None,
+    ]
+    table = options("BidirectionalSequenceRNN", fusedActivationFunction=4, **flags)
+    return [*operands, *extra], [m.y()] * (1 if table.mergeOutputs else 2), table
+
+
+def two_way_lstm(m, has_second, is_weighted, **flags):
+    x, *forwards = lstm_operands(m, (3, 3, 5), 3)
+    _, *backwards = lstm_operands(m, (3, 3, 5), 3)
+    extra = [m.x(6, 5, role="constant") if is_weighted else None for _ in range(8)]
+    operands = [x, *forwards[:17], *backwards[:17], *forwards[17:19], *backwards[17:19]]
+    operands += [m.x(3, 3, 5) if has_second else None, *extra]
+    table = options("BidirectionalSequenceLSTM", **clips, **flags)
+    return operands, [m.y()] * (1 if table.mergeOutputs else 2), table
+
+
+for flag in (False, True):
+    table = options("SequenceRNN", timeMajor=flag, fusedActivationFunction=4)
+    one("UNIDIRECTIONAL_SEQUENCE_RNN", F, lambda m: [m.x(3, 3, 5), *rnn_operands(m)], table)
+for kind, make in ("RNN", two_way_rnn), ("LSTM", two_way_lstm):
+    for inputs, flag in ((False, False), False), ((True, False), True), ((True, True), True):
+        flags = {"timeMajor": flag, "mergeOutputs": inputs[1]}
+        case(
+            f"BIDIRECTIONAL_SEQUENCE_{kind}", F, lambda m, f=make, i=inputs, k=flags: f(m, *i, **k)
+        )
+
+
+def sparse(dense, order, compressed, block=(), index_type="Int32", **quant):
+    """A constant whose levels take the axes in `order`. `block` has (axis, size) pairs."""
+    tree = dense
+    for axis, size in block:
+        tree = tree.reshape(*tree.shape[:axis], -1, size, *tree.shape[axis + 1 :])
+        tree = np.moveaxis(tree, axis + 1, -1)
+    nodes, levels = [tree.transpose(order)], []
+    for level, axis in enumerate(order):
+        levels.append(schema.DimensionMetadataT(denseSize=tree.shape[axis]))
+        kept = [
+            [n for n, child in enumerate(node) if level not in compressed or child.any()]
+            for node in nodes
+        ]
+        if level in compressed:
+            vector, kind = (
+                getattr(schema, f"{index_type}VectorT"),
+                getattr(schema.SparseIndexVector, f"{index_type}Vector"),
+            )
+            segments = vector(np.cumsum([0, *map(len, kept)]).tolist())
+            vars(levels[-1]).update(format=1, arraySegmentsType=kind, arraySegments=segments)
+            vars(levels[-1]).update(
+                arrayIndicesType=kind, arrayIndices=vector([n for row in kept for n in row])
+            )
+        nodes = [node[n] for node, row in zip(nodes, kept, strict=True) for n in row]
+    sparsity = schema.SparsityParametersT(list(order), [axis for axis, _ in block], levels)
+    return constant(
+        np.array(nodes, dense.dtype), fields={"shape": dense.shape, "sparsity": sparsity}, **quant
+    )
+
+
+def thinned(m, *shape):
+    """Single elements, and whole rows and blocks, are zero."""
+    data = m.x(*shape).data * (m.random.random(shape) < 0.5)
+    data[1], data[2:, ..., :4] = 0, 0
+    return data
+
+
+for shape, form in [
+    ((4, 8), ((0, 1), [1])),
+    ((4, 8), ((1, 0), [0, 1], (), "Uint16")),
+    ((4, 8), ((0, 1), [])),
+    ((4, 8), ((0, 1, 2), [1], [(1, 4)], "Uint8")),
+    ((4, 8), ((0, 1, 2, 3), [1], [(0, 2), (1, 4)])),
+    ((4, 8), ((1, 0, 3, 2), [0, 1], [(0, 2), (1, 4)])),
+    ((4, 1, 3, 8), ((0, 1, 2, 3, 4), [3], [(3, 2)])),
+    ((4, 2, 8), ((2, 0, 1), [0, 2])),
+]:
+    one(
+        "DENSIFY",
+        ["float32", "float16", "int8"],
+        lambda m, s=shape, f=form: [sparse(thinned(m, *s), *f)],
+    )
+for form in ((0, 1), [1]), ((0, 1, 2), [1], [(1, 4)]):
+    one(
+        "FULLY_CONNECTED",
+        F,
+        lambda m, f=form: [m.x(3, 8), sparse(thinned(m, 4, 8), *f), m.x(4)],
+        options("FullyConnected"),
+    )
+
+
+def packed(codes, bits, **quant):
+    """A constant of int4 or int2."""
+    parts = np.pad(codes.ravel() % 2**bits, (0, -codes.size % (8 // bits))).reshape(-1, 8 // bits)
+    data = (parts << np.arange(0, 8, bits)).sum(1).astype("uint8")
+    fields = {"shape": codes.shape, "type": getattr(schema.TensorType, f"INT{bits}")}
+    return constant(data, fields=fields, **quant)
+
+
+for bits in (2, 4):
+    codes = np.arange(32).reshape(4, 8) * 3 % 2**bits - 2 ** (bits - 1)
+    rows = packed(codes, bits, scale=[1, 2, 3, 0.5])
+    one(
+        "EMBEDDING_LOOKUP",
+        F,
+        lambda m, x=rows: [given([3, 0]), x],
+    )
+one("DEQUANTIZE", F, lambda m: [packed(np.arange(-8, 7).reshape(3, 5), 4, scale=0.5)])
+one(
+    "FULLY_CONNECTED",
+    ["int8"],
+    lambda m: [m.x(3, 8), packed(codes, 4, scale=0.03), None],
+    options("FullyConnected"),
+)
+
+
+def subgraph_of(kind, *inputs, dtype="float32"):
+    graph = Subgraph(*inputs)
+    return graph.giving(graph.one(kind, *graph.inputs, dtype=dtype))
+
+
+def branches(m, flag):
+    table = options("If", thenSubgraphIndex=1, elseSubgraphIndex=2)
+    sides = [subgraph_of(kind, m.x(5), m.x(5)) for kind in ("MAXIMUM", "SQUARED_DIFFERENCE")]
+    return [flag, m.x(5), m.x(5)], [m.y()], table, *sides
+
+
+def powers(m, limit):
+    """Multiplies by the last operand, which the body only passes on, until a count is reached."""
+    operands = [given(0), limit, m.x(5), m.x(5, role="constant")]
+    condition, body = (
+        Subgraph(given(0), given(0), m.x(5), m.x(5)),
+        Subgraph(given(0), given(0), m.x(5), m.x(5)),
+    )
+    condition.giving(condition.one("LESS", 0, 1, dtype="bool"))
+    count = body.one("ADD", 0, constant(1), dtype="int32", table=options("Add"))
+    body.giving(count, 1, body.one("MUL", 2, 3, table=options("Mul")), 3)
+    outputs = [result("int32"), result("int32"), m.y(), m.y()]
+    return (
+        operands,
+        outputs,
+        options("While", condSubgraphIndex=1, bodySubgraphIndex=2),
+        condition,
+        body,
+    )
+
+
+for flag in (False, True):
+    for condition in constant([flag], "bool"), given([flag], "bool"):
+        case("IF", F, lambda m, c=condition: branches(m, c))
+for limit in given(0), given(3), constant(2):
+    case("WHILE", F, lambda m, n=limit: powers(m, n))
+table = options(
+    "StableHLOComposite",
+    name="example.larger",
+    decompositionSubgraphIndex=1,
+    compositeAttributes=list(flexbuffers.Dumps({"a": 1})),
+    version=2,
+)
+case(
+    "STABLEHLO_COMPOSITE",
+    F,
+    lambda m, t=table: ([m.x(5), m.x(5)], [m.y()], t, subgraph_of("MAXIMUM", m.x(5), m.x(5))),
+)
+
+for kind in ["ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"]:
+    one(f"STABLEHLO_{kind}", NUMBERS, lambda m: [m.x(3, 19), m.x(3, 19)])
+one("STABLEHLO_AND", ["int32", "bool"], lambda m: [m.x(3, 19), m.x(3, 19)])
+one("STABLEHLO_SHIFT_LEFT", ["int32"], lambda m: [m.x(4), given([0, 1, 7, 20])])
+one("DILATE", MOVED, lambda m: [m.x(2, 3, 4), constant([2, 1, 3]), m.x()])
+table = options(
+    "StablehloPad", edgePaddingLow=[1, -2], edgePaddingHigh=[-1, 3], interiorPadding=[0, 2]
+)
+one("STABLEHLO_PAD", NUMBERS, lambda m: [m.x(3, 4), m.x()], table)
+for function, dtypes in (1, NUMBERS), (2, F), (3, F), (4, NUMBERS):
+    window = [constant(each, "int64") for each in ([2, 1, 3], [1, 2, 2], [2, 1, 1])]
+    one(
+        "REDUCE_WINDOW",
+        dtypes,
+        lambda m, w=window: [m.x(4, 3, 8), m.x(), *w],
+        options("ReduceWindow", reduceFunction=function),
+    )
+
+
+def combining(m, kind):
+    """A subgraph of two numbers. Without a kind it gives the second."""
+    if kind is None:
+        return Subgraph(m.x(), m.x()).giving(1)
+    return subgraph_of(kind, m.x(), m.x(), dtype=m.dtype)
+
+
+table = options(
+    "StablehloReduceWindow",
+    windowDimensions=[2, 3],
+    windowStrides=[1, 2],
+    baseDilations=[2, 1],
+    windowDilations=[1, 2],
+    padding=[1, 0, -1, 2],
+    bodySubgraphIndex=1,
+)
+for kind in ["STABLEHLO_ADD", "STABLEHLO_MAXIMUM"]:
+    case(
+        "STABLEHLO_REDUCE_WINDOW",
+        F,
+        lambda m, t=table, k=kind: ([m.x(3, 9), m.x(1)], [m.y()], t, combining(m, k)),
+    )
+table = options(
+    "StablehloGather",
+    offsetDims=[2, 3],
+    collapsedSliceDims=[0],
+    startIndexMap=[1, 0],
+    indexVectorDim=2,
+    sliceSizes=[1, 2, 2],
+)
+corners = given([[[0, 0], [1, 0], [2, 1]], [[0, 1], [1, 1], [9, 2]]], "int64")
+case(
+    "STABLEHLO_GATHER", NUMBERS, lambda m, t=table: ([m.x(3, 4, 2), corners], [m.x(2, 3, 2, 2)], t)
+)
+table = options(
+    "StablehloGather",
+    offsetDims=[0],
+    collapsedSliceDims=[1],
+    startIndexMap=[1],
+    indexVectorDim=1,
+    sliceSizes=[2, 1],
+)
+case(
+    "STABLEHLO_GATHER", F, lambda m, t=table: ([m.x(3, 4), given([[3], [0], [1]])], [m.x(2, 3)], t)
+)
+table = options(
+    "StablehloScatter",
+    updateWindowDims=[2, 3],
+    insertedWindowDims=[0],
+    scatterDimsToOperandDims=[1, 0],
+    indexVectorDim=2,
+    updateComputationSubgraphIndex=1,
+)
+for kind in ["STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MINIMUM", None]:
+    places = given([[[0, 2], [1, 0], [2, 1]], [[0, 1], [1 if kind else 9, 0], [0, 9]]], "int64")
+    case(
+        "STABLEHLO_SCATTER",
+        F,
+        lambda m, t=table, k=kind, p=places: (
+            [m.x(3, 4, 2), p, m.x(2, 3, 2, 2)],
+            [m.y()],
+            t,
+            combining(m, k),
+        ),
+    )
 
 # int16. Bilinear resizing is checked against its definition only: LiteRT's has 10-bit weights.
 WIDE = """ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEQUANTIZE

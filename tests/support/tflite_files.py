@@ -1,11 +1,13 @@
-"""Writes TFLite files of one operator, and asks LiteRT what they should give."""
+"""Writes small TFLite files, and asks LiteRT what they should give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from tests.support.nets import assert_matches
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Operand:
     axis: int = 0
     role: str = "input"
     open_axes: tuple = ()
+    fields: dict = field(default_factory=dict)  # of the file's tensor, to be set as they are
 
 
 def constant(data, dtype="int32", **quant):
@@ -54,36 +57,82 @@ def _tensor(name, operand, buffers):
         tensor.quantization.scale = np.ravel(operand.scale).tolist()
         tensor.quantization.zeroPoint = [operand.zero_point] * np.size(operand.scale)
         tensor.quantization.quantizedDimension = operand.axis
+    vars(tensor).update(operand.fields)
     return tensor
 
 
-def describe(kind, inputs, outputs, table=None):
-    """The model as objects, and its inputs. `table` is builtin options, or a custom op's bytes."""
-    model, graph = schema.ModelT(), schema.SubGraphT()
+class Subgraph:
+    """Collects tensors and operators. A tensor goes by its number."""
+
+    def __init__(self, *inputs):
+        self.tensors, self.operators, self.outputs, self.results = [], [], [], 0
+        self.inputs = [self.tensor(operand) for operand in inputs]
+
+    def tensor(self, operand, name=None):
+        self.tensors.append((name or f"x{len(self.tensors)}", operand))
+        return len(self.tensors) - 1
+
+    def add(self, kind, inputs, outputs, table=None):
+        """An input is a tensor's number, a new operand or None. Returns the outputs' numbers."""
+        reads = [
+            -1 if x is None else self.tensor(x) if isinstance(x, Operand) else x for x in inputs
+        ]
+        new = zip(reads, inputs, strict=True)
+        self.inputs += [n for n, x in new if isinstance(x, Operand) and x.role == "input"]
+        writes = [self.tensor(y, f"y{n}") for n, y in enumerate(outputs, self.results)]
+        self.results += len(writes)
+        self.operators.append((kind, reads, writes, table))
+        return writes
+
+    def one(self, kind, *inputs, dtype="float32", table=None):
+        return self.add(kind, inputs, [result(dtype)], table)[0]
+
+    def giving(self, *outputs):
+        self.outputs = list(outputs)
+        return self
+
+
+def _operator(kind, reads, writes, table, codes):
     code, operator = schema.OperatorCodeT(), schema.OperatorT()
-    model.version, model.buffers = 3, [schema.BufferT()]
-    model.subgraphs, model.operatorCodes, graph.operators = [graph], [code], [operator]
+    operator.opcodeIndex, operator.inputs, operator.outputs = len(codes), reads, writes
+    codes.append(code)
     code.builtinCode = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+    code.version = {"BROADCAST_TO": 2}.get(kind, 1)
+    name = type(table).__name__[:-1]
     if code.builtinCode == schema.BuiltinOperator.CUSTOM:
         code.customCode, operator.customOptions = kind, table and list(table)
-    elif table is not None:
+    elif hasattr(schema.BuiltinOptions, name):
         operator.builtinOptions = table
-        operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(table).__name__[:-1])
-    code.version = {"BROADCAST_TO": 2}.get(kind, 1)
+        operator.builtinOptionsType = getattr(schema.BuiltinOptions, name)
+    elif table is not None:
+        operator.builtinOptions2 = table
+        operator.builtinOptions2Type = getattr(schema.BuiltinOptions2, name)
+    return operator
 
-    graph.tensors, graph.inputs, operator.inputs, feed = [], [], [], {}
-    for operand in inputs:
-        number = len(graph.tensors)
-        operator.inputs.append(-1 if operand is None else number)
-        if operand is not None:
-            graph.tensors.append(_tensor(f"x{number}", operand, model.buffers))
-            if operand.role == "input":
-                graph.inputs.append(number)
-                feed[f"x{number}"] = operand.data
-    graph.outputs = operator.outputs = [len(graph.tensors) + n for n in range(len(outputs))]
-    graph.tensors += [_tensor(f"y{n}", operand, model.buffers) for n, operand in enumerate(outputs)]
-    return model, feed
+
+def assemble(main, *others):
+    """The model as objects, and its inputs."""
+    model = schema.ModelT()
+    model.version, model.buffers, model.subgraphs, model.operatorCodes = (
+        3,
+        [schema.BufferT()],
+        [],
+        [],
+    )
+    for source in (main, *others):
+        graph = schema.SubGraphT()
+        graph.tensors = [_tensor(*each, model.buffers) for each in source.tensors]
+        graph.operators = [_operator(*each, model.operatorCodes) for each in source.operators]
+        graph.inputs, graph.outputs = source.inputs, source.outputs
+        model.subgraphs.append(graph)
+    return model, {name: x.data for name, x in (main.tensors[number] for number in main.inputs)}
+
+
+def describe(kind, inputs, outputs, table=None, *subgraphs):
+    """A model of one operator. `table` is builtin options, or a custom operator's bytes."""
+    main = Subgraph()
+    return assemble(main.giving(*main.add(kind, inputs, outputs, table)), *subgraphs)
 
 
 def serialise(model):
@@ -94,13 +143,31 @@ def serialise(model):
 
 def litert(data, feed, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES):
     interpreter = Interpreter(model_content=data, experimental_op_resolver_type=kernels)
+    outputs = interpreter.get_output_details()  # before DENSIFY renames its own
     for entry in interpreter.get_input_details():
         interpreter.resize_tensor_input(entry["index"], feed[entry["name"]].shape)
     interpreter.allocate_tensors()
     for entry in interpreter.get_input_details():
         interpreter.set_tensor(entry["index"], feed[entry["name"]])
     interpreter.invoke()
-    return {e["name"]: interpreter.get_tensor(e["index"]) for e in interpreter.get_output_details()}
+    return {entry["name"]: interpreter.get_tensor(entry["index"]) for entry in outputs}
+
+
+def assert_as_in_litert(engine, description, feed):
+    """Codes may differ by one step."""
+    data = serialise(description)
+    model, expected = engine.load(data), litert(data, feed)
+    outputs = model.run(feed)
+    assert list(outputs) == list(expected)
+    for name, wanted in expected.items():
+        if model.outputs[name].quant:
+            assert (outputs[name].dtype, outputs[name].shape) == (wanted.dtype, wanted.shape)
+            np.testing.assert_allclose(outputs[name].astype(int), wanted, rtol=0, atol=1)
+        elif wanted.dtype.kind == "c":
+            np.testing.assert_allclose(outputs[name], wanted, rtol=0, atol=1e-5, strict=True)
+        else:
+            assert_matches({name: outputs[name]}, {name: wanted})
+    return model
 
 
 def run_operator(*description):

@@ -1,5 +1,29 @@
 """The TFLite importer. Importing the operator modules registers their converters."""
 
-from flowengine.importers.tflite import arithmetic, neural, rare, tensors
+from flowengine.importers.tflite import (
+    arithmetic,
+    control,
+    indexing,
+    neural,
+    random,
+    rare,
+    recurrent,
+    slicing,
+    stablehlo,
+    suppression,
+    tensors,
+)
 
-__all__ = ["arithmetic", "neural", "rare", "tensors"]
+__all__ = [
+    "arithmetic",
+    "control",
+    "indexing",
+    "neural",
+    "random",
+    "rare",
+    "recurrent",
+    "slicing",
+    "stablehlo",
+    "suppression",
+    "tensors",
+]

@@ -7,9 +7,11 @@ import numpy as np
 
 from flowengine import layers
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, activation, converts
+from flowengine.layers.from_data import reduce_by_data
 from flowengine.layers.graph import Value
-from flowengine.layers.numbers import pointwise, real, relabelled
-from flowengine.layers.terms import Term, apply, trace
+from flowengine.layers.numbers import pointwise, real, relabelled, stored
+from flowengine.layers.reduction import cumulative
+from flowengine.layers.terms import Term, apply, compute, trace
 from flowengine.ops.types import FLOAT32, require
 
 Layer = Callable[..., Value]
@@ -32,6 +34,9 @@ def _predicate(function: Layer) -> Converter:
 
 def _reduction(function: Layer) -> Converter:
     def convert(node: Node, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+        if x.rank and not node.is_fixed(axes):
+            reduce = functools.partial(function, keep_dims=True, quant=node.quant)
+            return reduce_by_data(reduce, x, axes, 0 if keep_dims else node.length(axes, "axes"))
         chosen = node.integers(axes, "axes") if x.rank else []
         return function(x, chosen, keep_dims=keep_dims, quant=node.quant)
 
@@ -112,6 +117,30 @@ def add_n(node: Node, first: Value, *others: Value) -> Value:
 @converts("FLOOR_MOD")
 def floor_mod(node: Node, a: Value, b: Value) -> Value:
     return pointwise(Term.floor_mod, a, b)
+
+
+@converts("ATAN2")
+def atan2(node: Node, y: Value, x: Value) -> Value:
+    return pointwise(Term.atan2, y, x)
+
+
+@converts("BITWISE_XOR")
+def bitwise_xor(node: Node, a: Value, b: Value) -> Value:
+    return apply("xor", a, b)
+
+
+@converts("RIGHT_SHIFT")
+def right_shift(node: Node, x: Value, count: Value) -> Value:
+    """The count is clamped to the positions that the type has."""
+    last = 8 * x.dtype.itemsize - 1
+    return compute(lambda t, n: t.call("shift_right", n.max(0).min(last)), x, count)
+
+
+@converts("CUMSUM")
+def cumsum(
+    node: Node, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    return stored(cumulative(real(x), "add", axis, exclusive, reverse), x, node.quant)
 
 
 @converts("SIGN")

@@ -1,20 +1,22 @@
-"""Reads one subgraph of a .tflite file into plain data. All parsing, and its failures, is here."""
+"""Reads a .tflite file into plain data. All parsing, and its failures, is here."""
 
 import functools
 import inspect
+import math
 import re
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 import flatbuffers
 import numpy as np
 import tflite
 
+from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
+from flowengine.importers.tflite.sparsity import Level, Sparsity
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import Array, DType, require
+from flowengine.ops.types import INT64, Array, require
 
 # What the flatbuffers library raises when an offset or a length is wrong.
 PARSE_ERRORS = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -25,65 +27,17 @@ def _names(enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
 
 
-_TYPES, _OPERATORS, _OPTIONS = map(
-    _names, (tflite.TensorType, tflite.BuiltinOperator, tflite.BuiltinOptions)
+# The additions are newer than the schema that the tflite package is made from.
+_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"} | _names(
+    tflite.TensorType
+)
+_OPERATORS = {209: "STABLEHLO_CASE"} | _names(tflite.BuiltinOperator)
+_OPTIONS, _MORE_OPTIONS, _INDEX_VECTORS = map(
+    _names, (tflite.BuiltinOptions, tflite.BuiltinOptions2, tflite.SparseIndexVector)
 )
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """A tensor as the file declares it. `raw` holds its bytes if it is a constant."""
-
-    name: str
-    shape: tuple[int, ...]  # -1 where it is open
-    type_code: int
-    quant: Quant | None
-    raw: bytes | memoryview
-    is_variable: bool
-    is_sparse: bool
-
-    @property
-    def dtype(self) -> DType:
-        return dtype_of(self.type_code)
-
-    def data(self) -> Array:
-        if self.is_sparse:
-            raise UnsupportedError(f"tensor {self.name!r} is sparse, which is not supported")
-        expected = int(np.prod(self.shape, dtype=object)) * self.dtype.itemsize
-        fits = len(self.raw) == expected and min(self.shape, default=0) >= 0
-        require(fits, f"tensor {self.name!r} has {len(self.raw)} bytes, for shape {self.shape}")
-        return np.frombuffer(self.raw, self.dtype).reshape(self.shape)
-
-
-@dataclass(frozen=True)
-class Operator:
-    """An operator in the file. Its inputs and outputs are positions in the subgraph's tensors."""
-
-    kind: str  # a builtin's name, or a custom operator's
-    inputs: list[int]  # -1 where one is left out
-    outputs: list[int]
-    options: dict[str, Any]
-    defaults: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """A TFLite subgraph. `inputs` and `outputs` map names to positions in `tensors`."""
-
-    tensors: list[Tensor]
-    operators: list[Operator]
-    inputs: dict[str, int]
-    outputs: dict[str, int]
-
-
-def dtype_of(code: int) -> DType:
-    name = _TYPES.get(code, f"type {code}").lower()
-    if not re.fullmatch(r"bool|complex64|float(16|32|64)|u?int(8|16|32|64)", name):
-        raise UnsupportedError(f"tensors of {name} are not supported")
-    return np.dtype(name)
-
-
-def parse(data: bytes, subject: str, signature: str | None) -> Subgraph:
+def parse(data: bytes, subject: str, signature: str | None) -> Model:
     try:
         return _parse(data, signature)
     except ModelError as error:
@@ -95,33 +49,63 @@ def parse(data: bytes, subject: str, signature: str | None) -> Subgraph:
         raise ModelError(problem) from None
 
 
-def _parse(data: bytes, signature: str | None) -> Subgraph:
+def _parse(data: bytes, signature: str | None) -> Model:
     model = tflite.Model.GetRootAs(data)
     signatures = {_text(each.SignatureKey()): each for each in _vector(model, "SignatureDefs")}
     if signature is not None and signature not in signatures:
         raise InputError(f"the model has no signature {signature!r}: it has {list(signatures)}")
     chosen = None if signature is None else signatures[signature]
-    graph = _vector(model, "Subgraphs")[chosen.SubgraphIndex() if chosen else 0]
-
-    limits.require_within(graph.OperatorsLength(), limits.NODES, "the number of nodes")
+    graphs = _vector(model, "Subgraphs")
     buffers = [_contents(buffer, data) for buffer in _vector(model, "Buffers")]
+    codes = [(_kind(code), code.Version()) for code in _vector(model, "OperatorCodes")]
+    subgraphs: dict[int, Subgraph] = {}
+    counts: dict[tuple[int, int], int] = {}
+
+    def visit(number: int, callers: tuple[int, ...]) -> int:
+        """Reads a subgraph and those that it runs. It counts the nodes, with each call's too."""
+        require(0 <= number < len(graphs), f"it uses subgraph {number}, and has {len(graphs)}")
+        require(number not in callers, f"subgraph {number} runs itself")
+        limits.require_within(len(callers), limits.DEPTH, "the depth of subgraphs")
+        if number not in subgraphs:
+            subgraphs[number] = _subgraph(
+                graphs[number], None if callers else chosen, buffers, codes
+            )
+        if (call := (number, len(callers))) not in counts:
+            operators = subgraphs[number].operators
+            inner = (visit(n, (*callers, number)) for each in operators for n in each.callees)
+            counts[call] = len(operators) + sum(inner)
+            limits.require_within(counts[call], limits.NODES, "the number of nodes")
+        return counts[call]
+
+    main = chosen.SubgraphIndex() if chosen else 0
+    visit(main, ())
+    sparse = (tensor for each in subgraphs.values() for tensor in each.tensors if tensor.sparsity)
+    nbytes = sum(abs(math.prod(tensor.shape)) * tensor.dtype.itemsize for tensor in sparse)
+    limits.require_within(nbytes, limits.SPARSE_BYTES, "the sparse tensors' dense size in bytes")
+    return Model(subgraphs[main], subgraphs)
+
+
+def _subgraph(
+    graph: Any, signature: Any, buffers: list[bytes | memoryview], codes: list[tuple[str, int]]
+) -> Subgraph:
+    limits.require_within(graph.OperatorsLength(), limits.NODES, "the number of nodes")
     tensors = [
         _tensor(tensor, number, buffers) for number, tensor in enumerate(_vector(graph, "Tensors"))
     ]
-    kinds = [_kind(code) for code in _vector(model, "OperatorCodes")]
-    operators = [_operator(operator, kinds) for operator in _vector(graph, "Operators")]
+    operators = [_operator(operator, codes) for operator in _vector(graph, "Operators")]
 
-    def named(side: str) -> dict[str, int]:
-        if chosen:
-            return {_text(entry.Name()): entry.TensorIndex() for entry in _vector(chosen, side)}
-        numbers: dict[str, int] = {}
-        for number in _vector(graph, side):
+    def named(side: str) -> list[tuple[str, int]]:
+        if signature:
+            return [(_text(each.Name()), each.TensorIndex()) for each in _vector(signature, side)]
+        ends, seen = [], set()
+        for position, number in enumerate(_vector(graph, side)):
             name = tensors[number].name
-            numbers[f"{name}:{len(numbers)}" if name in numbers else name] = number
-        return numbers
+            ends.append((f"{name}:{position}" if name in seen else name, number))
+            seen.add(name)
+        return ends
 
     result = Subgraph(tensors, operators, named("Inputs"), named("Outputs"))
-    used = [*result.inputs.values(), *result.outputs.values()]
+    used = [number for _, number in result.inputs + result.outputs]
     used += [n for op in operators for n in (*op.outputs, *(n for n in op.inputs if n != -1))]
     require(all(0 <= number < len(tensors) for number in used), "it uses a tensor that it lacks")
     return result
@@ -142,15 +126,36 @@ def _contents(buffer: Any, data: bytes) -> bytes | memoryview:
 
 
 def _tensor(tensor: Any, number: int, buffers: list[bytes | memoryview]) -> Tensor:
-    raw = buffers[tensor.Buffer()]
-    shape = (not raw and _vector(tensor, "ShapeSignature")) or _vector(tensor, "Shape")
+    raw, type_name = buffers[tensor.Buffer()], _TYPES.get(tensor.Type(), f"type {tensor.Type()}")
+    sparsity = tensor.Sparsity() and _sparsity(tensor.Sparsity())
+    is_constant = raw or sparsity or tensor.IsVariable()
+    shape = (not is_constant and _vector(tensor, "ShapeSignature")) or _vector(tensor, "Shape")
     quant = None
-    if _TYPES.get(tensor.Type(), "").lstrip("U").startswith("INT") and tensor.Quantization():
+    if type_name.lstrip("U").startswith("INT") and tensor.Quantization():
         quant = _quant(tensor.Quantization(), len(shape))
     name = _text(tensor.Name()) or f"tensor{number}"
-    return Tensor(
-        name, tuple(shape), tensor.Type(), quant, raw, tensor.IsVariable(), bool(tensor.Sparsity())
-    )
+    return Tensor(name, tuple(shape), type_name.lower(), quant, raw, tensor.IsVariable(), sparsity)
+
+
+def _sparsity(parameters: Any) -> Sparsity:
+    def level(each: Any) -> Level:
+        if each.Format() == tflite.DimensionType.DENSE:
+            return Level(each.DenseSize())
+        require(each.Format() == tflite.DimensionType.SPARSE_CSR, "a sparse format is unknown")
+        segments = _indices(each.ArraySegmentsType(), each.ArraySegments())
+        return Level(
+            each.DenseSize(), segments, _indices(each.ArrayIndicesType(), each.ArrayIndices())
+        )
+
+    levels = list(map(level, _vector(parameters, "DimMetadata")))
+    return Sparsity(_vector(parameters, "TraversalOrder"), _vector(parameters, "BlockMap"), levels)
+
+
+def _indices(kind: int, table: Any) -> Array:
+    require(bool(kind and table), "a sparse tensor lacks its segments or its indices")
+    vector = getattr(tflite, _INDEX_VECTORS[kind])()
+    vector.Init(table.Bytes, table.Pos)
+    return np.asarray(vector.ValuesAsNumpy() if vector.ValuesLength() else (), INT64)
 
 
 def _quant(parameters: Any, rank: int) -> Quant | None:
@@ -179,16 +184,20 @@ def _kind(code: Any) -> str:
     return _text(code.CustomCode()) if name == "CUSTOM" else name
 
 
-def _operator(operator: Any, kinds: list[str]) -> Operator:
+def _operator(operator: Any, codes: list[tuple[str, int]]) -> Operator:
     options: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
     table, kind = operator.BuiltinOptions(), _OPTIONS.get(operator.BuiltinOptionsType(), "NONE")
+    if kind == "NONE":  # the newer operators have their options in a second field
+        table = operator.BuiltinOptions2()
+        kind = _MORE_OPTIONS.get(operator.BuiltinOptions2Type(), "NONE")
     if table is not None and kind != "NONE":
         options, defaults = _fields(kind, table.Bytes, table.Pos), _defaults(kind)
     elif operator.CustomOptionsLength():
         options = {"custom": operator.CustomOptionsAsNumpy().tobytes()}
     inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
-    return Operator(kinds[operator.OpcodeIndex()], inputs, outputs, options, defaults)
+    name, version = codes[operator.OpcodeIndex()]
+    return Operator(name, version, inputs, outputs, options, defaults)
 
 
 def _fields(kind: str, data: bytes | bytearray, position: int) -> dict[str, Any]:

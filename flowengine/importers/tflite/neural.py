@@ -1,4 +1,4 @@
-"""Converters for TFLite's convolution, pooling, normalisation and recurrent operators."""
+"""Converters for TFLite's convolution, pooling and normalisation operators."""
 
 import struct
 from collections.abc import Callable
@@ -15,9 +15,9 @@ from flowengine.importers.tflite.node import (
     padding_name,
     signed_weights,
 )
+from flowengine.layers.convolution import transpose_convolution
 from flowengine.layers.graph import Value
 from flowengine.layers.numbers import relabelled
-from flowengine.ops.errors import ModelError
 from flowengine.ops.types import require
 
 
@@ -95,7 +95,7 @@ def _resize(method: Literal["bilinear", "nearest"]) -> Converter:
         x = node.same_codes(x)
         return layers.resize(
             x,
-            node.dims(size, "sizes"),
+            node.extents(size, "sizes"),
             method,
             align_corners=align_corners,
             half_pixel_centers=half_pixel_centers,
@@ -144,6 +144,37 @@ def conv_3d(
     return activation(fused_activation_function)(y)
 
 
+@converts("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(
+    node: Node,
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    padding: int,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+    fused_activation_function: int,
+) -> Value:
+    require(x.rank == 5, "the input must have rank 5")
+    y = transpose_convolution(
+        x,
+        layers.transpose(weights, (3, 0, 1, 2, 4)),
+        _bias(x, bias),
+        stride=(stride_d, stride_h, stride_w),
+        dilation=(dilation_d_factor, dilation_h_factor, dilation_w_factor),
+        padding=padding_name(padding),
+        output_size=node.extents(shape, "sizes")[1:4],
+        quant=node.quant,
+    )
+    return activation(fused_activation_function)(y)
+
+
 @converts("TRANSPOSE_CONV")
 def transpose_conv(
     node: Node,
@@ -163,7 +194,7 @@ def transpose_conv(
         _bias(x, bias),
         stride=(stride_h, stride_w),
         padding=padding_name(padding),
-        output_size=node.dims(shape, "sizes")[1:3],
+        output_size=node.extents(shape, "sizes")[1:3],
         quant=node.quant,
     )
     return activation(fused_activation_function)(y)
@@ -176,14 +207,16 @@ def transpose_conv_bias(
     """MediaPipe's. Its options are three int32: padding (1 is same), then strides, x first."""
     require(len(custom) >= 12, "its options are too short")
     padding, across, down = struct.unpack_from("<3i", custom)
+    # Several sizes of result fit a strided input. The file tells which, for its own input size.
     declared = node.outputs[0].shape[1:3]
+    is_as_declared = node.inputs[0] is not None and x.dims[1:3] == node.inputs[0].shape[1:3]
     return layers.transpose_convolution2d(
         x,
         weights,
         bias,
         stride=(down, across),
         padding=padding_name(padding - 1),
-        output_size=declared if declared and x.type.is_static else None,
+        output_size=declared if declared and is_as_declared else None,
     )
 
 
@@ -202,6 +235,8 @@ def fully_connected(
     y = layers.fully_connected(
         rows, signed_weights(x.dtype, weights), _bias(x, bias), quant=node.quant
     )
+    if keep_num_dims:
+        y = layers.reshape(y, (*x.dims[:-1], weights.dims[0]))
     return activation(fused_activation_function)(y)
 
 
@@ -225,42 +260,3 @@ def local_response_normalization(
     return layers.local_response_normalization(
         x, 2 * radius + 1, alpha=alpha, beta=beta, k=bias, quant=node.quant
     )
-
-
-@converts("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
-def lstm(
-    node: Node,
-    x: Value,
-    *operands: Value | None,
-    fused_activation_function: int,
-    cell_clip: float,
-    proj_clip: float,
-    time_major: bool = False,
-) -> Value:
-    require(len(operands) in (19, 23), "needs 20 or 24 operands")
-    operands = tuple(operand and signed_weights(x.dtype, operand) for operand in operands)
-    inputs, recurrent, biases = operands[0:4], operands[4:8], operands[11:15]
-    peepholes = (*operands[8:10], None, operands[10])
-    norms = operands[19:] or (None,) * 4
-    admit, forget, cell, output = (
-        layers.LstmGate(a, b, *rest) if a and b else None
-        for a, b, *rest in zip(inputs, recurrent, biases, peepholes, norms, strict=True)
-    )
-    if not (forget and cell and output):
-        raise ModelError("a gate's weights are missing")
-    y, _, _ = layers.lstm(
-        layers.transpose(x, (1, 0, 2)) if time_major else x,
-        operands[17],
-        operands[18],
-        input_gate=admit,
-        forget_gate=forget,
-        cell_gate=cell,
-        output_gate=output,
-        projection=operands[15],
-        projection_bias=operands[16],
-        cell_clip=cell_clip,
-        projection_clip=proj_clip,
-        cell_activation=activation(fused_activation_function),
-        quant=node.quant,
-    )
-    return layers.transpose(y, (1, 0, 2)) if time_major else y

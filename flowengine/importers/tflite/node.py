@@ -6,15 +6,21 @@ option that it has no keyword for must have its default value, so none is ever i
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, Protocol, TypeAlias, TypeVar
+
+import numpy as np
 
 from flowengine import layers
 from flowengine.importers.operands import SourceNode
-from flowengine.importers.tflite.flatbuffer import Tensor
+from flowengine.importers.tflite.model import Model, Tensor
+from flowengine.layers.conversion import wide
 from flowengine.layers.graph import Value
+from flowengine.layers.known import known_array
 from flowengine.layers.numbers import relabelled
+from flowengine.layers.terms import trace
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.quant import Quant
+from flowengine.ops.sizes import Dim
 from flowengine.ops.types import DType, is_byte, require
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -40,11 +46,24 @@ def converts(*operators: str) -> Callable[[C], C]:
     return register
 
 
+class Call(Protocol):
+    """Converts a subgraph on these inputs, and gives its outputs.
+
+    `rounds` are the iteration numbers of the loops that the node itself puts around it.
+    """
+
+    def __call__(self, number: int, inputs: Sequence[Value], *rounds: Value) -> list[Value]: ...
+
+
 @dataclass(frozen=True)
 class Node(SourceNode):
-    """The TFLite operator that is being converted, with the outputs that the file declares."""
+    """The TFLite operator that is being converted, with its tensors as the file declares them."""
 
-    outputs: Sequence[Tensor]  # as the file declares them
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor]
+    model: Model
+    call: Call
+    rounds: Sequence[Value]  # the iteration numbers of the loops around it
 
     @property
     def quant(self) -> Quant | None:
@@ -60,6 +79,27 @@ class Node(SourceNode):
         numbers = self.integers(operand, what)
         require(len(numbers) == 1, f"{what} must be one number")
         return numbers[0]
+
+    def extent(self, operand: Value, what: str) -> Dim:
+        """Reads one non-negative number, which may come from data."""
+        numbers = self.extents(operand, what)
+        require(len(numbers) == 1, f"{what} must be one number")
+        return numbers[0]
+
+    def pairs(self, operand: Value) -> list[list[Dim]]:
+        """Reads the widths before and after each axis, which may come from data."""
+        dims = self.extents(operand, "paddings")
+        return [dims[start : start + 2] for start in range(0, len(dims), 2)]
+
+
+def counted_from_zero(indices: Value) -> Value:
+    """TFLite has no negative indices, where the layers count those from the end of an axis."""
+    require(indices.dtype.kind == "i", f"indices must be signed integers, got {indices.dtype}")
+    indices = wide(relabelled(indices, None))
+    if (known := known_array(indices)) is not None:
+        require(known.min(initial=0) >= 0, f"index {known.min(initial=0)} is negative")
+        return indices
+    return trace(lambda t: t.where(t >= 0, np.iinfo(t.dtype).min), indices)
 
 
 def activation(code: int) -> Callable[[Value], Value]:

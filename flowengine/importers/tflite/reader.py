@@ -1,20 +1,27 @@
-"""Walks a TFLite subgraph, and hands each operator to its converter."""
+"""Walks a TFLite model's subgraphs, and hands each operator to its converter."""
 
 import inspect
-from collections import defaultdict
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from flowengine.importers.operands import unsupported_operators
-from flowengine.importers.tflite.flatbuffer import Operator, Subgraph, parse
+from flowengine.importers.tflite.coverage import require_supported
+from flowengine.importers.tflite.flatbuffer import parse
+from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
 from flowengine.importers.tflite.node import CONVERTERS, Node
+from flowengine.layers.bodies import Body
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.numbers import relabelled
-from flowengine.ops.errors import ModelError, UnsupportedError
+from flowengine.ops import limits
+from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
 from flowengine.ops.types import require
 
-# Options that choose between ways of computing the same numbers. Hybrid inputs stay float here,
-# and the multiplier and the types follow from the tensors.
+# Options that do not change the numbers: they choose between ways of computing them, promise
+# something about the data, or repeat what the tensors say. Hybrid inputs stay float here.
 _HINTS = (
     "asymmetric_quantize_inputs",
     "pot_scale_int16",
@@ -22,73 +29,105 @@ _HINTS = (
     "depth_multiplier",
     "in_data_type",
     "out_data_type",
+    "indices_are_sorted",
+    "unique_indices",
+    "validate_indices",
 )
+# The operators whose quantized result may have another dtype than their quantized operands.
+_CHANGING_CODES = ("CAST", "IF", "QUANTIZE", "STABLEHLO_COMPOSITE")
 
 
-def read_model(data: bytes, subject: str, signature: str | None) -> Graph:
-    source = parse(data, subject, signature)
-    _require_converters(source)
-    return _Reader(source).read()
+def read_model(
+    data: bytes, subject: str, signature: str | None, shapes: Mapping[str, Sequence[int | str]]
+) -> Graph:
+    """`shapes` replaces the declared shapes of some inputs. A string in one is a named size."""
+    model, graph = parse(data, subject, signature), Graph()
+    require_supported(model)
+    require(bool(model.main.outputs), "the model has no outputs")
+    inputs = []
+    for name, number in model.main.inputs:
+        tensor = model.main.tensors[number]
+        declared = [f"{name}[{axis}]" if n == -1 else n for axis, n in enumerate(tensor.shape)]
+        inputs.append(
+            graph.input(name, shapes.get(name, declared), tensor.dtype, quant=tensor.quant)
+        )
+    outputs = _Reader(model, model.main, graph, graph, itertools.count(1)).read(inputs)
+    for (name, _), value in zip(model.main.outputs, outputs, strict=True):
+        graph.output(name, value)
+    return graph
 
 
+@dataclass
 class _Reader:
-    """Converts one TFLite subgraph into a `Graph`, operator by operator."""
+    """Converts one use of a subgraph, operator by operator."""
 
-    def __init__(self, source: Subgraph) -> None:
-        self._source = source
-        self._graph = Graph()
-        self._values: dict[int, Value] = {}
+    model: Model
+    source: Subgraph
+    root: Graph
+    graph: Graph  # the root, or the body of an If or a Loop in it
+    converted: Iterator[int]  # counts all the nodes, since a loop's body may be built many times
+    within: tuple[str, ...] = ()  # the nodes that run it, nearest first
+    rounds: tuple[Value, ...] = ()
+    values: dict[int, Value] = field(default_factory=dict)
 
-    def read(self) -> Graph:
-        source, graph = self._source, self._graph
-        for name, number in source.inputs.items():
-            tensor = source.tensors[number]
-            shape = [
-                f"{name}[{axis}]" if dim == -1 else dim for axis, dim in enumerate(tensor.shape)
-            ]
-            self._values[number] = graph.input(name, shape, tensor.dtype, quant=tensor.quant)
-        for operator in source.operators:
-            name = _name(source, operator)
-            try:
-                with graph.node(name):
-                    self._convert(operator, name)
-            except (ModelError, UnsupportedError) as error:
-                raise type(error)(f"node {name!r} ({operator.kind}): {error}") from None
-        require(bool(source.outputs), "the model has no outputs")
-        for name, number in source.outputs.items():
-            graph.output(name, self._value(number))
-        return graph
+    def read(self, inputs: Sequence[Value]) -> list[Value]:
+        source, graph = self.source, self.graph
+        before, graph.within = graph.within, self.within
+        try:
+            for (_, number), value in zip(source.inputs, inputs, strict=True):
+                self.values[number] = relabelled(value, source.tensors[number].quant)
+            for operator in source.operators:
+                self._add_node(operator)
+        finally:
+            graph.within = before
+        return [self._value(number) for _, number in source.outputs]
+
+    def _call(
+        self, caller: str, number: int, inputs: Sequence[Value], *rounds: Value
+    ) -> list[Value]:
+        source, graph = self.model.subgraphs[number], self.graph.innermost
+        wanted = [source.tensors[each].dtype.name for _, each in source.inputs]
+        given = [x.dtype.name for x in inputs]
+        require(wanted == given, f"subgraph {number} takes {wanted}, and is given {given}")
+        within, rounds = (caller, *self.within), (*self.rounds, *rounds)
+        inner = replace(self, source=source, graph=graph, within=within, rounds=rounds, values={})
+        # A body may give names to a value's elements. With its own twin, those stay inside it.
+        return inner.read(list(map(graph.own, inputs)) if isinstance(graph, Body) else inputs)
+
+    def _add_node(self, operator: Operator) -> None:
+        name = self.source.name_of(operator)
+        where = f"node {name!r} ({operator.kind})"
+        limits.require_within(next(self.converted), limits.NODES, "the number of nodes")
+        try:
+            with self.graph.node(name):
+                self._convert(operator, name)
+        except ModelError as error:
+            raise ModelError(f"{where}: {error}") from None
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{where}: {error}") from None
+        except FlowError:
+            raise
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"{where}: an operand or option does not fit ({error})") from error
+        if self.graph is not self.root:
+            self.root.node_names.append(name)
 
     def _convert(self, operator: Operator, name: str) -> None:
-        converter = CONVERTERS[operator.kind]
-        signature = inspect.signature(converter)
-        options = {}
-        for option, value in operator.options.items():
-            if option in signature.parameters:
-                options[option] = value
-            elif option not in _HINTS and value != operator.defaults.get(option):
-                raise UnsupportedError(f"option {option} = {value!r} is not supported")
-
-        declared = [self._source.tensors[number] for number in operator.outputs]
-        node = Node(self._graph, name, declared)
-        inputs = [None if number == -1 else self._value(number) for number in operator.inputs]
-        try:
-            call = signature.bind(node, *inputs, **options)
-        except TypeError as error:
-            raise ModelError(f"its operands or options do not fit: {error}") from None
-        for key, given in call.arguments.items():
-            parameter = signature.parameters[key]
-            absent = given is None or (isinstance(given, tuple) and None in given)
-            require(not absent or "None" in str(parameter.annotation), f"operand {key} is missing")
+        tensors = self.source.tensors
+        declared = [tensors[number] for number in operator.outputs]
         require(bool(declared), "it has no outputs")
+        operands = [None if number == -1 else tensors[number] for number in operator.inputs]
+        call = partial(self._call, name)
+        node = Node(self.graph, name, operands, declared, self.model, call, self.rounds)
+        inputs = [None if number == -1 else self._value(number) for number in operator.inputs]
         codes = {x.dtype for x in inputs if x is not None and x.quant}
-        if codes and node.quant and declared[0].dtype not in codes and operator.kind != "QUANTIZE":
+        is_changed = codes and node.quant and declared[0].dtype not in codes
+        if is_changed and operator.kind not in _CHANGING_CODES:
             raise UnsupportedError(
                 f"a result of {declared[0].dtype} from other codes is not supported"
             )
 
-        result = converter(*call.args, **call.kwargs)
-        results = [result] if isinstance(result, Value) else result
+        results = _apply_converter(operator, node, inputs)
         require(
             len(results) == len(declared), f"it has {len(results)} outputs, not {len(declared)}"
         )
@@ -96,42 +135,55 @@ class _Reader:
             if value.dtype != tensor.dtype:
                 raise UnsupportedError(f"a result of {tensor.dtype} is not supported here")
             # An operator that only moves codes keeps them, whatever scale its output declares.
-            self._values[number] = relabelled(value, tensor.quant)
-            self._graph.tensors.setdefault(tensor.name, self._values[number])
+            self.values[number] = relabelled(value, tensor.quant)
+            if not self.within:
+                self.graph.tensors.setdefault(tensor.name, self.values[number])
 
     def _value(self, number: int) -> Value:
-        if number not in self._values:
-            tensor = self._source.tensors[number]
-            if tensor.is_variable and tensor.shape:  # a recurrent state, at zero in every run
-                zeros = np.broadcast_to(np.float32(0), (1, max(tensor.shape[-1], 0)))
-                self._values[number] = self._graph.constant(zeros, name=tensor.name)
-            else:
-                require(
-                    bool(tensor.raw) or 0 in tensor.shape,
-                    f"nothing produces tensor {tensor.name!r}",
-                )
-                self._values[number] = self._graph.constant(
-                    tensor.data(), quant=tensor.quant, name=tensor.name
-                )
-        return self._values[number]
+        tensor = self.source.tensors[number]
+        if tensor.is_variable:
+            self._require_unshared(number)
+        if number not in self.values:
+            data = _initial_state(tensor) if tensor.is_variable else None
+            require(
+                data is not None or tensor.is_constant, f"nothing produces tensor {tensor.name!r}"
+            )
+            self.values[number] = self.graph.constant(
+                tensor.data if data is None else data, quant=tensor.quant, name=tensor.name
+            )
+        return self.values[number]
+
+    def _require_unshared(self, number: int) -> None:
+        """A recurrent operator changes its variables in place, which a later reader would see."""
+        if number in self.values or self.rounds:
+            name = self.source.tensors[number].name
+            raise UnsupportedError(f"variable {name!r} is used more than once in a run")
 
 
-def _name(source: Subgraph, operator: Operator) -> str:
-    return source.tensors[operator.outputs[0]].name if operator.outputs else operator.kind
+def _initial_state(tensor: Tensor) -> Any:
+    require(min(tensor.shape, default=0) >= 0, f"variable {tensor.name!r} has shape {tensor.shape}")
+    zero = np.array(tensor.quant.zero_point if tensor.quant else 0).astype(tensor.dtype)
+    return np.broadcast_to(zero, tensor.shape)
 
 
-def _require_converters(source: Subgraph) -> None:
-    missing = defaultdict(list)
-    for operator in source.operators:
-        if operator.kind not in CONVERTERS:
-            missing[operator.kind].append(_name(source, operator))
-    if not missing:
-        return
-    advice = []
-    if any(kind.startswith("Flex") for kind in missing):
-        advice.append("Flex operators need TensorFlow itself: convert without SELECT_TF_OPS.")
-    if "edgetpu-custom-op" in missing:
-        advice.append(
-            "The model is compiled for an Edge TPU: use the file that it was compiled from."
-        )
-    raise unsupported_operators(missing, *advice)
+def _apply_converter(
+    operator: Operator, node: Node, inputs: Sequence[Value | None]
+) -> Sequence[Value]:
+    converter = CONVERTERS[operator.kind]
+    signature = inspect.signature(converter)
+    options = {}
+    for option, value in operator.options.items():
+        if option in signature.parameters:
+            options[option] = value
+        elif option not in _HINTS and value != operator.defaults.get(option):
+            raise UnsupportedError(f"option {option} = {value!r} is not supported")
+    try:
+        call = signature.bind(node, *inputs, **options)
+    except TypeError as error:
+        raise ModelError(f"its operands or options do not fit: {error}") from None
+    for key, given in call.arguments.items():
+        absent = given is None or (isinstance(given, tuple) and None in given)
+        is_optional = "None" in str(signature.parameters[key].annotation)
+        require(not absent or is_optional, f"operand {key} is missing")
+    result = converter(*call.args, **call.kwargs)
+    return [result] if isinstance(result, Value) else result

@@ -5,21 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from flowengine import layers
-from flowengine.importers.tflite.node import Node, activation, converts, signed_weights
-from flowengine.layers import elements
-from flowengine.layers.creation import arange, shape_value
+from flowengine.importers.tflite.node import Node, activation, converts
+from flowengine.layers.conversion import bit_cast
+from flowengine.layers.creation import arange, full, shape_value
+from flowengine.layers.from_data import squeeze_all
 from flowengine.layers.graph import Value
-from flowengine.layers.movement import as_pairs
-from flowengine.layers.numbers import relabelled
-from flowengine.layers.padding import padded
-from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.sizes import Dim
-from flowengine.ops.types import broadcast_dims, require
-
-
-def _pairs(node: Node, operand: Value) -> list[list[Dim]]:
-    dims = node.dims(operand, "paddings")
-    return [dims[start : start + 2] for start in range(0, len(dims), 2)]
+from flowengine.layers.known import decide
+from flowengine.layers.movement import view
+from flowengine.ops.sizes import Dim, Dims
+from flowengine.ops.types import Array, axis_in, broadcast_dims, require
 
 
 @converts("SHAPE")
@@ -35,12 +29,12 @@ def rank_of(node: Node, x: Value) -> Value:
 
 @converts("FILL")
 def fill(node: Node, shape: Value, value: Value) -> Value:
-    return layers.broadcast_to(layers.reshape(value, ()), node.dims(shape, "sizes"))
+    return layers.broadcast_to(layers.reshape(value, ()), node.extents(shape, "sizes"))
 
 
 @converts("ZEROS_LIKE")
 def zeros_like(node: Node, x: Value) -> Value:
-    return layers.broadcast_to(node.graph.constant(np.zeros((), x.dtype)), x.dims)
+    return full(node.graph, x.dims, 0, x.dtype)
 
 
 @converts("RANGE")
@@ -54,23 +48,35 @@ def reshape(
 ) -> Value:
     if shape is not None and shape.rank == 1:
         return layers.reshape(x, node.reshape_target(x, shape, zero_copies=False))
-    return layers.reshape(
-        x, () if list(new_shape) == [0] else new_shape
-    )  # an old way to say scalar
+    is_scalar = list(new_shape) == [0]  # as old converters wrote it
+    return layers.reshape(x, () if is_scalar else new_shape)
 
 
 @converts("SQUEEZE")
 def squeeze(node: Node, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
-    # Without axes, the output's declared rank shows whether an open axis is meant to stay.
-    stays = len(node.outputs[0].shape) == x.rank - x.dims.count(1)
-    if not (squeeze_dims or x.type.is_static or stays):
-        raise UnsupportedError(f"without axes, the rank of the squeezed {x.type} would vary")
-    return layers.squeeze(x, squeeze_dims or None)
+    return layers.squeeze(x, squeeze_dims) if squeeze_dims else squeeze_all(x)
 
 
 @converts("EXPAND_DIMS")
 def expand_dims(node: Node, x: Value, axis: Value) -> Value:
-    return layers.expand_dims(x, node.integer(axis, "axes"))
+    def inserted(dims: Dims, given: Array) -> list[Dim]:
+        place = axis_in(given.item(), len(dims) + 1)
+        return [*dims[:place], 1, *dims[place:]]
+
+    if node.is_fixed(axis):
+        return layers.expand_dims(x, node.integer(axis, "an axis"))
+    return view(x, decide(node.graph, "read_axes", inserted, x.rank + 1, axis, dims=x.dims))
+
+
+@converts("DENSIFY")
+def densify(node: Node, x: Value) -> Value:
+    """A sparse constant is made dense as it is read."""
+    return x
+
+
+@converts("BITCAST")
+def bitcast(node: Node, x: Value) -> Value:
+    return bit_cast(x, node.outputs[0].dtype)
 
 
 @converts("TRANSPOSE")
@@ -80,12 +86,12 @@ def transpose(node: Node, x: Value, order: Value) -> Value:
 
 @converts("BROADCAST_TO")
 def broadcast_to(node: Node, x: Value, shape: Value) -> Value:
-    return layers.broadcast_to(x, node.dims(shape, "sizes"))
+    return layers.broadcast_to(x, node.extents(shape, "sizes"))
 
 
 @converts("TILE")
 def tile(node: Node, x: Value, multiples: Value) -> Value:
-    return layers.tile(x, node.dims(multiples, "multiples"))
+    return layers.tile(x, node.extents(multiples, "multiples"))
 
 
 @converts("REVERSE_V2")
@@ -113,91 +119,10 @@ def unpack(node: Node, x: Value, *, num: int, axis: int) -> list[Value]:
     return [layers.squeeze(part, [axis]) for part in layers.split(x, num, axis)]
 
 
-@converts("SPLIT")
-def split(node: Node, axis: Value, x: Value, *, num_splits: int) -> list[Value]:
-    require(num_splits == len(node.outputs), "num_splits is not the number of outputs")
-    return layers.split(x, num_splits, node.integer(axis, "axes"))
-
-
-@converts("SPLIT_V")
-def split_v(node: Node, x: Value, sizes: Value, axis: Value, *, num_splits: int) -> list[Value]:
-    require(num_splits == len(node.outputs), "num_splits is not the number of outputs")
-    return layers.split(x, node.dims(sizes, "sizes"), node.integer(axis, "axes"))
-
-
-@converts("PAD", "PADV2")
-def pad(node: Node, x: Value, paddings: Value, value: Value | None = None) -> Value:
-    """Beside codes, the value is one of the input's codes."""
-    if value is None:
-        return layers.pad(x, _pairs(node, paddings))
-    require(value.dtype == x.dtype, f"the value must be {x.dtype}, got {value.dtype}")
-    return padded(x, as_pairs(_pairs(node, paddings), x.rank, x), relabelled(value, None))
-
-
-@converts("MIRROR_PAD")
-def mirror_pad(node: Node, x: Value, paddings: Value, *, mode: int = 0) -> Value:
-    return layers.pad(x, _pairs(node, paddings), mode="symmetric" if mode else "reflect")
-
-
-@converts("SLICE")
-def slice_(node: Node, x: Value, begin: Value, size: Value) -> Value:
-    return layers.slice(x, node.dims(begin, "bounds"), node.dims(size, "sizes"))
-
-
-@converts("STRIDED_SLICE")
-def strided_slice(
-    node: Node,
-    x: Value,
-    begin: Value,
-    end: Value,
-    strides: Value,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Value:
-    return layers.strided_slice(
-        x,
-        node.dims(begin, "bounds"),
-        node.dims(end, "bounds"),
-        node.integers(strides, "strides"),
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
-
-
-@converts("GATHER")
-def gather(node: Node, x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
-    return layers.gather(x, indices, axis, batch_dims=batch_dims + indices.rank * (batch_dims < 0))
-
-
-@converts("EMBEDDING_LOOKUP")
-def embedding_lookup(node: Node, indices: Value, table: Value) -> Value:
-    table = signed_weights(node.outputs[0].dtype, table)
-    is_hybrid = table.quant is not None and node.outputs[0].dtype.kind == "f"
-    return layers.gather(layers.dequantize(table) if is_hybrid else table, indices)
-
-
-@converts("ONE_HOT")
-def one_hot(node: Node, indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -> Value:
-    [count] = node.extents(depth, "depths")
-    return elements.one_hot(indices, count, on, off, axis)
-
-
 @converts("BROADCAST_ARGS")
 def broadcast_args(node: Node, a: Value, b: Value) -> Value:
-    dims = broadcast_dims([tuple(node.dims(shape, "sizes")) for shape in (a, b)])
+    dims = broadcast_dims([tuple(node.extents(shape, "sizes")) for shape in (a, b)])
     return layers.cast(shape_value(node.graph, dims), a.dtype)
-
-
-@converts("GATHER_ND")
-def gather_nd(node: Node, x: Value, indices: Value) -> Value:
-    return layers.gather_nd(x, indices)
 
 
 @converts("SPACE_TO_DEPTH")
@@ -212,9 +137,9 @@ def depth_to_space(node: Node, x: Value, *, block_size: int) -> Value:
 
 @converts("SPACE_TO_BATCH_ND")
 def space_to_batch(node: Node, x: Value, block: Value, paddings: Value) -> Value:
-    return layers.space_to_batch_nd(x, node.integers(block, "blocks"), _pairs(node, paddings))
+    return layers.space_to_batch_nd(x, node.integers(block, "blocks"), node.pairs(paddings))
 
 
 @converts("BATCH_TO_SPACE_ND")
 def batch_to_space(node: Node, x: Value, block: Value, crops: Value) -> Value:
-    return layers.batch_to_space_nd(x, node.integers(block, "blocks"), _pairs(node, crops))
+    return layers.batch_to_space_nd(x, node.integers(block, "blocks"), node.pairs(crops))
