@@ -19,7 +19,7 @@ from flowengine.layers.reduction import reduce_sum
 from flowengine.layers.terms import Term, trace
 from flowengine.ops.blend import Blend
 from flowengine.ops.quant import Quant
-from flowengine.ops.sizes import Dim, maximum
+from flowengine.ops.sizes import Dim, maximum, minimum
 from flowengine.ops.types import FLOAT32, INT32, require
 
 
@@ -88,8 +88,8 @@ def resize(
     centre = 0.5 if half_pixel_centers else 0.0
 
     def along(y: Value, axis: int, count: Dim) -> Value:
-        extent = y.dims[axis]
-        ratio = (extent - 1, maximum(count - 1, 1)) if align_corners else (extent, count)
+        ends = minimum(maximum(count - 1, 0), 1) if align_corners else 0  # one pixel has no corners
+        ratio = y.dims[axis] - ends, count - ends
         old, new = (size_value(y.graph, dim, FLOAT32) for dim in ratio)
         outputs = positions(y.graph, count, dtype=FLOAT32)
         places = trace(lambda i, a, b: (i + centre) * (a / b), outputs, old, new)

@@ -425,6 +425,18 @@ one(
 )
 one("PAD", CODES, lambda m: [m.x(2, 3, zero=40), constant([[1, 0], [2, 3]])])
 
+one("ROUND", ["float16"], lambda m: [m.x(19)])
+one("CONCATENATION", ["int16"], lambda m: [m.x(9, scale=0.03), m.x(4)], options("Concatenation"))
+one("SELECT", F, lambda m: [given([True], "bool"), m.x(), m.x()])
+for kind in ["FLOOR_DIV", "FLOOR_MOD"]:
+    one(kind, ["int8", "int16"], lambda m: [m.x(3, 19), m.x(19, zero=9, positive=True)])
+for bits in (6, 8):
+    one("FAKE_QUANT", F, lambda m: [m.x(40)], options("FakeQuant", min=-1.0, max=1.0, numBits=bits))
+table = options("ResizeNearestNeighbor", alignCorners=True, halfPixelCenters=True)
+one("RESIZE_NEAREST_NEIGHBOR", F, lambda m: [m.x(1, 6, 11, 2), constant([15, 1])], table)
+plain = given(np.arange(18).reshape(1, 3, 3, 2) * 1000, "int16")
+case("AVERAGE_POOL_2D", ["int16"], lambda m, x=plain: ([x], [result("int16")], POOL))
+
 # Shapes, axes, paddings and bounds that come from data.
 one("FILL", F, lambda m: [given([2, 3]), m.x()])
 one("BROADCAST_TO", F, lambda m: [m.x(3, 1), given([2, 3, 4])])

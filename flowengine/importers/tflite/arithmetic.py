@@ -12,7 +12,7 @@ from flowengine.layers.graph import Value
 from flowengine.layers.numbers import pointwise, real, relabelled, stored
 from flowengine.layers.reduction import cumulative
 from flowengine.layers.terms import Term, apply, compute, trace
-from flowengine.ops.types import FLOAT32, require
+from flowengine.ops.types import require
 
 Layer = Callable[..., Value]
 
@@ -91,7 +91,6 @@ CONVERTERS.update(
     SUB=_binary(layers.subtract),
     MUL=_binary(layers.multiply),
     DIV=_binary(layers.divide),
-    FLOOR_DIV=_binary(layers.floor_divide),
     POW=_binary(layers.power),
     PRELU=_binary(layers.prelu),
     MAXIMUM=lambda node, a, b: layers.maximum(node.same_codes(a), node.same_codes(b)),
@@ -114,9 +113,15 @@ def add_n(node: Node, first: Value, *others: Value) -> Value:
     return functools.reduce(layers.add, others, first)
 
 
+@converts("FLOOR_DIV")
+def floor_div(node: Node, a: Value, b: Value) -> Value:
+    """Like FLOOR_MOD, it has no quantized form: codes count as plain integers."""
+    return layers.floor_divide(relabelled(a, None), relabelled(b, None))
+
+
 @converts("FLOOR_MOD")
 def floor_mod(node: Node, a: Value, b: Value) -> Value:
-    return pointwise(Term.floor_mod, a, b)
+    return compute(Term.floor_mod, a, b)
 
 
 @converts("ATAN2")
@@ -151,7 +156,6 @@ def sign(node: Node, x: Value) -> Value:
 @converts("ROUND")
 def round_(node: Node, x: Value) -> Value:
     """Ties go to even."""
-    require(x.dtype == FLOAT32, f"needs float32, got {x.dtype}")
     return apply("rint", x)
 
 
@@ -179,7 +183,7 @@ def select_v2(node: Node, condition: Value, a: Value, b: Value) -> Value:
 def select(node: Node, condition: Value, a: Value, b: Value) -> Value:
     """Here a vector of conditions runs along the first axis."""
     if condition.rank == 1:
-        condition = layers.reshape(condition, (*condition.dims, *[1] * (a.rank - 1)))
+        condition = layers.reshape(condition, (*condition.dims, *[1] * a.rank)[: a.rank])
     return select_v2(node, condition, a, b)
 
 
@@ -207,7 +211,9 @@ def quantize(node: Node, x: Value) -> Value:
 
 @converts("DEQUANTIZE")
 def dequantize(node: Node, x: Value) -> Value:
-    return layers.dequantize(x, node.outputs[0].dtype)
+    dtype = node.outputs[0].dtype
+    require(dtype.kind == "f", f"the output must be a float, got {dtype}")
+    return layers.dequantize(x, dtype)
 
 
 @converts("FAKE_QUANT")
@@ -215,7 +221,9 @@ def fake_quant(node: Node, x: Value, *, min: float, max: float, num_bits: int) -
     """Unlike the layer, it gives real numbers again, on a grid that is nudged to include 0."""
     require(min < max and 2 <= num_bits <= 16, "the range or the number of bits is invalid")
     top = 2**num_bits - 1
-    scale = (max - min) / top
-    low = -scale * float(np.clip(np.floor(0.5 - min / scale), 0, top))
+    # In float32, since a symmetric range puts 0 midway between two steps, where rounding decides.
+    step = (np.float32(max) - np.float32(min)) / np.float32(top)
+    scale, zero = float(step), float(-np.float32(min) / step)
+    low = -scale * float(np.clip(np.floor(zero + 0.5), 0, top))
     steps = (layers.bounded_relu(x, low + top * scale, low) - low) / scale
     return layers.linear(layers.floor(steps + 0.5), scale, low)

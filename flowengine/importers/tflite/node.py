@@ -21,21 +21,22 @@ from flowengine.layers.terms import trace
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import Dim
-from flowengine.ops.types import DType, is_byte, require
+from flowengine.ops.types import DType, require
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
 
+_CODE_DTYPES = ("uint8", "int8", "int16")
 # By their numbers in ActivationFunctionType.
-ACTIVATIONS: dict[int, Callable[[Value], Value]] = {
+_CLAMPS: dict[int, Callable[[Value], Value]] = {
     0: lambda x: x,
     1: layers.relu,
     2: lambda x: layers.bounded_relu(x, 1, -1),
     3: layers.bounded_relu,
-    4: layers.tanh,
 }
+_TANH = 4
 
 
 def converts(*operators: str) -> Callable[[C], C]:
@@ -71,7 +72,7 @@ class Node(SourceNode):
 
     def same_codes(self, x: Value) -> Value:
         """For operators that work on an input's codes as if they were the output's."""
-        if x.quant or (is_byte(x.dtype) and self.outputs[0].dtype == x.dtype):
+        if x.quant or (x.dtype.name in _CODE_DTYPES and self.outputs[0].dtype == x.dtype):
             return relabelled(x, self.quant or Quant(1))
         return x
 
@@ -103,9 +104,14 @@ def counted_from_zero(indices: Value) -> Value:
 
 
 def activation(code: int) -> Callable[[Value], Value]:
-    if code not in ACTIVATIONS:
+    """A fused one. LiteRT's kernels can only clamp, and pass over any other without a word."""
+    if code not in _CLAMPS:
         raise UnsupportedError(f"fused activation {code} is not supported")
-    return ACTIVATIONS[code]
+    return _CLAMPS[code]
+
+
+def recurrent_activation(code: int) -> Callable[[Value], Value]:
+    return layers.tanh if code == _TANH else activation(code)
 
 
 def padding_name(code: int) -> Literal["same", "valid"]:

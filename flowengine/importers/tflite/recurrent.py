@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from flowengine import layers
-from flowengine.importers.tflite.node import Node, activation, converts, signed_weights
+from flowengine.importers.tflite.node import Node, converts, recurrent_activation, signed_weights
 from flowengine.layers.graph import Value
 from flowengine.layers.numbers import real
 from flowengine.layers.recurrent import rnn_cell, run_cell
@@ -60,7 +60,7 @@ def _lstm(
         projection_bias=weights[16],
         cell_clip=clips[0],
         projection_clip=clips[1],
-        cell_activation=activation(function),
+        cell_activation=recurrent_activation(function),
         quant=node.quant,
     )
     return y
@@ -72,7 +72,7 @@ def _rnn(x: Value, weights: Operands, states: Operands, *, function: int) -> Val
     if not (from_input and from_state):
         raise ModelError("its weights are missing")
     require(x.dtype == FLOAT32 and x.rank == 3, f"needs float32 of rank 3, got {x.type}")
-    cell = rnn_cell(from_input, from_state, bias, activation(function))
+    cell = rnn_cell(from_input, from_state, bias, recurrent_activation(function))
     return _swapped(run_cell(cell, _swapped(x, True), states)[0], True)
 
 

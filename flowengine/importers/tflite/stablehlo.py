@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from flowengine import layers
-from flowengine.importers.tflite.node import CONVERTERS, Node, converts
+from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, converts
 from flowengine.layers import windows
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import cut, pick, view
@@ -28,6 +28,7 @@ _COMBINATIONS = {
     "LOGICAL_AND": "min",
 }
 _REDUCE_FUNCTIONS = {1: "add", 2: "mul", 3: "min", 4: "max", 5: "min", 6: "max"}  # 5: all, 6: any
+_FOR_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "add": layers.reduce_sum,
     "mul": layers.reduce_product,
@@ -35,13 +36,23 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "min": layers.reduce_min,
 }
 
+
+def _combined(function: str, a: Value, b: Value) -> Value:
+    """As in LiteRT, codes count as plain integers in all of these operators."""
+    return apply(_FOR_BOOL.get(function, function) if a.dtype == BOOL else function, a, b)
+
+
+def _binary(function: str) -> Converter:
+    return lambda node, a, b: _combined(function, a, b)
+
+
 CONVERTERS.update(
-    STABLEHLO_ADD=lambda node, a, b: layers.add(a, b, quant=node.quant),
-    STABLEHLO_MULTIPLY=lambda node, a, b: layers.multiply(a, b, quant=node.quant),
-    STABLEHLO_MAXIMUM=lambda node, a, b: layers.maximum(a, b, quant=node.quant),
-    STABLEHLO_MINIMUM=lambda node, a, b: layers.minimum(a, b, quant=node.quant),
-    STABLEHLO_AND=lambda node, a, b: apply("and", a, b),
-    STABLEHLO_SHIFT_LEFT=lambda node, a, b: apply("shift_left", a, b),
+    STABLEHLO_ADD=_binary("add"),
+    STABLEHLO_MULTIPLY=_binary("mul"),
+    STABLEHLO_MAXIMUM=_binary("max"),
+    STABLEHLO_MINIMUM=_binary("min"),
+    STABLEHLO_AND=_binary("and"),
+    STABLEHLO_SHIFT_LEFT=_binary("shift_left"),
 )
 
 
@@ -92,13 +103,10 @@ def pad(
 
 
 def _reduced(kind: str, x: Value, initial: Value, *window: Sequence[int]) -> Value:
-    if kind not in _REDUCTIONS or x.quant:
-        raise UnsupportedError(
-            "only a sum, product, maximum or minimum of plain numbers is supported"
-        )
-    y = windows.reduce_windows(_REDUCTIONS[kind], x, *window)
-    function = {"max": "or", "min": "and"}.get(kind, kind) if x.dtype == BOOL else kind
-    return apply(function, y, view(initial, ()))
+    if kind not in _REDUCTIONS:
+        raise UnsupportedError("a window can only be reduced to a sum, product, maximum or minimum")
+    y = windows.reduce_windows(_REDUCTIONS[kind], relabelled(x, None), *window)
+    return _combined(kind, y, view(initial, ()))
 
 
 @converts("REDUCE_WINDOW")
@@ -130,6 +138,7 @@ def reduce_padded_window(
     body_subgraph_index: int,
 ) -> Value:
     ones, padding = [1] * x.rank, padding or [0, 0] * x.rank
+    x, initial = relabelled(x, None), relabelled(initial, None)
     x = windows.dilated(x, base_dilations or ones, initial)
     x = _padded(x, initial, padding[::2], padding[1::2])
     window = window_dimensions, window_strides or ones, window_dilations or ones
@@ -181,8 +190,6 @@ def scatter(
     update_computation_subgraph_index: int,
 ) -> Value:
     reduction = _combination(node, update_computation_subgraph_index)
-    if x.quant and reduction != "none":
-        raise UnsupportedError("quantized updates can only replace elements")
     starts = _starts(x, indices, index_vector_dim, scatter_dims_to_operand_dims)
     updates = layers.transpose(updates, _batch_first(updates.rank, update_window_dims))
     batch_rank = updates.rank - len(update_window_dims)

@@ -12,6 +12,7 @@ from flowengine.layers.from_data import squeeze_all
 from flowengine.layers.graph import Value
 from flowengine.layers.known import decide
 from flowengine.layers.movement import view
+from flowengine.layers.numbers import relabelled
 from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import Array, axis_in, broadcast_dims, require
 
@@ -103,7 +104,12 @@ def reverse(node: Node, x: Value, axes: Value) -> Value:
 def concatenation(
     node: Node, first: Value, *others: Value, axis: int = 0, fused_activation_function: int = 0
 ) -> Value:
-    y = layers.concat([first, *others], axis, quant=first.quant and node.quant)
+    """Only uint8 codes are rescaled. LiteRT copies any others as they are."""
+    parts = [
+        x if x.dtype == "uint8" else relabelled(x, first.quant and node.quant)
+        for x in (first, *others)
+    ]
+    y = layers.concat(parts, axis, quant=first.quant and node.quant)
     return activation(fused_activation_function)(y)
 
 
