@@ -42,6 +42,8 @@ _EXP2 = (
 
 _EXP_TAYLOR = tuple(1 / math.factorial(n) for n in range(8))
 _EXPM1_TAYLOR = tuple(1 / math.factorial(n) for n in range(1, 10))
+_TRIGONOMETRIC_TAYLOR = {"sin": (1.0, -1 / 6), "cos": (1.0, -1 / 2), "tan": (1.0, 1 / 3)}  # in x²
+_SMALL_ANGLE = 2.0**-6  # below it those two terms are exact in float32
 _EXP_LOWEST = -86.5  # below it the result is 0, since a subnormal would be slow to compute with
 _EXP_HIGHEST = 89.0  # already overflows
 _LN2_HIGH = 355 / 512  # so few bits that its product with the exponent is exact
@@ -109,6 +111,13 @@ def gelu(x: Var) -> Var:
     distance, ramp = k.apply("abs", x), k.maximum(x, 0)
     near = k.fma(-distance, _exp2(_polynomial(distance, _LOG_TAIL)), ramp)
     return k.select(distance < _TAIL_LIMIT, near, ramp)
+
+
+def _trigonometric(name: str, x: Var) -> Var:
+    """Near 0 it is a series: PoCL's own is wrong there if another lane holds a large number."""
+    series = _polynomial(x * x, _TRIGONOMETRIC_TAYLOR[name])
+    near = series if name == "cos" else x * series
+    return x.k.select(x.k.apply("abs", x) < _SMALL_ANGLE, near, x.k.apply(name, x))
 
 
 def maximum(a: Var, b: Var) -> Var:
@@ -193,6 +202,7 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "tanh": lambda x: _saturating(x, _TANH_LIMIT, _TANH_P, _TANH_Q),
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "gelu": gelu,
+    **{name: partial(_trigonometric, name) for name in _TRIGONOMETRIC_TAYLOR},
     "where": lambda condition, a, b: condition.k.select(condition, a, b),
 }
 
