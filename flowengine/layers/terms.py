@@ -70,6 +70,10 @@ class Term:
         """The nearest int32, with ties away from zero."""
         return (self + self.number(-ALMOST_HALF).where(self < 0, ALMOST_HALF)).cast(INT32)
 
+    def sign(self) -> Term:
+        """NaN and both zeros stay as they are."""
+        return self.number(1).where(self > 0, (self.number(0) - 1).where(self < 0, self))
+
     def elu(self, alpha: float) -> Term:
         return (self.call("expm1") * alpha).where(self < 0, self)
 

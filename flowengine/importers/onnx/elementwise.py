@@ -110,11 +110,7 @@ def reciprocal(node: Node, x: Value) -> Value:
 
 @converts("Sign")
 def sign(node: Node, x: Value) -> Value:
-    return compute(lambda t: t.number(1).where(t > 0, _minus_one(t).where(t < 0, t)), x)
-
-
-def _minus_one(like: Term) -> Term:
-    return like.number(0) - 1
+    return compute(Term.sign, x)
 
 
 @converts("IsNaN")
@@ -151,6 +147,15 @@ def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
 @in_float32
 def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
     return layers.elu(x, alpha)
+
+
+@converts("Selu")
+@in_float32
+def selu(
+    node: Node, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Value:
+    """The standard's function body loses the digits of small results, or needs float64."""
+    return trace(lambda t: t.elu(alpha) * gamma, x)
 
 
 @converts("Celu")
