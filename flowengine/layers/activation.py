@@ -144,7 +144,7 @@ def elu(
 
 @layer
 def hard_swish(x: Value, *, quant: Quant | None = None, name: str | None = None) -> Value:
-    return pointwise(lambda t: t * t.hard_sigmoid(1 / 6, 0.5), x, quant=quant)
+    return pointwise(lambda t: t * ((t + 3).max(0).min(6) * (1 / 6)), x, quant=quant)
 
 
 @layer
@@ -154,8 +154,8 @@ def gelu(
     """`approximate` selects the form with tanh."""
 
     def with_tanh(t: Term) -> Term:
-        inner = t * (t * t * 0.044715 + 1) * math.sqrt(2 / math.pi)
-        return t * 0.5 * (inner.call("tanh") + 1)
+        """(1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits for negative u."""
+        return t * (t * (t * t * 0.044715 + 1) * math.sqrt(8 / math.pi)).call("sigmoid")
 
     return pointwise(with_tanh if approximate else lambda t: t.call("gelu"), x, quant=quant)
 

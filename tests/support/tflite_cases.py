@@ -425,6 +425,8 @@ one(
 )
 one("PAD", CODES, lambda m: [m.x(2, 3, zero=40), constant([[1, 0], [2, 3]])])
 
+one("NEG", ["int8"], lambda m: [m.x(19)])
+one("SIGN", F, lambda m: [given([np.nan, -0.0, 1e-45, -np.inf], "float32")])
 one("ROUND", ["float16"], lambda m: [m.x(19)])
 one("CONCATENATION", ["int16"], lambda m: [m.x(9, scale=0.03), m.x(4)], options("Concatenation"))
 one("SELECT", F, lambda m: [given([True], "bool"), m.x(), m.x()])

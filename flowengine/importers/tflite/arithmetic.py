@@ -61,7 +61,6 @@ for _name in [
     "HARD_SWISH",
     "LOG",
     "LOG_SOFTMAX",
-    "NEG",
     "RELU",
     "RSQRT",
     "SIN",
@@ -113,9 +112,14 @@ def add_n(node: Node, first: Value, *others: Value) -> Value:
     return functools.reduce(layers.add, others, first)
 
 
+@converts("NEG")
+def neg(node: Node, x: Value) -> Value:
+    """Like FLOOR_DIV and FLOOR_MOD, it has no quantized form: codes count as plain integers."""
+    return layers.neg(relabelled(x, None))
+
+
 @converts("FLOOR_DIV")
 def floor_div(node: Node, a: Value, b: Value) -> Value:
-    """Like FLOOR_MOD, it has no quantized form: codes count as plain integers."""
     return layers.floor_divide(relabelled(a, None), relabelled(b, None))
 
 
@@ -150,7 +154,7 @@ def cumsum(
 
 @converts("SIGN")
 def sign(node: Node, x: Value) -> Value:
-    return pointwise(lambda t: (t > 0).cast(t.dtype) - (t < 0).cast(t.dtype), x)
+    return compute(Term.sign, x)
 
 
 @converts("ROUND")
