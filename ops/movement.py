@@ -1,5 +1,6 @@
 """Ops that move or select elements without changing them."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
@@ -11,6 +12,7 @@ from flowengine.ops.guards import at_least, may_hold
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, maximum, minimum, product
 from flowengine.ops.types import (
+    INT64,
     Array,
     TensorType,
     broadcast_dims,
@@ -205,23 +207,67 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
-class Gather(Op):
-    """Picks slices along `axis`. Negative indices count from the end."""
+class Lookup(Op):
+    """An op whose last input holds indices into an axis. Negative ones count from the end.
+
+    An index that is out of range fails the request.
+    """
+
+    @abstractmethod
+    def extent(self, inputs: Sequence[TensorType]) -> Dim:
+        """The extent of that axis."""
+
+
+@dataclass(frozen=True)
+class Gather(Lookup):
+    """Picks slices along `axis`."""
 
     axis: int
 
+    def extent(self, inputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].dims[self.axis]
+
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
         x, indices = inputs
-        require(indices.dtype.kind == "i", f"indices must be signed integers, got {indices.dtype}")
+        _require_indices(indices)
         return [x.with_dims((*x.dims[: self.axis], *indices.dims, *x.dims[self.axis + 1 :]))]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, indices = inputs
-        extent = x.shape[self.axis]
-        bad = indices[(indices < -extent) | (indices >= extent)]
-        if bad.size:
-            raise InputError(index_problem(int(bad[0]), extent))
+        _check_range(indices, x.shape[self.axis])
         return [np.asarray(np.take(x, indices, self.axis), x.dtype)]
+
+
+@dataclass(frozen=True)
+class CheckIndices(Lookup):
+    """Gives indices into an axis of `count` entries as int64, counted from the front."""
+
+    count: Dim
+
+    def extent(self, inputs: Sequence[TensorType]) -> Dim:
+        return self.count
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        _require_indices(inputs[0])
+        return [TensorType(INT64, inputs[0].dims)]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        indices, extent = inputs[0].astype(INT64), evaluate(self.count, {})
+        _check_range(indices, extent)
+        return [np.where(indices < 0, indices + extent, indices)]
+
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        return (0,)
+
+
+def _require_indices(indices: TensorType) -> None:
+    require(indices.dtype.kind == "i", f"indices must be signed integers, got {indices.dtype}")
+
+
+def _check_range(indices: Array, extent: int) -> None:
+    bad = indices[(indices < -extent) | (indices >= extent)]
+    if bad.size:
+        raise InputError(index_problem(int(bad[0]), extent))
 
 
 def index_problem(index: int, extent: int) -> str:

@@ -11,7 +11,7 @@ from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim, evaluate
 from flowengine.ops.types import INT64, Array, TensorType, may_equal, require
 
-Combination: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
+Combination: TypeAlias = Literal["none", "add", "mul", "max", "min"]
 
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -58,10 +58,16 @@ class Ranking(Op):
         order = np.argsort(np.take_along_axis(keys, winners, -1), stable=True)
         return [np.take_along_axis(winners, order, -1)]
 
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 1000 * outputs[0].size
+
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """Takes a matrix, valid numbers of its rows, and an update for each, and applies those."""
+    """Takes a matrix, valid numbers of its rows, and an update for each. It applies them in order.
+
+    As in ONNX Runtime, "max" and "min" take the update wherever either of the two is NaN.
+    """
 
     kind: Combination
 
@@ -78,12 +84,19 @@ class Scatter(Op):
         y = x.copy()
         if self.kind == "none":
             y[rows] = updates
-        elif self.kind == "mean":
-            is_whole = x.dtype.kind in "iu"
-            sums = x.astype(object if is_whole else np.float64)  # neither overflows
-            np.add.at(sums, rows, updates.astype(sums.dtype))
-            counts = np.bincount(rows, minlength=len(x))[:, None].astype(sums.dtype) + 1
-            y = (sums // counts if is_whole else sums / counts).astype(x.dtype)
+        elif self.kind in ("max", "min") and x.dtype.kind == "f":
+            # A NaN erases all that came before it, and gives way to whatever follows.
+            turns, last_nan = np.arange(len(rows))[:, None], np.full(x.shape, -1)
+            np.maximum.at(last_nan, rows, np.where(np.isnan(updates), turns, -1))
+            y[last_nan >= 0] = np.nan
+            later = np.where(turns > last_nan[rows], updates, np.nan)
+            (np.fmax if self.kind == "max" else np.fmin).at(y, rows, later)
         else:
             _UFUNCS[self.kind].at(y, rows, updates)
         return [y]
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 32 * inputs[2].size
+
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        return (0,)

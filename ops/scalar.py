@@ -11,10 +11,7 @@ from flowengine.ops.types import BOOL, Array, DType, require
 _FLOAT, _INTEGER, _BITS, _NUMBER, _ANY = "f", "iu", "iub", "fiu", "fiub"
 
 # Functions of one float for which kernels call the device's own maths library, by this name.
-LIBRARY_FUNCTIONS = (
-    *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-    "rint",
-)
+LIBRARY_FUNCTIONS = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 
 
 @dataclass(frozen=True)
@@ -62,6 +59,7 @@ FUNCTIONS = {
     "sqrt": Function(np.sqrt, 1, _FLOAT),
     "floor": Function(np.floor, 1, _FLOAT),
     "ceil": Function(np.ceil, 1, _FLOAT),
+    "rint": Function(np.rint, 1, _FLOAT),
     "exp": Function(np.exp, 1, _FLOAT),
     "expm1": Function(np.expm1, 1, _FLOAT),
     "log": Function(np.log, 1, _FLOAT),

@@ -30,6 +30,7 @@ FROM_C = (
     "powf",
     "floorf",
     "ceilf",
+    "rintf",
     "sinf",
     "cosf",
     "fmodf",

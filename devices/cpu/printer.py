@@ -22,7 +22,7 @@ from flowengine.devices.kernels.language import (
 )
 from flowengine.devices.memory.buffers import ALIGNMENT, aligned
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
-from flowengine.ops.types import FLOAT32, INT32, INT64, DType
+from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
 
 _NAMED_TYPES = {"float32": "float", "float16": "half", "bool": "i1"}
 # The instruction for floats, and for integers.
@@ -44,7 +44,7 @@ _INSTRUCTIONS = {
     "equal": ("fcmp oeq", "icmp eq"),
 }
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"} | {
-    name: name for name in ("sqrt", "floor", "ceil", "log", "pow", "sin", "cos")
+    name: name for name in ("sqrt", "floor", "ceil", "rint", "log", "pow", "sin", "cos")
 }
 
 
@@ -161,6 +161,15 @@ class LlvmPrinter(Builder):
         lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
         return self._cast("bitcast", value, dtype, lanes)
 
+    def lane_numbers(self, dtype: DType, lanes: int) -> Var:
+        return Var(self, _constants(range(lanes), dtype) if lanes > 1 else "0", dtype, lanes)
+
+    def any(self, mask: Var) -> Var:
+        if mask.lanes == 1:
+            return mask
+        function = f"llvm.vector.reduce.or.{_suffix(mask)}"
+        return self.emit(self.external("i1", function, typed(mask)), BOOL)
+
     def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
         def dot(function: str, start: Var, a: Var, b: Var) -> Var:
             operands = typed(start), *(typed(self.reinterpret(v, BYTE)) for v in (a, b))
@@ -263,6 +272,15 @@ class LlvmPrinter(Builder):
         text = f"load {_type(dtype, lanes)}, {typed(pointer)}, align {dtype.itemsize}"
         return self.emit(text, dtype, lanes)
 
+    def print_gather(self, pointer: Pointer, places: Var) -> Var:
+        dtype, lanes = pointer.stored, places.lanes
+        addresses = self.emit(f"getelementptr {_type(dtype)}, {typed(pointer)}, {typed(places)}")
+        unused = self.var(0, dtype, lanes)
+        arguments = f"<{lanes} x ptr> {addresses.text}", typed(self.var(True, BOOL, lanes))
+        function = f"llvm.masked.gather.{_suffix(unused)}.v{lanes}p0"
+        call = self.external(_type(dtype, lanes), function, *arguments, typed(unused))
+        return self.emit(call, dtype, lanes)
+
     def print_store(self, pointer: Pointer, value: Var) -> None:
         self.statement(f"store {typed(value)}, {typed(pointer)}, align {value.dtype.itemsize}")
 
@@ -280,7 +298,7 @@ class LlvmPrinter(Builder):
         self.statement(self.external("void", f"llvm.masked.store.{_suffix(value)}.p0", *arguments))
 
     def _mask(self, count: Var, lanes: int) -> Var:
-        return Var(self, _constants(range(lanes)), INT32, lanes) < self.convert(count, INT32)
+        return self.lane_numbers(INT32, lanes) < self.convert(count, INT32)
 
     def _shuffle(self, vector: Var, picks: Sequence[int], other: Var | None = None) -> Var:
         second = f"{_type(vector.dtype, vector.lanes)} poison" if other is None else typed(other)
@@ -304,8 +322,8 @@ class LlvmPrinter(Builder):
         self.statement(f"br label %{to}\n{next_block}:")
 
 
-def _constants(numbers: Sequence[int]) -> str:
-    return f"<{', '.join(f'i32 {number}' for number in numbers)}>"
+def _constants(numbers: Sequence[int], dtype: DType = INT32) -> str:
+    return f"<{', '.join(f'{_type(dtype)} {number}' for number in numbers)}>"
 
 
 def print_kernel(signature: Signature, target: Target, name: str) -> str:

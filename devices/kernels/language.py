@@ -126,7 +126,16 @@ class Pointer:
             loaded = k.print_load(self + at, lanes)
         else:
             loaded = k.print_partial_load(self + at, k.var(count), k.var(fill, self.stored, lanes))
-        loaded = k.widen(loaded) if self.is_halved else loaded
+        return self._decoded(loaded)
+
+    def gather(self, places: Var) -> Var:
+        """Each lane is the element at that lane of `places`. All of them are read."""
+        if places.lanes == 1:
+            return self.load(self.k.as_index(places))
+        return self._decoded(self.k.print_gather(self, places))
+
+    def _decoded(self, loaded: Var) -> Var:
+        loaded = self.k.widen(loaded) if self.is_halved else loaded
         return ~loaded.equals(0) if self.dtype == BOOL else loaded
 
     def load_strided(self, at: Index, stride: Index, lanes: int, count: Count) -> Var:
@@ -221,6 +230,10 @@ class Builder(ABC):
         dtype = compute_dtype(value.dtype)
         return value if dtype == value.dtype else self.convert(value, dtype)
 
+    def as_index(self, value: Var) -> Var:
+        """An integer of any width as an int64."""
+        return value if value.dtype == INT64 else self.convert(value, INT64)
+
     def fold(self, vector: Var, combine: Callable[[Var, Var], Var]) -> Var:
         """Combines a vector's lanes into a scalar."""
         while vector.lanes > 1:
@@ -305,6 +318,14 @@ class Builder(ABC):
         raise NotImplementedError("only a device with groups has barriers")
 
     @abstractmethod
+    def lane_numbers(self, dtype: DType, lanes: int) -> Var:
+        """The vector 0, 1, 2 and so on, of integers."""
+
+    @abstractmethod
+    def any(self, mask: Var) -> Var:
+        """Whether any lane is true."""
+
+    @abstractmethod
     def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
         """Adds, in each int32 lane, the four products of the operands' bytes. It is exact."""
 
@@ -366,6 +387,9 @@ class Builder(ABC):
 
     @abstractmethod
     def print_load(self, pointer: Pointer, lanes: int) -> Var: ...
+
+    @abstractmethod
+    def print_gather(self, pointer: Pointer, places: Var) -> Var: ...
 
     @abstractmethod
     def print_store(self, pointer: Pointer, value: Var) -> None: ...

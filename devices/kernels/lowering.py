@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from flowengine.devices.kernels import lowering_ordering
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
 from flowengine.devices.kernels.movement import (
     BlendKernel,
+    CheckIndicesKernel,
     GatherKernel,
     IotaKernel,
     Map,
@@ -30,6 +32,7 @@ from flowengine.devices.kernels.reductions import (
     team_for,
 )
 from flowengine.devices.kernels.rows import RowKernel
+from flowengine.devices.kernels.scatter import ScatterKernel, bands_for
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.windows import PoolKernel
 from flowengine.ops.blend import Blend
@@ -38,13 +41,14 @@ from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.graph import MOVE_COST, Value, Workload
 from flowengine.ops.inline import Assign, InlinedControl, LoadRow, Marker, StoreRow
-from flowengine.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
+from flowengine.ops.movement import Broadcast, CheckIndices, Concat, Gather, Pad, Slice, Transpose
 from flowengine.ops.op import Op
-from flowengine.ops.ordering import Cumulative
+from flowengine.ops.ordering import Cumulative, Ranking, Scatter
 from flowengine.ops.recurrent import LstmCell
 from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.suppression import Suppression
 from flowengine.ops.types import (
     COMPUTE_DTYPES,
     FLOAT32,
@@ -201,6 +205,28 @@ def _gather(_: Lowering, op: Gather, inputs: Sequence[Value], y: Value) -> Call:
     x, indices = inputs
     outer, extent, width = _around(x.dims, op.axis)
     return Call(GatherKernel(outer, extent, indices.type.size, width), y, x, indices, STATUS)
+
+
+@lowers(CheckIndices)
+def _check_indices(_: Lowering, op: CheckIndices, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(CheckIndicesKernel(y.type.size, op.count), y, *inputs, STATUS)
+
+
+@lowers(Scatter)
+def _scatter(_: Lowering, op: Scatter, inputs: Sequence[Value], y: Value) -> list[Call]:
+    (x, rows, updates), (extent, width) = inputs, y.dims
+    kernel = ScatterKernel(op.kind, extent, width, rows.type.size, bands_for(width))
+    return [_copy(Place(x), strides_of(y.dims), y), Call(kernel, y, rows, updates)]
+
+
+@lowers(Ranking, _only(FLOAT32, INT32, INT64))
+def _ranking(_: Lowering, op: Ranking, inputs: Sequence[Value], y: Value) -> list[Call]:
+    return lowering_ordering.ranking(op, inputs[0], y)
+
+
+@lowers(Suppression)
+def _suppression(_: Lowering, op: Suppression, inputs: Sequence[Value], y: Value) -> list[Call]:
+    return lowering_ordering.suppression(op, inputs, y)
 
 
 @lowers(Blend, _only(FLOAT32))

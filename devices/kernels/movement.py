@@ -105,12 +105,48 @@ class PadKernel(Kernel):
             target.store(start + column, x.load(start + column, k.lanes, count), count)
 
 
+def _checked(given: Var, extent: Index, status: Pointer) -> Var:
+    """Indices counted from the front. One that is out of range becomes 0.
+
+    The first such index is reported in two status words: a flag, and the index itself.
+    """
+    k, given = given.k, cast(given, INT64)
+
+    def is_bad(index: Var) -> Var:
+        return (index < -extent) | (index >= extent)
+
+    with k.when(k.any(is_bad(given))):
+        lanes = k.array(INT64, given.lanes)
+        lanes.store(0, given)
+        for lane in k.range(given.lanes):
+            with k.when(is_bad(lanes.load(lane))):  # noqa: SIM117
+                with k.when(k.is_first_to_raise(status)):
+                    status.store(1, lanes.load(lane))
+    return k.select(is_bad(given), 0, k.select(given < 0, given + extent, given))
+
+
+@dataclass(frozen=True)
+class CheckIndicesKernel(Kernel):
+    """The kernel for CheckIndices."""
+
+    count: Dim
+    extent: Dim
+
+    def items(self, target: Target) -> Dim:
+        return ceil_div(self.count, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, indices, status = pointers
+        for column, count in k.vectors(k.size(self.count), item):
+            given = indices.load(column, k.lanes, count)
+            output.store(column, _checked(given, k.size(self.extent), status), count)
+
+
 @dataclass(frozen=True)
 class GatherKernel(Kernel):
     """The kernel for Gather: picks rows of (outer, extent, width) to give (outer, picks, width).
 
-    An index that is out of range is not followed. It is reported in two status words: a flag, and
-    the index itself.
+    Its vectors run along a row, or across the picks if a row is one element.
     """
 
     outer: Dim
@@ -119,24 +155,27 @@ class GatherKernel(Kernel):
     width: Dim
 
     def items(self, target: Target) -> Dim:
+        if self.width == 1:
+            return self.outer * ceil_div(self.picks, target.span)
         return self.outer * self.picks * ceil_div(self.width, target.span)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         output, x, indices, status = pointers
-        extent, width = k.size(self.extent), k.size(self.width)
+        extent, picks, width = map(k.size, (self.extent, self.picks, self.width))
+        has_entries = k.var(extent) > 0
+        if self.width == 1:
+            outer, span = split_spans(item, picks)
+            for pick, count in k.vectors(picks, span):
+                places = _checked(indices.load(pick, k.lanes, count), extent, status)
+                with k.when(has_entries):
+                    output.store(outer * picks + pick, (x + outer * extent).gather(places), count)
+            return
         row, span = split_spans(item, width)
-        outer, pick = unravel(row, [k.size(self.picks)])
-        given = indices.load(pick)
-        given = cast(given, INT64)
-        index = k.select(given < 0, given + extent, given)
-        valid = (index >= 0) & (index < extent)
-        with k.when(valid):
-            source = x + (outer * extent + index) * width
+        outer, pick = unravel(row, [picks])
+        source = x + (outer * extent + _checked(indices.load(pick), extent, status)) * width
+        with k.when(has_entries):
             for column, count in k.vectors(width, span):
                 output.store(row * width + column, source.load(column, k.lanes, count), count)
-        with k.when(~valid):  # noqa: SIM117
-            with k.when(k.is_first_to_raise(status)):
-                status.store(1, given)
 
 
 @dataclass(frozen=True)

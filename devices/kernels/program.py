@@ -19,7 +19,7 @@ from flowengine.devices.kernels.routines import KernelRoutine
 from flowengine.devices.memory.buffers import Buffer, Locations
 from flowengine.ops import inline
 from flowengine.ops.graph import Value, Workload
-from flowengine.ops.movement import Concat, Gather, Slice, index_problem
+from flowengine.ops.movement import Concat, Lookup, Slice, index_problem
 from flowengine.ops.size_table import SizeTable
 from flowengine.ops.sizes import Dim, Sizes, evaluate
 from flowengine.ops.types import Array
@@ -73,8 +73,8 @@ class KernelProgram(Program):
         self.instructions, self.counters = linker.instructions, linker.counters
         self.tensors, self.weights = list(linker.tensors), list(linker.weights)
         self.has_loops = any(isinstance(step.op, inline.Repeat) for step in self.routines)
-        self.status_words = 2 * len(linker.gathers)  # for each, a flag and the bad index
-        self._gathers, self._checks = linker.gathers, linker.checks
+        self.status_words = 2 * len(linker.lookups)  # for each, a flag and the bad index
+        self._lookups, self._checks = linker.lookups, linker.checks
 
         self._sizes = table = SizeTable()
         self._rows = np.array([row for row, _ in linker.pointers], np.intp)
@@ -108,10 +108,10 @@ class KernelProgram(Program):
 
     def raise_reported(self, status: Sequence[int], sizes: Sizes) -> None:
         """Raises InputError for the first bad index that a kernel reported, if there is one."""
-        for number, workload in enumerate(self._gathers):
+        for number, workload in enumerate(self._lookups):
             if status[2 * number]:
-                assert isinstance(workload.op, Gather)
-                extent = evaluate(workload.inputs[0].dims[workload.op.axis], sizes)
+                assert isinstance(workload.op, Lookup)
+                extent = evaluate(workload.op.extent([x.type for x in workload.inputs]), sizes)
                 raise workload.input_error(index_problem(status[2 * number + 1], extent))
 
     def raise_failed_check(self, position: int, sizes: Sizes) -> NoReturn:
@@ -131,7 +131,7 @@ class _Linker:
         self.work: list[Dim] = []
         self.tensors: dict[Value, int] = {}  # with their rows
         self.weights: dict[Buffer, int] = {}  # with their keys
-        self.gathers: list[Workload] = []
+        self.lookups: list[Workload] = []
         self.checks: dict[int, inline.Check] = {}  # by position
         self.moves: list[int] = []  # the positions of the copies that a plan may make views of
         self.counters = 0
@@ -142,8 +142,8 @@ class _Linker:
                 self._add_calls(workload)
 
     def _add_calls(self, workload: Workload) -> None:
-        if isinstance(workload.op, Gather):
-            self.gathers.append(workload)
+        if isinstance(workload.op, Lookup):
+            self.lookups.append(workload)
         for call, code, items, work in self._routine.calls[workload]:
             position = self._add(Opcode.CALL, workload, call.places, call.arguments, items, work)
             self.instructions[position].code = code
@@ -201,7 +201,7 @@ class _Linker:
         owner = place.value.storage
         offset = place.offset * owner.type.stored.itemsize
         if owner is STATUS:
-            return STATUS_KEY, (len(self.gathers) - 1) * owner.type.nbytes
+            return STATUS_KEY, (len(self.lookups) - 1) * owner.type.nbytes
         if owner in self._routine.constants:
             buffer, start = self._routine.constants[owner]
             key = self.weights.setdefault(buffer, STATUS_KEY - 1 - len(self.weights))

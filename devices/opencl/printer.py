@@ -6,6 +6,7 @@ A float16 is a ushort of its bits, so that no device needs `cl_khr_fp16`.
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -42,6 +43,7 @@ _SPELLINGS = {
     "sqrt": "sqrt({})",
     "floor": "floor({})",
     "ceil": "ceil({})",
+    "rint": "rint({})",
     "log": "log({})",
     "sin": "sin({})",
     "cos": "cos({})",
@@ -149,6 +151,12 @@ class OpenClPrinter(Builder):
     def is_first_to_raise(self, flag: Pointer) -> Var:
         return self.let(f"atomic_xchg((volatile global int *){flag.text}, 1)", INT32).equals(0)
 
+    def lane_numbers(self, dtype: DType, lanes: int) -> Var:
+        return self._vector(dtype, [f"({_type(dtype)}){lane}" for lane in range(lanes)])
+
+    def any(self, mask: Var) -> Var:
+        return mask if mask.lanes == 1 else ~self.fold(mask, operator.or_).equals(False)
+
     def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
         for shift in (0, 8, 16, 24):
             a = self.apply("shift_right", unsigned, shift) & 255
@@ -189,8 +197,7 @@ class OpenClPrinter(Builder):
 
     def print_zip(self, a: Var, b: Var, which: int) -> Var:
         lanes = range(which * a.lanes // 2, (which + 1) * a.lanes // 2)
-        listed = ", ".join(f"{each.text}.s{lane:x}" for lane in lanes for each in (a, b))
-        return self.let(f"({_type(a.dtype, a.lanes)})({listed})", a.dtype, a.lanes)
+        return self._vector(a.dtype, [f"{v.text}.s{lane:x}" for lane in lanes for v in (a, b)])
 
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         lanes = operands[0].lanes
@@ -235,6 +242,10 @@ class OpenClPrinter(Builder):
         text = f"*{pointer.text}" if lanes == 1 else f"LOAD({_vector_at(pointer, lanes)})"
         return self.let(text, pointer.stored, lanes)
 
+    def print_gather(self, pointer: Pointer, places: Var) -> Var:
+        elements = [f"{pointer.text}[{places.text}.s{lane:x}]" for lane in range(places.lanes)]
+        return self._vector(pointer.stored, elements)
+
     def print_store(self, pointer: Pointer, value: Var) -> None:
         if value.lanes == 1:
             self._line(f"*{pointer.text} = {value.text};")
@@ -251,6 +262,10 @@ class OpenClPrinter(Builder):
         staging = self.array(value.dtype, value.lanes)
         self.print_store(staging, value)
         self._copy(pointer, staging, count)
+
+    def _vector(self, dtype: DType, elements: Sequence[str]) -> Var:
+        lanes = len(elements)
+        return self.let(f"({_type(dtype, lanes)})({', '.join(elements)})", dtype, lanes)
 
     def _copy(self, target: Pointer, source: Pointer, count: Var) -> None:
         self._line(f"for (int i = 0; i < {count.text}; i++) {target.text}[i] = {source.text}[i];")

@@ -1,13 +1,51 @@
-"""DetectionPostProcess: decodes an SSD's boxes, and suppresses those that overlap a better one."""
+"""The last steps of object detectors: decoding boxes, and non-maximum suppression."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from flowengine.layers.conversion import cast
+from flowengine.layers.creation import constant, size_value
+from flowengine.layers.elements import gather_elements, top_k
 from flowengine.layers.graph import Value, layer
-from flowengine.layers.host import on_host
+from flowengine.layers.indexing import gather
+from flowengine.layers.movement import concat, cut, expand, pieces, transposed, view
 from flowengine.layers.numbers import real
-from flowengine.ops.types import FLOAT32, Array, TensorType, may_equal, require
+from flowengine.layers.padding import padded
+from flowengine.layers.reduction import reduce_max, reduce_sum
+from flowengine.layers.terms import trace
+from flowengine.ops.sizes import Dim, maximum
+from flowengine.ops.suppression import Suppression
+from flowengine.ops.types import FLOAT32, may_equal, require
+
+
+def suppress(
+    boxes: Value,
+    scores: Value,
+    most: Dim,
+    overlap: Value | float,
+    lowest: Value | float | None,
+    *,
+    is_strict: bool = False,
+) -> Value:
+    """Greedy non-maximum suppression, as `Suppression` defines it, with -1 after the last box."""
+    thresholds = [
+        view(real(x), ()) if isinstance(x, Value) else constant(boxes.graph, x, FLOAT32)
+        for x in (overlap, lowest)
+        if x is not None
+    ]
+    return boxes.graph.emit(Suppression(most, is_strict), real(boxes), real(scores), *thresholds)
+
+
+def ordered_corners(boxes: Value) -> Value:
+    """Boxes that are given by any two opposite corners, with the lower corner first."""
+    a, b = pieces(boxes, boxes.rank - 1, [2, 2])
+    return concat([trace(lambda s, t: s.min(t), a, b), trace(lambda s, t: s.max(t), a, b)])
+
+
+def corners_around(centres: Value, sizes: Value) -> Value:
+    return concat([centres - 0.5 * sizes, centres + 0.5 * sizes])
 
 
 @layer
@@ -50,67 +88,66 @@ def detection_postprocess(
     require(min(counts) > 0, "the counts must be positive")
     require(len(scales) == 4 and min(scales) > 0, "needs four positive scales")
     require(0 < iou_threshold <= 1, "iou_threshold must be above 0, and at most 1")
-    slots = max_detections * max_classes_per_detection
 
-    def detect(boxes: Array, table: Array) -> tuple[list[tuple[int, int, int]], int]:
-        """The (slot, anchor, class) of each detection, and how many boxes they have."""
-        if regular_nms:
-            pairs = [
-                (anchor, label)
-                for label, column in enumerate(table.T)
-                for anchor in survivors(
-                    boxes, column, score_threshold, iou_threshold, detections_per_class
-                )
-            ]
-            best = sorted(pairs, key=lambda pair: -table[pair])[:max_detections]
-            return [(slot, *pair) for slot, pair in enumerate(best)], len(best)
-        kept = survivors(boxes, table.max(1), score_threshold, iou_threshold, max_detections)
-        found = [
-            (number * max_classes_per_detection + rank, anchor, int(label))
-            for number, anchor in enumerate(kept)
-            for rank, label in enumerate(
-                np.argsort(-table[anchor], stable=True)[:max_classes_per_detection]
-            )
-        ]
-        return found, len(kept)
+    offsets = cast(real(cut(box_encodings, {2: (0, 1, 4)})), FLOAT32)
+    boxes = _decoded(offsets / np.asarray(scales, FLOAT32), cast(real(anchors), FLOAT32))
+    table = cut(scores, {2: (scores.dims[2] - num_classes, 1, num_classes)})
+    table = cast(real(table), FLOAT32)
 
-    def compute(encodings: Array, tables: Array, priors: Array) -> list[Array]:
-        results = [np.zeros((len(tables), *shape), FLOAT32) for shape in shapes]
-        for image, table in enumerate(tables[..., -num_classes:]):
-            boxes = _decode(encodings[image, :, :4] / np.asarray(scales, FLOAT32), priors)
-            found, results[3][image] = detect(boxes, table)
-            for slot, anchor, label in found:
-                for result, value in zip(
-                    results, (boxes[anchor], label, table[anchor, label]), strict=False
-                ):
-                    result[image, slot] = value
-        return results
+    def survivors(rows: Value, most: int) -> Value:
+        return suppress(boxes, rows, most, iou_threshold, score_threshold)
 
-    shapes = [(slots, 4), (slots,), (slots,), ()]
-    types = [TensorType(FLOAT32, (batch, *shape)) for shape in shapes]
-    return on_host(
-        "detection_postprocess", compute, [*map(real, (box_encodings, scores, anchors))], types
+    if regular_nms:
+        rows = transposed(table, (0, 2, 1))
+        chosen = survivors(rows, min(detections_per_class, max_detections))
+        found, labels, best = _best_of_all_classes(chosen, rows, max_detections)
+    else:
+        found = survivors(view(reduce_max(table, 2), (batch, 1, count)), max_detections)
+        found = view(found, (batch, max_detections))
+        best, labels = top_k(_rows_at(table, found), min(max_classes_per_detection, num_classes))
+
+    def in_slots(x: Value) -> Value:
+        """From (batch, detections, classes, ...) to the results' slots. The others are zero."""
+        gaps = [(0, 0), (0, 0), (0, (1 if regular_nms else max_classes_per_detection) - x.dims[2])]
+        x = padded(x, (*gaps, *[(0, 0)] * (x.rank - 3)), 0)
+        x = view(x, (batch, x.dims[1] * x.dims[2], *x.dims[3:]))
+        rest = max_detections * max_classes_per_detection - x.dims[1]
+        return padded(x, ((0, 0), (0, rest), *[(0, 0)] * (x.rank - 2)), 0)
+
+    each = expand(view(found, (batch, max_detections, 1)), best.dims)
+    labels, best = (
+        trace(lambda t, at: t.cast(FLOAT32).where(at >= 0, 0), x, each) for x in (labels, best)
     )
+    total = reduce_sum(trace(lambda at: (at >= 0).cast(FLOAT32), found), 1)
+    return [*map(in_slots, (_rows_at(boxes, each), labels, best)), total]
 
 
-def _decode(offsets: Array, anchors: Array) -> Array:
-    centres = offsets[:, :2] * anchors[:, 2:] + anchors[:, :2]
-    halves = 0.5 * np.exp(offsets[:, 2:]) * anchors[:, 2:]
-    return np.concatenate([centres - halves, centres + halves], 1)
+def _decoded(offsets: Value, anchors: Value) -> Value:
+    (shifts, growths), (centres, sizes) = (
+        pieces(x, x.rank - 1, [2, 2]) for x in (offsets, anchors)
+    )
+    grown = trace(lambda growth, size: growth.call("exp") * size, growths, sizes)
+    return corners_around(shifts * sizes + centres, grown)
 
 
-def survivors(boxes: Array, scores: Array, lowest: float, overlap: float, most: int) -> list[int]:
-    """Greedy non-maximum suppression. Returns the indices of the kept boxes, best first."""
-    left = np.flatnonzero(scores >= lowest)
-    left = left[np.argsort(-scores[left], stable=True)]
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    kept: list[int] = []
-    while left.size and len(kept) < most:
-        best, left = left[0], left[1:]
-        kept.append(int(best))
-        sides = np.minimum(boxes[best, 2:], boxes[left, 2:]) - np.maximum(
-            boxes[best, :2], boxes[left, :2]
-        )
-        shared = np.maximum(sides, 0).prod(1)
-        left = left[~(shared / (areas[best] + areas[left] - shared) > overlap)]
-    return kept
+def _rows_at(x: Value, places: Value) -> Value:
+    """Picks from each image's matrix. A place of -1 gives a row of zeros."""
+    return gather(padded(x, ((0, 0), (0, 1), (0, 0)), 0), places, 1, batch_dims=1)
+
+
+def _best_of_all_classes(chosen: Value, rows: Value, most: int) -> tuple[Value, Value, Value]:
+    """The anchors of the `most` best survivors as (batch, most), with their classes and scores.
+
+    Those two have a last axis of 1.
+    """
+    batch, classes, each = chosen.dims
+    # An empty place gets a score of NaN, which ranks last among the smallest.
+    scores = gather_elements(padded(rows, ((0, 0), (0, 0), (0, 1)), math.nan), chosen, 2)
+    spare = ((0, 0), (0, maximum(most - classes * each, 0)))
+    anchors = padded(view(chosen, (batch, classes * each)), spare, -1)
+    negated, places = top_k(
+        padded(view(-scores, (batch, classes * each)), spare, math.nan), most, largest=False
+    )
+    labels = places // size_value(chosen.graph, each)
+    found = gather_elements(anchors, places, 1)
+    return found, view(labels, (batch, most, 1)), view(-negated, (batch, most, 1))

@@ -10,13 +10,13 @@ from typing import get_args
 import numpy as np
 
 from flowengine.layers.conversion import cast, wide
-from flowengine.layers.creation import positions, size_value
+from flowengine.layers.creation import full, positions, size_value
 from flowengine.layers.elementwise import equal, select
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.host import on_host
-from flowengine.layers.indexing import checked, flat_rows, rows_of
+from flowengine.layers.indexing import checked, flat_rows, gather, rows_of
 from flowengine.layers.movement import along_last_axis, expand, expand_dims, pick, view
-from flowengine.layers.terms import trace
+from flowengine.layers.terms import apply, trace
 from flowengine.ops.deferred import Declared
 from flowengine.ops.ordering import Combination, Ranking, Scatter
 from flowengine.ops.sizes import Dim, product
@@ -56,15 +56,37 @@ def scatter_rows(
     x: Value, depth: int, rows: Value, updates: Value, reduction: str = "none"
 ) -> Value:
     """`rows` are valid flat positions along the first `depth` axes."""
-    require(reduction in get_args(Combination), f"unknown reduction {reduction!r}")
+    require(reduction in (*get_args(Combination), "mean"), f"unknown reduction {reduction!r}")
     expected = (*rows.dims, *x.dims[depth:])
     fits = updates.rank == len(expected) and all(map(may_equal, updates.dims, expected))
     require(fits, f"the updates must have shape {expected}, got {updates.type}")
     count, width = rows.type.size, product(x.dims[depth:])
     shapes = (product(x.dims[:depth]), width), (count,), (count, width)
     operands = map(view, (x, rows, updates), shapes)
+    if reduction == "mean":
+        return view(_scattered_mean(*operands), x.dims)
     op = Scatter(as_type(Combination, reduction))
     return view(x.graph.emit(op, *operands, quant=x.quant), x.dims)
+
+
+def _scattered_mean(x: Value, rows: Value, updates: Value) -> Value:
+    """Each row's mean with its updates. Integers round down, and their sums cannot overflow."""
+
+    def added(start: Value, terms: Value) -> Value:
+        return x.graph.emit(Scatter("add"), start, rows, terms)
+
+    a, b = (
+        cast(v, INT64) if v.dtype.kind in "biu" and v.dtype.itemsize < 8 else wide(v)
+        for v in (x, updates)
+    )
+    counts = cast(added(*(full(x.graph, (v.dims[0], 1), 1, INT64) for v in (a, b))), a.dtype)
+    if a.dtype.kind == "f":
+        return cast(added(a, b) / counts, x.dtype)
+    # Each term is divided first, and the remainders are added apart.
+    divisors = gather(counts, rows)
+    own, given = apply("floor_div", a, counts), apply("floor_div", b, divisors)
+    rest = added(a - own * counts, b - given * divisors)
+    return cast(added(own, given) + apply("floor_div", rest, counts), x.dtype)
 
 
 def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> list[Value]:

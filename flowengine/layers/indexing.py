@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from flowengine.layers.conversion import cast
 from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.movement import as_dims, cut, move, reshape, view
-from flowengine.ops.movement import FAR, Cut, Gather, Slice, cut_of
+from flowengine.ops.movement import FAR, CheckIndices, Cut, Gather, Slice, cut_of
 from flowengine.ops.sizes import Dim, Dims, maximum, minimum, product
-from flowengine.ops.types import INT32, INT64, axis_in, may_equal, require
+from flowengine.ops.types import axis_in, may_equal, require
 
 
 @layer
@@ -101,5 +100,5 @@ def flat_rows(extents: Dims, coordinates: Sequence[Value]) -> Value:
 
 
 def checked(indices: Value, extent: Dim) -> Value:
-    """Looks each index up in its own axis, since a bad one could still give a valid flat index."""
-    return cast(gather(positions(indices.graph, extent, dtype=INT32), indices), INT64)
+    """Checks each index against its own axis, since a bad one could give a valid flat index."""
+    return indices.graph.emit(CheckIndices(extent), indices)

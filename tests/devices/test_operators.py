@@ -196,6 +196,61 @@ def running_sums(net):
 
 
 @family()
+def ranking(net):
+    """Rows of less than a vector, and of several blocks, with ties, zeros of both signs and NaN."""
+    tied = net.random.choice([-np.inf, -2, -0.0, 0.0, 1, 1.5, np.inf, np.nan], (3, 300))
+    x = net.input([("n", 3), ("width", 300)], values=tied)
+    extremes = net.random.choice([-END - 1, -(2**40), 0, 2**32, 2**32 + 1, END], (2, 70))
+    for largest in (0, 1):
+        yield from net.TopK(x, [300], largest=largest, outputs=2)
+        yield from net.TopK(
+            net.input([2, 70], "int64", values=extremes), [66], largest=largest, outputs=2
+        )
+    yield from net.TopK(net.input([2, 1000]), [7], outputs=2)
+    yield from net.TopK(net.input([5, 3], "int32"), [2], axis=0, outputs=2)
+    yield from net.TopK(net.input([("none", 0), 9]), [2], outputs=2)
+
+
+@family()
+def scattering(net):
+    """Places repeat, and the widths are of one element, a partial vector and several bands."""
+    rows = net.input([("updates", 6), 1], "int64", values=[4, -1, 0, 4, 2, 0])
+    spoilt = net.random.choice([np.nan, 1, 2, 3], (11, 19))
+    for reduction in ("none", "add", "mul", "max", "min"):
+        x, updates = (
+            net.input([(f"of{len(v)}", len(v)), 19], values=v) for v in np.split(spoilt, [5])
+        )
+        yield net.ScatterND(x, rows, updates, reduction=reduction)
+        places = net.input([2, 9], "int32", values=net.random.integers(-4, 4, (2, 9)))
+        operands = net.input([3, 4], "int64"), places, net.input([2, 9], "int64")
+        yield net.ScatterElements(*operands, axis=1, reduction=reduction)
+    for dtype, width in (("float32", ("width", 300)), ("int8", 21), ("bool", 21)):
+        x, updates = net.input([5, width], dtype), net.input([("updates", 6), width], dtype)
+        yield net.ScatterND(x, rows, updates, reduction="add")
+    yield net.ScatterND(
+        net.input([5, 2]), net.input([("none", 0), 1], "int64"), net.input([("none", 0), 2])
+    )
+
+
+@family()
+def suppression(net):
+    """Scores are tied, and boxes are flipped, empty or NaN. Over a vector of them are kept."""
+    corners = net.random.integers(0, 12, (2, 150, 4)).astype("float32")
+    corners[0, 5] = np.nan
+    boxes = net.input([("n", 2), ("boxes", 150), 4], values=corners)
+    levels = net.random.choice([-np.inf, 0.25, 0.5, 0.75, 1], (2, 3, 150))
+    scores = net.input([("n", 2), 3, ("boxes", 150)], values=levels)
+    overlap = net.input([1], values=[0.3])
+    yield net.NonMaxSuppression(boxes, scores, [END], overlap)
+    yield net.NonMaxSuppression(boxes, scores, [5], [0.0], [0.25], center_point_box=1)
+    spoilt = net.Where(net.Equal(scores, 0.75), np.nan, scores)
+    yield net.NonMaxSuppression(boxes, spoilt, net.input([1], "int64", values=[40]), overlap, [0.3])
+    yield net.NonMaxSuppression(boxes, scores, [-1])
+    none = net.input([1, ("none", 0), 4]), net.input([1, 2, ("none", 0)])
+    yield net.NonMaxSuppression(*none, [3], overlap)
+
+
+@family()
 def resampling(net):
     x = picture(net, 3, 4, 5)
     yield net.Resize(x, "", [1.0, 1.0, 2.0, 1.5])

@@ -110,9 +110,9 @@ def random_model(seed):
 
 def check(engine, seed, devices):
     source, feed, choose = random_model(seed)
-    # These two have no kernels, so they cannot be pinned.
-    free = [node for node in source.graph.node if node.op_type not in ("TopK", "ScatterElements")]
-    pins = {node.name: choose.choice(devices) for node in free if choose.random() < 0.4}
+    pins = {
+        node.name: choose.choice(devices) for node in source.graph.node if choose.random() < 0.4
+    }
     expected = peer(source, feed)
     for options in ({}, {"optimize": False}, {"pins": pins})[-1 if "opencl" in devices else 0 :]:
         model = engine.load(source, **options)

@@ -1,4 +1,4 @@
-"""Converters for the operators of object detectors. They run on the host, in NumPy."""
+"""Converters for the operators of object detectors."""
 
 import itertools
 import math
@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts, in_float32
-from flowengine.layers.detection import survivors
+from flowengine.layers.detection import corners_around, ordered_corners, suppress
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
+from flowengine.layers.known import decide
+from flowengine.layers.movement import pieces, view
 from flowengine.ops.deferred import Declared
-from flowengine.ops.types import FLOAT32, INT64, Array, TensorType, require
+from flowengine.ops.sizes import minimum
+from flowengine.ops.types import INT64, Array, TensorType, may_equal, require
 
 
 @converts("NonMaxSuppression")
@@ -25,32 +28,21 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    def select(
-        batch: Array, tables: Array, count: Array, limit: Array, least: Array
-    ) -> list[Array]:
-        fits = batch.shape == (len(tables), tables.shape[2], 4)
-        require(fits, f"boxes {batch.shape} do not fit scores {tables.shape}")
-        a, b = batch[..., :2], batch[..., 2:]
-        a, b = (a - b / 2, a + b / 2) if center_point_box else (a, b)
-        corners = np.concatenate([np.minimum(a, b), np.maximum(a, b)], -1)
-        above = np.nextafter(least, np.inf).item()
-        found = [
-            (image, label, box)
-            for image, label in np.argwhere((tables >= above).any(-1))
-            for box in survivors(
-                corners[image], tables[image, label], above, limit.item(), count.item()
-            )
-        ]
-        return [np.reshape(found, (-1, 3))]
+    def listed(chosen: Array) -> list[Array]:
+        places = np.flatnonzero(chosen >= 0)
+        images, labels, _ = np.unravel_index(places, chosen.shape)
+        return [np.stack([images, labels, chosen.ravel()[places]], 1)]
 
     require(boxes.rank == scores.rank == 3, "the boxes and the scores must have rank 3")
-    options = [
-        most or node.constant(0, INT64),
-        overlap or node.constant(0, FLOAT32),
-        lowest or node.constant(-math.inf, FLOAT32),
-    ]
-    result = Declared(INT64, ("count", 3))
-    return on_host("non_max_suppression", select, [boxes, scores, *options], [result])[0]
+    require(may_equal(boxes.dims[2], 4), f"boxes {boxes.type} must have 4 coordinates")
+    limit = view(most or node.constant(0, INT64), ())
+    [count] = decide(node.graph, "read_limit", lambda _, n: [max(n.item(), 0)], 1, limit)
+    corners = (
+        corners_around(*pieces(boxes, 2, [2, 2])) if center_point_box else ordered_corners(boxes)
+    )
+    count = minimum(count, scores.dims[2])
+    chosen = suppress(corners, scores, count, overlap or 0.0, lowest, is_strict=True)
+    return on_host("list_detections", listed, [chosen], [Declared(INT64, ("count", 3))])[0]
 
 
 def _regions(x: Value, rois: Value, shape: Sequence[int]) -> TensorType:

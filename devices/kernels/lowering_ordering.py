@@ -1,0 +1,37 @@
+"""The calls for the ops that visit a row's elements best first: Ranking and Suppression."""
+
+from collections.abc import Sequence
+
+from flowengine.devices.kernels.kernel import Call
+from flowengine.devices.kernels.ranking import LeadersKernel, Order, RankingKernel
+from flowengine.devices.kernels.suppression import SuppressionKernel
+from flowengine.ops.graph import MOVE_COST, Value
+from flowengine.ops.ordering import Ranking
+from flowengine.ops.sizes import product
+from flowengine.ops.suppression import Suppression
+from flowengine.ops.types import FLOAT32, INT64, TensorType
+
+
+def _leaders(order: Order, x: Value) -> Call:
+    rows = product(x.dims[:-1])
+    keys, positions = (
+        Value("scratch", TensorType(dtype, (rows, order.blocks)))
+        for dtype in (order.key_dtype(x.dtype), INT64)
+    )
+    return Call(LeadersKernel(order, rows), keys, positions, x, work=MOVE_COST * x.type.size)
+
+
+def ranking(op: Ranking, x: Value, y: Value) -> list[Call]:
+    order = Order(x.dims[-1], op.largest, nan_is_largest=True)
+    leaders = _leaders(order, x)
+    return [leaders, Call(RankingKernel(order, product(x.dims[:-1]), op.count), y, *leaders.places)]
+
+
+def suppression(op: Suppression, inputs: Sequence[Value], y: Value) -> list[Call]:
+    boxes, scores, *thresholds = inputs
+    images, classes, count = scores.dims
+    order = Order(count, largest=True, nan_is_largest=False)
+    leaders = _leaders(order, scores)
+    kept = Value("scratch", TensorType(FLOAT32, (images, classes, 4, op.most)))
+    kernel = SuppressionKernel(order, images, classes, op.most, op.is_strict)
+    return [leaders, Call(kernel, y, kept, *leaders.places, boxes, *thresholds)]
