@@ -50,14 +50,14 @@ class Suppression(Op):
                     break
                 chosen[image, label, slot], left = left[0], left[1:]
                 best = boxes[image, chosen[image, label, slot]]
-                left = left[~(_overlaps(best, boxes[image, left]) > overlap)]
+                left = left[~(overlaps(best, boxes[image, left]) > overlap)]
         return [chosen]
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return 16 * inputs[1].size + 1000 * outputs[0].size
 
 
-def _overlaps(box: Array, others: Array) -> Array:
+def overlaps(box: Array, others: Array) -> Array:
     """Intersection over union."""
     sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
     shared = np.maximum(sides, 0).prod(1)
