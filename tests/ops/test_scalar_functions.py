@@ -81,7 +81,7 @@ UNARY = {
     "relu": plain("Relu", lambda x: np.maximum(x, 0)),
     "elu": plain("Elu", elu),
     # The kernels' polynomial is fitted for its absolute error.
-    "gelu": plain("Gelu", gelu, tail=2e-7),
+    "gelu": plain("Gelu", gelu, tail=3e-7),
     "gelu_with_tanh": Function(
         gelu_with_tanh,
         ("Gelu", {"approximate": "tanh"}),

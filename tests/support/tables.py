@@ -13,7 +13,9 @@ from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import refusal
 from flowengine.devices.opencl.platforms import GPU_TARGET
 from flowengine.importers.onnx.node import CONVERTERS
-from flowengine.ops.op import DeferredOp
+from flowengine.importers.tflite.coverage import LEFT_OUT
+from flowengine.ops.control import ControlOp
+from flowengine.ops.deferred import Decision
 from flowengine.ops.types import NARROW_DTYPES
 from tests.devices.test_operators import FAMILIES
 from tests.support import layer_cases, tflite_cases
@@ -44,10 +46,15 @@ may work too: `plan.to_dict()` says where each workload of your model runs.
 
 `qu8`, `qi8` and `qi16` are quantized, and `qi8/axis` has weights with a scale for each channel.
 """
+TFLITE_OTHERS = """
+MediaPipe's Convolution2DTransposeBias runs as TRANSPOSE_CONV does. MULTINOMIAL, RANDOM_UNIFORM and
+RANDOM_STANDARD_NORMAL run on `reference`. Every other builtin operator is refused at load:
+
+"""
 
 
 def devices_for(workloads):
-    real = [workload for workload in workloads if not isinstance(workload.op, DeferredOp)]
+    real = [workload for workload in workloads if not isinstance(workload.op, ControlOp | Decision)]
     able = {name for name, target in TARGETS.items() if not any(refusal(w, target) for w in real)}
     return able | {"reference"}
 
@@ -97,9 +104,17 @@ def table(title, heading, rows):
     return "\n".join(lines) + "\n"
 
 
+def tflite_reasons():
+    kinds = defaultdict(list)
+    for kind, reason in sorted(LEFT_OUT.items()):
+        kinds[reason].append(kind)
+    rows = [f"| {', '.join(each)} | {reason} |" for reason, each in kinds.items()]
+    return "\n".join(["| Operators | Reason |", "|---|---|", *rows]) + "\n"
+
+
 def page():
     layers = table("Layers", "Layer", layer_rows())
-    tflite = table("TFLite operators", "Operator", tflite_rows())
+    tflite = table("TFLite operators", "Operator", tflite_rows()) + TFLITE_OTHERS + tflite_reasons()
     onnx = table("ONNX operators", "Operator", onnx_rows())
     every = "These have a converter. The rest of the standard is [run otherwise](onnx.md)."
     listed = textwrap.fill(", ".join(sorted(CONVERTERS)), 100) + "\n"

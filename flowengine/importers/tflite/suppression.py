@@ -3,7 +3,7 @@
 from flowengine.importers.tflite.node import Node, converts
 from flowengine.layers.creation import constant
 from flowengine.layers.graph import Value
-from flowengine.layers.soft_suppression import soft_suppression
+from flowengine.layers.soft_suppression import suppress_one_class
 from flowengine.ops.types import FLOAT32
 
 
@@ -18,7 +18,7 @@ def suppress_softly(
     sigma: Value,
 ) -> list[Value]:
     count = node.extent(most, "the number of boxes")
-    return soft_suppression(boxes, scores, count, overlap, lowest, sigma)
+    return suppress_one_class(boxes, scores, count, overlap, lowest, sigma)
 
 
 @converts("NON_MAX_SUPPRESSION_V4")
