@@ -25,6 +25,10 @@ class UnrankedType:
         return f"{'tensor' if self.dtype is None else dtype_name(self.dtype)}(...)"
 
 
+class VaryingRankType(UnrankedType):
+    """An output whose rank a branch decides. Its parts are its elements and its extents."""
+
+
 @dataclass(frozen=True)
 class SequenceType:
     """A list of arrays, which may differ in shape."""
@@ -73,7 +77,7 @@ ValueType: TypeAlias = Tensorlike | SequenceType | MapType | RecordsType | Optio
 
 def is_numeric(kind: ValueType) -> bool:
     """Whether it is a tensor of numbers, and so is its own only part."""
-    return isinstance(kind, Tensorlike) and kind.dtype != TEXT
+    return isinstance(kind, Tensorlike) and _part_count(kind) == 1
 
 
 def is_sequence(kind: ValueType) -> bool:
@@ -87,6 +91,8 @@ def output_parts(name: str, kind: ValueType) -> list[str]:
 
 def _part_count(kind: ValueType) -> int:
     match kind:
+        case VaryingRankType():
+            return 2
         case SequenceType():
             return 3
         case OptionalType():  # whether it is there, and then a sequence

@@ -91,7 +91,7 @@ class TensorSequence:
         flat = [view(x, [x.type.size]) for x in items] or [constant(graph, [], self.dtype)]
         tail = Packed(
             _joined(flat),
-            _extents(graph, dims),
+            extents_value(graph, dims),
             constant(graph, [x.rank for x in items], INT64),
             merged(x.dims for x in items),
         )
@@ -110,7 +110,7 @@ def merged(patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
 def extended(sequence: TensorSequence, stack: Value) -> TensorSequence:
     """Appends each entry along the first axis of `stack`."""
     graph, (count, *dims) = stack.graph, stack.dims
-    extents = view(expand(_extents(graph, dims), (count, len(dims))), [count * len(dims)])
+    extents = view(expand(extents_value(graph, dims), (count, len(dims))), [count * len(dims)])
     ranks = full(graph, [count], len(dims), INT64)
     new = Packed(view(stack, [stack.type.size]), extents, ranks, (tuple(dims),))
     return TensorSequence.of_packed(
@@ -283,7 +283,7 @@ def _joined(vectors: Sequence[Value]) -> Value:
     return concat(vectors, 0) if len(vectors) > 1 else vectors[0]
 
 
-def _extents(graph: Graph, dims: Sequence[Dim]) -> Value:
+def extents_value(graph: Graph, dims: Sequence[Dim]) -> Value:
     fixed = [dim for dim in dims if isinstance(dim, int)]
     return constant(graph, fixed, INT64) if len(fixed) == len(dims) else shape_value(graph, dims)
 

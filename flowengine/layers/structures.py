@@ -11,6 +11,7 @@ from flowengine.layers import sequences
 from flowengine.layers.creation import constant
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.known import known_number
+from flowengine.layers.movement import view
 from flowengine.layers.sequences import Packed, TensorSequence
 from flowengine.layers.text import AnyTensor, Text
 from flowengine.ops.sizes import Dim
@@ -24,6 +25,7 @@ from flowengine.ops.value_types import (
     Tensorlike,
     UnrankedType,
     ValueType,
+    VaryingRankType,
     input_parts,
     is_numeric,
     members_of,
@@ -79,7 +81,19 @@ class Optional:
         return sequences.at(sequence, first) if self.holds_tensor else sequence
 
 
-Structure: TypeAlias = AnyTensor | TensorSequence | Optional | Map | Records
+@dataclass(frozen=True)
+class VaryingRank:
+    """A tensor as two vectors, so that branches which give it different ranks agree on a type."""
+
+    elements: Value
+    extents: Value
+
+    @staticmethod
+    def of(x: Value) -> "VaryingRank":
+        return VaryingRank(view(x, [x.type.size]), sequences.extents_value(x.graph, x.dims))
+
+
+Structure: TypeAlias = AnyTensor | TensorSequence | Optional | Map | Records | VaryingRank
 
 
 def type_of(x: Structure) -> ValueType:
@@ -90,6 +104,8 @@ def type_of(x: Structure) -> ValueType:
             return OptionalType((UnrankedType if holds_tensor else SequenceType)(sequence.dtype))
         case Map(keys, values):
             return MapType(keys.dtype, values.dtype)
+        case VaryingRank(elements):
+            return VaryingRankType(elements.dtype)
         case Records(keys, rows):
             is_text = any(isinstance(key, str) for key in keys)
             return RecordsType(MapType(TEXT if is_text else INT64, rows.dtype), keys)
@@ -105,8 +121,8 @@ def packed(x: Structure) -> Structure:
 
 def parts_of(x: Structure) -> list[Value]:
     match x:
-        case Text(codes, table):
-            return [codes, table]
+        case Text(first, second) | VaryingRank(first, second):
+            return [first, second]
         case TensorSequence():
             return x.packed().parts
         case Optional(is_present, sequence):
@@ -135,6 +151,8 @@ def rebuilt(like: Structure, parts: Iterator[Value]) -> Structure:
             return Optional(next(parts), sequence(like.sequence), like.holds_tensor)
         case Map(keys, values):
             return Map(tensor(keys), tensor(values))
+        case VaryingRank():
+            return VaryingRank(next(parts), next(parts))
         case Records(keys):
             return Records(keys, next(parts))
     return tensor(like)

@@ -143,7 +143,7 @@ def steered_by_constants():
 
 
 @pytest.mark.parametrize("ir_version", [3, 10])
-def test_initializers_listed_as_inputs_are_constants(cpu, ir_version):
+def test_initializers_listed_as_inputs_need_not_be_given(cpu, ir_version):
     source, feed = steered_by_constants()
     expected, source.ir_version = peer(source, feed), ir_version
     for tensor in source.graph.initializer:
@@ -152,8 +152,12 @@ def test_initializers_listed_as_inputs_are_constants(cpu, ir_version):
     model = cpu.load(source)
     assert list(model.inputs) == list(feed)
     assert_matches(model.run(feed), expected)
-    with pytest.raises(fe.InputError, match="c0"):  # a value that would be ignored
-        model.run(feed | {"c0": np.zeros((3, 2, 1, 1), "float32")})
+    feed["c0"] = np.ones((3, 2, 1, 1), "float32")
+    if ir_version == 3:
+        with pytest.raises(fe.InputError, match="c0"):  # a value that would be ignored
+            model.run(feed)
+    else:
+        assert_matches(model.run(feed), peer(source, feed))
 
 
 @pytest.mark.parametrize("in_one_file", [True, False])

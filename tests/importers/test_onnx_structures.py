@@ -136,6 +136,17 @@ def test_a_map_over_a_sequence_of_open_length(engine):
     check(engine, source, {"x": ramp(3, 2), "w": ramp(2)}, {"x": ramp(1, 2), "w": ramp(2)})
 
 
+@pytest.mark.parametrize("reduction", ["ReduceSum", "ReduceMean"])
+def test_a_loop_over_bags_whose_bounds_are_slices_of_data(engine, reduction):
+    """As PyTorch writes EmbeddingBag. Nothing says at load that each Slice has just one bound."""
+    step = f"""j = Add(i, one) h = Sub(j, one) l = Add(j, one)
+        first = Slice(offsets, h, j) end = Slice(offsets, j, l) rows = Slice(x, first, end)
+        t = {reduction}(rows, zero) b = SequenceInsert(a, t)"""
+    body = filling(step) + "y = ConcatFromSequence<axis=0>(s)"
+    source = model_of("(float[n,2] x, int64[m] offsets, int64 k) => (float[] y)", body)
+    check(engine, source, {"x": ramp(7, 2), "offsets": np.int64([0, 3, 3, 7]), "k": 3})
+
+
 def test_branches_give_different_sequences(engine):
     body = """s = If(c) <then_branch = p () => (seq(float[]) u) { u = SequenceConstruct(x, x) },
         else_branch = q () => (seq(float[]) v) {
