@@ -15,6 +15,7 @@ from flowengine.ops.value_types import (
     RecordsType,
     SequenceType,
     ValueType,
+    VaryingRankType,
     output_parts,
 )
 
@@ -60,6 +61,8 @@ def _value(kind: ValueType, parts: Iterator[Array]) -> Any:
         return text.decode(next(parts), next(parts)) if dtype == TEXT else next(parts)
 
     match kind:
+        case VaryingRankType():
+            return next(parts).reshape(next(parts))
         case SequenceType():
             return [array.copy() for array in sequences.unpack(*parts)]
         case OptionalType(content):

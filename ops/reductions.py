@@ -28,7 +28,10 @@ def identity_of(kind: Reduction, dtype: DType) -> float:
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Reduces `axes`, which stay in the result with extent 1."""
+    """Reduces `axes`, which stay in the result with extent 1.
+
+    The mean of nothing is 0, as in ONNX Runtime. PyTorch's export of an empty bag relies on that.
+    """
 
     kind: Reduction
     axes: tuple[int, ...]
@@ -51,7 +54,7 @@ class Reduce(Op):
         combine = np.prod if self.kind == "product" else np.sum
         total = combine(x, self.axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
         if self.kind == "mean":
-            total = total / np.prod([x.shape[axis] for axis in self.axes])
+            total = total / np.prod([x.shape[axis] or 1 for axis in self.axes])
         return [np.asarray(total).astype(x.dtype)]
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:

@@ -152,7 +152,8 @@ class ReduceKernel(_TeamKernel):
                 output.store(team.row, result)
 
     def _finish(self, total: Var, terms: Var) -> Var:
-        return total / total.k.convert(terms, FLOAT32) if self.kind == "mean" else total
+        k = total.k
+        return total / k.convert(k.maximum(terms, 1), FLOAT32) if self.kind == "mean" else total
 
 
 @dataclass(frozen=True)

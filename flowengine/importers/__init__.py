@@ -51,10 +51,12 @@ class ModelSource:
         file, signature = self._file, self._signature
         source = self._source if file is None else file.read()
         if isinstance(source, bytes) and source[4:8] == b"TFL3":
-            from flowengine.importers.tflite.reader import read_model
+            from flowengine.importers.tflite import flatbuffer
+            from flowengine.importers.tflite.reader import build_graph, check_model
 
-            graph = read_model(source, subject_of(file), signature)
-            return ParsedModel(Interface.of(graph), lambda _: graph)
+            model = flatbuffer.parse(source, subject_of(file), signature)
+            interface = check_model(model).with_shapes(self._shapes)
+            return ParsedModel(interface, partial(build_graph, model, interface))
         if isinstance(source, Graph) and signature is None:
             if self._shapes is not None:
                 raise InputError("shapes cannot change a Graph: pass it to read_graph instead")

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 import flowengine as fe
 from flowengine.cli.app import main
 from flowengine.testing import SimulatedDevice, assert_no_leaks
-from tests.support.nets import Net, assert_matches, is_computing, peer, plan_of, wait_until
+from tests.support.nets import Net, assert_matches, is_computing, peer, plan_of, ramp, wait_until
 
 NUMBER = helper.make_tensor_type_proto(TensorProto.INT64, [])
 FLAG = helper.make_tensor_type_proto(TensorProto.BOOL, [])
@@ -86,10 +86,6 @@ def check(engine, net, outputs, *changes, **options):
 
 def deferred_of(model, net):
     return [node["op"].lower() for node in plan_of(model, net.feed)["deferred"]]
-
-
-def ramp(*shape):
-    return np.linspace(-1, 2, np.prod(shape), dtype="float32").reshape(shape)
 
 
 OFF = {"flag": False}
@@ -169,12 +165,24 @@ def test_branches_may_differ_in_rank_if_what_follows_agrees(cpu):
     check(cpu, net, [y, net.Neg(x)], {"x0": ramp(3, 4)})
 
 
-def test_an_output_whose_rank_depends_on_data_is_refused(cpu):
+def test_an_output_whose_rank_depends_on_data(engine):
     net = Nest()
-    x = net.input([1, 4])
-    y = net.branch(net.flag(), lambda: net.Squeeze(x, [0]), lambda: x, name="choice")
+    x, inner = net.input([1, ("n", 4)]), net.flag("inner")
+    y = net.branch(net.flag(), lambda: net.Squeeze(x, [0]), lambda: x)
+    z = net.branch(inner, lambda: net.total(y), lambda: net.Neg(y))
+    model = check(engine, net, [z, net.Abs(x)], OFF, {"inner": False}, {"inner": False, **OFF})
+    assert isinstance(model.outputs[z], fe.UnrankedType)
+
+
+def test_a_rank_that_depends_on_data_in_a_loop_is_refused(cpu):
+    net = Nest()
+    x, flag = net.input([1, 4]), net.flag()
+
+    def step(_, goes_on):
+        return goes_on, net.branch(flag, lambda: net.Squeeze(x, [0]), lambda: x, name="choice")
+
     with pytest.raises(fe.UnsupportedError, match=r"'choice'.*rank"):
-        cpu.load(net.model(y))
+        cpu.load(net.model(net.repeat(net.count(), True, [], step)))
 
 
 def test_a_branch_that_does_not_fit_the_model_fails_only_when_it_is_taken(cpu):

@@ -4,6 +4,7 @@ A node goes to its converter if it has one, or else is replaced by its function 
 own, or the standard's. What is left is borrowed from `onnx.reference`.
 """
 
+import enum
 import functools
 import itertools
 from collections import ChainMap
@@ -37,7 +38,7 @@ from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.control import RankConflict
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.movement import view
-from flowengine.layers.structures import add_output
+from flowengine.layers.structures import VaryingRank, add_output
 from flowengine.layers.text import any_constant, moved
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
@@ -78,16 +79,21 @@ def check_model(model: Any, file: ModelFile | None) -> Interface:
 
 
 def build_graph(model: Any, file: ModelFile | None, interface: Interface, case: InputCase) -> Graph:
-    """Where an If's branches differ in rank, the graph has both if they agree again later.
+    """Where an If's branches differ in rank, it takes the first remedy that works."""
+    for remedy in _Remedy:
+        try:
+            return _Reader(model, file, remedy).read(interface, case)
+        except RankConflict as conflict:
+            problem = str(conflict)
+    raise UnsupportedError(problem)
 
-    Otherwise it has just the branch that this case's shapes choose.
-    """
-    with suppress(RankConflict):
-        return _Reader(model, file, assumes_branches=False).read(interface, case)
-    try:
-        return _Reader(model, file, assumes_branches=True).read(interface, case)
-    except RankConflict as conflict:
-        raise UnsupportedError(str(conflict)) from None
+
+class _Remedy(enum.IntEnum):
+    """For an If whose branches differ in rank. Each includes those before it."""
+
+    FORK = enum.auto()  # convert the rest for each branch, which works if the outputs agree again
+    ASSUME = enum.auto()  # convert just the branch that this case's shapes choose
+    FLATTEN = enum.auto()  # fork, and let the model's outputs have any rank
 
 
 def _functions_of(model: ModelProto) -> dict[FunctionKey, FunctionProto]:
@@ -101,8 +107,8 @@ class _Unforkable(RankConflict):
 class _Reader:
     """Converts one ONNX model into a `Graph`, node by node."""
 
-    def __init__(self, model: ModelProto, file: ModelFile | None, assumes_branches: bool) -> None:
-        self._model, self._file, self._assumes_branches = model, file, assumes_branches
+    def __init__(self, model: ModelProto, file: ModelFile | None, remedy: _Remedy) -> None:
+        self._model, self._file, self._remedy = model, file, remedy
         self._functions = _functions_of(model)
         self._graph = Graph()
         self._node_names: dict[str, None] = {}
@@ -174,7 +180,10 @@ class _Reader:
             inner = replace(
                 scope, graph=scope.graph.innermost, names=scope.names.new_child(), assumed=assumed
             )
-            return self._convert_all(nodes, list(filter(None, outputs)), inner)
+            results = self._convert_all(nodes, list(filter(None, outputs)), inner)
+            if self._remedy < _Remedy.FLATTEN or scope.path:  # which is empty in the main graph
+                return results
+            return [VaryingRank.of(y) if isinstance(y, Value) else y for y in results]
 
         then, otherwise = (Subgraph(functools.partial(rest, taken)) for taken in (True, False))
         node = self._node(nodes[0], scope)
@@ -189,7 +198,7 @@ class _Reader:
     def _node(self, proto: NodeProto, scope: Scope) -> Node:
         name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
         opset = scope.versions.get("", schemas.OLDEST_OPSET)
-        context = self._origins, scope.rounds, self._assumes_branches
+        context = self._origins, scope.rounds, self._remedy >= _Remedy.ASSUME
         return Node(scope.graph, name, opset, len(proto.output), *context)
 
     def _convert_and_define(self, proto: NodeProto, scope: Scope) -> None:

@@ -1,16 +1,17 @@
 """Converters that cut and pad."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts
-from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
+from flowengine.layers.from_data import cut_by_data, distinct_axes
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
-from flowengine.layers.known import decide
 from flowengine.layers.movement import cut, pieces
 from flowengine.layers.padding import continued, padded
-from flowengine.ops.movement import Cut, cut_of
+from flowengine.ops.movement import cut_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum
 from flowengine.ops.types import INT64, Array, TensorType, axis_in, require
 
@@ -28,46 +29,48 @@ def slice_(
     axes: Integers | None = None,
     steps: Integers | None = None,
 ) -> Value:
+    if isinstance(starts, Value) and not starts.type.is_static:
+        return _slice_by_data(node, x, starts, ends, axes, steps)
     count = node.length(starts, "starts")
     axes, steps = axes or range(count), steps or [1] * count
-    lengths = {node.length(operand, "bounds") for operand in (starts, ends, axes, steps)}
-    require(len(lengths) == 1, "starts, ends, axes and steps must have one length")
     if not all([*map(node.is_known, (starts, ends)), *map(node.is_fixed, (axes, steps))]):
-        return _slice_by_data(
-            node, x, *(_tensor(node, each) for each in (starts, ends, axes, steps))
-        )
+        return _slice_by_data(node, x, starts, ends, axes, steps)
+    _require_one_length(node.length(each, "bounds") for each in (starts, ends, axes, steps))
     firsts, lasts = node.dims(starts, "starts"), node.dims(ends, "ends")
     bounds = zip(node.axes(axes, x.rank), firsts, lasts, node.integers(steps, "steps"), strict=True)
     cuts = {axis: cut_of(x.dims[axis], first, last, step) for axis, first, last, step in bounds}
     return cut(x, cuts)
 
 
+def _require_one_length(lengths: Iterable[int]) -> None:
+    require(len(set(lengths)) <= 1, "starts, ends, axes and steps must have one length")
+
+
 def _slice_by_data(
-    node: Node, x: Value, starts: Value, ends: Value, axes: Value, steps: Value
+    node: Node,
+    x: Value,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None,
+    steps: Integers | None,
 ) -> Value:
-    require(all(v.rank == 1 for v in (starts, ends, axes, steps)), "the bounds must be vectors")
-    affected = node.axes(axes, x.rank) if node.is_fixed(axes) else list(range(x.rank))
+    """Even the number of bounds may vary. With no axes they are then for the first few."""
+    operands = [_tensor(node, each) for each in (starts, ends, axes, steps) if each is not None]
+    require(all(v.rank == 1 for v in operands), "the bounds must be vectors")
+    _require_one_length(v.dims[0] for v in operands if isinstance(v.dims[0], int))
+    is_fixed = axes is not None and node.is_fixed(axes)
+    affected = node.axes(axes or (), x.rank) if is_fixed else list(range(x.rank))
 
-    def read(dims: Dims, firsts: Array, lasts: Array, which: Array, strides: Array) -> list[Dim]:
-        """For each axis a start, a count, and the step as a difference of two sizes."""
-        bounds = zip(firsts.tolist(), lasts.tolist(), strides.tolist(), strict=True)
+    def cuts(dims: Dims, firsts: Array, lasts: Array, *more: Array) -> list[tuple[Dim, int, Dim]]:
+        _require_one_length(map(len, (firsts, lasts, *more)))
+        which = np.arange(len(firsts)) if axes is None else more[0]
+        strides = [1] * len(firsts) if steps is None else more[-1].tolist()
+        bounds = zip(firsts.tolist(), lasts.tolist(), strides, strict=True)
         given = dict(zip(distinct_axes(which, len(dims)), bounds, strict=True))
-        cuts = (cut_of(dims[a], *given.get(a, (0, dims[a], 1))) for a in affected)
-        return [
-            n
-            for s, step, count in cuts
-            for n in (maximum(s, 0), count, max(step, 0), max(-step, 0))
-        ]
+        return [cut_of(dims[a], *given.get(a, (0, dims[a], 1))) for a in affected]
 
-    sizes = decide(
-        node.graph, "read_bounds", read, 4 * len(affected), starts, ends, axes, steps, dims=x.dims
-    )
-    is_dense = node.is_fixed(steps) and set(node.integers(steps, "steps")) == {1}
-    cuts: dict[int, Cut] = {}
-    for number, axis in enumerate(affected):
-        start, count, forwards, backwards = sizes[4 * number : 4 * number + 4]
-        cuts[axis] = start, 1 if is_dense else forwards - backwards, count
-    return cut(x, cuts)
+    is_dense = node.is_fixed(steps) and set(node.integers(steps or (), "steps")) <= {1}
+    return cut_by_data(x, affected, cuts, *operands, is_dense=is_dense)
 
 
 @converts("Split")

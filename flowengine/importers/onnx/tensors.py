@@ -9,18 +9,16 @@ from flowengine import layers
 from flowengine.importers.onnx import qdq
 from flowengine.importers.onnx.node import Node, converts, is_narrow_float
 from flowengine.importers.onnx.protos import dtype_of
-from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
 from flowengine.layers.blocks import pixel_shuffle
-from flowengine.layers.conditions import is_equal
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import arange, positions, shape_value, size_value
+from flowengine.layers.from_data import distinct_axes, squeeze_all
 from flowengine.layers.graph import Value
 from flowengine.layers.known import decide
 from flowengine.layers.movement import along_last_axis, expand, view
 from flowengine.layers.terms import apply, trace
 from flowengine.layers.text import AnyTensor, any_constant
-from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import Dim, Dims, product
 from flowengine.ops.text import TEXT
 from flowengine.ops.types import FLOAT32, FLOAT64, INT64, Array, axis_in, may_equal, require
@@ -129,24 +127,8 @@ def squeeze(node: Node, x: Value, axes: Integers | None = None) -> Value:
         return [dim for axis, dim in enumerate(dims) if axis not in chosen]
 
     if axes is None or not node.length(axes, "axes"):
-        return view(x, _not_ones(node, x))
+        return squeeze_all(x)
     return view(x, _by_axes(node, removed, x, axes, x.rank - node.length(axes, "axes")))
-
-
-def _not_ones(node: Node, x: Value) -> list[Dim]:
-    """Where data decides an extent the axis stays, and a run in which it is 1 is refused."""
-    assumptions = node.graph.assumptions
-    kept = [d for d in x.dims if not (assumptions.covers(d) and assumptions.likely(is_equal(d, 1)))]
-
-    def check(extents: Dims) -> list[int]:
-        if 1 in extents:
-            raise UnsupportedError("without axes, Squeeze cannot drop an axis that data decides")
-        return [0]
-
-    if all(map(assumptions.covers, kept)):
-        return kept
-    [zero] = decide(node.graph, "check_squeeze", check, 1, dims=tuple(kept))
-    return [*kept[:-1], kept[-1] + zero]  # which makes the result wait for the check
 
 
 def _by_axes(node: Node, rule: Any, x: Value, axes: Integers, rank: int) -> list[Dim]:
