@@ -1,5 +1,6 @@
 """Converts between the Python values of text, sequences, maps and optionals, and their parts."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -73,5 +74,5 @@ def _value(kind: ValueType, parts: Iterator[Array]) -> Any:
         case MapType(key, value):
             return dict(zip(tensor(key).tolist(), tensor(value).tolist(), strict=True))
         case RecordsType(_, keys):
-            return [dict(zip(keys, row, strict=True)) for row in next(parts).tolist()]
+            return list(map(dict, map(zip, itertools.repeat(keys), next(parts).tolist())))
     return tensor(kind.dtype)

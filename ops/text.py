@@ -27,7 +27,6 @@ def encode(strings: Array) -> tuple[Array, Array]:
 
 
 def decode(codes: Array, table: Array) -> Array:
-    data = table.tobytes()
-    starts, places = np.unique(codes.ravel(), return_inverse=True)
-    strings = [data[start : data.index(_END, start)].decode() for start in starts.tolist()]
-    return np.array(strings, TEXT)[places].reshape(codes.shape)
+    data, starts = table.tobytes(), codes.ravel().tolist()
+    strings = {start: data[start : data.index(_END, start)].decode() for start in set(starts)}
+    return np.fromiter(map(strings.__getitem__, starts), TEXT, len(starts)).reshape(codes.shape)
