@@ -60,7 +60,7 @@ def pair_weights(coefficients: Array, counts: Sequence[int]) -> Array:
     Class i has `counts[i]` vectors, and each has a row of `coefficients` for each other class.
     """
     ends, pairs = np.cumsum([0, *counts]), len(counts) * (len(counts) - 1) // 2
-    nbytes = int(ends[-1]) * pairs * FLOAT32.itemsize
+    nbytes = max(int(ends[-1]), len(counts)) * pairs * FLOAT32.itemsize  # the votes take as much
     limits.require_within(nbytes, limits.SPARSE_BYTES, "the coefficients' dense size in bytes")
     weights = np.zeros((ends[-1], pairs), FLOAT32)
     for pair, (i, j) in enumerate(zip(*np.triu_indices(len(counts), 1), strict=True)):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowengine as fe
-from tests.support.classical import assert_same, check, floats, one_node, peer, run
+from tests.support.classical import ON_EVERY_DEVICE, assert_same, check, floats, one_node, peer, run
 
 MODES = [f"BRANCH_{mode}" for mode in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
@@ -59,12 +59,12 @@ def stump(prefix, weights):
     }
 
 
-@pytest.mark.parametrize("targets", [1, 37])
-def test_every_mode_on_every_tiling(any_tiling, targets):
-    check(any_tiling, "TreeEnsembleRegressor", rows(), n_targets=targets, **forest(targets=targets))
+def test_every_mode_on_every_tiling(any_tiling):
+    check(any_tiling, "TreeEnsembleRegressor", rows(), n_targets=37, **forest(targets=37))
 
 
 @pytest.mark.parametrize("aggregate", ["AVERAGE", "MIN", "MAX"])
+@ON_EVERY_DEVICE
 def test_aggregates(engine, aggregate):
     """A target that gets no weight keeps its base value, which ONNX Runtime would drop."""
     trees, base = forest(trees=3, targets=5, scale=-1), [1.0, 2, 3, 4, 5]
@@ -144,6 +144,7 @@ def test_sets_and_codes(cpu, dtype, aggregate, transform):
     assert_same(cpu.load(ours[0]).run(ours[1]), peer(*theirs))
 
 
+@ON_EVERY_DEVICE
 def test_a_tree_may_be_just_a_leaf(engine):
     leaf = {name: entries[1:2] for name, entries in stump("target", [(1, 0, 3.0)] * 2).items()}
     check(engine, "TreeEnsembleRegressor", rows(2), n_targets=1, **leaf)

@@ -26,7 +26,7 @@ from sklearn import (
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 
-from tests.support.classical import assert_same, peer, text
+from tests.support.classical import ON_EVERY_DEVICE, assert_same, peer, text
 
 ROWS, TRAINING_ROWS = 190, 120
 NAMES = np.array(["ant", "bee", "çat", "dog", "eel"])
@@ -123,13 +123,29 @@ def check(engine, model, x, **options):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("name", CLASSIFIERS)
+@ON_EVERY_DEVICE
 def test_a_classifier_runs_in_kernels(engine, name, classes):
     check(engine, *exported("classifier", name, classes), fallback=False)
 
 
 @pytest.mark.parametrize("name", REGRESSORS)
+@ON_EVERY_DEVICE
 def test_a_regressor_runs_in_kernels(engine, name):
     check(engine, *exported("regressor", name), fallback=False)
+
+
+@pytest.mark.parametrize("engine", ["opencl"], indirect=True)
+@pytest.mark.parametrize("name", ["missing logistic", "svc with probabilities", "missing forest"])
+def test_one_of_each_family_on_opencl(engine, name):
+    check(engine, *exported("classifier", name, 3), fallback=False)
+
+
+def test_the_leaf_that_decides(cpu):
+    """This export repeats a leaf's number for each class, and expects it to count once."""
+    x = np.arange(6, dtype=np.float32)[:, None]
+    fitted = tree.DecisionTreeClassifier().fit(x, [0, 0, 1, 1, 2, 2])
+    model = to_onnx(fitted, x, options={"decision_leaf": True, "zipmap": False})
+    assert cpu.load(model).run(x)["decision_leaf"].ravel().tolist() == fitted.apply(x).tolist()
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -179,6 +195,7 @@ def test_a_text_classifier(cpu, vectoriser):
     ],
     ids=["one-hot", "ordinal"],
 )
+@ON_EVERY_DEVICE
 def test_columns_of_text(engine, encoder):
     x = NAMES[np.random.default_rng(0).integers(0, 5, (30, 2))].astype(object)
     pipeline = make_pipeline(encoder, linear_model.LogisticRegression()).fit(x, x[:, 0] < "c")
@@ -187,6 +204,7 @@ def test_columns_of_text(engine, encoder):
     check(engine, model, x)
 
 
+@ON_EVERY_DEVICE
 def test_a_dict_of_features(engine):
     rows = [{"age": 3.0, "weight": 1.5}, {"age": 1.0, "legs": 4.0}, {"weight": 9.0}]
     pipeline = make_pipeline(feature_extraction.DictVectorizer(), linear_model.Ridge())

@@ -9,7 +9,17 @@ from onnx import TensorProto
 
 import flowengine as fe
 from flowengine.layers.regex import Regex
-from tests.support.classical import MICROSOFT, check, floats, ints, one_node, peer, run, text
+from tests.support.classical import (
+    MICROSOFT,
+    ON_EVERY_DEVICE,
+    check,
+    floats,
+    ints,
+    one_node,
+    peer,
+    run,
+    text,
+)
 
 WORDS = text(
     *(
@@ -122,6 +132,7 @@ def test_tokenizer(cpu):
     tokenize(cpu, text("", "?"), tokenexp="a")
 
 
+@ON_EVERY_DEVICE
 def test_equal_concat_split_and_unique(engine):
     a, b = text(["a", "é"], ["", "a"]), text("a", "")
     check(engine, "Equal", a, b, domain="")
@@ -223,6 +234,22 @@ def test_other_operators_refuse_text(cpu, op, domain):
     others = {"ScatterND": [ints([0]), text("a")], "Resize": [floats(), floats(2)], "Gelu": []}
     with pytest.raises((fe.ModelError, fe.UnsupportedError), match=r"cannot be|tensor of numbers"):
         run(cpu, op, text("a"), *others.get(op, [text("a")]), domain=domain)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mark": None}, "it needs integers mark"),
+        ({"pad_value": 0}, "text for pad_value"),
+        ({"mincharnum": 0}, "must be positive"),
+        ({"separators": [" "]}, "exactly one of"),
+        ({"separators": " ,", "tokenexp": None}, "a list of strings"),
+    ],
+)
+def test_invalid_tokenizers(cpu, change, message):
+    options = {"mark": 0, "mincharnum": 1, "pad_value": "#", "tokenexp": "a"} | change
+    with pytest.raises(fe.ModelError, match=message):
+        run(cpu, "Tokenizer", WORDS, domain=MICROSOFT, **options)
 
 
 def test_the_tokenizer_refuses_numbers(cpu):

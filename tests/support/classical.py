@@ -3,9 +3,16 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper
 
 ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
+# PoCL takes seconds to compile each model, so most of its cases wait for `make test-exhaustive`.
+ON_EVERY_DEVICE = pytest.mark.parametrize(
+    "engine",
+    ["reference", "cpu", pytest.param("opencl", marks=pytest.mark.exhaustive)],
+    indirect=True,
+)
 
 
 def floats(*items):

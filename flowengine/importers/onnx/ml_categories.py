@@ -18,6 +18,7 @@ from flowengine.layers.structures import Map, Records
 from flowengine.layers.terms import trace
 from flowengine.layers.text import AnyTensor, moved
 from flowengine.ops import limits
+from flowengine.ops.errors import InputError
 from flowengine.ops.text import TEXT
 from flowengine.ops.types import FLOAT32, INT64, Array, TensorType, may_equal, require
 
@@ -134,9 +135,16 @@ def cast_map(
     if chosen("map_form", map_form, ("DENSE", "SPARSE")) == "sparse":
         require(max_map > 0, f"max_map must be positive, got {max_map}")
         limits.require_within(max_map * INT64.itemsize, limits.SPARSE_BYTES, "max_map in bytes")
+        [keys] = on_host("check_keys", _not_negative, [keys], [keys.type])
         return _as_row(values_at(keys, values, np.arange(max_map, dtype=INT64)))
     [order] = on_host("sort_keys", lambda a: [a.argsort()], [keys], [TensorType(INT64, keys.dims)])
     return _as_row(moved(layers.gather, values, order))
+
+
+def _not_negative(keys: Array) -> list[Array]:
+    if (keys < 0).any():
+        raise InputError(f"a key must not be negative, got {keys.min()}")
+    return [keys]
 
 
 @converts(f"{ML}.ZipMap")

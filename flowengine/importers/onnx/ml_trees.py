@@ -90,8 +90,16 @@ def tree_ensemble_regressor(
     base = floats_or_tensor("base_values", base_values, base_values_as_tensor)
     trees, leaves = by_id("target", (target_treeids, target_nodeids), target_ids, weights, **nodes)
     targets = max(target_ids, default=0) + 1 if n_targets is None else n_targets
+    if targets == 1:
+        leaves = _first_weights(leaves)
     scores = _plus(_scores(x, trees, leaves, targets, aggregate_function), base)
     return cast(transformed(scores, transform_of(post_transform)), FLOAT32)
+
+
+def _first_weights(leaves: Leaves) -> Leaves:
+    """With one target, ONNX Runtime reads one weight of a leaf, and skl2onnx relies on that."""
+    owners, firsts = np.unique(leaves.owners, return_index=True)
+    return Leaves(leaves.count, owners, leaves.targets[firsts], leaves.weights[firsts])
 
 
 @converts(f"{ML}.TreeEnsembleClassifier")

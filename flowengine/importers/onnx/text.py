@@ -87,7 +87,14 @@ def tokenizer(
     tokenexp: str = "",
 ) -> Any:
     """The expression "." and the separator "" both make each character a token."""
-    require(None not in (mark, mincharnum, pad_value), "it needs mark, mincharnum and pad_value")
+    # It is a vendor's operator, so no schema has checked it.
+    kinds = tuple(map(type, (mark, mincharnum, pad_value, tokenexp)))
+    require(
+        kinds == (int, int, str, str),
+        "it needs integers mark and mincharnum, and text for pad_value and tokenexp",
+    )
+    is_list = isinstance(separators, list | tuple) and all(isinstance(s, str) for s in separators)
+    require(is_list, "separators must be a list of strings")
     assert mincharnum is not None and pad_value is not None
     require(mincharnum > 0, f"mincharnum must be positive, got {mincharnum}")
     require(bool(separators) != bool(tokenexp), "it needs exactly one of separators, tokenexp")
