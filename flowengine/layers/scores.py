@@ -24,7 +24,7 @@ def _softmax_zero(scores: Value) -> Value:
 def _probit(p: Term) -> Term:
     """The normal distribution's quantile, by Winitzki's approximation of the inverse of erf.
 
-    It has about three digits, but ONNX Runtime and ONNX's reference both define the transform by it.
+    It has only about three digits, but it is what ONNX Runtime computes.
     """
     x = 2 * p - 1
     log = (-(x * x)).call("log1p")
