@@ -13,6 +13,7 @@ from flowengine.importers.onnx import (
     microsoft_qlinear,
     microsoft_weight_only,
     normalisation,
+    pictures,
     pooling,
     products,
     qlinear,
@@ -26,6 +27,7 @@ from flowengine.importers.onnx import (
     signals,
     slicing,
     tensors,
+    training,
 )
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "microsoft_qlinear",
     "microsoft_weight_only",
     "normalisation",
+    "pictures",
     "pooling",
     "products",
     "qlinear",
@@ -54,4 +57,5 @@ __all__ = [
     "signals",
     "slicing",
     "tensors",
+    "training",
 ]

@@ -12,6 +12,7 @@ from flowengine.importers.onnx import qdq
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.windows import kernel_of, window_over
 from flowengine.layers.convolution import convolve, convolve_transposed
+from flowengine.layers.deformable import convolve_deformed
 from flowengine.layers.graph import Value
 from flowengine.layers.host import on_host
 from flowengine.layers.movement import along_last_axis, transposed, view
@@ -94,6 +95,35 @@ def _transposed_cuts(
         else:
             cuts.append((before, full - before - after))
     return cuts
+
+
+@converts("DeformConv")
+@in_float32
+def deform_conv(
+    node: Node,
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    offset_group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    def channels_last(operand: Value) -> Value:
+        require(operand.rank == x.rank, f"{operand.type} must have the rank of {x.type}")
+        return transposed(operand, axis_last(x.rank, 1), "to_last")
+
+    weights, kernel = kernel_of(x, weights, kernel_shape)
+    window = window_over(x.dims, kernel, strides, dilations, pads)
+    operands = channels_last(weights), bias, channels_last(offsets), mask and channels_last(mask)
+    return along_last_axis(
+        lambda cells: convolve_deformed(cells, *operands, window, group, offset_group), x, 1
+    )
 
 
 @converts("Col2Im")

@@ -13,11 +13,13 @@ from flowengine.importers.onnx.casts import converted
 from flowengine.importers.onnx.node import Codes, Node, converts, is_narrow_float
 from flowengine.importers.onnx.protos import dtype_of
 from flowengine.layers.conversion import cast, wide
+from flowengine.layers.gguf import dequantize_blocks
 from flowengine.layers.graph import Value
 from flowengine.layers.known import known_number
 from flowengine.layers.movement import cut, view
 from flowengine.layers.padding import padded
 from flowengine.layers.terms import Term, apply, trace, trace_later
+from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import ceil_div
 from flowengine.ops.types import (
     FLOAT32,
@@ -32,6 +34,7 @@ from flowengine.ops.types import (
 
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits for a fraction
 _UINT8 = np.dtype("uint8")
+_REAL = ("float16", "bfloat16", "float32", "float64")
 
 
 def along(numbers: Value, like: Value, axis: int) -> Value:
@@ -102,7 +105,7 @@ def quantize_linear(
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else _UINT8
     working = dtype_of(precision) if precision else scale.dtype
-    working = working if working.name in ("float16", "bfloat16", "float64") else FLOAT32
+    working = working if working.name in _REAL else FLOAT32
 
     def quantize(real: Value, step: Value, zero: Value) -> Value:
         real, step = (wide(cast(each, working)) for each in (real, step))
@@ -130,6 +133,18 @@ def dequantize_linear(
         return cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
     return _scaled(dequantize, (x, scale, zero_of(node, zero_point, x.dtype)), axis, block_size)
+
+
+@converts("DequantizePacked")
+def dequantize_packed(
+    node: Node, x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
+) -> Value:
+    family, _, name = format.partition(":")
+    if family != "gguf":
+        raise UnsupportedError(f"format {format!r} is not supported: only GGUF's are, as gguf:q4_0")
+    dtype = dtype_of(output_dtype)
+    require(dtype.name in _REAL, f"output_dtype must be one of {', '.join(_REAL)}, got {dtype}")
+    return cast(dequantize_blocks(x, name, shape), dtype)
 
 
 def real_numbers(node: Node, source: Codes) -> Value:
