@@ -22,6 +22,7 @@ from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.borrowed import borrow
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of
+from flowengine.importers.onnx.nchwc_layout import with_block_size
 from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
 from flowengine.importers.onnx.scope import Scope
 from flowengine.importers.onnx.structure import (
@@ -82,6 +83,7 @@ def build_graph(model: Any, file: ModelFile | None, interface: Interface, case: 
 
     Otherwise it has just the branch that this case's shapes choose.
     """
+    model = with_block_size(model, file)
     with suppress(RankConflict):
         return _Reader(model, file, assumes_branches=False).read(interface, case)
     try:

@@ -1,0 +1,110 @@
+"""Works out the block size of a file that ONNX Runtime saved at ORT_ENABLE_ALL.
+
+At that level it gives convolutions the NCHWc layout: channels are padded to whole blocks, and a
+block's channels are the innermost axis, in tensors and in weights. A block has 8 or 16 channels,
+to suit the CPU that saved the file. The file does not say which, and the tensors' declared shapes
+are the same in both. But its channel counts often fit only one of the two.
+
+The converters keep the padding, and leave tensors in their ordinary order.
+"""
+
+import copy
+from collections.abc import Iterator
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from flowengine.importers.onnx.protos import array_of
+from flowengine.importers.onnx.structure import in_order, name_of, operator_of, subgraphs_of
+from flowengine.importers.sources import ModelFile
+from flowengine.ops.errors import UnsupportedError
+
+DOMAIN = "com.microsoft.nchwc"
+_BLOCK_SIZES = (8, 16)
+# What ONNX Runtime applies to blocked tensors as they are. The order within them does not matter.
+_ORDERLESS = {
+    *("Add", "Sum", "Mul", "Concat", "Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "Gelu"),
+    *("HardSigmoid", "HardSwish", "com.microsoft.Gelu", "com.microsoft.QuickGelu"),
+}
+
+
+def with_block_size(model: ModelProto, file: ModelFile | None) -> ModelProto:
+    """If it has NCHWc nodes, a copy in which each has the attribute `block_size`."""
+    if not any(node.domain == DOMAIN for graph in _graphs(model.graph) for node in graph.node):
+        return model
+    model = copy.deepcopy(model)
+    graphs = list(_graphs(model.graph))
+    sizes = [size for size in _BLOCK_SIZES if all(_fits(g, size, file) for g in graphs)]
+    nodes = [node for graph in graphs for node in graph.node if node.domain == DOMAIN]
+    if not sizes:
+        raise _refusal("its channel counts fit blocks of neither 8 nor 16")
+    if len(sizes) > 1 and any(node.op_type == "Conv" for node in nodes):
+        raise _refusal("it does not show whether its weights are in blocks of 8 or 16 channels")
+    for node in nodes:
+        node.attribute.append(helper.make_attribute("block_size", sizes[0]))
+    for graph in graphs:
+        for node in list(_blocked_nodes(graph)):
+            if node.op_type == "Reshape":  # it only sets the blocks apart, for a broadcast
+                node.op_type = "Identity"
+                del node.input[1:], node.attribute[:]
+    return model
+
+
+def _refusal(problem: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"ONNX Runtime saved this model in a layout for one kind of CPU ({DOMAIN}), and {problem}: "
+        "use the original model, or save it at ORT_ENABLE_EXTENDED"
+    )
+
+
+def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for subgraph in subgraphs_of(node):
+            yield from _graphs(subgraph)
+
+
+def _blocked_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """The nodes that read or write blocked tensors, in order."""
+    blocked: set[str] = set()
+    scalars = {tensor.name for tensor in graph.initializer if set(tensor.dims) <= {1}}
+    for node in in_order(graph.node):
+        if node.domain != DOMAIN and blocked.isdisjoint(node.input):
+            continue
+        is_orderless = operator_of(node) in _ORDERLESS and set(node.input) <= blocked | scalars | {
+            ""
+        }
+        if not (is_orderless or node.domain == DOMAIN or operator_of(node) == "Reshape"):
+            raise _refusal(f"node {name_of(node)!r} ({node.op_type}) depends on that layout")
+        blocked.update(node.output if node.op_type != "ReorderOutput" else ())
+        yield node
+
+
+def _fits(graph: GraphProto, size: int, file: ModelFile | None) -> bool:
+    """Whether a CPU with this block size could have written the graph."""
+    constants: dict[str, TensorProto] = {tensor.name: tensor for tensor in graph.initializer}
+    channels: dict[str, int | None] = {}  # of each blocked tensor, with the padding, if known
+    for node in _blocked_nodes(graph):
+        numbers = {attribute.name: attribute.i for attribute in node.attribute}
+        counts = [channels.get(name) for name in node.input]
+        operand = constants.get(node.input[1]) if len(node.input) > 1 else None
+        count, fits = next(iter(counts), None), True
+        if node.op_type == "Conv" and operand and len(operand.dims) == 4:
+            count, depth = operand.dims[:2]
+            if node.input[0] in channels:
+                fits = depth % size == 0 or (depth == 1 and numbers.get("group") == count)
+            else:  # with fewer channels than a block, it reads an ordinary tensor
+                fits = depth < size
+            fits &= count % size == 0
+        elif node.op_type == "ReorderOutput" and count is not None:
+            fits = 0 <= count - numbers.get("channels", 0) < size
+        elif node.op_type == "Reshape":
+            shape = array_of(operand, file).ravel().tolist() if operand else []
+            fits = len(shape) == 4 or (len(shape) == 5 and shape[-1] == size)
+        elif node.op_type == "Concat":
+            count = None if None in counts else sum(filter(None, counts))
+        if not fits:
+            return False
+        channels.update(
+            dict.fromkeys(node.output if node.op_type != "ReorderOutput" else (), count)
+        )
+    return True
