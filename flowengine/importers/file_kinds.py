@@ -22,7 +22,7 @@ _SIGNS = {
         "it is an archive, so unpack it"
     ),
     rb'.{4}\0{4}\{"|GGUF': f"it holds only weights, as safetensors or GGUF, so {_EXPORT}",
-    rb".{4}ORTM": "it is in ONNX Runtime's own format, so use the .onnx file that it came from",
+    rb".{4}ORTM": "it is in ONNX Runtime's own .ort format, so use the .onnx file it came from",
     rb"[\t\n\r -~]+\Z": "it is text, perhaps a server's error message",
 }
 _HEAD = 512  # bytes

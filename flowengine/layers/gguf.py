@@ -94,14 +94,16 @@ def _scaled(scales: Array, numbers: Array) -> Array:
 
 def _above_minima(scales: Array, codes: Array, minima: Array) -> Array:
     """`_scaled`, less a number for each scale."""
-    return np.subtract(_scaled(scales, codes).reshape(*scales.shape, -1), minima[..., None])
+    lowered: Array = _scaled(scales, codes).reshape(*scales.shape, -1) - minima[..., None]
+    return lowered
 
 
 # Formats with one scale in a block.
 
 
 def _five_bits(data: Array) -> Array:
-    return _fields(data[:, 4:], 4, 16) + 16 * _fields(data[:, :4], 1)
+    codes: Array = _fields(data[:, 4:], 4, 16) + 16 * _fields(data[:, :4], 1)
+    return codes
 
 
 @_format(128, 18)

@@ -43,8 +43,8 @@ def attention(
     require((past_k is None) == (past_v is None), "past_key and past_value go together")
     require(0 <= qk_matmul_output_mode <= 3, "qk_matmul_output_mode must be from 0 to 3")
     dtype, is_packed = q.dtype, q.rank == 3
-    q = _by_heads(node.unrounded(q), q_num_heads)
-    k, v = (_by_heads(x, kv_num_heads) for x in (k, v))
+    q = by_heads(node.unrounded(q), q_num_heads)
+    k, v = (by_heads(x, kv_num_heads) for x in (k, v))
     if past_k and past_v:
         k, v = layers.concat([past_k, k], 2), layers.concat([past_v, v], 2)
     (batch, heads, queries, depth), keys = q.dims, k.dims[2]
@@ -83,7 +83,7 @@ def attention(
     return [node.rounded(y, dtype), k, v, node.rounded(shown, dtype)]
 
 
-def _by_heads(x: Value, heads: int) -> Value:
+def by_heads(x: Value, heads: int) -> Value:
     """As (batch, heads, length, depth)."""
     if x.rank == 4:
         require(may_equal(x.dims[1], heads or x.dims[1]), f"{x.type} does not have {heads} heads")

@@ -1,14 +1,21 @@
 """Converters for the simple fused operators that ONNX Runtime's optimiser leaves in a model."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from flowengine import layers
+from flowengine.importers.onnx import named_activations
+from flowengine.importers.onnx.convolution import conv
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.normalisation import layer_normalization, rms_normalization
-from flowengine.importers.onnx.products import matmul
+from flowengine.importers.onnx.products import gemm, matmul
 from flowengine.layers.conversion import wide
 from flowengine.layers.graph import Value
-from flowengine.layers.movement import transposed
+from flowengine.layers.movement import transposed, view
 from flowengine.layers.terms import trace
 from flowengine.ops.movement import axis_last
+from flowengine.ops.sizes import product
+from flowengine.ops.types import axis_in, require
 
 
 @converts("com.microsoft.Gelu", "com.microsoft.BiasGelu")
@@ -29,7 +36,71 @@ def quick_gelu(node: Node, x: Value, *, alpha: float = 1.702) -> Value:
     return trace(lambda t: t * (t * alpha).call("sigmoid"), x)
 
 
-@converts("com.microsoft.FusedMatMul")
+def _activated(y: Value, name: str, parameters: Sequence[float]) -> Value:
+    require(bool(name) or not parameters, "it has an activation's parameters, but no activation")
+    return named_activations.activation(name, parameters)(y) if name else y
+
+
+@converts("com.microsoft.FusedConv")
+@in_float32
+def fused_conv(
+    node: Node,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    addend: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **window: Any,
+) -> Value:
+    y = conv(node, x, weights, bias, **window)
+    return _activated(y + addend if addend else y, activation, activation_params)
+
+
+@converts("com.microsoft.FusedGemm")
+@in_float32
+def fused_gemm(
+    node: Node,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **attributes: Any,
+) -> Value:
+    """An activation's second parameter is its beta, or for Selu its gamma."""
+    given = [n for n in (activation_beta, activation_gamma) if n is not None]
+    if activation_alpha is not None:
+        given.insert(0, activation_alpha)
+    else:
+        require(not given, "attribute 'activation_alpha' is missing")
+    return _activated(gemm(node, a, b, c, **attributes), activation, given)
+
+
+@converts("com.microsoft.BiasSoftmax")
+@in_float32
+def bias_softmax(
+    node: Node, x: Value, bias: Value, *, is_inner_broadcast: int, axis: int = 1
+) -> Value:
+    """A row is all the axes from `axis` on, and the bias may have fewer rows than `x`.
+
+    Each of them serves a run of neighbouring rows in an inner broadcast. Otherwise they take turns.
+    """
+    axis = axis_in(axis, x.rank)
+    width, count = product(x.dims[axis:]), product(bias.dims[: axis - x.rank])
+    repeats = product(x.dims[:axis]) // count
+    if is_inner_broadcast:
+        rows = view(x, (count, repeats, width)) + view(bias, (count, 1, width))
+    else:
+        rows = view(x, (repeats, count, width)) + view(bias, (count, width))
+    return view(layers.softmax(rows), x.dims)
+
+
+@converts("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 @in_float32
 def fused_matmul(
     node: Node,

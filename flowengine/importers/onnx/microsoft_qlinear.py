@@ -32,7 +32,8 @@ def _codes(node: Node, y: Value, scale: Value, zero: Value | None, like: Value) 
     return quantize_linear(node, y, scalar(scale), zero_of(node, zero, like.dtype))
 
 
-def _channels_first(function: Callable[[Value], Value], x: Value, is_last: int) -> Value:
+def channels_first(function: Callable[[Value], Value], x: Value, is_last: int) -> Value:
+    """Applies a function of channels-first tensors to one whose channels may be last."""
     if not is_last:
         return function(x)
     order = axis_last(x.rank, 1)
@@ -55,7 +56,7 @@ def _of_one(function: Converter) -> Converter:
         **attributes: Any,
     ) -> Value:
         apply = partial(function, node, **attributes)
-        y = _channels_first(apply, _real(node, x, x_scale, x_zero), channels_last)
+        y = channels_first(apply, _real(node, x, x_scale, x_zero), channels_last)
         return _codes(node, y, y_scale, y_zero, x)
 
     return convert
@@ -101,7 +102,7 @@ def qlinear_conv(
     def convolve(cells: Value) -> Value:
         return qlinear.qlinear_conv(node, cells, *operands, **window)
 
-    return _channels_first(convolve, x, channels_last)
+    return channels_first(convolve, x, channels_last)
 
 
 @converts("com.microsoft.QLinearConcat")

@@ -28,8 +28,11 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
     """The weights are dequantized at load. `accuracy_level` allows less precision than that has."""
+    if weight_prepacked:
+        raise UnsupportedError("weights that are prepacked for one kind of GPU are not supported")
     packed, steps = known_array(b), known_array(scales)
     centres = np.array(2 ** (bits - 1), FLOAT32) if zeros is None else known_array(zeros)
     if packed is None or steps is None or centres is None or groups is not None or 8 % bits:

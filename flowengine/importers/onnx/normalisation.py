@@ -1,6 +1,6 @@
 """Converters for ONNX's normalisations and its Softmax family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from flowengine import layers
 from flowengine.importers.onnx.node import CONVERTERS, Converter, Node, converts, in_float32
@@ -136,6 +136,25 @@ def group_normalization(
     y = y if node.opset < 21 else view(y, x.dims)
     y = y * _per_channel(scale, y) + _per_channel(shift, y)
     return node.rounded(view(y, x.dims), x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+@in_float32
+def mean_variance_normalization(
+    node: Node,
+    x: Value,
+    *,
+    axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 1e-9,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
+) -> Value:
+    """The last two attributes are those of the experiment that it was before opset 9."""
+    chosen = node.axes(range(x.rank) if across_channels or not axes else axes, x.rank)
+    centred = x - layers.mean(x, chosen, keep_dims=True)
+    if not normalize_variance:
+        return centred
+    return centred / (layers.sqrt(layers.mean(centred * centred, chosen, keep_dims=True)) + epsilon)
 
 
 @converts("LpNormalization")

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from flowengine import layers
+from flowengine.importers.onnx.named_activations import activation, defaults_of
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.layers.graph import Value
 from flowengine.layers.known import settled
@@ -19,23 +19,7 @@ from flowengine.layers.recurrent import (
     rnn_cell,
     run_cell,
 )
-from flowengine.layers.terms import Term, trace
 from flowengine.ops.types import format_shape, may_equal, require
-
-# Each takes its input, then as many of alpha and beta as it has defaults for.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
-    "relu": (lambda t: t.max(0), ()),
-    "tanh": (lambda t: t.call("tanh"), ()),
-    "sigmoid": (lambda t: t.call("sigmoid"), ()),
-    "softsign": (lambda t: t / (t.call("abs") + 1), ()),
-    "softplus": (Term.softplus, ()),
-    "leakyrelu": (lambda t, a: (t * a).where(t < 0, t), (0.01,)),
-    "thresholdedrelu": (lambda t, a: t.where(t > a, 0), (1.0,)),
-    "elu": (Term.elu, (1.0,)),
-    "affine": (lambda t, a, b: t * a + b, (1.0, 0.0)),
-    "scaledtanh": (lambda t, a, b: (t * b).call("tanh") * a, (1.0, 1.0)),
-    "hardsigmoid": (Term.hard_sigmoid, (0.2, 0.5)),
-}
 
 
 def _activations(
@@ -43,10 +27,7 @@ def _activations(
 ) -> Iterator[Activation]:
     unused = iter(alphas), iter(betas)
     for name in names:
-        require(name.lower() in _ACTIVATIONS, f"unknown activation {name!r}")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        numbers = tuple(map(next, unused, defaults))
-        yield partial(trace, lambda t, f=function, n=numbers: f(t, *n))
+        yield activation(name, tuple(map(next, unused, defaults_of(name))))
 
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}

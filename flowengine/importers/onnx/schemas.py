@@ -17,7 +17,9 @@ from flowengine.ops.types import dtype_name, require
 
 OLDEST_OPSET = 7
 # ONNX Runtime had these before the standard did, and its optimiser writes them into older models.
-_EARLY = {"LayerNormalization": 17}
+_EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+# Before these opsets they were experiments with other attributes, which their converters check.
+_REDESIGNED = {"MeanVarianceNormalization": 9}
 
 
 def versions_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -33,11 +35,13 @@ def is_standard(node: NodeProto) -> bool:
 
 
 def schema_of(node: NodeProto, versions: Mapping[str, int]) -> OpSchema | None:
-    """None for an operator of a vendor's own."""
+    """None for an operator that the standard does not define, such as a vendor's own."""
     domain = _domain(node.domain)
     if not is_standard(node):
         return None
     require(domain in versions, f"the model does not say which {domain or 'ONNX'} opset it uses")
+    if not domain and versions[""] < _REDESIGNED.get(node.op_type, 0):
+        return None
     if not domain and versions[""] < _EARLY.get(node.op_type, 0):
         return _schema(node.op_type, _EARLY[node.op_type], "")
     schema = _schema(node.op_type, versions[domain], domain)
