@@ -26,6 +26,7 @@ def test_the_wheel_holds_exactly_the_source_tree(tmp_path):
     }
     expected = {f"flowengine/{name.removeprefix('flowengine/')}" for name in sources}
     expected |= {f"flowengine/report/{p.name}" for p in (ROOT / "flowengine/report").glob("*.*")}
+    expected.add("flowengine/layers/gguf_codebooks.toml")
     assert packed == expected | {"flowengine/py.typed", "pytest_flowengine.py"}
 
 
