@@ -23,6 +23,7 @@ from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.borrowed import borrow
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of
+from flowengine.importers.onnx.nchwc_layout import with_block_size
 from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
 from flowengine.importers.onnx.scope import Scope
 from flowengine.importers.onnx.structure import (
@@ -80,6 +81,7 @@ def check_model(model: Any, file: ModelFile | None) -> Interface:
 
 def build_graph(model: Any, file: ModelFile | None, interface: Interface, case: InputCase) -> Graph:
     """Where an If's branches differ in rank, it takes the first remedy that works."""
+    model = with_block_size(model, file)
     for remedy in _Remedy:
         try:
             return _Reader(model, file, remedy).read(interface, case)
