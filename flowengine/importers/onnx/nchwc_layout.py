@@ -61,8 +61,8 @@ def _own_block_size() -> int:
     size = 8 if features.isdisjoint({"AVX512F", "X86_V4"}) else 16
     warnings.warn(
         f"ONNX Runtime saved this model in a layout for one kind of CPU ({DOMAIN}). Its results "
-        f"are right only if that CPU had {'AVX-512' if size == 16 else 'no AVX-512'}, like this one. "
-        "Save it at ORT_ENABLE_EXTENDED to use it anywhere",
+        f"are right only if that CPU had {'AVX-512' if size == 16 else 'no AVX-512'}, like this "
+        "one. Save it at ORT_ENABLE_EXTENDED to use it anywhere",
         stacklevel=2,
     )
     return size
