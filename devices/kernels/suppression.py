@@ -61,6 +61,8 @@ class SuppressionKernel(Kernel):
 
         kept, candidates = k.cell(0), BestFirst(self.order, item, ranked)
         for _, position in candidates.positions(width):
+            with k.when(kept.get() >= most):
+                k.leave()
             score = candidates.row.load(position)
             for threshold in map(Pointer.load, lowest):
                 with k.when(~(score > threshold if self.is_strict else score >= threshold)):
@@ -71,8 +73,6 @@ class SuppressionKernel(Kernel):
                 for side, coordinate in zip(sides, box, strict=True):
                     side.store(kept.get(), coordinate)
                 kept.set(kept.get() + 1)
-            with k.when(kept.get() >= most):
-                k.leave()
 
 
 def _overlaps_any(box: Box, sides: Sequence[Pointer], total: Var, limit: Var) -> Var:
