@@ -14,6 +14,8 @@ from flowengine.ops.types import Array, axis_in, require
 # Formats give some operands as tensors in one version, and as attributes in another.
 Integers: TypeAlias = Value | Sequence[int]
 
+_MOST_SIZES = 4096  # that one operand may give from data; a damaged file can declare billions
+
 
 def unsupported_operators(nodes: Mapping[str, Sequence[str]], *advice: str) -> UnsupportedError:
     """Lists each operator with the names of its nodes."""
@@ -116,6 +118,7 @@ class SourceNode:
     def _elements(self, value: Value, what: str) -> list[Dim | None]:
         require(value.dtype.kind == "i", f"{what} must be integers, got {value.dtype}")
         length, partly = self.length(value, what), self.graph.evaluator.partly_known(value)
+        require(length <= _MOST_SIZES, f"{length} {what} are too many")
         return [None] * length if partly is None else list(partly.ravel().tolist())
 
 
