@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -51,22 +52,28 @@ def positions(graph: Graph, count: Dim, trailing: int = 0, dtype: DType = INT64)
     return view(cast(graph.emit(Iota(count)), dtype), (count, *[1] * trailing))
 
 
-def arange(start: Value, limit: Value, delta: Value) -> Value:
-    """From `start` in steps of `delta`, up to but without `limit`."""
+def arange(start: Value, limit: Value, delta: Value, rounds_steps: bool = False) -> Value:
+    """From `start` in steps of `delta`, up to but without `limit`.
+
+    With `rounds_steps`, floats count their steps in their own precision, and not in float64.
+    """
     graph, bounds = start.graph, [wide(view(x, ())) for x in (start, limit, delta)]
     first, last, step = map(known_size, bounds)
     if first is not None and last is not None and isinstance(step, int) and step:
         count = ceil_div(maximum(last - first if step > 0 else first - last, 0), abs(step))
     else:
-        [count] = decide(graph, "read_range", _length_of_range, 1, *bounds)
+        [count] = decide(graph, "read_range", partial(_length_of_range, rounds_steps), 1, *bounds)
     steps = positions(graph, count, dtype=bounds[0].dtype)
     return cast(apply("add", apply("mul", steps, bounds[2]), bounds[0]), start.dtype)
 
 
-def _length_of_range(_: Dims, start: Array, limit: Array, delta: Array) -> list[int]:
+def _length_of_range(
+    rounds_steps: bool, _: Dims, start: Array, limit: Array, delta: Array
+) -> list[int]:
     require(bool(delta), "delta must not be 0")
     if start.dtype.kind != "f":
         return [len(range(start.item(), limit.item(), delta.item()))]
-    steps = (limit - start).item() / delta.item()
+    with np.errstate(over="ignore"):
+        steps = ((limit - start) / (delta if rounds_steps else delta.astype(float))).item()
     require(math.isfinite(steps), f"a range from {start} to {limit} by {delta} has no end")
     return [max(math.ceil(steps), 0)]

@@ -6,6 +6,7 @@ import pytest
 import flowengine as fe
 from tests.support.tflite_cases import Maker, given, sparse
 from tests.support.tflite_files import (
+    Operand,
     Subgraph,
     assemble,
     constant,
@@ -48,6 +49,25 @@ def test_a_negative_constant_index():
     description, _ = describe("GATHER", [M.x(3), constant([-2])], [M.y()], options("Gather"))
     with pytest.raises(fe.ModelError, match="index -2 is negative"):
         fe.read_graph(serialise(description))
+
+
+def test_an_input_whose_channel_axis_counts_from_the_end(cpu):
+    x = Operand(np.int8([[1, 2], [3, 4]]), [0.5, 2], axis=-1)
+    description, feed = describe("DEQUANTIZE", [x], [M.y()])
+    assert cpu.load(serialise(description)).run(feed)["y0"].tolist() == [[0.5, 4], [1.5, 8]]
+
+
+def test_a_shape_from_data_with_billions_of_axes():
+    shape = Operand(np.int32([1]), fields={"shape": [2**31 - 1]})
+    with pytest.raises(fe.ModelError, match="2147483647 sizes are too many"):
+        fe.read_graph(serialise(describe("FILL", [shape, M.x()], [M.y()])[0]))
+
+
+def test_suppression_with_room_for_no_box_writes_nothing(any_tiling):
+    operands = [given([[0, 0, 1, 1]], "float32"), given([1], "float32"), given(0), HALF, HALF]
+    description, feed = describe("NON_MAX_SUPPRESSION_V4", operands, [result("int32")] * 2)
+    found = any_tiling.load(serialise(description)).run(feed)
+    assert [each.tolist() for each in found.values()] == [[], 0]
 
 
 def test_a_fused_tanh_which_litert_passes_over_is_refused():

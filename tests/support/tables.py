@@ -70,8 +70,10 @@ def layer_rows():
 def tflite_rows():
     for kind, dtype, make in tflite_cases.CASES:
         maker = tflite_cases.maker_for(dtype)
-        graph = fe.read_graph(serialise(describe(kind, *make(maker))[0]))
-        yield kind, "q" * maker.is_code + dtype, devices_for(graph.workloads)
+        inputs, outputs, *rest = make(maker)
+        graph = fe.read_graph(serialise(describe(kind, inputs, outputs, *rest)[0]))
+        is_code = maker.is_code and any(x and x.scale is not None for x in (*inputs, *outputs))
+        yield kind, "q" * is_code + dtype, devices_for(graph.workloads)
 
 
 def onnx_rows():

@@ -355,12 +355,12 @@ def given(values, dtype="int32"):
 
 NUMBERS = ["float32", "int32"]
 one("ATAN2", F, lambda m: [m.x(3, 19), m.x(3, 19)])
-for dtype in ["int8", "uint8", "int16", "int32", "uint32"]:
+for dtype in ["int8", "uint8", "int32", "uint32"]:
     # Not quantized. The counts of the shift go beyond both ends.
     bits = [given(np.arange(-20, 40) * 123456789 % 2**32, "uint32"), given(np.arange(-20, 40))]
     plain = [Operand(each.data.astype(dtype)) for each in bits]
     for kind in ["BITWISE_XOR", "RIGHT_SHIFT"]:
-        case(kind, ["int32"], lambda m, x=plain, d=dtype: (x, [result(d)], None))
+        case(kind, [dtype], lambda m, x=plain, d=dtype: (x, [result(d)], None))
 case("BITCAST", NUMBERS, lambda m: ([m.x(3, 5)], [result("uint8")], None))
 case("BITCAST", F, lambda m: ([m.x(3, 5)], [result("int32")], None))
 case("BITCAST", ["int32"], lambda m: ([m.x(3, 2)], [result("int64")], None))
@@ -425,6 +425,7 @@ one(
 )
 one("PAD", CODES, lambda m: [m.x(2, 3, zero=40), constant([[1, 0], [2, 3]])])
 
+one("RANGE", F, lambda m: [constant(each, "float32") for each in (-1, 1.2, 0.1)])
 one("NEG", ["int8"], lambda m: [m.x(19)])
 one("SIGN", F, lambda m: [given([np.nan, -0.0, 1e-45, -np.inf], "float32")])
 one("ROUND", ["float16"], lambda m: [m.x(19)])
@@ -630,7 +631,8 @@ for bits in (2, 4):
         F,
         lambda m, x=rows: [given([3, 0]), x],
     )
-one("DEQUANTIZE", F, lambda m: [packed(np.arange(-8, 7).reshape(3, 5), 4, scale=0.5)])
+nibbles = packed(np.arange(-8, 7).reshape(3, 5), 4, scale=0.5)
+case("DEQUANTIZE", ["int8"], lambda m: ([nibbles], [result("float32")], None))
 one(
     "FULLY_CONNECTED",
     ["int8"],

@@ -72,10 +72,9 @@ class _Reader:
 
     def read(self, inputs: Sequence[Value]) -> list[Value]:
         source, graph = self.source, self.graph
+        self.values = {n: x for (_, n), x in zip(source.inputs, inputs, strict=True)}
         before, graph.within = graph.within, self.within
         try:
-            for (_, number), value in zip(source.inputs, inputs, strict=True):
-                self.values[number] = relabelled(value, source.tensors[number].quant)
             for operator in source.operators:
                 self._add_node(operator)
         finally:
@@ -86,13 +85,14 @@ class _Reader:
         self, caller: str, number: int, inputs: Sequence[Value], *rounds: Value
     ) -> list[Value]:
         source, graph = self.model.subgraphs[number], self.graph.innermost
-        wanted = [source.tensors[each].dtype.name for _, each in source.inputs]
-        given = [x.dtype.name for x in inputs]
+        formals = [source.tensors[each] for _, each in source.inputs]
+        wanted, given = [x.dtype.name for x in formals], [x.dtype.name for x in inputs]
         require(wanted == given, f"subgraph {number} takes {wanted}, and is given {given}")
         within, rounds = (caller, *self.within), (*self.rounds, *rounds)
-        inner = replace(self, source=source, graph=graph, within=within, rounds=rounds, values={})
-        # A body may give names to a value's elements. With its own twin, those stay inside it.
-        return inner.read(list(map(graph.own, inputs)) if isinstance(graph, Body) else inputs)
+        inner = replace(self, source=source, graph=graph, within=within, rounds=rounds)
+        if isinstance(graph, Body):  # so that names which it gives to their elements stay inside it
+            inputs = list(map(graph.own, inputs))
+        return inner.read([relabelled(x, t.quant) for x, t in zip(inputs, formals, strict=True)])
 
     def _add_node(self, operator: Operator) -> None:
         name = self.source.name_of(operator)

@@ -80,16 +80,15 @@ def strided_slice(
     offset: bool = False,
 ) -> Value:
     """With `offset`, each end is a distance from its begin."""
-    count = node.length(begin, "bounds")
-    axes = _indexed_axes(count, x.rank, ellipsis_mask, new_axis_mask)
     firsts = node.signed(begin, "bounds")
+    axes = _indexed_axes(len(firsts), x.rank, ellipsis_mask, new_axis_mask)
     if not node.is_fixed(strides):
         if offset:
             raise UnsupportedError("strides from data are not supported beside option offset")
         ranges = {n: axis for n, axis in axes.items() if not shrink_axis_mask >> n & 1}
         x = _cut_with_steps_from_data(x, ranges, (begin, end, strides), begin_mask, end_mask)
         done = sum(1 << entry for entry in ranges)
-        lasts, steps = firsts, [1] * count
+        lasts, steps = firsts, [1] * len(firsts)
         begin_mask, end_mask = begin_mask | done, end_mask | done
     else:
         lasts, steps = node.signed(end, "bounds"), node.integers(strides, "strides")

@@ -40,7 +40,7 @@ def zeros_like(node: Node, x: Value) -> Value:
 
 @converts("RANGE")
 def range_(node: Node, start: Value, limit: Value, delta: Value) -> Value:
-    return arange(start, limit, delta)
+    return arange(start, limit, delta, rounds_steps=True)
 
 
 @converts("RESHAPE")
