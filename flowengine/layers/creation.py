@@ -52,7 +52,7 @@ def positions(graph: Graph, count: Dim, trailing: int = 0, dtype: DType = INT64)
     return view(cast(graph.emit(Iota(count)), dtype), (count, *[1] * trailing))
 
 
-def arange(start: Value, limit: Value, delta: Value, rounds_steps: bool = False) -> Value:
+def arange(start: Value, limit: Value, delta: Value, *, rounds_steps: bool = False) -> Value:
     """From `start` in steps of `delta`, up to but without `limit`.
 
     With `rounds_steps`, floats count their steps in their own precision, and not in float64.
