@@ -256,7 +256,7 @@ def test_nodes_may_be_out_of_order(cpu, place):
 TEXT = helper.make_tensor("w", TensorProto.STRING, [1], [b"a"])
 X = info("x", shape=[2])
 UNSUPPORTED = {
-    "string cast": model_of([node("Cast", ["x"], to=TensorProto.STRING)], [], [X]),
+    "complex cast": model_of([node("Cast", ["x"], to=TensorProto.COMPLEX64)], [], [X]),
     "complex input": model_of(
         [node("Identity", ["x"])], [], [info("x", TensorProto.COMPLEX64, [1])]
     ),
