@@ -23,7 +23,7 @@ _ORDINARY = {
 
 
 class Outcome(NamedTuple):
-    kind: str  # "pass", "borrowed" (a pass through onnx.reference), "refused" or "wrong"
+    kind: str  # "pass", "refused" or "wrong"
     detail: str = ""
     devices: frozenset[str] = frozenset()
 
@@ -87,14 +87,8 @@ def attempt(case: Any, engine: fe.Engine, **options: Any) -> Outcome:
     except fe.FlowError as error:
         return Outcome("refused", f"{type(error).__name__}: {error}")
     data = plan.to_dict()
-    nodes = [
-        *data["workloads"],
-        *data["deferred"],
-        *(n for d in data["deferred"] for n in d["inner"]),
-    ]
-    is_borrowed = any("onnx.reference" in node["reason"] for node in nodes)
     devices = frozenset(w["device"] for w in data["workloads"] if w["shares"] != "view")
-    return Outcome("borrowed" if is_borrowed else "pass", "", devices)
+    return Outcome("pass", "", devices)
 
 
 def attempt_on_peer(case: Any) -> Outcome:

@@ -44,10 +44,11 @@ class BatchPredictor:
         for name, kind in model.inputs.items():
             if not isinstance(kind, Tensorlike):
                 raise InputError(f"input {name!r} is a {kind}, which no column can give")
-        kept = {name: batch[name] for name in batch if name not in model.inputs}
+        given = [*model.inputs, *(name for name in model.optional_inputs if name in batch)]
+        kept = {name: batch[name] for name in batch if name not in given}
         if taken := [name for name in model.outputs if name in kept]:
             raise InputError(f"column {listed(taken)} would be overwritten by an output: rename it")
-        outputs = _predict(model, {name: _column(batch[name]) for name in model.inputs})
+        outputs = _predict(model, {name: _column(batch[name]) for name in given})
         for name, column in kept.items():
             for output, array in outputs.items():
                 if array.shape[:1] != (length_hint(column),):
@@ -94,7 +95,8 @@ def _predict(model: Model, columns: dict[str, Any]) -> dict[str, Array]:
     """Runs the model on the columns: in pieces, if its batch size is fixed or rows are ragged."""
     firsts = {tensor.shape[0] if tensor.shape else None for tensor in model.inputs.values()}
     fixed = firsts.pop() if len(firsts) == 1 else None
-    numbers = (column for name, column in columns.items() if is_numeric(model.inputs[name]))
+    texts = [name for name, kind in model.inputs.items() if not is_numeric(kind)]
+    numbers = (column for name, column in columns.items() if name not in texts)
     is_ragged = any(getattr(column, "dtype", None) == np.object_ for column in numbers)
     step = fixed if isinstance(fixed, int) else int(is_ragged)
     counts = {length_hint(column) for column in columns.values()}

@@ -1,14 +1,15 @@
 """The form of a request, and the case of a model's inputs that it belongs to."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flowengine.importers.interface import Given, InputCase, Interface
 from flowengine.inputs import as_shape, by_name, require_shape, sizes_of
+from flowengine.layers.assumptions import USUAL_SIZE
 from flowengine.ops.errors import InputError
-from flowengine.ops.sizes import Dim, Size
+from flowengine.ops.sizes import Dim, Size, names_in
 from flowengine.ops.types import TensorType
 from flowengine.ops.value_types import input_parts, is_sequence, members_of
 from flowengine.python_values import members
@@ -67,6 +68,35 @@ def case_of(interface: Interface, form: Form) -> InputCase:
         for name, tensor in declared_parts(interface, form).items()
     }
     return InputCase(form.given, parts, sizes_of(form.shapes, parts))
+
+
+def with_fixed_axes(case: InputCase, highest_rank: int) -> InputCase:
+    """The inputs of up to that rank get the example's extents, for a layer that needs numbers."""
+    parts = {
+        name: replace(kind, dims=kind.shape_at(case.example or {}))
+        for name, kind in case.parts.items()
+        if kind.rank <= highest_rank
+    }
+    return replace(case, parts={**case.parts, **parts})
+
+
+def unusual_cases(interface: Interface) -> Iterator[InputCase]:
+    """A few cases to try before calling a model invalid, because its usual case is."""
+    usual = interface.usual_case()
+    if interface.optional_inputs:
+        yield interface.case_giving(interface.all_inputs)
+    if interface.repeats_names:
+        yield replace(usual, parts={n: _with_own_sizes(n, t) for n, t in usual.parts.items()})
+    if names := names_in(tuple(usual.parts.values())):
+        ones = dict.fromkeys(names, 1)
+        yield replace(usual, example=ones)
+        firsts = names_in(tuple(kind.dims[:1] for kind in usual.parts.values()))
+        yield replace(usual, example=ones | dict.fromkeys(names - firsts, USUAL_SIZE))
+
+
+def _with_own_sizes(name: str, tensor: TensorType) -> TensorType:
+    dims = (d if isinstance(d, int) else _own_size(name, n) for n, d in enumerate(tensor.dims))
+    return replace(tensor, dims=tuple(dims))
 
 
 def _own_size(name: str, axis: int) -> Size:

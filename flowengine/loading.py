@@ -3,6 +3,7 @@
 import ctypes
 import difflib
 import platform
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -71,6 +72,8 @@ class Prepared(NamedTuple):
 def declared_outputs(interface: Interface, options: LoadOptions) -> dict[str, ValueType]:
     """For a model that has no graph yet."""
     names = interface.outputs if options.outputs is None else options.outputs
+    if not names:
+        raise InputError("a model needs at least one output")
     return {name: interface.outputs.get(name, UnrankedType(None)) for name in names}
 
 
@@ -120,17 +123,23 @@ def _chosen_outputs(
     graph: SourceGraph, names: Sequence[str] | None
 ) -> tuple[dict[str, Value], dict[str, ValueType]]:
     """The outputs' parts, and the outputs' types."""
-    own = output_types(graph)
-    names = list(own) if names is None else names
+    names = list(output_types(graph)) if names is None else names
     if not names:
         raise InputError("a model needs at least one output")
-    results = {y.name: y for workload in graph.workloads for y in workload.outputs}
-    tensors = {**results, **graph.tensors, **graph.outputs}
+    constants = {x for workload in graph.workloads for x in workload.inputs if x.is_constant}
+    counts = Counter(x.name for x in constants)
+    tensors: dict[str, Value] = {x.name: x for x in constants if counts[x.name] == 1}
+    tensors |= {y.name: y for workload in graph.workloads for y in workload.outputs}
+    tensors |= {**graph.tensors, **graph.outputs}
+    parts, types = dict[str, Value](), dict[str, ValueType]()
     for name in names:
-        if name not in tensors:
+        if name not in tensors and name not in graph.structured_results:
             raise InputError(f"the model has no tensor {name!r}{_suggestion(name, tensors)}")
-    types = {name: own.get(name, tensors[name].type) for name in names}
-    return {part: tensors[part] for n in names for part in output_parts(n, types[n])}, types
+        kind = types[name] = graph.structured_results.get(name) or tensors[name].type
+        if not tensors.keys() >= set(output_parts(name, kind)):
+            raise InputError(f"{name!r} is a {kind}, which only the model's own outputs can be")
+        parts |= {part: tensors[part] for part in output_parts(name, kind)}
+    return parts, types
 
 
 def _match_pins(
@@ -163,7 +172,7 @@ def _optimised(
     is_ours: bool,
 ) -> Graph:
     """The same is done to the bodies in it."""
-    graph = _prepared(source, outputs, pins)
+    graph = _pinned_copy(source, outputs, pins)
     if is_ours:
         source.dismantle()
     graph = expand_composites(graph, partial(_suits_every_device, devices))
@@ -188,7 +197,7 @@ def _store_halves(graph: Graph) -> None:
         _store_halves(cast(Graph, body))
 
 
-def _prepared(source: Body, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
+def _pinned_copy(source: Body, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
     """A copy of the graph with these outputs and pins. The caller's graph stays as it is."""
     graph = Graph()
     copies: dict[Value, Value] = {}

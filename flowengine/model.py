@@ -99,10 +99,9 @@ class LoadedModel:
         context = self._runtime.context
         request = Request(context, float(priority), timeout, leases, variants.require_open)
 
-        variant, sizes = variants.recent.get(key) or (None, {})
-        router = variant and variant is variants.first and variant.gives_numbers and variant.router
-        if variant and router:
-            leases.append(variant.lease)  # the usual case, in which `_life` would only cost time
+        if usual := variants.usual(key):  # `_life` would do the same, a few microseconds slower
+            (variant, sizes), router = usual
+            leases.append(variant.lease)
             tensors = signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
             return request, life(request, router, sizes, tensors)
         form = Form(names, {name: data.shape for name, data in inputs.items()})

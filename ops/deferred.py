@@ -90,7 +90,6 @@ class DynamicHostOp(OpenResults):
 
     label: str
     function: Callable[[Sequence[Array]], Sequence[Array]]
-    library: str | None = None  # the library that does the work, if not flowengine
 
     @property
     def name(self) -> str:

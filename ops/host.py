@@ -20,7 +20,6 @@ class HostFunction(Op):
     function: Callable[[Sequence[Array]], Sequence[Array]]
     outputs: tuple[TensorType, ...]
     is_pure: bool = True
-    library: str | None = None  # the library that does the work, if not flowengine
 
     @property
     def name(self) -> str:

@@ -101,7 +101,8 @@ class PartialEvaluator:
 
     def assume(self, value: Value, elements: Sequence[Dim]) -> None:
         """Records that a deferred node has given names to the value's elements."""
-        self._known[value] = np.array(elements, object).reshape(value.type.shape_at({}))
+        if value.type.is_static:
+            self._known[value] = np.array(elements, object).reshape(value.type.shape_at({}))
 
     def partly_known(self, value: Value) -> Array | None:
         """Like `known`, but elements that depend on data may be None."""

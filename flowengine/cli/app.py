@@ -185,7 +185,7 @@ def compare(
     if len(names) > 2 or len(names) <= devices.count(","):
         raise InputError(f"compare takes one device, or two different ones, got {devices!r}")
     graph, arrays = _graph_and_inputs(path, inputs, shapes, seed)
-    graph.structured_outputs.clear()  # their parts are compared
+    graph.structured_results.clear()  # their parts are compared
     if len(names) == 2:
         sides = " and ".join(names)
         found = compare_devices(graph, arrays, names[0], names[1], tolerance)

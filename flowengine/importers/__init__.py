@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Graph"
+Builder: TypeAlias = Callable[[InputCase], Graph]
 
 
 class ParsedModel(NamedTuple):
     """A model whose structure has been checked. `build` gives its graph for an input case."""
 
     interface: Interface
-    build: Callable[[InputCase], Graph]
+    build: Builder
 
 
 class ModelSource:

@@ -60,12 +60,12 @@ class Interface:
         return {**self.inputs, **self.optional_inputs}
 
     @property
-    def has_other_cases(self) -> bool:
-        """Whether it allows a request that its usual case does not."""
+    def repeats_names(self) -> bool:
+        """Whether the file gives one name to several axes, which a request may still set apart."""
         types = [kind for kind in self.inputs.values() if isinstance(kind, TensorType)]
         sizes = [dim for kind in types for dim in kind.dims if isinstance(dim, Size)]
         names = [str(size) for size in sizes if str(size) not in self.callers_names]
-        return bool(self.optional_inputs) or len(set(names)) < len(names)
+        return len(set(names)) < len(names)
 
     def parts(self, given: Given) -> dict[str, Tensorlike]:
         types = self.all_inputs
@@ -74,10 +74,14 @@ class Interface:
 
     def usual_case(self) -> InputCase:
         """No optional input is given, and the others are as they are declared."""
-        for name, kind in self.inputs.items():
-            if isinstance(kind, UnrankedType | SequenceType):
+        return self.case_giving(self.inputs)
+
+    def case_giving(self, inputs: Mapping[str, ValueType]) -> InputCase:
+        for name, kind in inputs.items():
+            content = kind.content if isinstance(kind, OptionalType) else kind
+            if isinstance(content, UnrankedType | SequenceType):
                 raise NeedsExample(f"input {name!r} is {kind}, of a shape that only a run gives")
-        given = tuple((name, 0) for name in self.inputs)
+        given = tuple((name, 0) for name in inputs)
         parts = self.parts(given).items()
         return InputCase(given, {n: part for n, part in parts if isinstance(part, TensorType)})
 
@@ -110,7 +114,6 @@ def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str,
         for name, kind in types.items()
         if isinstance(kind, OptionalType)
     }
-    graph.assumptions.leaves_inputs_out = bool(values)
     for name, length in case.given:
         values[name] = add_input(graph, name, types[name], length, case.parts)
     return values
@@ -119,7 +122,7 @@ def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str,
 def output_types(graph: Graph) -> dict[str, ValueType]:
     """With each structure in place of its parts."""
     outputs: dict[str, ValueType] = {name: y.type for name, y in graph.outputs.items()}
-    for name, kind in graph.structured_outputs.items():
+    for name, kind in graph.structured_results.items():
         outputs = _folded(outputs, output_parts(name, kind), name, kind)
     return outputs
 

@@ -28,7 +28,7 @@ class ModelFile:
 
     path: Path
     fetch: Callable[[str], object] | None = None  # downloads a file that belongs beside this one
-    _stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, init=False, compare=False)
+    _stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, init=False, compare=False)
 
     @staticmethod
     def find(source: str | os.PathLike[str]) -> "ModelFile":
@@ -88,7 +88,7 @@ class ModelFile:
         return file
 
     def _require_unchanged(self, path: Path, status: os.stat_result) -> None:
-        stamp = status.st_size, status.st_mtime_ns
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns
         is_same = self._stamps.setdefault(path, stamp) == stamp
         require(is_same, f"{str(path)!r} has changed since the model was loaded: load it again")
 

@@ -6,15 +6,14 @@ A request that breaks such an assumption is the example for another graph.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
-from flowengine.ops.errors import ModelError, UnsupportedError
+from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in
 
 # Without an example, each size is taken to be this: large enough that no layer shrinks it to 1.
-_USUAL_SIZE = 1 << 12
+USUAL_SIZE = 1 << 12
 
 
 class NeedsExample(UnsupportedError):
@@ -27,7 +26,6 @@ class Assumptions:
     def __init__(self, inputs: Mapping[str, Value]) -> None:
         self.values: dict[Dim, int] = {}
         self.example: Sizes | None = None  # of the sizes, which whoever reads a model may give
-        self.leaves_inputs_out = False  # which only a request can say is right
         self._inputs = inputs
 
     def covers(self, dim: Dim) -> bool:
@@ -38,7 +36,7 @@ class Assumptions:
         """Assumes its value in the example, or without one its value at usual sizes."""
         if isinstance(dim, int):
             return dim
-        sizes = defaultdict(lambda: _USUAL_SIZE) if self.example is None else self.example
+        sizes = defaultdict(lambda: USUAL_SIZE) if self.example is None else self.example
         return self.values.setdefault(dim, evaluate(dim, sizes))
 
     def exact(self, dim: Dim, problem: str) -> int:
@@ -49,13 +47,3 @@ class Assumptions:
             if self.example is None:
                 raise NeedsExample(problem)
         return self.likely(dim)
-
-    @contextmanager
-    def blamed_for_errors(self) -> Iterator[None]:
-        """A model that does not fit inputs which were only guessed may still fit a request's."""
-        try:
-            yield
-        except ModelError as error:
-            if (self.values or self.leaves_inputs_out) and self.example is None:
-                raise NeedsExample(str(error)) from None
-            raise

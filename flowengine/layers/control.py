@@ -20,7 +20,7 @@ from flowengine.ops.types import BOOL, INT64, may_equal, require
 
 # Up to this many rounds are written out, counting those of the loops around. That lets passes fuse
 # across rounds, and costs a copy of the body for each.
-_UNROLLED_ROUNDS = 32
+UNROLLED_ROUNDS = 32
 
 
 class RankConflict(UnsupportedError):
@@ -96,7 +96,7 @@ def scan(step: RoundBuilder, states: Sequence[Value], scanned: Sequence[Value]) 
     length, graph = scanned[0].dims[0], scanned[0].graph.innermost
     require(all(may_equal(x.dims[0], length) for x in scanned), "the sequences differ in length")
     scanned = [view(x, (length, *x.dims[1:]), "check") for x in scanned]
-    if not (isinstance(length, int) and 0 < length * graph.copies <= _UNROLLED_ROUNDS):
+    if not (isinstance(length, int) and 0 < length * graph.copies <= UNROLLED_ROUNDS):
         return _Looping(graph, step, states, scanned).add(size_value(graph, length), None, length)
     rounds = []
     graph.copies *= length

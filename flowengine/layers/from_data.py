@@ -22,7 +22,9 @@ def distinct_axes(axes: Array, rank: int) -> list[int]:
     return chosen
 
 
-def reduce_by_data(reduce: Reducer, x: Value, axes: Value, dropped: int) -> Value:
+def reduce_by_data(
+    reduce: Reducer, x: Value, axes: Value, dropped: int, none_means_all: bool = False
+) -> Value:
     """`dropped` is the number of axes, or 0 if they stay with extent 1.
 
     Each axis becomes a kept one and a reduced one. A run decides which has the extent.
@@ -30,7 +32,7 @@ def reduce_by_data(reduce: Reducer, x: Value, axes: Value, dropped: int) -> Valu
     require(dropped <= x.rank, f"there are more axes than {x.type} has")
 
     def split(dims: Dims, given: Array) -> list[Dim]:
-        chosen = distinct_axes(given, len(dims))
+        chosen = distinct_axes(given, len(dims)) or range(len(dims) * none_means_all)
         pairs = [(1, dim) if axis in chosen else (dim, 1) for axis, dim in enumerate(dims)]
         result = [pair[0] for axis, pair in enumerate(pairs) if not dropped or axis not in chosen]
         return [*(extent for pair in pairs for extent in pair), *result]

@@ -98,10 +98,10 @@ class Graph(core.BaseGraph[Value]):
         self.current_node: str | None = None
         self.evaluator = PartialEvaluator()  # which its bodies share
         self.assumptions = Assumptions(self.inputs)  # likewise
-        # The inputs and outputs that are not tensors of numbers. `inputs` and `outputs` have their
-        # parts, under the names that ops/value_types.py gives them.
+        # The inputs and the named results that are not tensors of numbers. `inputs`, `outputs` and
+        # `tensors` have their parts, under the names that ops/value_types.py gives them.
         self.structured_inputs: dict[str, ValueType] = {}
-        self.structured_outputs: dict[str, ValueType] = {}
+        self.structured_results: dict[str, ValueType] = {}
         self.open_body: Graph | None = None  # of the If or Loop that is being built
         self.copies = 1  # how many times unrolling repeats what is added next
 
@@ -127,6 +127,21 @@ class Graph(core.BaseGraph[Value]):
     def output(self, name: str, value: Value) -> None:
         require(getattr(value, "graph", None) is self, f"output {name!r} is no value of this graph")
         super().output(name, value)
+        self._keep_apart(name)
+
+    def name_tensor(self, name: str, value: Value) -> None:
+        """Lets `outputs=` ask for the value by this name, unless another has the name already."""
+        self.tensors.setdefault(name, value)
+        self._keep_apart(name)
+
+    def _keep_apart(self, name: str) -> None:
+        """Renames a workload whose result has a tensor's name, but is only a step towards it."""
+        workload = self._workloads.get(name) or self._workloads.get(name.rpartition(":")[0])
+        results = workload.outputs if workload else ()
+        if workload and any(y.name == name and y is not self.tensors[name] for y in results):
+            old, workload.name = workload.name, f"{workload.name}#1"
+            for y in results:
+                y.name = workload.name + y.name.removeprefix(old)
 
     @contextmanager
     def node(self, name: str) -> Iterator[None]:
@@ -221,7 +236,7 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
             problem = f"an argument is of the wrong kind ({error})"
             raise ModelError(f"{_describe(name, kind, operands)}: {problem}") from error
         for number, value in enumerate(_values_in(result)):
-            graph.tensors.setdefault(f"{name}:{number}" if number else name, value)
+            graph.name_tensor(f"{name}:{number}" if number else name, value)
         return result
 
     _LAYERS.setdefault(kind, apply)

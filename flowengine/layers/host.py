@@ -21,7 +21,6 @@ def on_host(
     inputs: Sequence[Value],
     results: Sequence[Declared | TensorType],
     is_pure: bool = True,
-    library: str | None = None,
 ) -> list[Value]:
     """Calls our own `function(*arrays)`. A string among the extents is one that only it tells."""
     graph = inputs[0].graph
@@ -34,7 +33,7 @@ def on_host(
     labels = list(dict.fromkeys(d for r in results for d in r.dims if isinstance(d, str)))
     if not labels:
         types = tuple(TensorType.of(result.dims, result.dtype) for result in results)
-        return graph.emit_all(HostFunction(label, call, types, is_pure, library), *inputs)
+        return graph.emit_all(HostFunction(label, call, types, is_pure), *inputs)
     arrays = [array for array in map(known_array, inputs) if array is not None]
     if is_pure and len(arrays) == len(inputs):
         return [graph.constant(array, name=label) for array in call(arrays)]
@@ -43,7 +42,7 @@ def on_host(
         Declared(r.dtype, tuple(names[d] if isinstance(d, str) else d for d in r.dims))
         for r in results
     )
-    op = DynamicHostOp(tuple(names.values()), declared, label, call, library)
+    op = DynamicHostOp(tuple(names.values()), declared, label, call)
     return graph.emit_all(op, *inputs)
 
 

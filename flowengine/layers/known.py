@@ -1,12 +1,13 @@
 """What is known of a value when its graph is built, and sizes that only a run can tell."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from flowengine.layers.graph import Graph, Value
 from flowengine.ops.deferred import Decision, checked_sizes
+from flowengine.ops.movement import Broadcast
 from flowengine.ops.sizes import Dim, Dims, Size, names_in
 from flowengine.ops.types import Array
 
@@ -28,6 +29,13 @@ def known_number(x: Value) -> float | None:
     """Its only element, if it has just one and that is constant."""
     known = known_array(x) if x.type.size == 1 else None
     return None if known is None else known.item()
+
+
+def known_fill(x: Value) -> float | None:
+    """The constant that all its elements are, if it is a broadcast of one."""
+    if x.producer and isinstance(x.producer.op, Broadcast):
+        return known_number(cast(Value, x.producer.inputs[0]))
+    return None
 
 
 def known_size(x: Value) -> Dim | None:

@@ -43,10 +43,18 @@ def loop(
     graph: Graph, step: Step, states: Sequence[Structure], limit: Value | None, starts: Value | None
 ) -> list[Structure]:
     """`control.loop`. It gives the last states and the stacks."""
+    arguments = graph, step, states, limit, starts
+    return appending_loop(*arguments) or _carrying_loop(*arguments)
+
+
+def appending_loop(
+    graph: Graph, step: Step, states: Sequence[Structure], limit: Value | None, starts: Value | None
+) -> list[Structure] | None:
+    """`loop`, or None unless it has sequences and only appends items of one shape to each."""
     if any(isinstance(state, TensorSequence) for state in states):
         with suppress(_NotOnlyAppended):
-            return _appending_loop(graph, step, states, limit, starts)
-    return _carrying_loop(graph, step, states, limit, starts)
+            return _stacking_loop(graph, step, states, limit, starts)
+    return None
 
 
 class _Widened(Exception):
@@ -92,7 +100,7 @@ class _Unread:
         raise _NotOnlyAppended
 
 
-def _appending_loop(
+def _stacking_loop(
     graph: Graph, step: Step, states: Sequence[Structure], limit: Value | None, starts: Value | None
 ) -> list[Structure]:
     """What is appended is stacked, as a scan's outputs are. So no round copies earlier items."""

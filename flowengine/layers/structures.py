@@ -206,9 +206,17 @@ def _input(graph: Graph, name: str, tensor: TensorType) -> Value:
     return graph.input(name, tensor.dims, tensor.dtype, quant=tensor.quant)
 
 
-def add_output(graph: Graph, name: str, x: Structure) -> None:
+def add_name(graph: Graph, name: str, x: Structure) -> None:
+    """Lets `outputs=` ask for it, unless it is a sequence or an optional, which need packing."""
     kind = type_of(x)
     if not isinstance(x, Value):
-        graph.structured_outputs[name] = kind
-    for part_name, part in zip(output_parts(name, kind), parts_of(x), strict=True):
+        graph.structured_results[name] = kind
+    if not isinstance(x, TensorSequence | Optional):
+        for part_name, part in zip(output_parts(name, kind), parts_of(x), strict=True):
+            graph.name_tensor(part_name, part)
+
+
+def add_output(graph: Graph, name: str, x: Structure) -> None:
+    add_name(graph, name, x)
+    for part_name, part in zip(output_parts(name, type_of(x)), parts_of(x), strict=True):
         graph.output(part_name, part)

@@ -12,7 +12,7 @@ from flowengine.ops.graph import Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Dim, evaluate, names_in
-from flowengine.schedulers.placement.candidates import Candidates, borrowing
+from flowengine.schedulers.placement.candidates import Candidates
 from flowengine.schedulers.placement.timetable import Timetable
 from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.schedule import Schedule
@@ -196,9 +196,8 @@ def _choice(workload: Workload, candidates: Candidates) -> dict[str, Any]:
         usual = _INLINED if isinstance(workload.op, InlinedControl) else "placed with its body"
         reason = candidates.forced(workload) or usual
     else:
-        devices, is_fallback = [], bool(borrowing(workload))
-        usual = "it runs graphs of its own" if isinstance(workload.op, ControlOp) else _READS_DATA
-        reason = borrowing(workload) or usual
+        devices, is_fallback = [], False
+        reason = "it runs graphs of its own" if isinstance(workload.op, ControlOp) else _READS_DATA
     return {
         "name": workload.name,
         "op": workload.op.name,

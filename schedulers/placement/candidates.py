@@ -7,10 +7,8 @@ from typing import NamedTuple, cast
 
 from flowengine.devices.device import Device
 from flowengine.ops.control import Body, bodies_of
-from flowengine.ops.deferred import DynamicHostOp
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.graph import Graph, Workload
-from flowengine.ops.host import HostFunction
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
 
@@ -38,13 +36,6 @@ class Placement:
         return {w: choice.device for w, choice in self.choices.items() if not w.is_view}
 
 
-def borrowing(workload: Workload) -> str | None:
-    """Says so, if the work is left to another library."""
-    if isinstance(op := workload.op, HostFunction | DynamicHostOp) and op.library:
-        return f"only {op.library} computes {op.name}"
-    return None
-
-
 class Candidates:
     """The devices that may run each workload: its pin, or the named ones, or else the fallback."""
 
@@ -56,9 +47,6 @@ class Candidates:
         problems = []
         for workload in graph.workloads:
             if isinstance(workload.op, DeferredOp):
-                may_borrow = any(device.name == "reference" for device in allowed)
-                if (reason := borrowing(workload)) and not may_borrow:
-                    problems.append(f"  {workload.name!r}: {reason}")
                 continue
             asked = [device for device in allowed if workload.pin in (None, device.name)]
             if isinstance(workload.op, InlinedControl):
@@ -129,8 +117,6 @@ class Candidates:
 
     def forced(self, workload: Workload) -> str | None:
         """Why it has no choice of device, if it has none."""
-        if reason := borrowing(workload):
-            return reason
         if workload.pin:
             return "pinned"
         return "; ".join(self._refusals[workload].values()) if self.is_fallback(workload) else None

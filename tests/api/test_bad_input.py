@@ -68,7 +68,7 @@ def test_every_unsupported_operator_is_listed_with_its_nodes(cpu):
             "no output 1",
         ),
         (lambda n, x: n.Expand(x, n.Unique(n.Cast(x, to=7))), fe.UnsupportedError, "be fixed"),
-        (lambda n, x: n.Cast(x, to=8), fe.UnsupportedError, "tensors of string"),
+        (lambda n, x: n.Cast(x, to=14), fe.UnsupportedError, "tensors of complex64"),
         (lambda n, x: n.Sqrt(n.Shape(x)), fe.ModelError, "'X' cannot be int64"),
         (lambda n, x: n.Gelu(x), fe.ModelError, "opset 17 does not have this operator"),
         (lambda n, x: n.Softmax(x, axis=2), fe.ModelError, "axis 2 is out of range"),

@@ -77,6 +77,14 @@ def test_a_batch_may_have_columns_of_text_and_of_lists(tmp_path):
     assert_matches(columns, peer(mixed(), {"x": ramp(2), "words": WORDS}))
 
 
+def test_a_column_may_replace_a_default(tmp_path):
+    source = parsed("(float[n] x, float[n] b) => (float[n] y)", "y = Add(x, b)", b=ramp(1))
+    onnx.save(source, tmp_path / "m.onnx")
+    predictor, batch = fe.BatchPredictor(tmp_path / "m.onnx"), {"x": ramp(2), "b": ramp(2)}
+    assert_matches(predictor(batch), peer(source, batch))
+    predictor.close()
+
+
 def test_the_server_names_what_its_protocol_cannot_carry(cpu):
     model = cpu.load(mixed())
     with pytest.raises(fe.UnsupportedError, match=r"no name for text\(n\), the type of 'words'"):

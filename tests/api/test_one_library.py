@@ -189,6 +189,15 @@ def test_every_name_in_the_dag_can_be_an_output(cpu):
     assert_matches({y: outputs[names[-1]]}, peer(net.model(y), net.feed))
 
 
+def test_a_name_in_the_dag_gives_the_tensor_that_the_dag_shows(cpu):
+    """A layer's first workload must not have the name of the layer's result."""
+    x = normal(2, 3, 5)
+    graph = layers_lstm(lstm_weights(5, 6), x.shape)
+    shapes = {y.name: y.shape for workload in graph.dag for y in workload.outputs}
+    outputs = cpu.load(graph, outputs=list(shapes)).run(x)
+    assert {name: y.shape for name, y in outputs.items()} == shapes
+
+
 def test_a_graph_with_a_loop_can_be_pickled(cpu):
     x = normal(2, 40, 5)
     graph = layers_lstm(lstm_weights(5, 6), x.shape)

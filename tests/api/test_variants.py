@@ -384,3 +384,104 @@ def test_bad_shapes(cpu, shapes, words):
 def test_shapes_cannot_change_a_graph(cpu):
     with pytest.raises(fe.InputError, match="pass it to read_graph"):
         cpu.load(fe.read_graph(with_default()), shapes={"x": (2,)})
+
+
+# Operands whose length is open
+
+OPERANDS = {
+    "Expand(x, s)": np.int64([2, 2, 3]),
+    "Tile(x, s)": np.int64([2, 1]),
+    "ConstantOfShape(s)": np.int64([2, 1, 2]),
+    "ReduceSum(x, s)": np.int64([]),
+    "ReduceMean<keepdims=0>(x, s)": np.int64([]),
+    "ReduceMax<keepdims=0>(x, s)": np.int64([1]),
+    "ReduceSum<noop_with_empty_axes=1>(x, s)": np.int64([]),
+    "Resize(x, , s)": np.float32([1, 2]),
+    "CumSum(x, s)": np.int64([1]),
+    "GatherND(x, s)": np.int64([1, 2]),
+}
+
+
+@pytest.mark.parametrize(
+    "call, shape",
+    [
+        *((call, "") for call in OPERANDS),
+        *((call, "k") for call in OPERANDS if "CumSum" not in call),
+    ],
+)
+def test_an_operand_of_open_length(cpu, call, shape):
+    kind = "float" if OPERANDS[call].dtype.kind == "f" else "int64"
+    source = parsed(f"(float[2,3] x, {kind}[{shape}] s) => (float[] y)", f"y = {call}")
+    check(cpu, source, {"x": ramp(2, 3), "s": OPERANDS[call]})
+
+
+def test_weights_and_doubles_of_unknown_rank(cpu):
+    source = parsed("(float[] x, float[] w, float[] b) => (float[] y)", "y = Conv(x, w, b)")
+    check(cpu, source, {"x": ramp(1, 2, 5), "w": ramp(3, 2, 2), "b": ramp(3)})
+    check(cpu, parsed("(double[] x) => (double[] y)", "y = Neg(x)"), {"x": np.ones(2)})
+
+
+def test_a_model_that_is_valid_only_for_unusual_inputs(cpu):
+    body = "t = Concat<axis=0>(x, row) y = Concat<axis=1>(t, z)"
+    source = parsed("(float[n,2] x, float[n,2] z) => (float[] y)", body, row=ramp(1, 2))
+    check(cpu, source, {"x": ramp(2, 2), "z": ramp(3, 2)})
+    source = parsed("(float[5] x, float[k] b) => (float[] y)", "y = Add(x, b)", b=ramp(0))
+    assert_matches(cpu.load(source).run({"x": ramp(5), "b": ramp(5)}), {"y": 2 * ramp(5)})
+
+
+def test_a_model_that_is_valid_for_no_inputs_is_refused_at_load(cpu):
+    body = "t = Squeeze(x) y = Softmax<axis=5>(t)"
+    with pytest.raises(fe.ModelError, match="axis 5"):
+        cpu.load(parsed("(float[n,n] x, float[1] b) => (float[] y)", body, b=ramp(1)))
+
+
+def test_external_data_is_found_at_load(cpu, tmp_path, monkeypatch):
+    for name, number in (("right", 1), ("wrong", 2)):
+        source = parsed("(float[] x) => (float[] y)", "y = Add(x, w)", w=np.float32([number]))
+        (tmp_path / name).mkdir()
+        saving = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+        onnx.save(source, tmp_path / name / "m.onnx", **saving)
+    monkeypatch.chdir(tmp_path / "right")
+    model = cpu.load("m.onnx")
+    monkeypatch.chdir(tmp_path / "wrong")
+    assert model.run(np.float32([0]))["y"] == 1
+
+
+def test_closing_during_a_compile_raises_closed_error(monkeypatch):
+    engine, prepare = fe.Engine(["cpu"]), variants.prepare_graph
+    model = engine.load(of_any_rank())
+
+    def closing(*arguments, **options):
+        engine.close()
+        return prepare(*arguments, **options)
+
+    monkeypatch.setattr(variants, "prepare_graph", closing)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(fe.ClosedError):
+        pool.submit(model.run, ramp(3)).result()
+
+
+async def test_a_cancelled_request_leaves_its_variant_for_the_next(monkeypatch):
+    scope, prepare = trio.CancelScope(), variants.prepare_graph
+    token = trio.lowlevel.current_trio_token()
+
+    def cancelling(*arguments, **options):
+        trio.from_thread.run_sync(scope.cancel, trio_token=token)
+        return prepare(*arguments, **options)
+
+    monkeypatch.setattr(variants, "prepare_graph", cancelling)
+    async with fe.AsyncEngine(["cpu"]) as engine:
+        model = await engine.load(of_any_rank())
+        with scope:
+            await model.run(ramp(3))
+        assert scope.cancelled_caught and count_of(model) == 1
+
+
+def test_a_variant_replaces_one_that_it_covers(cpu):
+    assert count_of(check(cpu, decoder(), step(1, 4, 0), step(1, 1, 4))) == 2
+
+
+def test_variants_make_room_under_a_memory_limit():
+    source = parsed("(int64[] i) => (float[] y)", "y = Gather(w, i)", w=ramp(1 << 18))
+    with fe.Engine(["cpu"], memory_limit=3 << 19) as engine:
+        model = check(engine, source, {"i": np.int64([1])}, {"i": np.int64([[2]])})
+        assert count_of(model) == 1

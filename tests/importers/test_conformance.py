@@ -1,6 +1,6 @@
 """ONNX's own node cases, through `flowengine.onnx_backend`.
 
-known_failures.toml lists the cases that do not pass on our own code. A listed case must still fail
+known_failures.toml lists the cases that do not pass. A listed case must still fail
 in just the way that its entry says, so the list can only shrink.
 """
 
@@ -59,7 +59,7 @@ def test_one_case_of_each_operator_on_opencl(opencl, part):
 def test_the_list_has_not_grown():
     assert LISTED.keys() <= conformance.cases().keys()
     ordinary = [name for name in LISTED if conformance.is_ordinary(conformance.cases()[name])]
-    assert len(LISTED) <= 110 and len(ordinary) <= 44
+    assert len(ordinary) <= len(LISTED) <= 19
 
 
 def cases_of(cause):

@@ -23,17 +23,15 @@ def reference(model, feed):
         return dict(zip(evaluator.output_names, evaluator.run(None, feed), strict=True))
 
 
-def test_every_version_of_an_operator_on_numbers_has_a_converter_or_a_function_body():
+def test_every_version_of_an_operator_has_a_converter_or_a_function_body():
     missing = {
         schema.name
         for schema in onnx.defs.get_all_schemas_with_history()
-        if schema.domain != "ai.onnx.ml"
-        and not (schema.has_function or schema.has_context_dependent_function)
+        if not (schema.has_function or schema.has_context_dependent_function)
         and f"{schema.domain}.{schema.name}".removeprefix(".") not in CONVERTERS
         and (schema.domain or schema.since_version >= _version_in_opset_7(schema.name))
     }
-    text = {"RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer"}
-    assert missing - text == {"Gradient"}
+    assert missing == {"Gradient"}
 
 
 def _version_in_opset_7(operator):

@@ -70,6 +70,13 @@ def test_a_loop_that_only_appends_needs_no_host(cpu, new_axis, axis):
     assert not any(w["is_fallback"] for w in plan["workloads"])
 
 
+def test_a_long_fixed_loop_that_only_appends_is_not_written_out(cpu):
+    body = filling(APPEND) + "y = ConcatFromSequence<axis=0>(s)"
+    source = model_of("(float[2] x) => (float[] y)", body, k=np.int64(4000))
+    assert len(fe.read_graph(source).workloads) < 20
+    check(cpu, source, {"x": ramp(2)})
+
+
 def test_a_loop_reads_what_it_has_appended(engine):
     step = "p = SequenceAt(a, last) t = Tanh(p) b = SequenceInsert(a, t)"
     body = (
@@ -247,6 +254,15 @@ def test_a_list_of_text_as_an_input(cpu):
     check(cpu, source, {"s": [text("a", "b"), text("c")]})
     with pytest.raises(fe.UnsupportedError, match="output 's': a sequence of text"):
         cpu.load(model_of("(string[2] x) => (seq(string[]) s)", "s = SequenceConstruct(x)"))
+
+
+def test_outputs_may_name_text_but_no_sequence_inside_the_model(cpu):
+    body = "t = Concat<axis=0>(x, x) y = Shape(t) s = SplitToSequence(y)"
+    source = model_of("(string[n] x) => (int64[1] y)", body)
+    outputs = cpu.load(source, outputs=["t", "x"]).run(["a", "b"])
+    assert_matches(outputs, {"t": text(*"abab"), "x": text(*"ab")})
+    with pytest.raises(fe.InputError, match="'s' is a list of int64 arrays"):
+        cpu.load(source, outputs=["s"])
 
 
 def test_only_tensors_of_numbers_stay_on_a_device(cpu):

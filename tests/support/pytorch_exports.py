@@ -20,6 +20,11 @@ class Squeezed(nn.Module):
         return self.linear(x).squeeze(*self.axes)
 
 
+class Repeated(nn.Module):
+    def forward(self, x, counts):
+        return torch.repeat_interleave(x, counts, dim=0)
+
+
 class Recurrence(nn.Module):
     def __init__(self):
         super().__init__()
@@ -45,6 +50,12 @@ def cases(is_dynamo):
         yield "padded", nn.EmbeddingBag(10, 4, padding_idx=2), bags
     else:
         yield "squeeze_first", Squeezed(0), rows
+        counts = [[2, 1], [3], [1, 0, 2, 1, 1]]
+        yield (
+            "repeat",
+            Repeated(),
+            [(x, torch.tensor(n)) for [x], n in zip(rows, counts, strict=True)],
+        )
         yield "recurrence", torch.jit.script(Recurrence()), rows
 
 

@@ -12,7 +12,7 @@ from flowengine.layers.control import RankConflict, Round, require_flag
 from flowengine.layers.graph import Value
 from flowengine.layers.known import known_number
 from flowengine.layers.movement import transposed
-from flowengine.layers.structured_control import Step
+from flowengine.layers.structured_control import Step, appending_loop
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.movement import inverse
 from flowengine.ops.types import BOOL, INT64, axis_in, require
@@ -74,6 +74,10 @@ def loop(
     count = None if limit is None else known_number(limit)
     can_write_out = count is not None and 0 < count <= _MOST_WRITTEN_ROUNDS
     if can_write_out and not all(isinstance(state, Value) for state in states):
+        with suppress(UnsupportedError):
+            is_long = int(count or 0) > control.UNROLLED_ROUNDS
+            if is_long and (found := appending_loop(node.graph, step, states, limit, starts)):
+                return found
         with suppress(UnsupportedError):  # so that its sequences keep a known length
             return _written_out(node, step, states, int(count or 0), starts)
     try:

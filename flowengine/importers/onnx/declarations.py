@@ -42,7 +42,8 @@ def _input_type(info: ValueInfoProto) -> ValueType:
     if isinstance(kind, RecordsType):
         raise UnsupportedError(f"input {info.name!r} is a sequence of maps, which is not supported")
     content = kind.content if isinstance(kind, OptionalType) else kind
-    require(content != UnrankedType(None), f"input {info.name!r} has no element type")
+    is_untyped = isinstance(content, UnrankedType) and content.dtype is None
+    require(not is_untyped, f"input {info.name!r} has no element type")
     return kind
 
 

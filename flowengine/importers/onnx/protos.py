@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,22 @@ def array_of(tensor: TensorProto, file: ModelFile | None) -> Array:
     return array
 
 
+def find_external_data(tensor: TensorProto, file: ModelFile | None) -> None:
+    """Settles which file holds the tensor, even if that is not read until a request comes."""
+    if tensor.data_location == TensorProto.EXTERNAL:
+        try:
+            _external_path(tensor, file)
+        except (ModelError, OSError, ValueError) as error:
+            raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from None
+
+
+def _external_path(tensor: TensorProto, file: ModelFile | None) -> Path:
+    if file is None:
+        raise ModelError("it is in a separate file: load the model by its path")
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return file.data_file(entries.get("location", ""))
+
+
 def _decoded(tensor: TensorProto, file: ModelFile | None) -> Array:
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     require(min(shape, default=0) >= 0, f"its shape {shape} has a negative extent")
@@ -71,14 +88,12 @@ def _decoded(tensor: TensorProto, file: ModelFile | None) -> Array:
 
 
 def _external_bytes(tensor: TensorProto, file: ModelFile | None, nbytes: int) -> bytes:
-    if file is None:
-        raise ModelError("it is in a separate file: load the model by its path")
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
     require(offset >= 0 and length >= 0, "its offset and length must not be negative")
     try:
-        path = file.data_file(location)
+        path = _external_path(tensor, file)
         size, end = path.stat().st_size, offset + length
         require(end <= size, f"it needs bytes {offset} to {end} of {location!r}, which has {size}")
         with path.open("rb") as data:

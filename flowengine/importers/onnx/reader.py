@@ -1,7 +1,7 @@
 """Walks an ONNX model, and converts each node.
 
 A node goes to its converter if it has one, or else is replaced by its function body: the model's
-own, or the standard's. What is left is borrowed from `onnx.reference`.
+own, or the standard's.
 """
 
 import enum
@@ -20,7 +20,6 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from flowengine.importers.file_kinds import not_a_model
 from flowengine.importers.interface import InputCase, Interface, add_inputs
 from flowengine.importers.onnx import protos, schemas
-from flowengine.importers.onnx.borrowed import borrow
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of
 from flowengine.importers.onnx.nchwc_layout import with_block_size
@@ -39,7 +38,7 @@ from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.control import RankConflict
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.movement import view
-from flowengine.layers.structures import VaryingRank, add_output
+from flowengine.layers.structures import Structure, VaryingRank, add_name, add_output
 from flowengine.layers.text import any_constant, moved
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
@@ -76,6 +75,8 @@ def check_model(model: Any, file: ModelFile | None) -> Interface:
     for tensor in inner_tensors(model.graph, _functions_of(model)):
         with suppress(UnsupportedError):  # which matters only if its branch can be taken
             protos.array_of(tensor, file)
+    for tensor in model.graph.initializer:
+        protos.find_external_data(tensor, file)
     return interface_of(model)
 
 
@@ -123,9 +124,10 @@ class _Reader:
         self._define_constants(source, scope)
         scope.names.update(add_inputs(graph, interface, case))
         outputs = [info.name for info in source.output]
-        with graph.assumptions.blamed_for_errors():
-            results = self._convert_all(source.node, outputs, scope)
-        graph.tensors.update({n: x for n, x in scope.names.items() if isinstance(x, Value)})
+        results = self._convert_all(source.node, outputs, scope)
+        for name, x in scope.names.items():
+            if isinstance(x, Structure):
+                add_name(graph, name, x)
         for name, result in zip(outputs, results, strict=True):
             graph.current_node = name
             try:
@@ -250,7 +252,7 @@ class _Reader:
         assert schema is not None
         if function := schemas.function_of(proto, schema, scope.versions[schema.domain], inputs):
             return self._call(function, proto, inputs, replace(scope, owner=name))
-        return borrow(proto, schema, scope.versions, inputs)
+        raise UnsupportedError("this version of the operator is not supported")
 
     def _call(
         self, function: FunctionProto, call: NodeProto, inputs: Sequence[Any], outer: Scope
@@ -294,4 +296,4 @@ class _Reader:
 
 
 def _is_supported(node: NodeProto) -> bool:
-    return operator_of(node) in CONVERTERS or schemas.is_standard(node)
+    return operator_of(node) in CONVERTERS or schemas.has_body(node)

@@ -29,7 +29,10 @@ def _reduction(reduce: Reducer) -> Converter:
         noop_with_empty_axes: int = 0,
     ) -> Value:
         if isinstance(axes, Value) and not node.is_fixed(axes):
-            return reduce_by_data(reduce, x, axes, 0 if keepdims else node.length(axes, "axes"))
+            if keepdims or node.length(axes, "axes"):
+                dropped = 0 if keepdims else node.length(axes, "axes")
+                return reduce_by_data(reduce, x, axes, dropped, not noop_with_empty_axes)
+            axes = None
         chosen = node.axes(axes or (), x.rank)
         chosen = chosen if chosen or noop_with_empty_axes else list(range(x.rank))
         y = reduce(x, chosen)

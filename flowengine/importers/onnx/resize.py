@@ -21,7 +21,7 @@ from flowengine.layers.resizing import interpolated, taken
 from flowengine.layers.terms import Term, apply, trace
 from flowengine.ops.movement import axis_last, inverse
 from flowengine.ops.sizes import Dim, Dims
-from flowengine.ops.types import FLOAT32, Array, require
+from flowengine.ops.types import FLOAT32, Array, may_equal, require
 
 _MAPPINGS = (
     "half_pixel",
@@ -140,7 +140,9 @@ def _by_scales(node: Node, extents: Sequence[Dim], scales: Value) -> tuple[list[
         require(bool(np.all((factors > 0) & np.isfinite(factors))), "scales must be positive")
         return [int(np.float32(dim) * factor) for dim, factor in zip(dims, factors, strict=True)]
 
-    require(scales.dims == (len(extents),), f"needs {len(extents)} scales, got {scales.type}")
+    fits = scales.rank == 1 and may_equal(scales.dims[0], len(extents))
+    require(fits, f"needs {len(extents)} scales, got {scales.type}")
+    scales = view(scales, [len(extents)])
     ratios = [_Ratio(pick(scales, 0, number), _one(node)) for number in range(len(extents))]
     known = known_array(scales)
     if known is None:

@@ -34,6 +34,14 @@ def is_standard(node: NodeProto) -> bool:
     return bool(onnx.defs.has(node.op_type, _domain(node.domain)))
 
 
+def has_body(node: NodeProto) -> bool:
+    """Whether the standard defines the operator in terms of others."""
+    if not is_standard(node):
+        return False
+    newest: Any = onnx.defs.get_schema(node.op_type, domain=_domain(node.domain))
+    return bool(newest.has_function or newest.has_context_dependent_function)
+
+
 def schema_of(node: NodeProto, versions: Mapping[str, int]) -> OpSchema | None:
     """None for an operator that the standard does not define, such as a vendor's own."""
     domain = _domain(node.domain)

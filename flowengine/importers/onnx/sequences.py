@@ -1,6 +1,7 @@
 """Converters for sequences and optionals."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from onnx import TensorProto, TypeProto
@@ -13,11 +14,12 @@ from flowengine.layers import sequences, structured_control
 from flowengine.layers.control import Round
 from flowengine.layers.creation import size_value
 from flowengine.layers.graph import Value
-from flowengine.layers.known import decide, known_array, known_number
+from flowengine.layers.known import decide, known_array, known_fill, known_number
+from flowengine.layers.movement import view
 from flowengine.layers.sequences import TensorSequence
 from flowengine.layers.structures import Optional, Structure
-from flowengine.layers.text import AnyTensor
-from flowengine.ops.sizes import Dims
+from flowengine.layers.text import AnyTensor, moved
+from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import BOOL, INT64, axis_in, require
 from flowengine.ops.value_types import SequenceType, Tensorlike
 
@@ -61,11 +63,17 @@ def split(
     axis = axis_in(axis, x.rank)
     if split is None or (not split.rank and known_number(split) == 1):
         return sequences.unbind(x, axis, keeps_axis=bool(keepdims or split))
+    if split.rank and not split.type.is_static and known_fill(split) == 1:
+        return sequences.unbind(moved(partial(_with_extent, axis, split.dims[0]), x), axis, True)
     if split.rank and split.type.is_static:
         return sequences.split(x, axis, node.extents(split, "sizes"))
     if isinstance(extent := x.dims[axis], int) and (each := known_array(split)) is not None:
         return sequences.split(x, axis, sequences.part_sizes(extent, each))
     return sequences.split_by(x, axis, split)
+
+
+def _with_extent(axis: int, extent: Dim, x: Value) -> Value:
+    return view(x, (*x.dims[:axis], extent, *x.dims[axis + 1 :]))
 
 
 @converts("ConcatFromSequence")

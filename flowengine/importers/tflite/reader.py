@@ -57,8 +57,7 @@ def build_graph(model: Model, interface: Interface, case: InputCase) -> Graph:
     graph = Graph()
     add_inputs(graph, interface, case)
     reader = _Reader(model, model.main, graph, graph, itertools.count(1))
-    with graph.assumptions.blamed_for_errors():
-        outputs = reader.read(list(graph.inputs.values()))
+    outputs = reader.read(list(graph.inputs.values()))
     for (name, _), value in zip(model.main.outputs, outputs, strict=True):
         graph.output(name, value)
     return graph
@@ -146,7 +145,7 @@ class _Reader:
             # An operator that only moves codes keeps them, whatever scale its output declares.
             self.values[number] = relabelled(value, tensor.quant)
             if not self.within:
-                self.graph.tensors.setdefault(tensor.name, self.values[number])
+                self.graph.name_tensor(tensor.name, self.values[number])
 
     def _value(self, number: int) -> Value:
         tensor = self.source.tensors[number]
