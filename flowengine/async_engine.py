@@ -24,9 +24,10 @@ from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
+from flowengine.layers.assumptions import Squeezed
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
-from flowengine.ops.errors import InputError
+from flowengine.ops.errors import InputError, RankChanged
 from flowengine.options import EngineOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import awaiting
@@ -55,8 +56,14 @@ class AsyncModel(LoadedModel):
         Cancelling it stops the request. It returns once the devices have finished with the
         caller's memory.
         """
-        request, life = self._request(inputs, into, keep_on_device, priority, timeout)
-        return self._signature.results(await awaiting.run(request, life), into, keep_on_device)
+        squeezed: Squeezed = ()
+        while True:
+            request, life = self._request(inputs, into, keep_on_device, priority, timeout, squeezed)
+            try:
+                outputs = await awaiting.run(request, life)
+                return self._signature.results(outputs, into, keep_on_device)
+            except RankChanged as change:
+                timeout, squeezed = self._next_attempt(request, squeezed, change)
 
     async def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """As `Model.prepare`."""

@@ -11,8 +11,10 @@ from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
+from flowengine.layers.assumptions import Squeezed
 from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
+from flowengine.ops.errors import RankChanged
 from flowengine.options import EngineOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import blocking
@@ -43,8 +45,14 @@ class Model(LoadedModel):
         other outputs are handles, for the caller to release. Higher `priority` goes first.
         `timeout` is in seconds, includes queueing, and raises TimeoutError.
         """
-        request, life = self._request(inputs, into, keep_on_device, priority, timeout)
-        return self._signature.results(blocking.run(request, life), into, keep_on_device)
+        squeezed: Squeezed = ()
+        while True:
+            request, life = self._request(inputs, into, keep_on_device, priority, timeout, squeezed)
+            try:
+                outputs = blocking.run(request, life)
+                return self._signature.results(outputs, into, keep_on_device)
+            except RankChanged as change:
+                timeout, squeezed = self._next_attempt(request, squeezed, change)
 
     def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """Waits until the model has been compiled, measured and placed on all its devices.

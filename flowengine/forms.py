@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flowengine.importers.interface import Given, InputCase, Interface
 from flowengine.inputs import as_shape, by_name, require_shape, sizes_of
-from flowengine.layers.assumptions import USUAL_SIZE
+from flowengine.layers.assumptions import USUAL_SIZE, Squeezed
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Dim, Size, names_in
 from flowengine.ops.types import TensorType
@@ -20,6 +20,7 @@ class Form(NamedTuple):
 
     given: Given
     shapes: Mapping[str, Sequence[int]]
+    squeezed: Squeezed = ()  # which an earlier attempt at the request has found
 
 
 def form_of(interface: Interface, shapes: Any) -> Form:
@@ -67,7 +68,7 @@ def case_of(interface: Interface, form: Form) -> InputCase:
         name: replace(tensor, dims=tuple(renamed(name, *pair) for pair in enumerate(tensor.dims)))
         for name, tensor in declared_parts(interface, form).items()
     }
-    return InputCase(form.given, parts, sizes_of(form.shapes, parts))
+    return InputCase(form.given, parts, sizes_of(form.shapes, parts), form.squeezed)
 
 
 def with_fixed_axes(case: InputCase, highest_rank: int) -> InputCase:

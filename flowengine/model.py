@@ -11,7 +11,8 @@ from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.forms import Form, form_of
-from flowengine.ops.errors import InputError
+from flowengine.layers.assumptions import Squeezed
+from flowengine.ops.errors import InputError, RankChanged
 from flowengine.ops.sizes import Sizes
 from flowengine.python_values import joined
 from flowengine.schedulers.execution import blocking
@@ -83,7 +84,13 @@ class LoadedModel:
         return work, steps()
 
     def _request(
-        self, given: Any, into: Any, keep_on_device: bool, priority: float, timeout: float | None
+        self,
+        given: Any,
+        into: Any,
+        keep_on_device: bool,
+        priority: float,
+        timeout: float | None,
+        squeezed: Squeezed,
     ) -> tuple[Request, Steps[Outputs]]:
         """A request that holds nothing yet, and its life."""
         variants, signature = self._variants, self._signature
@@ -99,12 +106,13 @@ class LoadedModel:
         context = self._runtime.context
         request = Request(context, float(priority), timeout, leases, variants.require_open)
 
+        key = (squeezed, key) if squeezed else key
         if usual := variants.usual(key):  # `_life` would do the same, a few microseconds slower
             (variant, sizes), router = usual
             leases.append(variant.lease)
             tensors = signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
             return request, life(request, router, sizes, tensors)
-        form = Form(names, {name: data.shape for name, data in inputs.items()})
+        form = Form(names, {name: data.shape for name, data in inputs.items()}, squeezed)
         return request, self._life(request, leases, form, key, inputs, into, keep_on_device)
 
     def _life(
@@ -122,6 +130,18 @@ class LoadedModel:
         tensors = self._signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
         outputs = yield from life(request, router, sizes, tensors)
         return outputs if variant.gives_numbers else joined(outputs, variant.outputs)
+
+    @staticmethod
+    def _next_attempt(
+        request: Request, squeezed: Squeezed, change: RankChanged
+    ) -> tuple[float | None, Squeezed]:
+        """The timeout and the Squeezes with which to run a request again, after this change."""
+        if change.node in dict(squeezed):
+            problem = "without axes, it would give different ranks within one run"
+            raise InputError(f"the inputs do not fit node {change.node!r}: {problem}") from None
+        cancellation = request.cancellation
+        timeout = None if cancellation.timeout is None else cancellation.remaining()
+        return timeout, (*squeezed, (change.node, change.axes))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {dict(self.inputs)} -> {dict(self.outputs)}>"

@@ -62,7 +62,7 @@ class Variant:
 
     def sizes_for(self, form: Form) -> Sizes | None:
         """None unless it can run that request."""
-        if form.given != self.given:
+        if form.given != self.given or form.squeezed != (self.form.squeezed if self.form else ()):
             return None
         try:
             sizes = sizes_of(form.shapes, self.parts)
@@ -176,6 +176,7 @@ class Variants:
                 self.interface.usual_case(), None, prepared, work.cancellation
             )
         has_others = self.interface.optional_inputs or self.interface.repeats_names
+        has_others = has_others or (graph is not None and graph.assumptions.checks_data)
         is_final = self.first and not (self.first.assumptions or has_others)
         if not (is_final or source.is_graph):
             source.detach()
@@ -188,7 +189,7 @@ class Variants:
         if self._source is None:
             self._blame_axis_names(form)
             raise InputError(
-                "these shapes change a rank in this Graph, which was read for other ones: "
+                "these inputs change a rank in this Graph, which was read for other ones: "
                 "load the model's file itself"
             )
         self._require_guards(form, case, self._guards.get(_key_of(case), []))
@@ -282,4 +283,4 @@ def _closed() -> ClosedError:
 
 
 def _key_of(case: InputCase) -> Hashable:
-    return case.given, tuple(case.parts.items())
+    return case.given, tuple(case.parts.items()), case.squeezed

@@ -26,6 +26,7 @@ class Decision(DeferredOp):
     label: str
     function: Callable[..., Sequence[int]]
     dims: Dims = ()
+    is_check: bool = False  # if so, it runs even though nothing uses its sizes
 
     @property
     def name(self) -> str:

@@ -17,6 +17,14 @@ class InputError(FlowError, ValueError):
     """An input or argument does not fit the model or the engine."""
 
 
+class RankChanged(InputError):
+    """Data has made some axes 1 that a Squeeze keeps, so the request needs another variant."""
+
+    def __init__(self, node: str, axes: tuple[int, ...]) -> None:
+        super().__init__(f"node {node!r} would drop axes {axes}, since data has made them 1")
+        self.node, self.axes = node, axes
+
+
 def missing_extra(purpose: str, extra: str) -> UnsupportedError:
     return UnsupportedError(
         f"{purpose} needs flowengine's {extra!r} extra: pip install 'path/to/flowengine[{extra}]'"

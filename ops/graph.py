@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from flowengine.ops import limits
-from flowengine.ops.errors import InputError, ModelError, UnsupportedError
+from flowengine.ops.errors import InputError, ModelError, RankChanged, UnsupportedError
 from flowengine.ops.guards import Guard, at_least, may_hold, recording
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp, Op
@@ -123,6 +123,8 @@ class Workload:
     def blaming_inputs(self) -> Iterator[None]:
         try:
             yield
+        except RankChanged:
+            raise
         except (InputError, ModelError, UnsupportedError) as error:
             raise self.input_error(error) from None
 

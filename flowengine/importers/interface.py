@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from flowengine.layers.assumptions import NeedsExample
+from flowengine.layers.assumptions import NeedsExample, Squeezed
 from flowengine.layers.graph import Graph
 from flowengine.layers.structures import Optional, Structure, add_input
 from flowengine.ops.errors import InputError
@@ -37,6 +37,7 @@ class InputCase:
     given: Given
     parts: Mapping[str, TensorType]
     example: Sizes | None = None
+    squeezed: Squeezed = ()
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class Interface:
 
 def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str, Structure]:
     """Declares the inputs that are given. The result also has each absent `OptionalType`."""
-    graph.assumptions.example, types = case.example, interface.all_inputs
+    graph.assumptions.example, graph.assumptions.squeezed = case.example, case.squeezed
+    types = interface.all_inputs
     values: dict[str, Structure] = {
         name: Optional.absent(graph, kind.content)
         for name, kind in types.items()

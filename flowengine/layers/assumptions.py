@@ -7,6 +7,7 @@ A request that breaks such an assumption is the example for another graph.
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import TypeAlias
 
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.graph import Value
@@ -14,6 +15,10 @@ from flowengine.ops.sizes import Dim, Sizes, evaluate, names_in
 
 # Without an example, each size is taken to be this: large enough that no layer shrinks it to 1.
 USUAL_SIZE = 1 << 12
+
+
+# The Squeezes with no axes that drop some because of data: each node's name, and those axes.
+Squeezed: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class NeedsExample(UnsupportedError):
@@ -26,6 +31,8 @@ class Assumptions:
     def __init__(self, inputs: Mapping[str, Value]) -> None:
         self.values: dict[Dim, int] = {}
         self.example: Sizes | None = None  # of the sizes, which whoever reads a model may give
+        self.squeezed: Squeezed = ()  # likewise
+        self.checks_data = False  # whether a run may raise RankChanged
         self._inputs = inputs
 
     def covers(self, dim: Dim) -> bool:

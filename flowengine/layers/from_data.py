@@ -7,7 +7,7 @@ from flowengine.layers.conditions import is_equal
 from flowengine.layers.graph import Value
 from flowengine.layers.known import decide
 from flowengine.layers.movement import cut, view
-from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.errors import RankChanged
 from flowengine.ops.movement import Cut
 from flowengine.ops.sizes import Dim, Dims, maximum
 from flowengine.ops.types import Array, axis_in, require
@@ -68,16 +68,24 @@ def cut_by_data(
 
 
 def squeeze_all(x: Value) -> Value:
-    """Drops the axes of extent 1. One that data decides stays, and a run in which it is 1 fails."""
-    assumptions = x.graph.assumptions
-    kept = [d for d in x.dims if not (assumptions.covers(d) and assumptions.likely(is_equal(d, 1)))]
+    """Drops the axes of extent 1. Where data decides an extent, each run checks the assumption."""
+    assumptions, node = x.graph.assumptions, str(x.graph.innermost.current_node)
+    dropped = dict(assumptions.squeezed).get(node, ())
+    from_data = [axis for axis, dim in enumerate(x.dims) if not assumptions.covers(dim)]
+    kept = [
+        dim
+        for axis, dim in enumerate(x.dims)
+        if not (axis in dropped if axis in from_data else assumptions.likely(is_equal(dim, 1)))
+    ]
+    if not from_data:
+        return view(x, kept)
 
     def check(extents: Dims) -> list[int]:
-        if 1 in extents:
-            raise UnsupportedError("without axes, Squeeze cannot drop an axis that data decides")
+        if (ones := tuple(axis for axis in from_data if extents[axis] == 1)) != dropped:
+            raise RankChanged(node, ones)
         return [0]
 
-    if all(map(assumptions.covers, kept)):
-        return view(x, kept)
-    [zero] = decide(x.graph, "check_squeeze", check, 1, dims=tuple(kept))
-    return view(x, [*kept[:-1], kept[-1] + zero])  # which makes the result wait for the check
+    assumptions.checks_data = True
+    [zero] = decide(x.graph, "check_squeeze", check, 1, dims=x.dims, is_check=True)
+    # Adding the zero makes the result wait for the check.
+    return view(x, [*kept[:-1], kept[-1] + zero]) if kept else view(view(x, [1 + zero]), [])

@@ -60,11 +60,12 @@ def decide(
     count: int,
     *operands: Value,
     dims: Dims = (),
+    is_check: bool = False,
 ) -> list[Dim]:
     """Computes `count` sizes as `function(dims, *operands)`: now if it can, or else in each run."""
     arrays = [known_array(x) for x in operands]
     if not names_in(dims) and all(array is not None for array in arrays):
         return list(checked_sizes(function(dims, *arrays)))
-    op = Decision(graph.fresh_sizes(count), label, function, dims)
+    op = Decision(graph.fresh_sizes(count), label, function, dims, is_check)
     graph.emit_all(op, *operands, part="shape")
     return list(map(Size.named, op.defines))

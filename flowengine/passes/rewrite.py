@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from flowengine.ops.deferred import Decision
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.op import Op
 
@@ -71,8 +72,9 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
 
 
 def live_workloads(graph: Graph) -> list[Workload]:
-    """The workloads that the outputs depend on, in order."""
+    """The workloads that the outputs or the checks depend on, in order."""
     live = {value.producer for value in graph.outputs.values()}
+    live.update(w for w in graph.workloads if isinstance(w.op, Decision) and w.op.is_check)
     for workload in reversed(graph.workloads):
         if workload in live:
             live.update(graph.predecessors(workload))

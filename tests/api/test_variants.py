@@ -63,6 +63,39 @@ def test_squeeze_sees_an_extent_that_is_computed(cpu):
     assert count_of(model) == 2
 
 
+def hits():
+    body = """c = Greater(x, least) p = NonZero(c) q = Transpose(p) y = Squeeze(q) z = Gather(x, y)
+        d = Less(x, least) r = NonZero(d) w = Squeeze(r)"""
+    return parsed("(float[n] x) => (int64[] y, float[] z, int64[] w)", body, least=np.float32(0))
+
+
+def test_squeeze_drops_an_axis_that_data_makes_one(engine):
+    inputs = [[1, 1, -1, -1], [1, -1, -1], [1, -1], [0, 0], [1, 1, -1], [-1, -1, -1, 2]]
+    assert count_of(check(engine, hits(), *({"x": np.float32(x)} for x in inputs))) == 4
+    with pytest.raises(fe.InputError, match="load the model's file itself"):
+        engine.load(fe.read_graph(hits())).run(np.float32([1, -1]))
+
+
+def test_a_rank_that_data_changes_is_seen_by_shape_alone(cpu):
+    body = "p = NonZero(x) q = Squeeze(p) s = Shape(q) y = Size(s)"
+    source = parsed("(float[3] x) => (int64 y)", body)
+    check(cpu, source, {"x": np.float32([1, 1, 0])}, {"x": np.float32([1, 0, 0])})
+
+
+async def test_an_async_request_starts_again_when_data_changes_a_rank():
+    async with fe.AsyncEngine(["cpu"]) as engine:
+        model, x = await engine.load(hits()), np.float32([1, -1])
+        assert_matches(await model.run(x, timeout=60), peer(hits(), {"x": x}))
+
+
+def test_a_squeeze_cannot_change_its_rank_within_a_loop(cpu):
+    body = """y = Loop(three, go) <body = b (int64 i, bool c) => (bool d, int64 n) {
+        d = Identity(c) j = Add(i, one) t = Slice(x, zero, j) u = Squeeze(t) n = Size(u) }>"""
+    more = {"three": np.int64(3), "go": True, "one": ONE, "zero": ZERO}
+    with pytest.raises(fe.InputError, match="different ranks within one run"):
+        cpu.load(parsed("(float[4] x) => (int64[] y)", body, **more)).run(ramp(4))
+
+
 def test_an_output_whose_rank_an_if_takes_from_a_shape(engine):
     source = parsed("(float[n,3] x) => (float[] y)", squeezed_if_one("y", "x"), one=ONE, zero=ZERO)
     model = check(engine, source, *({"x": ramp(n, 3)} for n in (2, 1, 5, 9)))
