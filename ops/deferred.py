@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowengine.ops.errors import ModelError
 from flowengine.ops.host import refusing_odd_data
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Dim, Dims, evaluate
@@ -80,7 +81,8 @@ class OpenResults(DeferredOp):
                 extent == (sizes.setdefault(dim, extent) if isinstance(dim, str) else dim)
                 for dim, extent in zip(result.dims, array.shape, strict=True)
             )
-            require(fits, f"a result must be {result.type}, got {array.dtype}{array.shape}")
+            if not fits:
+                raise ModelError(f"a result must be {result.type}, got {array.dtype}{array.shape}")
         return sizes
 
 

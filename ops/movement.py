@@ -60,6 +60,11 @@ def axis_last(rank: int, axis: int) -> tuple[int, ...]:
     return (*range(axis), *range(axis + 1, rank), axis)
 
 
+def around(dims: Dims, axis: int) -> tuple[Dim, Dim, Dim]:
+    """The shape as three axes: those before `axis`, itself, and those after it."""
+    return product(dims[:axis]), dims[axis], product(dims[axis + 1 :])
+
+
 def _unpermute(entries: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
     return tuple(entries[axis] for axis in inverse(order))
 
@@ -239,10 +244,34 @@ class Gather(Lookup):
 
 
 @dataclass(frozen=True)
+class GatherElements(Lookup):
+    """NumPy's `take_along_axis`, along the middle one of three axes."""
+
+    def extent(self, inputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].dims[1]
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        x, indices = inputs
+        _require_indices(indices)
+        fits = x.rank == indices.rank == 3 and all(map(may_equal, x.dims[::2], indices.dims[::2]))
+        require(fits, f"indices {indices} do not fit {x}")
+        return [x.with_dims(indices.dims)]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        x, indices = inputs
+        _check_range(indices, x.shape[1])
+        return [np.take_along_axis(x, indices, 1)]
+
+
+@dataclass(frozen=True)
 class CheckIndices(Lookup):
-    """Gives indices into an axis of `count` entries as int64, counted from the front."""
+    """Gives indices into an axis of `count` entries as int64, counted from the front.
+
+    Unless it `wraps`, a negative index is out of range too.
+    """
 
     count: Dim
+    wraps: bool = True
 
     def extent(self, inputs: Sequence[TensorType]) -> Dim:
         return self.count
@@ -253,7 +282,7 @@ class CheckIndices(Lookup):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         indices, extent = inputs[0].astype(INT64), evaluate(self.count, {})
-        _check_range(indices, extent)
+        _check_range(indices, extent, self.wraps)
         return [np.where(indices < 0, indices + extent, indices)]
 
     def pointwise_inputs(self, count: int) -> Sequence[int]:
@@ -264,8 +293,8 @@ def _require_indices(indices: TensorType) -> None:
     require(indices.dtype.kind == "i", f"indices must be signed integers, got {indices.dtype}")
 
 
-def _check_range(indices: Array, extent: int) -> None:
-    bad = indices[(indices < -extent) | (indices >= extent)]
+def _check_range(indices: Array, extent: int, wraps: bool = True) -> None:
+    bad = indices[(indices < (-extent if wraps else 0)) | (indices >= extent)]
     if bad.size:
         raise InputError(index_problem(int(bad[0]), extent))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowengine.ops.guards import at_least, may_hold
 from flowengine.ops.op import Op
-from flowengine.ops.sizes import Dim, evaluate
+from flowengine.ops.sizes import Dim, Dims, evaluate
 from flowengine.ops.types import INT64, Array, TensorType, may_equal, require
 
 Combination: TypeAlias = Literal["none", "add", "mul", "max", "min"]
@@ -70,9 +70,11 @@ class Scatter(Op):
     """
 
     kind: Combination
+    filled: Dims = ()  # the matrix's shape, if it is given as one element that fills it
 
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
         x, rows, updates = inputs
+        x = x.with_dims(self.filled) if self.filled else x
         fits = updates.dtype == x.dtype and all(
             map(may_equal, updates.dims, (*rows.dims, x.dims[1]))
         )
@@ -81,12 +83,12 @@ class Scatter(Op):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, rows, updates = inputs
-        y = x.copy()
+        y = np.broadcast_to(x, [evaluate(n, {}) for n in self.filled] or x.shape).copy()
         if self.kind == "none":
             y[rows] = updates
         elif self.kind in ("max", "min") and x.dtype.kind == "f":
             # A NaN erases all that came before it, and gives way to whatever follows.
-            turns, last_nan = np.arange(len(rows))[:, None], np.full(x.shape, -1)
+            turns, last_nan = np.arange(len(rows))[:, None], np.full(y.shape, -1)
             np.maximum.at(last_nan, rows, np.where(np.isnan(updates), turns, -1))
             y[last_nan >= 0] = np.nan
             later = np.where(turns > last_nan[rows], updates, np.nan)
@@ -99,4 +101,4 @@ class Scatter(Op):
         return 32 * inputs[2].size
 
     def pointwise_inputs(self, count: int) -> Sequence[int]:
-        return (0,)
+        return () if self.filled else (0,)

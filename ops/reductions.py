@@ -1,6 +1,7 @@
 """Ops that combine the elements along some axes or in a window."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,10 +9,11 @@ from typing import Literal
 import numpy as np
 
 from flowengine.ops.dense import widened
-from flowengine.ops.elementwise import EpilogueOp
+from flowengine.ops.elementwise import Elementwise, EpilogueOp
+from flowengine.ops.formula import Formula
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim, product
-from flowengine.ops.types import FLOAT32, Array, DType, TensorType, is_byte, require
+from flowengine.ops.types import FLOAT32, INT64, Array, DType, TensorType, is_byte, require
 from flowengine.ops.window import Padding, Window, pad_array
 
 Reduction = Literal["sum", "mean", "product", "max", "min"]
@@ -62,6 +64,28 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class MappedReduce(Op):
+    """A reduction that passes each element through a formula first, as a sum of squares does."""
+
+    formula: Formula
+    reduce: Reduce
+
+    @property
+    def name(self) -> str:
+        return self.reduce.name
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return self.reduce.infer(Elementwise(self.formula).infer(inputs))
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        [x] = inputs
+        return self.reduce.evaluate([np.broadcast_to(self.formula.evaluate([x]), x.shape)])
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].size * (1 + len(self.formula.steps))
+
+
+@dataclass(frozen=True)
 class Pool(EpilogueOp):
     """Max or mean pooling of a channels-last tensor.
 
@@ -105,6 +129,37 @@ class Pool(EpilogueOp):
 
 
 @dataclass(frozen=True)
+class PeakPlaces(Op):
+    """Which pixel of its picture each result of a max pool comes from, or -1 if none does.
+
+    Among equals it is the window's first, and a NaN counts as the largest.
+    """
+
+    window: Window
+    is_column_major: bool  # how the pixels are numbered
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        [x] = inputs
+        return [TensorType(INT64, (x.dims[0], *self.window.output_dims(x.dims), x.dims[-1]))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        [x], spatial = inputs, inputs[0].shape[1:-1]
+        pixels = np.arange(math.prod(spatial))
+        pixels = pixels.reshape(spatial, order="F" if self.is_column_major else "C")[
+            None, ..., None
+        ]
+        values, places = (
+            np.stack([cells for _, cells in self.window.taps(tensor, fill)])
+            for tensor, fill in ((x, identity_of("max", x.dtype)), (pixels, -1))
+        )
+        wins = ((values == values.max(0)) | (values != values)) & (places >= 0)
+        return [np.take_along_axis(places, wins.argmax(0)[None], 0)[0]]
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 4 * outputs[0].size * product(self.window.kernel)
+
+
+@dataclass(frozen=True)
 class Softmax(Op):
     """Softmax along the last axis."""
 
@@ -115,6 +170,30 @@ class Softmax(Op):
         x = widened(inputs[0])
         powers = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
         return [(powers / powers.sum(-1, keepdims=True)).astype(inputs[0].dtype)]
+
+    def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 16 * outputs[0].size
+
+    def pointwise_inputs(self, count: int) -> Sequence[int]:
+        return (0,)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Op):
+    """The logarithm of Softmax along the last axis.
+
+    The largest power is exactly 1. It is summed apart, so that tiny ones still count beside it.
+    """
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [_float_rows(inputs[0])]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        x = widened(inputs[0])
+        shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+        peaks = (shifted == 0).sum(-1, keepdims=True)
+        others = np.where(shifted == 0, 0, np.exp(shifted)).sum(-1, keepdims=True)
+        return [(shifted - np.log1p(others + (peaks - 1))).astype(inputs[0].dtype)]
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return 16 * outputs[0].size

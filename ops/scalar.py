@@ -11,7 +11,7 @@ from flowengine.ops.types import BOOL, Array, DType, require
 _FLOAT, _INTEGER, _BITS, _NUMBER, _ANY = "f", "iu", "iub", "fiu", "fiub"
 
 # Functions of one float for which kernels call the device's own maths library, by this name.
-LIBRARY_FUNCTIONS = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+LIBRARY_FUNCTIONS = ("tan", "sinh", "cosh", "asinh", "acosh", "atanh")
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ FUNCTIONS = {
     "log1p": Function(np.log1p, 1, _FLOAT),
     "sin": Function(np.sin, 1, _FLOAT),
     "cos": Function(np.cos, 1, _FLOAT),
+    "asin": Function(np.asin, 1, _FLOAT),
+    "acos": Function(np.acos, 1, _FLOAT),
+    "atan": Function(np.atan, 1, _FLOAT),
     "tanh": Function(np.tanh, 1, _FLOAT),
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), 1, _FLOAT),
     "erf": Function(_erf, 1, _FLOAT),

@@ -216,10 +216,15 @@ class LlvmPrinter(Builder):
             return self.emit(f"extractelement {typed(vector)}, i32 {which}", vector.dtype)
         return self._shuffle(vector, range(which * half, (which + 1) * half))
 
-    def print_zip(self, a: Var, b: Var, which: int) -> Var:
-        half = a.lanes // 2
-        picks = [which * half + lane + start for lane in range(half) for start in (0, a.lanes)]
-        return self._shuffle(a, picks, b)
+    def shuffle(self, vectors: Sequence[Var], picks: Sequence[int]) -> Var:
+        lanes = len(picks)
+        result, places = vectors[0], [pick % lanes for pick in picks]
+        for number, vector in enumerate(vectors[1:], 1):
+            for lane, pick in enumerate(picks):
+                if pick // lanes == number:
+                    places[lane] = lanes + pick % lanes
+            result, places = self._shuffle(result, places, vector), list(range(lanes))
+        return result if len(vectors) > 1 else self._shuffle(result, places)
 
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         first = operands[0]
@@ -285,7 +290,7 @@ class LlvmPrinter(Builder):
         self.statement(f"store {typed(value)}, {typed(pointer)}, align {value.dtype.itemsize}")
 
     def print_partial_load(self, pointer: Pointer, count: Var, fill: Var) -> Var:
-        arguments = typed(pointer), typed(self._mask(count, fill.lanes)), typed(fill)
+        arguments = typed(pointer), typed(self.first_lanes(count, fill.lanes)), typed(fill)
         kind, function = _type(fill.dtype, fill.lanes), f"llvm.masked.load.{_suffix(fill)}.p0"
         return self.emit(self.external(kind, function, *arguments), fill.dtype, fill.lanes)
 
@@ -294,11 +299,8 @@ class LlvmPrinter(Builder):
             # LLVM 22 turns a truncation and a store with a constant mask of one lane into a store
             # of the whole untruncated lane, past the end. Empty assembly hides the constant.
             count = self.emit(f'call i64 asm "", "=r,0"({typed(count)})')
-        arguments = typed(value), typed(pointer), typed(self._mask(count, value.lanes))
+        arguments = typed(value), typed(pointer), typed(self.first_lanes(count, value.lanes))
         self.statement(self.external("void", f"llvm.masked.store.{_suffix(value)}.p0", *arguments))
-
-    def _mask(self, count: Var, lanes: int) -> Var:
-        return self.lane_numbers(INT32, lanes) < self.convert(count, INT32)
 
     def _shuffle(self, vector: Var, picks: Sequence[int], other: Var | None = None) -> Var:
         second = f"{_type(vector.dtype, vector.lanes)} poison" if other is None else typed(other)

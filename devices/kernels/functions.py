@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from flowengine.devices.kernels import trigonometry
 from flowengine.devices.kernels.language import Builder, Var
 from flowengine.ops.formula import Formula
 from flowengine.ops.types import BOOL, FLOAT32, INT32, NARROW_DTYPES, Array, DType, compute_dtype
@@ -48,16 +49,9 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with the exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the low bits
 
 
-def _polynomial(x: Var, coefficients: Sequence[float]) -> Var:
-    total = x.k.var(coefficients[-1], FLOAT32)
-    for coefficient in reversed(coefficients[:-1]):
-        total = x.k.fma(total, x, coefficient)
-    return total
-
-
 def _saturating(x: Var, limit: float, p: Sequence[float], q: Sequence[float]) -> Var:
     k, square = x.k, x * x
-    ratio = x * _polynomial(square, p) / _polynomial(square, q)
+    ratio = x * x.k.polynomial(square, p) / x.k.polynomial(square, q)
     bounded = k.maximum(k.minimum(ratio, 1), -1)
     return k.select(x > limit, 1, k.select(x < -limit, -1, bounded))
 
@@ -75,12 +69,12 @@ def exp(x: Var) -> Var:
     r = k.fma(n, _LN2_HIGH - math.log(2), k.fma(n, -_LN2_HIGH, clamped))
     # 2¹²⁸ is not a float32, so the power is built as 2ⁿ⁻¹ and doubled.
     half_power = k.reinterpret((k.reinterpret(shifted, INT32) + 126) << 23, FLOAT32)
-    return k.select(x < _EXP_LOWEST, 0, _polynomial(r, _EXP_TAYLOR) * 2 * half_power)
+    return k.select(x < _EXP_LOWEST, 0, x.k.polynomial(r, _EXP_TAYLOR) * 2 * half_power)
 
 
 def expm1(x: Var) -> Var:
     """Near 0 it is exp's series without its first term, since subtracting 1 would lose digits."""
-    near = x * _polynomial(x, _EXPM1_TAYLOR)
+    near = x * x.k.polynomial(x, _EXPM1_TAYLOR)
     return x.k.select(x.k.apply("abs", x) < 0.5, near, exp(x) - 1)
 
 
@@ -95,7 +89,7 @@ def _exp2(x: Var) -> Var:
     """Only for x from -126 to 127."""
     k, shifted = x.k, x + (_ROUNDER + 127)
     power = k.reinterpret(k.reinterpret(shifted, INT32) << 23, FLOAT32)
-    return _polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power
+    return x.k.polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power
 
 
 def exp_of_negative(x: Var) -> Var:
@@ -107,7 +101,7 @@ def gelu(x: Var) -> Var:
     """Computed from the normal distribution's tail, since 1 + erf loses digits for negative x."""
     k = x.k
     distance, ramp = k.apply("abs", x), k.maximum(x, 0)
-    near = k.fma(-distance, _exp2(_polynomial(distance, _LOG_TAIL)), ramp)
+    near = k.fma(-distance, _exp2(x.k.polynomial(distance, _LOG_TAIL)), ramp)
     return k.select(distance < _TAIL_LIMIT, near, ramp)
 
 
@@ -193,6 +187,11 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "tanh": lambda x: _saturating(x, _TANH_LIMIT, _TANH_P, _TANH_Q),
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "gelu": gelu,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
     "where": lambda condition, a, b: condition.k.select(condition, a, b),
 }
 

@@ -35,6 +35,14 @@ def unravel(flat: Var, extents: Sequence[Index]) -> list[Var]:
     return [flat, *reversed(indices)]
 
 
+def ravel(indices: Sequence[Var], extents: Sequence[Index]) -> Var:
+    """The inverse of `unravel`."""
+    flat, *others = indices
+    for index, extent in zip(others, extents, strict=True):
+        flat = flat * extent + index
+    return flat
+
+
 def split_spans(item: Var, width: Index) -> list[Var]:
     """The row and the span of an item, where each row of `width` is cut into the target's spans."""
     span = item.k.target.span

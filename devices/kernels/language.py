@@ -12,12 +12,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 import numpy as np
 
 from flowengine.ops.sizes import Dim
-from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT64, DType, compute_dtype
+from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType, compute_dtype
 
 BYTE: DType = np.dtype("uint8")  # how a bool is stored
 SIGN_BITS = -0x7F7F7F80  # an int32 with the top bit of each byte set
@@ -51,6 +51,11 @@ class Target:
         return Target(
             lanes, 16 if few else 32, span=2048, cache_bytes=256 * 1024, widens_first=True
         )
+
+
+def is_near(stride: object) -> TypeGuard[int]:
+    """Whether elements so far apart are best loaded as whole vectors, and then shuffled."""
+    return isinstance(stride, int) and abs(stride) <= 4
 
 
 def _binary(primitive: str, swapped: bool = False) -> Callable[[Var, Operand], Var]:
@@ -145,17 +150,27 @@ class Pointer:
             return k.var(self.load(at), self.dtype, lanes)
         if stride == 1:
             return self.load(at, lanes, count)
+        if is_near(stride) and count is None:
+            return self._load_near(at, stride, lanes)
+        steps = k.lane_numbers(INT64, lanes)
+        places = (steps if count is None else k.minimum(steps, count - 1)) * stride
+        if isinstance(stride, int):
+            return (self + at).gather(places)
         result = k.cell(0, self.dtype, lanes)
-        contiguous = k.var(stride).equals(1)
-        with k.when(contiguous):
+        with k.when(stride.equals(1)):
             result.set(self.load(at, lanes, count))
-        with k.when(~contiguous):
-            staging = k.array(self.dtype, lanes)
-            staging.store(0, result.get())
-            for lane in k.range(lanes if count is None else count):
-                staging.store(lane, self.load(at + lane * stride))
-            result.set(staging.load(0, lanes))
+        with k.when(~stride.equals(1)):
+            result.set((self + at).gather(places))
         return result.get()
+
+    def _load_near(self, at: Index, stride: int, lanes: int) -> Var:
+        """Shuffles the elements out of the few vectors that cover them, and nothing beyond them."""
+        offsets = [lane * stride for lane in range(lanes)]
+        first, end = min(offsets), max(offsets) + 1
+        starts = [min(start, end - lanes) for start in range(first, end, lanes)]
+        sources = [(offset - first) // lanes for offset in offsets]
+        picks = [n * lanes + offset - starts[n] for n, offset in zip(sources, offsets, strict=True)]
+        return self.k.shuffle([self.load(at + start, lanes) for start in starts], picks)
 
     def store(self, at: Index, value: Var, count: Count = None) -> None:
         k = self.k
@@ -225,10 +240,21 @@ class Builder(ABC):
         x, y, z = self._alike([a, b, c], 1)
         return self.apply("fma", x, y, z) if x.dtype == FLOAT32 else x * y + z
 
+    def polynomial(self, x: Var, coefficients: Sequence[float]) -> Var:
+        """The coefficients run from the constant term up."""
+        total = self.var(coefficients[-1], FLOAT32)
+        for coefficient in reversed(coefficients[:-1]):
+            total = self.fma(total, x, coefficient)
+        return total
+
     def widen(self, value: Var) -> Var:
         """The value in the type in which its arithmetic is done."""
         dtype = compute_dtype(value.dtype)
         return value if dtype == value.dtype else self.convert(value, dtype)
+
+    def first_lanes(self, count: Index, lanes: int = 0) -> Var:
+        """A mask of the first `count` lanes."""
+        return self.lane_numbers(INT32, lanes or self.lanes) < self.convert(self.var(count), INT32)
 
     def as_index(self, value: Var) -> Var:
         """An integer of any width as an int64."""
@@ -240,12 +266,18 @@ class Builder(ABC):
             vector = combine(self.print_half(vector, 0), self.print_half(vector, 1))
         return vector
 
+    def interleaved(self, vectors: Sequence[Var]) -> list[Var]:
+        """The first lane of each vector, then the second of each, and so on, in as many vectors."""
+        lanes = vectors[0].lanes
+        picks = [number * lanes + lane for lane in range(lanes) for number in range(len(vectors))]
+        return [self.shuffle(vectors, picks[n : n + lanes]) for n in range(0, len(picks), lanes)]
+
     def transposed(self, square: Sequence[Var]) -> Sequence[Var]:
         """Transposes a square of as many vectors as they have lanes, by perfect shuffles."""
         half = len(square) // 2
         for _ in range(half.bit_length()):
             pairs = zip(square[:half], square[half:], strict=True)
-            square = [self.print_zip(a, b, which) for a, b in pairs for which in (0, 1)]
+            square = [vector for pair in pairs for vector in self.interleaved(pair)]
         return square
 
     def cell(self, value: Operand, dtype: DType = INT64, lanes: int = 1) -> Cell:
@@ -364,8 +396,8 @@ class Builder(ABC):
     def print_half(self, vector: Var, which: int) -> Var: ...
 
     @abstractmethod
-    def print_zip(self, a: Var, b: Var, which: int) -> Var:
-        """Interleaves the lanes of the lower (0) or upper (1) halves of two vectors."""
+    def shuffle(self, vectors: Sequence[Var], picks: Sequence[int]) -> Var:
+        """One more vector, of their lanes. `picks` count those through all of the vectors."""
 
     @abstractmethod
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var: ...

@@ -12,11 +12,14 @@ from flowengine.devices.kernels import lowering_ordering
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
-from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
-from flowengine.devices.kernels.movement import (
+from flowengine.devices.kernels.lookups import (
     BlendKernel,
     CheckIndicesKernel,
+    GatherElementsKernel,
     GatherKernel,
+)
+from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
+from flowengine.devices.kernels.movement import (
     IotaKernel,
     Map,
     PadKernel,
@@ -27,25 +30,48 @@ from flowengine.devices.kernels.recurrent import LstmCellKernel
 from flowengine.devices.kernels.reductions import (
     CumulativeKernel,
     ReduceKernel,
+    RowLogSoftmax,
     RowNorm,
     RowSoftmax,
     team_for,
 )
+from flowengine.devices.kernels.regions import RegionAlignKernel, RegionMaxKernel
 from flowengine.devices.kernels.rows import RowKernel
-from flowengine.devices.kernels.scatter import ScatterKernel, bands_for
+from flowengine.devices.kernels.scatter import OverlapAddKernel, ScatterKernel, bands_for
 from flowengine.devices.kernels.tiles import Tiler
-from flowengine.devices.kernels.windows import PoolKernel
+from flowengine.devices.kernels.windows import PeakPlacesKernel, PoolKernel, RowPoolKernel
+from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, MatMul, in_order
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.graph import MOVE_COST, Value, Workload
 from flowengine.ops.inline import Assign, InlinedControl, LoadRow, Marker, StoreRow
-from flowengine.ops.movement import Broadcast, CheckIndices, Concat, Gather, Pad, Slice, Transpose
+from flowengine.ops.movement import (
+    Broadcast,
+    CheckIndices,
+    Concat,
+    Gather,
+    GatherElements,
+    Pad,
+    Slice,
+    Transpose,
+    around,
+)
 from flowengine.ops.op import Op
 from flowengine.ops.ordering import Cumulative, Ranking, Scatter
+from flowengine.ops.overlap_add import OverlapAdd
 from flowengine.ops.recurrent import LstmCell
-from flowengine.ops.reductions import LayerNorm, Pool, Reduce, Softmax
+from flowengine.ops.reductions import (
+    LayerNorm,
+    LogSoftmax,
+    MappedReduce,
+    PeakPlaces,
+    Pool,
+    Reduce,
+    Softmax,
+)
+from flowengine.ops.regions import RegionAlign, RegionMax
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
 from flowengine.ops.suppression import Suppression
@@ -55,6 +81,7 @@ from flowengine.ops.types import (
     INT32,
     INT64,
     NARROW_DTYPES,
+    Array,
     DType,
     TensorType,
     is_byte,
@@ -203,20 +230,52 @@ def _pad(_: Lowering, op: Pad, inputs: Sequence[Value], y: Value) -> Call:
 @lowers(Gather)
 def _gather(_: Lowering, op: Gather, inputs: Sequence[Value], y: Value) -> Call:
     x, indices = inputs
-    outer, extent, width = _around(x.dims, op.axis)
+    outer, extent, width = around(x.dims, op.axis)
+    if width == 1 and (repeats := _repeats(constant_of(indices), extent)):
+        dims = (outer * extent, repeats)
+        return Call(Map.over(Formula((y.dtype,)), dims, strides_of(dims), (1, 0)), y, x)
     return Call(GatherKernel(outer, extent, indices.type.size, width), y, x, indices, STATUS)
+
+
+def _repeats(indices: Array | None, extent: Dim) -> int:
+    """How often the indices name each entry in turn, as upsampling does, or 0 if they do not."""
+    if indices is None or not isinstance(extent, int) or not 0 < extent <= indices.size:
+        return 0
+    count = indices.size // extent
+    return count if np.array_equal(indices.ravel(), np.arange(extent).repeat(count)) else 0
+
+
+@lowers(GatherElements)
+def _gather_elements(_: Lowering, op: GatherElements, inputs: Sequence[Value], y: Value) -> Call:
+    outer, picks, width = y.dims
+    return Call(GatherElementsKernel(outer, inputs[0].dims[1], picks, width), y, *inputs, STATUS)
 
 
 @lowers(CheckIndices)
 def _check_indices(_: Lowering, op: CheckIndices, inputs: Sequence[Value], y: Value) -> Call:
-    return Call(CheckIndicesKernel(y.type.size, op.count), y, *inputs, STATUS)
+    return Call(CheckIndicesKernel(y.type.size, op.count, op.wraps), y, *inputs, STATUS)
 
 
 @lowers(Scatter)
 def _scatter(_: Lowering, op: Scatter, inputs: Sequence[Value], y: Value) -> list[Call]:
     (x, rows, updates), (extent, width) = inputs, y.dims
     kernel = ScatterKernel(op.kind, extent, width, rows.type.size, bands_for(width))
-    return [_copy(Place(x), strides_of(y.dims), y), Call(kernel, y, rows, updates)]
+    return [_copy(Place(x), broadcast_strides(x.dims, y.dims), y), Call(kernel, y, rows, updates)]
+
+
+@lowers(OverlapAdd, _only(FLOAT32, INT32, INT64))
+def _overlap_add(_: Lowering, op: OverlapAdd, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(OverlapAddKernel(op, y.dims[0], op.counts), y, *inputs)
+
+
+@lowers(RegionAlign, _only(FLOAT32))
+def _region_align(_: Lowering, op: RegionAlign, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(RegionAlignKernel(op, inputs[0].dims, y.dims[0]), y, *inputs)
+
+
+@lowers(RegionMax, _only(FLOAT32))
+def _region_max(_: Lowering, op: RegionMax, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(RegionMaxKernel(op, inputs[0].dims, y.dims[0]), y, *inputs)
 
 
 @lowers(Ranking, _only(FLOAT32, INT32, INT64))
@@ -231,7 +290,7 @@ def _suppression(_: Lowering, op: Suppression, inputs: Sequence[Value], y: Value
 
 @lowers(Blend, _only(FLOAT32))
 def _blend(_: Lowering, op: Blend, inputs: Sequence[Value], y: Value) -> Call:
-    outer, extent, width = _around(inputs[0].dims, op.axis)
+    outer, extent, width = around(inputs[0].dims, op.axis)
     taps, picks = inputs[1].dims
     return Call(BlendKernel(outer, extent, picks, width, taps), y, *inputs)
 
@@ -239,8 +298,19 @@ def _blend(_: Lowering, op: Blend, inputs: Sequence[Value], y: Value) -> Call:
 @lowers(Pool, _only(FLOAT32, INT32, *(dtype for dtype in NARROW_DTYPES if dtype.kind != "f")))
 def _pool(_: Lowering, op: Pool, inputs: Sequence[Value], y: Value) -> Call:
     x, *operands = inputs
-    writer = epilogue_writer(op.epilogue, y, operands)
-    return Call(PoolKernel(op, x.dims, y.dims, writer), x, y, *operands)
+    if x.dims[2:] != (1,):
+        writer = epilogue_writer(op.epilogue, y, operands)
+        return Call(PoolKernel(op, x.dims, y.dims, writer), x, y, *operands)
+    reads = (broadcast_strides(value.dims, y.dims)[:-1] for value in operands)
+    writer = Writer.over(
+        op.epilogue or Formula((y.dtype,)), y.dims[:-1], strides_of(y.dims[:-1]), *reads
+    )
+    return Call(RowPoolKernel(op, x.dims[0], x.dims[1], writer), x, y, *operands)
+
+
+@lowers(PeakPlaces)
+def _peak_places(_: Lowering, op: PeakPlaces, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(PeakPlacesKernel(op, inputs[0].dims, y.dims), y, *inputs)
 
 
 @lowers(Cumulative, _only(*COMPUTE_DTYPES))
@@ -249,9 +319,11 @@ def _cumulative(_: Lowering, op: Cumulative, inputs: Sequence[Value], y: Value) 
 
 
 @lowers(Softmax, _only(FLOAT32))
-def _softmax(lowering: Lowering, op: Softmax, inputs: Sequence[Value], y: Value) -> Call:
+@lowers(LogSoftmax, _only(FLOAT32))
+def _softmax(lowering: Lowering, op: Op, inputs: Sequence[Value], y: Value) -> Call:
     team = team_for(lowering.target, y.dims[-1])
-    return Call(RowSoftmax(team, product(y.dims[:-1]), y.dims[-1]), y, *inputs)
+    kernel = RowLogSoftmax if isinstance(op, LogSoftmax) else RowSoftmax
+    return Call(kernel(team, product(y.dims[:-1]), y.dims[-1]), y, *inputs)
 
 
 @lowers(LayerNorm, _only(FLOAT32))
@@ -265,11 +337,6 @@ def _layer_norm(lowering: Lowering, op: LayerNorm, inputs: Sequence[Value], y: V
 def _lstm_cell(_: Lowering, op: LstmCell, inputs: Sequence[Value], y: Value, state: Value) -> Call:
     sums, old = inputs
     return Call(LstmCellKernel(op, *y.dims), y, state, old, sums)
-
-
-def _around(dims: Dims, axis: int) -> tuple[Dim, Dim, Dim]:
-    """The shape as three axes: those before `axis`, itself, and those after it."""
-    return product(dims[:axis]), dims[axis], product(dims[axis + 1 :])
 
 
 def _copy(source: Place, strides: Dims, y: Value) -> Call:
@@ -308,7 +375,14 @@ def _reduces(dtype: DType, op: Reduce, inputs: Sequence[Value]) -> bool:
 
 @lowers(Reduce, _reduces)
 def _reduce(lowering: Lowering, op: Reduce, inputs: Sequence[Value], y: Value) -> Call:
-    [x], dims = inputs, inputs[0].dims
+    return _mapped_reduce(lowering, MappedReduce(Formula((y.dtype,)), op), inputs, y)
+
+
+@lowers(MappedReduce, lambda _, op, inputs: _reduces(op.formula.dtype, op.reduce, inputs))
+def _mapped_reduce(
+    lowering: Lowering, whole: MappedReduce, inputs: Sequence[Value], y: Value
+) -> Call:
+    [x], dims, op = inputs, inputs[0].dims, whole.reduce
     # The contiguous row is the longest run of trailing axes that are all kept, or all reduced.
     axes = [axis for axis, dim in enumerate(dims) if dim != 1]
     keeps_width = not axes or axes[-1] not in op.axes
@@ -322,4 +396,7 @@ def _reduce(lowering: Lowering, op: Reduce, inputs: Sequence[Value], y: Value) -
 
     kept, reduced = [a for a in axes if a not in op.axes], [a for a in axes if a in op.axes]
     team = 1 if keeps_width else team_for(lowering.target, width)
-    return Call(ReduceKernel(team, op.kind, grid(kept), grid(reduced), width, keeps_width), y, x)
+    kernel = ReduceKernel(
+        team, op.kind, whole.formula, grid(kept), grid(reduced), width, keeps_width
+    )
+    return Call(kernel, y, x)

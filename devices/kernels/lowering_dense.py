@@ -26,6 +26,7 @@ from flowengine.ops.graph import Value
 from flowengine.ops.movement import inverse
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, product
 from flowengine.ops.types import FLOAT16, FLOAT32, Array, DType, TensorType, is_byte
+from flowengine.ops.window import Window
 
 
 def epilogue_writer(epilogue: Formula | None, y: Value, operands: Sequence[Value]) -> Writer:
@@ -110,8 +111,8 @@ class DenseLowering:
             return [transpose, *self.conv(replace(op, order=()), [last, *inputs[1:]], y)]
         op = replace(op, epilogue=_with_bias(op.epilogue, inputs[2].dtype))
         kernel = op.window.kernel
-        depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) == 2 and not op.order
-        if depthwise and kernel[1] <= MAX_DEPTHWISE_WIDTH:
+        depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) <= 2 and not op.order
+        if depthwise and kernel[-1] <= MAX_DEPTHWISE_WIDTH:
             return self._depthwise(op, inputs, y)
         if size := patch_size(op, x, inputs[1], y, self._target):
             return self._winograd(op, size, inputs, y)
@@ -133,7 +134,12 @@ class DenseLowering:
             zero = op.zero_points[1]
             by_tap = self._once((by_tap, zero, "centred"), lambda: codes.astype(np.int16) - zero)
         writer = epilogue_writer(op.epilogue, y, operands)
-        kernel = Depthwise(op.window, x.dims, y.dims, op.zero_points[0], writer)
+        window, source, result = op.window, x.dims, y.dims
+        if len(window.kernel) == 1:  # a sequence is a picture of one row
+            parts = (1, *window.kernel), (1, *window.strides), (1, *window.dilations)
+            window = Window(*parts, ((0, 0), *window.padding))
+            source, result = ((dims[0], 1, *dims[1:]) for dims in (source, result))
+        kernel = Depthwise(window, source, result, op.zero_points[0], writer)
         return [*calls, Call(kernel, x, by_tap, y, *operands)]
 
     def _winograd(self, op: Conv, size: int, inputs: Sequence[Value], y: Value) -> list[Call]:

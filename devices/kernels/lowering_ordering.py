@@ -12,13 +12,15 @@ from flowengine.ops.suppression import Suppression
 from flowengine.ops.types import FLOAT32, INT64, TensorType
 
 
-def _leaders(order: Order, x: Value) -> Call:
+def _leaders(order: Order, x: Value, *lowest: Value) -> Call:
     rows = product(x.dims[:-1])
     keys, positions = (
         Value("scratch", TensorType(dtype, (rows, order.blocks)))
         for dtype in (order.key_dtype(x.dtype), INT64)
     )
-    return Call(LeadersKernel(order, rows), keys, positions, x, work=MOVE_COST * x.type.size)
+    return Call(
+        LeadersKernel(order, rows), keys, positions, x, *lowest, work=MOVE_COST * x.type.size
+    )
 
 
 def ranking(op: Ranking, x: Value, y: Value) -> list[Call]:
@@ -31,7 +33,7 @@ def suppression(op: Suppression, inputs: Sequence[Value], y: Value) -> list[Call
     boxes, scores, *thresholds = inputs
     images, classes, count = scores.dims
     order = Order(count, largest=True, nan_is_largest=False)
-    leaders = _leaders(order, scores)
+    leaders = _leaders(order, scores, *thresholds[1:])
     kept = Value("scratch", TensorType(FLOAT32, (images, classes, 4, op.most)))
     kernel = SuppressionKernel(order, images, classes, op.most, op.is_strict)
-    return [leaders, Call(kernel, y, kept, *leaders.places, boxes, *thresholds)]
+    return [leaders, Call(kernel, y, kept, *leaders.places[:3], boxes, *thresholds)]

@@ -1,22 +1,23 @@
-"""Kernels that touch each element once: strided maps, padding and gathering."""
+"""Kernels that touch each element once: strided maps, padding and transposing."""
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeGuard
 
-from flowengine.devices.kernels.functions import cast
+from flowengine.devices.kernels.functions import length_of
 from flowengine.devices.kernels.indexing import Grid, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
-from flowengine.devices.kernels.writer import Writer
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var, is_near
+from flowengine.devices.kernels.writer import Row, Writer
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product
-from flowengine.ops.types import BOOL, INT64
+from flowengine.ops.types import BOOL, INT32
 from flowengine.ops.window import Padding
 
 # Addressing a row this short costs more than processing it, so a longer axis becomes the row.
 _SHORT_ROW = 4
-_FEW_TAPS = 4  # up to this many rows are addressed once for an item, not for each vector
+_LONGEST_UNROLLED = 64  # instructions in a formula that is repeated for each element of such a row
 
 
 @dataclass(frozen=True)
@@ -28,35 +29,55 @@ class Map(Kernel):
     """
 
     writer: Writer
+    # A short last axis is unrolled, and its results are interleaved. These are its extent, and
+    # each tensor's stride along it.
+    unrolled: int = 1
+    unrolled_strides: Dims = ()
 
     @staticmethod
     def over(formula: Formula, dims: Dims, *strides: Dims) -> "Map":
         """`strides` are the output's, then each operand's."""
         grid = Grid.merged(dims, *strides)
-        axes = [grid.extents, *grid.strides]
-        if (
-            len(grid.extents) > 1
-            and _is_short(grid.extents[-1])
-            and not _is_short(grid.extents[-2])
-        ):
-            axes = [(*each[:-2], each[-1], each[-2]) for each in axes]
-        return Map(Writer.over(formula, *axes))
+        axes, last = [grid.extents, *grid.strides], grid.extents[-1]
+        if len(grid.extents) == 1 or not _is_short(last) or _is_short(grid.extents[-2]):
+            return Map(Writer.over(formula, *axes))
+        if grid.strides[0][-2:] == (last, 1) and length_of(formula) <= _LONGEST_UNROLLED:
+            writer = Writer.over(formula, *(each[:-1] for each in axes))
+            return Map(writer, last, tuple(each[-1] for each in grid.strides))
+        return Map(Writer.over(formula, *((*each[:-2], each[-1], each[-2]) for each in axes)))
 
     def items(self, target: Target) -> Dim:
         return self.writer.rows.size * ceil_div(self.writer.width, target.span)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         steps, width = self.writer.steps, k.size(self.writer.width)
-        # Collecting strided elements into a vector pays only if something is computed from it.
-        only_moves = not self.writer.formula.steps and steps[1] not in (0, 1)
-        lanes = 1 if steps[0] != 1 or only_moves else k.lanes
         number, span = split_spans(item, width)
         row = self.writer.row(k, pointers, number)
+        if self.unrolled > 1:
+            self._emit_interleaved(k, row, span)
+            return
+        # Gathering a vector pays only if something is computed from it.
+        only_moves = not self.writer.formula.steps and not is_near(steps[1])
+        lanes = 1 if steps[0] != 1 or only_moves else k.lanes
         for column, count in k.vectors(width, span, lanes):
             row.write(column, count, lanes=lanes)
 
+    def _emit_interleaved(self, k: Builder, row: Row, span: Var) -> None:
+        def part(number: Index) -> Row:
+            moved = zip(row.pointers, map(k.size, self.unrolled_strides), strict=True)
+            return replace(row, pointers=[pointer + number * stride for pointer, stride in moved])
 
-def _is_short(extent: Dim) -> bool:
+        for column, count in k.vectors(k.size(self.writer.width), span):
+            if count is None:
+                results = [part(n).compute(column, None) for n in range(self.unrolled)]
+                for n, vector in enumerate(k.interleaved(results)):
+                    row.pointers[0].store(column * self.unrolled + n * k.lanes, vector)
+            else:
+                for lane, number in k.nested([(0, count), (0, self.unrolled)]):
+                    part(number).write(column + lane, None, lanes=1)
+
+
+def _is_short(extent: Dim) -> TypeGuard[int]:
     return isinstance(extent, int) and extent <= _SHORT_ROW
 
 
@@ -103,115 +124,6 @@ class PadKernel(Kernel):
                 target.store(low + column, fill, count)
         for column, count in k.vectors(stop - start):
             target.store(start + column, x.load(start + column, k.lanes, count), count)
-
-
-def _checked(given: Var, extent: Index, status: Pointer) -> Var:
-    """Indices counted from the front. One that is out of range becomes 0.
-
-    The first such index is reported in two status words: a flag, and the index itself.
-    """
-    k, given = given.k, cast(given, INT64)
-
-    def is_bad(index: Var) -> Var:
-        return (index < -extent) | (index >= extent)
-
-    with k.when(k.any(is_bad(given))):
-        lanes = k.array(INT64, given.lanes)
-        lanes.store(0, given)
-        for lane in k.range(given.lanes):
-            with k.when(is_bad(lanes.load(lane))):  # noqa: SIM117
-                with k.when(k.is_first_to_raise(status)):
-                    status.store(1, lanes.load(lane))
-    return k.select(is_bad(given), 0, k.select(given < 0, given + extent, given))
-
-
-@dataclass(frozen=True)
-class CheckIndicesKernel(Kernel):
-    """The kernel for CheckIndices."""
-
-    count: Dim
-    extent: Dim
-
-    def items(self, target: Target) -> Dim:
-        return ceil_div(self.count, target.span)
-
-    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        output, indices, status = pointers
-        for column, count in k.vectors(k.size(self.count), item):
-            given = indices.load(column, k.lanes, count)
-            output.store(column, _checked(given, k.size(self.extent), status), count)
-
-
-@dataclass(frozen=True)
-class GatherKernel(Kernel):
-    """The kernel for Gather: picks rows of (outer, extent, width) to give (outer, picks, width).
-
-    Its vectors run along a row, or across the picks if a row is one element.
-    """
-
-    outer: Dim
-    extent: Dim
-    picks: Dim
-    width: Dim
-
-    def items(self, target: Target) -> Dim:
-        if self.width == 1:
-            return self.outer * ceil_div(self.picks, target.span)
-        return self.outer * self.picks * ceil_div(self.width, target.span)
-
-    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        output, x, indices, status = pointers
-        extent, picks, width = map(k.size, (self.extent, self.picks, self.width))
-        has_entries = k.var(extent) > 0
-        if self.width == 1:
-            outer, span = split_spans(item, picks)
-            for pick, count in k.vectors(picks, span):
-                places = _checked(indices.load(pick, k.lanes, count), extent, status)
-                with k.when(has_entries):
-                    output.store(outer * picks + pick, (x + outer * extent).gather(places), count)
-            return
-        row, span = split_spans(item, width)
-        outer, pick = unravel(row, [picks])
-        source = x + (outer * extent + _checked(indices.load(pick), extent, status)) * width
-        with k.when(has_entries):
-            for column, count in k.vectors(width, span):
-                output.store(row * width + column, source.load(column, k.lanes, count), count)
-
-
-@dataclass(frozen=True)
-class BlendKernel(Kernel):
-    """The kernel for Blend, which resizes one axis: an output row is a weighted sum of input rows.
-
-    It turns (outer, extent, width) into (outer, picks, width), reading `taps` rows for each pick.
-    """
-
-    outer: Dim
-    extent: Dim
-    picks: Dim
-    width: Dim
-    taps: Dim
-
-    def items(self, target: Target) -> Dim:
-        return self.outer * self.picks * ceil_div(self.width, target.span)
-
-    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        output, x, places, weights = pointers
-        extent, picks, width, taps = map(k.size, (self.extent, self.picks, self.width, self.taps))
-        row, span = split_spans(item, width)
-        outer, pick = unravel(row, [picks])
-
-        def source(tap: Index) -> tuple[Pointer, Var]:
-            place = cast(places.load(tap * picks + pick), INT64)
-            start = outer * extent + k.maximum(k.minimum(place, extent - 1), 0)
-            return x + start * width, weights.load(tap * picks + pick)
-
-        few = [*map(source, range(taps))] if isinstance(taps, int) and taps <= _FEW_TAPS else None
-        for column, count in k.vectors(width, span):
-            total = k.cell(0, x.dtype, k.lanes)
-            for cells, weight in few or map(source, k.range(taps)):
-                with k.when(~weight.equals(0)):
-                    total.set(k.fma(cells.load(column, k.lanes, count), weight, total.get()))
-            output.store(row * width + column, total.get(), count)
 
 
 @dataclass(frozen=True)
@@ -271,7 +183,10 @@ class IotaKernel(Kernel):
     count: Dim
 
     def items(self, target: Target) -> Dim:
-        return self.count
+        return ceil_div(self.count, target.span)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        pointers[0].store(item, k.convert(item, pointers[0].dtype))
+        for column, count in k.vectors(k.size(self.count), item):
+            pointers[0].store(
+                column, k.lane_numbers(INT32, k.lanes) + k.convert(column, INT32), count
+            )

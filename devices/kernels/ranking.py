@@ -16,7 +16,7 @@ from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
 from flowengine.ops.sizes import Dim, ceil_div
-from flowengine.ops.types import FLOAT32, INT32, INT64, DType
+from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
 
 _BLOCK = 64  # longer blocks make a smaller heap, and a longer scan for each visit
 _NOWHERE = 2**63 - 1  # the position of the leader of a block that has no element left
@@ -82,7 +82,7 @@ class Order:
             best = _Entry(keys.get(), offsets.get())
             wins = entry.precedes(best)
             if count is not None:
-                wins &= places < within_block(length)
+                wins &= k.first_lanes(count)
             if after is not None:
                 wins &= _Entry(after.key, within_block(after.position - start)).precedes(entry)
             best = entry.where(wins, best)
@@ -95,7 +95,10 @@ class Order:
 
 @dataclass(frozen=True)
 class LeadersKernel(Kernel):
-    """Finds each block's first leader. The pointers are the keys, the positions and x."""
+    """Finds each block's first leader. The pointers are the keys, the positions and x.
+
+    A fourth may give a threshold. A block that has nothing so high then gets no leader.
+    """
 
     order: Order
     rows: Dim
@@ -104,11 +107,20 @@ class LeadersKernel(Kernel):
         return self.rows * self.order.blocks
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        keys, positions, x = pointers
+        keys, positions, x, *thresholds = pointers
+        width = k.size(self.order.width)
         row, block = unravel(item, [self.order.block_count(k)])
-        leader = self.order.leader(x + row * k.size(self.order.width), block)
-        keys.store(item, leader.key)
-        positions.store(item, leader.position)
+        x, start = x + row * width, block * _BLOCK
+        reaches = k.cell(not thresholds, BOOL, k.lanes)
+        for threshold in map(Pointer.load, thresholds):
+            keys.store(item, k.var(np.iinfo(keys.dtype).min, keys.dtype))
+            positions.store(item, k.var(_NOWHERE))
+            for column, count in k.vectors(k.minimum(width - start, _BLOCK)):
+                reaches.set(reaches.get() | (x.load(start + column, k.lanes, count) >= threshold))
+        with k.when(k.any(reaches.get())):
+            leader = self.order.leader(x, block)
+            keys.store(item, leader.key)
+            positions.store(item, leader.position)
 
 
 class BestFirst:
@@ -128,6 +140,8 @@ class BestFirst:
             self._sift_down(node, self._load(node))
         for rank in k.range(count):
             best = self._load(0)
+            with k.when(best.position.equals(_NOWHERE)):
+                k.leave()
             yield rank, best.position
             with k.when(rank + 1 < count):
                 self._sift_down(0, self._order.leader(self.row, best.position // _BLOCK, best))

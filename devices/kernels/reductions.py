@@ -13,6 +13,7 @@ from flowengine.devices.kernels.indexing import Grid, dot, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Target, Var
 from flowengine.devices.kernels.writer import Writer
+from flowengine.ops.formula import Formula
 from flowengine.ops.reductions import Reduction, identity_of
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import FLOAT32, DType
@@ -24,6 +25,7 @@ _COMBINE: dict[Reduction, Callable[[Var, Var], Var]] = {
     "max": functions.maximum,
     "min": functions.minimum,
 }
+_UNROLLED = 4  # vectors that a core reads in one step
 _BLOCK = 512  # vectors that a float sum adds up before it adds them to its total
 
 
@@ -112,19 +114,24 @@ class ReduceKernel(_TeamKernel):
     """The kernel for Reduce: reduces over the `reduced` axes, at each position of the `kept` ones.
 
     Vectors run along the input's last `width` elements. `keeps_width` says whether those are kept,
-    or reduced too.
+    or reduced too. Each element passes through `formula` first.
     """
 
     kind: Reduction
+    formula: Formula
     kept: Grid
     reduced: Grid
     width: Dim
     keeps_width: bool
 
     def items(self, target: Target) -> Dim:
-        return self.kept.size * (
-            ceil_div(self.width, target.lanes) if self.keeps_width else self.team
-        )
+        across = ceil_div(self.width, self._vectors(target) * target.lanes)
+        return self.kept.size * (across if self.keeps_width else self.team)
+
+    def _vectors(self, target: Target) -> int:
+        """How many kept vectors an item has. A core reads runs of a few cache lines faster."""
+        fits = isinstance(self.width, int) and self.width % (_UNROLLED * target.lanes) == 0
+        return _UNROLLED if target.unrolls and fits else 1
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         output, x = pointers
@@ -132,24 +139,46 @@ class ReduceKernel(_TeamKernel):
         bounds = [(0, k.size(extent)) for extent in self.reduced.extents]
         terms = k.var(math.prod(extent for _, extent in bounds))
         if self.keeps_width:
-            row, vector = unravel(item, [(width + (k.lanes - 1)) // k.lanes])
-            x, column = x + self.kept.offsets(k, row)[0], vector * k.lanes
-            for count in k.vector_at(column, width):
-                total = _Accumulator(k, self.kind, x.dtype)
+            step = self._vectors(k.target) * k.lanes
+            row, number = unravel(item, [(width + (step - 1)) // step])
+            x += self.kept.offsets(k, row)[0]
+            columns = [number * step + lane for lane in range(0, step, k.lanes)]
+            for count in k.vector_at(columns[0], width):
+                totals = [_Accumulator(k, self.kind, self.formula.dtype) for _ in columns]
                 for place in k.nested(bounds):
-                    total.add(x.load(dot(k, place, *self.reduced.strides) + column, k.lanes, count))
-                output.store(row * width + column, self._finish(total.vector(), terms), count)
+                    source = x + dot(k, place, *self.reduced.strides)
+                    for column, total in zip(columns, totals, strict=True):
+                        total.add(self._terms(source, column, count))
+                for column, total in zip(columns, totals, strict=True):
+                    output.store(row * width + column, self._finish(total.vector(), terms), count)
         else:
             team = _Team(item, self.team)
             x += self.kept.offsets(k, team.row)[0]
-            total = _Accumulator(k, self.kind, x.dtype)
+            total = _Accumulator(k, self.kind, self.formula.dtype)
             for place in k.nested(bounds):
-                start = dot(k, place, *self.reduced.strides)
-                for column, count in team.vectors(width):
-                    total.add(x.load(start + column, k.lanes, count, total.identity))
+                self._add_row(total, team, x + dot(k, place, *self.reduced.strides), width)
             result = self._finish(total.scalar(team), terms * width)
             with k.when(team.member.equals(0)):
                 output.store(team.row, result)
+
+    def _add_row(self, total: _Accumulator, team: _Team, row: Pointer, width: Index) -> None:
+        """A core combines a few vectors first, so that it need not wait for the total each time."""
+        k, combine, step = row.k, _COMBINE[self.kind], _UNROLLED * row.k.lanes
+        unrolled = width // step * step if k.target.unrolls else 0
+        if unrolled != 0:
+            for start in k.range(0, unrolled, step):
+                a, b, c, d = (self._terms(row, start + n, None) for n in range(0, step, k.lanes))
+                total.add(combine(combine(a, b), combine(c, d)))
+        for column, count in team.vectors(width - unrolled):
+            total.add(self._terms(row + unrolled, column, count))
+
+    def _terms(self, row: Pointer, column: Var, count: Count) -> Var:
+        """The lanes past `count` leave the result as it is."""
+        k, loaded = row.k, row.load(column, row.k.lanes, count)
+        terms = k.var(self.formula.run(functions.FormulaEmitter(k), [loaded]), lanes=k.lanes)
+        if count is None:
+            return terms
+        return k.select(k.first_lanes(count), terms, identity_of(self.kind, terms.dtype))
 
     def _finish(self, total: Var, terms: Var) -> Var:
         return total / total.k.convert(terms, FLOAT32) if self.kind == "mean" else total
@@ -192,11 +221,7 @@ class RowSoftmax(_TeamKernel):
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         width, team = k.size(self.width), _Team(item, self.team)
         output, x = (pointer + team.row * width for pointer in pointers)
-
-        peaks = k.cell(-math.inf, FLOAT32, k.lanes)
-        for column, count in team.vectors(width):
-            peaks.set(k.maximum(peaks.get(), x.load(column, k.lanes, count, -math.inf)))
-        peak = team.fold(peaks.get(), k.maximum)
+        peak = _peak(team, x, width)
 
         total = _Accumulator(k, "sum", FLOAT32, width)
         for column, count in team.vectors(width):
@@ -207,6 +232,34 @@ class RowSoftmax(_TeamKernel):
         scale = 1 / total.scalar(team)
         for column, count in team.vectors(width):
             output.store(column, output.load(column, k.lanes, count) * scale, count)
+
+
+@dataclass(frozen=True)
+class RowLogSoftmax(RowSoftmax):
+    """The kernel for LogSoftmax."""
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        width, team = k.size(self.width), _Team(item, self.team)
+        output, x = (pointer + team.row * width for pointer in pointers)
+        peak = _peak(team, x, width)
+
+        others, peaks = (_Accumulator(k, "sum", FLOAT32, width) for _ in range(2))
+        for column, count in team.vectors(width):
+            shifted = x.load(column, k.lanes, count, -math.inf) - peak
+            others.add(k.select(shifted.equals(0), 0, functions.exp(shifted)))
+            peaks.add(functions.cast(shifted.equals(0), FLOAT32))
+
+        logarithm = functions.log1p(others.scalar(team) + (peaks.scalar(team) - 1))
+        for column, count in team.vectors(width):
+            output.store(column, x.load(column, k.lanes, count) - peak - logarithm, count)
+
+
+def _peak(team: _Team, row: Pointer, width: Index) -> Var:
+    k = row.k
+    peaks = k.cell(-math.inf, FLOAT32, k.lanes)
+    for column, count in team.vectors(width):
+        peaks.set(k.maximum(peaks.get(), row.load(column, k.lanes, count, -math.inf)))
+    return team.fold(peaks.get(), k.maximum)
 
 
 @dataclass(frozen=True)

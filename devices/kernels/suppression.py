@@ -84,6 +84,6 @@ def _overlaps_any(box: Box, sides: Sequence[Pointer], total: Var, limit: Var) ->
             others = Box(*(side.load(column, k.lanes, count) for side in sides))
             overlaps = others.overlap(box) > limit
             if count is not None:
-                overlaps &= k.lane_numbers(INT32, k.lanes) < k.convert(k.var(count), INT32)
+                overlaps &= k.first_lanes(count)
             found.set(k.any(overlaps))
     return found.get()

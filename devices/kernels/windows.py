@@ -1,17 +1,18 @@
-"""Depthwise convolution and pooling: window kernels that are vectorised across the channels."""
+"""Depthwise convolution and pooling. Vectors run across the channels, unless there is only one."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flowengine.devices.kernels import functions
-from flowengine.devices.kernels.indexing import split_spans, unravel
+from flowengine.devices.kernels.indexing import ravel, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.reductions import Pool, identity_of
+from flowengine.ops.movement import FAR
+from flowengine.ops.reductions import PeakPlaces, Pool, identity_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product
-from flowengine.ops.types import FLOAT32, compute_dtype
+from flowengine.ops.types import FLOAT32, INT32, INT64, compute_dtype
 from flowengine.ops.window import Window
 
 MAX_DEPTHWISE_WIDTH = 15  # a row of the window is unrolled
@@ -127,7 +128,7 @@ class PoolKernel(Kernel):
                 value = (
                     k.widen(x.load(cell * channels + channel, k.lanes, count)) - self.op.zero_point
                 )
-                total.set(functions.maximum(total.get(), value) if is_max else total.get() + value)
+                total.set(_pooled(self.op, total.get(), value))
             result = functions.cast(total.get(), x.dtype if is_max else FLOAT32)
             if not is_max:
                 result = result / self._divisor(k, starts, extents)
@@ -141,3 +142,102 @@ class PoolKernel(Kernel):
             first, last = _taps_within(self.op.window, axis, starts[axis] + before, extent)
             cells = cells * k.maximum(last - first, 0)
         return k.convert(cells, FLOAT32)
+
+
+@dataclass(frozen=True)
+class RowPoolKernel(Kernel):
+    """Pooling along the rows of (rows, extent, 1). With one channel, a vector's lanes are outputs.
+
+    The pointers are x, then those of a writer whose rows are the output's.
+    """
+
+    op: Pool
+    rows: Dim
+    extent: Dim
+    writer: Writer
+
+    def items(self, target: Target) -> Dim:
+        return self.rows * ceil_div(self.writer.width, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        x, *outputs = pointers
+        op, extent, width = self.op, k.size(self.extent), k.size(self.writer.width)
+        [taps], [stride], [dilation] = op.window.kernel, op.window.strides, op.window.dilations
+        before, after = map(k.size, op.counted[0])
+        number, span = split_spans(item, width)
+        row, size = self.writer.row(k, outputs, number), k.size(self.rows) * extent
+        identity, reach = identity_of(op.kind, x.dtype), op.window.reach[0] + (k.lanes - 1) * stride
+
+        def lanes_within(first: Var, end: Index) -> Var:
+            """Which lanes' cells lie from 0 up to `end`, if the first lane's is at `first`."""
+            low, high = (
+                k.minimum(k.maximum(n, 0), k.lanes * stride) for n in (-first, end - first)
+            )
+            dtype = INT32 if k.lanes * stride <= FAR else INT64
+            steps = k.lane_numbers(dtype, k.lanes) * stride
+            return (steps >= functions.cast(low, dtype)) & (steps < functions.cast(high, dtype))
+
+        def cells_at(at: Var, is_within_tensor: bool) -> Var:
+            """A lane that is off its row is not used, but it must still lie within the tensor."""
+            if is_within_tensor:
+                return x.load_strided(at, stride, k.lanes, None)
+            places = k.lane_numbers(INT64, k.lanes) * stride + at
+            return x.gather(k.maximum(k.minimum(places, size - 1), 0))
+
+        for column, count in k.vectors(width, span):
+            total, cells = (
+                k.cell(identity, compute_dtype(x.dtype), k.lanes),
+                k.cell(0, FLOAT32, k.lanes),
+            )
+            start = _start(op.window, 0, column)
+            at = number * extent + start
+            fits = (at >= 0) & (at + reach <= size)
+            for is_within_tensor, condition in ((True, fits), (False, ~fits & (k.var(size) > 0))):
+                with k.when(condition):
+                    for offset in k.range(0, taps * dilation, dilation):
+                        value = k.widen(cells_at(at + offset, is_within_tensor)) - op.zero_point
+                        value = k.select(lanes_within(start + offset, extent), value, identity)
+                        total.set(_pooled(op, total.get(), value))
+            result = functions.cast(total.get(), x.dtype if op.kind == "max" else FLOAT32)
+            if op.kind == "mean":
+                for offset in k.range(0, taps * dilation, dilation):
+                    counts = lanes_within(start + offset + before, before + extent + after)
+                    cells.set(cells.get() + functions.cast(counts, FLOAT32))
+                result = result / cells.get()
+            row.write(column, count, result)
+
+
+def _pooled(op: Pool, total: Var, value: Var) -> Var:
+    return functions.maximum(total, value) if op.kind == "max" else total + value
+
+
+@dataclass(frozen=True)
+class PeakPlacesKernel(Kernel):
+    """The kernel for PeakPlaces. An item is an output pixel."""
+
+    op: PeakPlaces
+    source: Dims
+    result: Dims
+
+    def items(self, target: Target) -> Dim:
+        return product(self.result[:-1]) * ceil_div(self.result[-1], target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, x = pointers
+        window, (_, *extents, channels) = self.op.window, map(k.size, self.source)
+        pixel, span = split_spans(item, channels)
+        image, *position = unravel(pixel, [k.size(dim) for dim in self.result[1:-1]])
+        starts = [_start(window, axis, index) for axis, index in enumerate(position)]
+        bounds = [_taps_within(window, axis, starts[axis], n) for axis, n in enumerate(extents)]
+
+        for channel, count in k.vectors(channels, span):
+            peak, place = k.cell(0, compute_dtype(x.dtype), k.lanes), k.cell(-1, INT64, k.lanes)
+            for taps in k.nested(bounds):
+                at = [a + tap * d for a, tap, d in zip(starts, taps, window.dilations, strict=True)]
+                cell = ravel([image, *at], extents)
+                value, best = k.widen(x.load(cell * channels + channel, k.lanes, count)), peak.get()
+                wins = (place.get() < 0) | (best.equals(best) & ~(value <= best))
+                order = -1 if self.op.is_column_major else 1
+                peak.set(k.select(wins, value, best))
+                place.set(k.select(wins, ravel(at[::order], extents[::order][1:]), place.get()))
+            output.store(pixel * channels + channel, place.get(), count)

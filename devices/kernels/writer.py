@@ -46,10 +46,12 @@ class Row:
 
         `results` are the formula's first inputs. The output's step must be 1, or else `lanes` 1.
         """
+        value = self.compute(column, count, *results, lanes=lanes)
+        self.pointers[0].store(column * self.k.size(self.writer.steps[0]), value, count)
+
+    def compute(self, column: Index, count: Count, *results: Var, lanes: int = 0) -> Var:
+        """What `write` would store."""
         k, lanes = self.k, lanes or self.k.lanes
-        (output, output_step), *operands = zip(
-            self.pointers, map(k.size, self.writer.steps), strict=True
-        )
+        operands = zip(self.pointers[1:], map(k.size, self.writer.steps[1:]), strict=True)
         loaded = [p.load_strided(column * step, step, lanes, count) for p, step in operands]
-        value = self.writer.formula.run(FormulaEmitter(k), [*results, *loaded])
-        output.store(column * output_step, k.var(value, lanes=lanes), count)
+        return k.var(self.writer.formula.run(FormulaEmitter(k), [*results, *loaded]), lanes=lanes)

@@ -195,9 +195,10 @@ class OpenClPrinter(Builder):
     def print_half(self, vector: Var, which: int) -> Var:
         return self.let(f"{vector.text}.{('lo', 'hi')[which]}", vector.dtype, vector.lanes // 2)
 
-    def print_zip(self, a: Var, b: Var, which: int) -> Var:
-        lanes = range(which * a.lanes // 2, (which + 1) * a.lanes // 2)
-        return self._vector(a.dtype, [f"{v.text}.s{lane:x}" for lane in lanes for v in (a, b)])
+    def shuffle(self, vectors: Sequence[Var], picks: Sequence[int]) -> Var:
+        places = (divmod(pick, len(picks)) for pick in picks)
+        elements = [f"{vectors[number].text}.s{lane:x}" for number, lane in places]
+        return self._vector(vectors[0].dtype, elements)
 
     def print_primitive(self, name: str, operands: Sequence[Var], dtype: DType) -> Var:
         lanes = operands[0].lanes

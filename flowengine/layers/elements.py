@@ -1,6 +1,6 @@
 """Reads and writes single elements or rows by their coordinates, and finds coordinates.
 
-Each of these works out flat row numbers, and ends in one Gather or one Scatter.
+Most of these work out flat row numbers, and end in one Gather or one Scatter.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,10 @@ from flowengine.layers.elementwise import equal, select
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.host import on_host
 from flowengine.layers.indexing import checked, flat_rows, gather, rows_of
-from flowengine.layers.movement import along_last_axis, expand, expand_dims, pick, view
+from flowengine.layers.movement import along_last_axis, cut, expand, expand_dims, move, pick, view
 from flowengine.layers.terms import apply, trace
 from flowengine.ops.deferred import Declared
+from flowengine.ops.movement import GatherElements, around
 from flowengine.ops.ordering import Combination, Ranking, Scatter
 from flowengine.ops.sizes import Dim, product
 from flowengine.ops.types import BOOL, INT64, Array, axis_in, may_equal, require
@@ -42,7 +43,11 @@ def scatter_tuples(x: Value, indices: Value, updates: Value, reduction: str = "n
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     """NumPy's `take_along_axis`."""
-    return rows_of(x, x.rank, _element_rows(x, indices, axis))
+    require(x.rank == indices.rank, f"indices {indices.type} must have the rank of {x.type}")
+    axis = axis_in(axis, x.rank)
+    x = cut(x, {n: (0, 1, count) for n, count in enumerate(indices.dims) if n != axis})
+    operands = (view(each, around(each.dims, axis)) for each in (x, indices))
+    return view(move(GatherElements(), *operands), indices.dims)
 
 
 def scatter_elements(

@@ -99,6 +99,6 @@ def flat_rows(extents: Dims, coordinates: Sequence[Value]) -> Value:
     return flat
 
 
-def checked(indices: Value, extent: Dim) -> Value:
+def checked(indices: Value, extent: Dim, wraps: bool = True) -> Value:
     """Checks each index against its own axis, since a bad one could give a valid flat index."""
-    return indices.graph.emit(CheckIndices(extent), indices)
+    return indices.graph.emit(CheckIndices(extent, wraps), indices)

@@ -15,11 +15,11 @@ from flowengine.layers.movement import cut, reverse, squeeze, view
 from flowengine.layers.numbers import real, stored
 from flowengine.layers.padding import padded
 from flowengine.layers.terms import trace
-from flowengine.ops.movement import FAR
+from flowengine.ops.movement import FAR, around
 from flowengine.ops.ordering import Cumulative
 from flowengine.ops.quant import Quant
 from flowengine.ops.reductions import Reduce, Reduction
-from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import BOOL, INT32, INT64, axis_in, require
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -133,15 +133,14 @@ def cumulative(
 ) -> Value:
     """Running sums or products. An exclusive one leaves each element itself out of its total."""
 
-    def around(dims: Dims, chosen: int) -> list[Dim]:
-        chosen = axis_in(chosen, len(dims))
-        return [product(dims[:chosen]), dims[chosen], product(dims[chosen + 1 :])]
+    def split(dims: Dims, chosen: int) -> list[Dim]:
+        return list(around(dims, axis_in(chosen, len(dims))))
 
     require(axis.type.size == 1, f"needs one axis, got {axis.type}")
     if (fixed := known_number(axis)) is not None:
-        dims = around(x.dims, int(fixed))
+        dims = split(x.dims, int(fixed))
     else:
-        dims = decide(x.graph, "read_axes", lambda d, a: around(d, a.item()), 3, axis, dims=x.dims)
+        dims = decide(x.graph, "read_axes", lambda d, a: split(d, a.item()), 3, axis, dims=x.dims)
     y = view(x, dims, "flatten")
     y = x.graph.emit(Cumulative(kind), reverse(y, [1]) if is_backwards else y)
     if is_exclusive:

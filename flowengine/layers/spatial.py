@@ -16,12 +16,15 @@ from flowengine.layers.movement import (
     as_pairs,
     channels_last,
     move,
+    view,
 )
 from flowengine.layers.numbers import real, stored
 from flowengine.layers.padding import pad
 from flowengine.layers.terms import trace
+from flowengine.ops.overlap_add import OverlapAdd
 from flowengine.ops.quant import Quant
-from flowengine.ops.reductions import Pool
+from flowengine.ops.reductions import PeakPlaces, Pool
+from flowengine.ops.sizes import Dims, maximum, product
 from flowengine.ops.types import require
 from flowengine.ops.window import Window
 
@@ -76,6 +79,22 @@ def pool(
         steps = emit(Pool(None, "mean", window, counted, x.quant.zero_point), x)
         return numbers.requantized(steps, numbers.scale_of(x.quant), x, quant)
     return stored(emit(Pool(None, "mean", window, counted), real(x)), x, quant)
+
+
+def peak_places(x: Value, window: Window, is_column_major: bool = False) -> Value:
+    """Which pixel of its channels-last picture each result of a max pool comes from."""
+    return x.graph.emit(PeakPlaces(window, is_column_major), x)
+
+
+def overlap_add(x: Value, image: Dims, block: Dims, steps: Window) -> Value:
+    """Sums (batch, channels x cells of a block, blocks) into (batch, channels, *image).
+
+    `steps` has the strides, the dilations and the padding. Its kernel is not used.
+    """
+    batch, channels = x.dims[0], x.dims[1] // maximum(product(block), 1)
+    planes = view(x, (batch * channels, product(block), x.dims[2]))
+    op = OverlapAdd(image, block, steps.strides, steps.dilations, steps.padding)
+    return view(x.graph.emit(op, planes), (batch, channels, *image))
 
 
 @layer

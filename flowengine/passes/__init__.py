@@ -2,9 +2,11 @@
 
 from flowengine.ops.graph import Graph
 from flowengine.passes.absorb import fold_into_convolutions
-from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues
+from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues, fuse_prologues
 from flowengine.passes.layout import absorb_transposes, sink_transposes, transposes_to_views
+from flowengine.passes.leftover_transposes import cancel_transposes, merge_transposes
 from flowengine.passes.patterns import recognise_patterns
+from flowengine.passes.pools import separate_pools
 from flowengine.passes.simplify import (
     drop_dead_nodes,
     fold_constants,
@@ -19,12 +21,16 @@ PASSES = (
     merge_duplicates,
     recognise_patterns,
     sink_transposes,
+    cancel_transposes,
+    merge_transposes,
+    separate_pools,
     transposes_to_views,
     remove_identities,
     merge_duplicates,
     fold_into_convolutions,
     fuse_elementwise,
     fuse_epilogues,
+    fuse_prologues,
     absorb_transposes,
     mark_winograd,
 )

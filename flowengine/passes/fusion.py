@@ -1,4 +1,4 @@
-"""Fuses elementwise chains into one formula, and formulas into the op that feeds them."""
+"""Fuses elementwise chains into one formula, and formulas into the ops beside them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,6 +6,9 @@ from dataclasses import replace
 from flowengine.ops.elementwise import Elementwise, EpilogueOp
 from flowengine.ops.formula import Formula, Recorder
 from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.movement import Broadcast
+from flowengine.ops.ordering import Scatter
+from flowengine.ops.reductions import MappedReduce, Reduce
 from flowengine.passes.rewrite import Rewriter, live_workloads, may_absorb, rewrite
 
 # Longer formulas save little more memory traffic, and cost registers and compile time.
@@ -26,6 +29,32 @@ def fuse_elementwise(graph: Graph) -> Graph:
 
 def fuse_epilogues(graph: Graph) -> Graph:
     return rewrite(graph, _fuse_into_producer)
+
+
+def fuse_prologues(graph: Graph) -> Graph:
+    """Lets a reduction compute its own terms, and a scatter fill its own matrix."""
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        op, inputs = workload.op, workload.inputs
+        if not isinstance(op, Reduce | Scatter):
+            return None
+        inner = rewriter.private_producer(inputs[0])
+        if isinstance(op, Scatter) and inner and inner.is_view:
+            inner = rewriter.private_producer(inner.inputs[0])
+        if inner is None or len(inner.inputs) != 1 or not may_absorb(workload, inner):
+            return None
+        [x] = inner.inputs
+        if isinstance(op, Scatter) and isinstance(inner.op, Broadcast) and x.dims == ():
+            return rewriter.add(
+                replace(op, filled=inputs[0].dims), [x, *inputs[1:]], workload, inner
+            )
+        if isinstance(op, Reduce) and isinstance(inner.op, Elementwise):
+            formula = inner.op.formula
+            if _alike(formula, Formula((formula.dtype,))):
+                return rewriter.add(MappedReduce(formula, op), [x], workload, inner)
+        return None
+
+    return rewrite(graph, rule)
 
 
 def _fuse_producers(rewriter: Rewriter, workload: Workload) -> Value | None:

@@ -19,7 +19,7 @@ from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.ordering import Scatter
-from flowengine.ops.reductions import Reduce, Softmax
+from flowengine.ops.reductions import MappedReduce, Reduce, Softmax
 from flowengine.ops.types import FLOAT16, FLOAT32
 
 _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
@@ -70,7 +70,7 @@ def _kept_for_their_range(graph: Graph) -> set[Value]:
             is_squared = isinstance(workload.op, Reduce) and isinstance(source, Elementwise)
             if is_squared or (isinstance(source, Softmax) and not _is_product(workload)):
                 kept.add(value)
-        if isinstance(workload.op, DeferredOp | HostFunction | Reduce | Scatter):
+        if isinstance(workload.op, DeferredOp | HostFunction | MappedReduce | Reduce | Scatter):
             kept.update(workload.outputs)
     return kept
 

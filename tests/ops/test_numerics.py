@@ -15,6 +15,12 @@ DEFINITIONS = {
     "Tanh": np.tanh,
     "Erf": np.vectorize(math.erf),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
+    "Atan": np.arctan,
+    "Round": np.rint,
     "Relu": lambda x: np.maximum(x, 0),
 }
 
@@ -22,11 +28,12 @@ DEFINITIONS = {
 @pytest.mark.parametrize("operator", DEFINITIONS)
 def test_functions_are_accurate_over_the_whole_range(engine, operator):
     magnitudes = np.concatenate([np.logspace(-30, 30, 4000), np.linspace(0, 100, 20000), [np.inf]])
+    magnitudes = np.concatenate([magnitudes, np.linspace(0, 1, 5001), np.arange(9000) * np.pi / 2])
     values = np.concatenate([magnitudes, -magnitudes, [np.nan]])
     net = Net()
     model = net.model(getattr(net, operator)(net.input(values.shape, values=values)))
     [result] = engine.load(model, fallback=False).run(net.feed).values()
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         expected = DEFINITIONS[operator](net.feed["x0"].astype("float64")).astype("float32")
     np.testing.assert_allclose(result, expected, rtol=6e-7, atol=3e-38)
 

@@ -16,6 +16,8 @@ from flowengine.schedulers.execution import tasks
 from flowengine.schedulers.execution.port_binding import PortBinding
 from flowengine.schedulers.planning.stages import Segment, Transfer
 
+IN_STEP = ("Elementwise", "Softmax", "LogSoftmax", "LayerNorm", "CheckIndices")
+
 
 @dataclass(eq=False)
 class Placed:
@@ -150,8 +152,10 @@ class Validator:
         if isinstance(workload, Transfer) or result.value not in workload.outputs:
             return False
         first = {"conv": 3, "matmul": 2, "pool": 1}.get(type(workload.op).__name__.lower())
-        if type(workload.op).__name__ in ("Elementwise", "Softmax", "LayerNorm"):
+        if type(workload.op).__name__ in IN_STEP:
             first = 0
+        if type(workload.op).__name__ == "Scatter":  # it copies its matrix before it updates that
+            first = None if victim.value in (x.storage for x in workload.inputs[1:]) else 0
         return (
             first is not None
             and all(value.storage is not victim.value for value in workload.inputs[:first])

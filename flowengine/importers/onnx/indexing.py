@@ -58,10 +58,8 @@ def tensor_scatter(
         places = places + view(starts, (cache.dims[0], *[1] * axis))
     if mode == "circular":
         places = places - places // size_value(node.graph, extent) * size_value(node.graph, extent)
-    else:  # a negative start must not count from the end
-        places = trace(lambda t, n: t.where(t >= 0, t - n), places, size_value(node.graph, extent))
     others = [positions(node.graph, cache.dims[n], axis - n) for n in range(axis)]
-    rows = flat_rows(cache.dims, [*others, checked(places, extent)])
+    rows = flat_rows(cache.dims, [*others, checked(places, extent, wraps=False)])
     return elements.scatter_rows(cache, axis + 1, rows, update)
 
 

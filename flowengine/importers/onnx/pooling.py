@@ -4,23 +4,19 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.quantization import on_codes
 from flowengine.importers.onnx.windows import window_over
-from flowengine.layers.creation import full
+from flowengine.layers.creation import full, positions, size_value
 from flowengine.layers.elements import scatter_rows
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
 from flowengine.layers.indexing import checked
-from flowengine.layers.movement import along_last_axis
-from flowengine.layers.spatial import pool
+from flowengine.layers.movement import along_last_axis, view
+from flowengine.layers.spatial import peak_places, pool
 from flowengine.layers.terms import apply, trace
-from flowengine.ops.reductions import identity_of
 from flowengine.ops.sizes import Dims, product
-from flowengine.ops.types import INT64, Array, TensorType, require
+from flowengine.ops.types import require
 from flowengine.ops.window import Window
 
 
@@ -46,26 +42,14 @@ def max_pool(
     if node.output_count == 1:
         return [y]
 
-    def places(array: Array) -> list[Array]:
-        whole = window(array.shape).for_pooling(array.shape[2:], bool(ceil_mode))
-        return [_places_of_maxima(array, whole, bool(storage_order))]
-
-    return [y, *on_host("max_pool_indices", places, [x], [TensorType(INT64, y.dims)])]
-
-
-def _places_of_maxima(x: Array, window: Window, is_column_major: bool) -> Array:
-    """Positions in the flattened input. Among equals it gives the first."""
-    spatial, pixels = x.shape[2:], math.prod(x.shape[2:])
-    within = np.arange(pixels).reshape(spatial, order="F" if is_column_major else "C")
-    places = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(spatial))
-    tensors = (x, identity_of("max", x.dtype)), (places * pixels + within, -1)
-    values, sources = (
-        np.stack([cells for _, cells in window.taps(np.moveaxis(tensor, 1, -1), fill)])
-        for tensor, fill in tensors
-    )
-    wins = ((values == values.max(0)) | (values != values)) & (sources >= 0)
-    first: Array = np.take_along_axis(sources, wins.argmax(0)[None], 0)[0]
-    return np.moveaxis(first, -1, 1)
+    whole = window(x.dims).for_pooling(x.dims[2:], bool(ceil_mode))
+    find = partial(peak_places, window=whole, is_column_major=bool(storage_order))
+    planes = view(positions(node.graph, product(x.dims[:2])), (*x.dims[:2], *[1] * (x.rank - 2)))
+    starts = planes * size_value(node.graph, product(x.dims[2:]))
+    return [
+        y,
+        trace(lambda t, start: (t + start).where(t >= 0, t), along_last_axis(find, x, 1), starts),
+    ]
 
 
 @converts("MaxUnpool")

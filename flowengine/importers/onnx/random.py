@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.random import RandomState
+from numpy.random import SFC64, Generator, RandomState
 
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.activation import softmax
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import full, shape_value
 from flowengine.layers.graph import Value
@@ -21,22 +22,27 @@ from flowengine.layers.terms import apply
 from flowengine.ops.sizes import Dims
 from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType, require
 
-Draw: TypeAlias = Callable[[RandomState, Array], Array]
+Seed: TypeAlias = int | list[int] | None
+Draw: TypeAlias = Callable[[Seed, Array], Array]
 
 
-def _generator(seed: float | None, rounds: Sequence[Array]) -> RandomState:
+def _seed_of(seed: float | None, rounds: Sequence[Array]) -> Seed:
     if seed is None:
-        return RandomState()
+        return None
     key = int(seed) if seed == int(seed) else int(np.float32(seed).view(np.uint32))
     words = [number % 2**32 for number in (key, *map(int, rounds))]
-    return RandomState(words if rounds else words[0])
+    return words if rounds else words[0]
+
+
+def _generator(seed: Seed) -> Generator:
+    return Generator(SFC64(seed))
 
 
 def _random(
     node: Node, draw: Draw, operand: Value, result: TensorType, seed: float | None
 ) -> Value:
     def call(array: Array, *rounds: Array) -> list[Array]:
-        return [draw(_generator(seed, rounds), array)]
+        return [draw(_seed_of(seed, rounds), array)]
 
     return on_host("random", call, [operand, *node.rounds], [result], is_pure=False)[0]
 
@@ -61,7 +67,10 @@ def random_normal(
     seed: float | None = None,
     shape: Sequence[int] = (),
 ) -> Value:
-    return _drawn(node, lambda g, size: g.normal(mean, scale, size), *_like(x, shape, dtype), seed)
+    def draw(key: Seed, size: Array) -> Array:
+        return _generator(key).normal(mean, scale, size)
+
+    return _drawn(node, draw, *_like(x, shape, dtype), seed)
 
 
 @converts("RandomUniform", "RandomUniformLike")
@@ -75,16 +84,18 @@ def random_uniform(
     seed: float | None = None,
     shape: Sequence[int] = (),
 ) -> Value:
-    return _drawn(node, lambda g, size: g.uniform(low, high, size), *_like(x, shape, dtype), seed)
+    def draw(key: Seed, size: Array) -> Array:
+        return low + (high - low) * np.asarray(_generator(key).random(size))
 
-
-def _chances(node: Node, dims: Dims, seed: float | None) -> Value:
-    return _drawn(node, lambda g, size: g.uniform(0, 1, size), dims, FLOAT64, seed)
+    return _drawn(node, draw, *_like(x, shape, dtype), seed)
 
 
 @converts("Bernoulli")
 def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
-    ones = _chances(node, x.dims, seed) < cast(wide(x), FLOAT64)
+    def draw(key: Seed, chances: Array) -> Array:
+        return np.asarray(_generator(key).random(chances.shape) < chances)
+
+    ones = _random(node, draw, wide(x), TensorType(BOOL, x.dims), seed)
     return cast(ones, dtype_of(dtype) if dtype else x.dtype)
 
 
@@ -92,13 +103,19 @@ def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None
 def multinomial(
     node: Node, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    def draw(generator: RandomState, logits: Array) -> Array:
-        noise = generator.gumbel(size=(len(logits), sample_size, logits.shape[1]))
-        return np.asarray((logits[:, None] + noise).argmax(-1))
+    def draw(key: Seed, chances: Array) -> Array:
+        """Bisects each row's running sums, for the first that exceeds a random share of its sum."""
+        sums = chances.cumsum(1, FLOAT64)
+        targets = _generator(key).random((len(sums), sample_size)) * sums[:, -1:]
+        passed, last = np.zeros(targets.shape, int), sums.shape[1] - 1
+        for bit in reversed(range(last.bit_length())):
+            further = np.minimum(passed + 2**bit, last)
+            passed = np.where(np.take_along_axis(sums, further - 1, 1) <= targets, further, passed)
+        return passed
 
     require(x.rank == 2, f"needs (batch, classes), got {x.type}")
     result = TensorType(dtype_of(dtype), (x.dims[0], sample_size))
-    return _random(node, draw, wide(x), result, seed)
+    return _random(node, draw, softmax(wide(x)), result, seed)
 
 
 @converts("Dropout")
@@ -115,7 +132,9 @@ def dropout(
         return [x, full(node.graph, x.dims, 1, BOOL if node.opset >= 10 else x.dtype)]
     share = wide(ratio) if isinstance(ratio, Value) else node.constant(0.5, FLOAT32)
     share = apply("where", training_mode, share, 0)
-    kept = _chances(node, x.dims, seed) >= cast(share, FLOAT64)
+    # The standard's cases expect the numbers of NumPy's older and slower generator.
+    chances = _drawn(node, lambda key, size: RandomState(key).random(size), x.dims, FLOAT64, seed)
+    kept = chances >= cast(share, FLOAT64)
     y = wide(x)
     y = y * cast(kept, y.dtype) / cast(1 - share, y.dtype)
     return [cast(y, x.dtype), kept]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from flowengine.layers.movement import pick, transposed, view
 from flowengine.layers.resizing import interpolated, taken
 from flowengine.layers.terms import Term, apply, trace
 from flowengine.ops.movement import axis_last, inverse
-from flowengine.ops.sizes import Dim, Dims
+from flowengine.ops.sizes import Dim, Dims, never_negative
 from flowengine.ops.types import FLOAT32, Array, require
 
 _MAPPINGS = (
@@ -110,7 +111,7 @@ def resize(
     y = transposed(x, order, "to_last")
     y = y if mode == "nearest" or x.dtype.kind == "f" else cast(y, FLOAT32)
     outside = []
-    for each in sorted(changed, key=lambda each: -each.number):
+    for each in sorted(changed, key=partial(_turn, x.dims)):
         axis, extent = order.index(each.number), x.dims[each.number]
         places = _places(node, each, extent, mapping)
         if mode == "nearest":
@@ -129,6 +130,12 @@ def resize(
         limits = np.iinfo(x.dtype)
         y = trace(lambda t: t.call("rint").max(limits.min).min(limits.max).cast(x.dtype), y)
     return transposed(y, inverse(order), "from_last")
+
+
+def _turn(dims: Dims, axis: _Axis) -> tuple[bool, int]:
+    """The last axis has the shortest runs to copy, so its turn is when the tensor is smallest."""
+    shrinks = never_negative(dims[axis.number] - axis.count - 1)
+    return not shrinks, axis.number if shrinks else -axis.number
 
 
 def _one(node: Node) -> Value:
