@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from flowengine.layers import reduction
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.movement import along_last_axis
 from flowengine.layers.numbers import pointwise, real, stored
 from flowengine.layers.terms import Term, trace
 from flowengine.ops.quant import Quant
-from flowengine.ops.reductions import Softmax
+from flowengine.ops.reductions import LogSoftmax, Softmax
 from flowengine.ops.types import INT32, require
 
 
@@ -183,13 +182,8 @@ def log_softmax(
     quant: Quant | None = None,
     name: str | None = None,
 ) -> Value:
-    scaled = _scaled(x, beta)
-    shifted = scaled - reduction.reduce_max(scaled, axis, keep_dims=True)
-    # The largest term is exactly 1. It is kept apart, so that tiny ones still count beside it.
-    others = trace(lambda t: t.call("exp").where(~t.equals(0), 0), shifted)
-    peaks = trace(lambda t: t.equals(0).cast(t.dtype), shifted)
-    sums = (reduction.reduce_sum(terms, axis, keep_dims=True) for terms in (others, peaks))
-    return stored(shifted - trace(lambda rest, n: (rest + (n - 1)).call("log1p"), *sums), x, quant)
+    y = along_last_axis(lambda rows: x.graph.emit(LogSoftmax(), rows), _scaled(x, beta), axis)
+    return stored(y, x, quant)
 
 
 def _scaled(x: Value, beta: float) -> Value:
