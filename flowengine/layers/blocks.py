@@ -64,6 +64,15 @@ def pixel_shuffle(x: Value, block_size: int) -> Value:
     return reshape(transpose(blocks, (0, 1, 4, 2, 5, 3)), shape)
 
 
+def pixel_unshuffle(x: Value, block_size: int) -> Value:
+    """The inverse of `pixel_shuffle`."""
+    batch, height, width, channels = x.dims
+    rows, columns = _divided(height, block_size), _divided(width, block_size)
+    blocks = reshape(x, (batch, rows, block_size, columns, block_size, channels))
+    shape = (batch, rows, columns, channels * block_size**2)
+    return reshape(transpose(blocks, (0, 1, 3, 5, 2, 4)), shape)
+
+
 @layer
 def space_to_batch_nd(
     x: Value,

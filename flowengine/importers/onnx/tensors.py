@@ -11,7 +11,7 @@ from flowengine.importers.onnx.node import Node, converts, is_narrow_float
 from flowengine.importers.onnx.protos import dtype_of
 from flowengine.importers.onnx.reductions import distinct_axes
 from flowengine.importers.operands import Integers
-from flowengine.layers.blocks import pixel_shuffle
+from flowengine.layers.blocks import pixel_shuffle, pixel_unshuffle
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import arange, positions, shape_value, size_value
 from flowengine.layers.graph import Value
@@ -165,6 +165,14 @@ def tile(node: Node, x: Value, repeats: Value) -> Value:
 @converts("Concat")
 def concat(node: Node, *inputs: Value, axis: int) -> Value:
     return layers.concat(inputs, axis)
+
+
+@converts("SpaceToDepth")
+def space_to_depth(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    require(mode in ("DCR", "CRD") and x.rank == 4, f"mode {mode!r} does not fit {x.type}")
+    if mode == "DCR":
+        return layers.space_to_depth(x, blocksize, layout="NCHW")
+    return along_last_axis(lambda y: pixel_unshuffle(y, blocksize), x, 1)
 
 
 @converts("DepthToSpace")
