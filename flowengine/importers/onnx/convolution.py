@@ -6,18 +6,16 @@ transposes. The layout pass cancels them.
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from flowengine.importers.onnx import qdq
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.windows import kernel_of, window_over
 from flowengine.layers.convolution import convolve, convolve_transposed
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
 from flowengine.layers.movement import along_last_axis, transposed, view
+from flowengine.layers.spatial import overlap_add
 from flowengine.ops.movement import axis_last
-from flowengine.ops.sizes import Dim, Dims, maximum, product
-from flowengine.ops.types import Array, TensorType, may_equal, require
+from flowengine.ops.sizes import Dim, Dims, maximum
+from flowengine.ops.types import may_equal, require
 from flowengine.ops.window import Window
 
 
@@ -107,17 +105,8 @@ def col2im(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    def add_up(columns: Array, image: Array, block: Array) -> list[Array]:
-        window = window_over((1, 1, *image.tolist()), block.tolist(), strides, dilations, pads)
-        places = np.arange(image.prod()).reshape(1, *image, 1)
-        targets = np.stack([cells.ravel() for _, cells in window.taps(places, -1)])
-        y = np.zeros((places.size + 1, len(columns), columns.shape[1] // len(targets)), x.dtype)
-        np.add.at(
-            y, targets.ravel(), np.moveaxis(columns.reshape(*y.shape[1:], targets.size), 2, 0)
-        )
-        return [np.moveaxis(y[:-1], 0, 2).reshape(*y.shape[1:], *image)]  # the last is the padding
-
     require(x.rank == 3, f"the input must have rank 3, got {x.type}")
-    channels = x.dims[1] // product(node.extents(block_shape, "sizes"))
-    result = TensorType(x.dtype, (x.dims[0], channels, *node.extents(image_shape, "sizes")))
-    return on_host("col2im", add_up, [x, image_shape, block_shape], [result])[0]
+    image, block = (node.extents(shape, "sizes") for shape in (image_shape, block_shape))
+    require(len(image) == len(block) > 0, "the image and the block must have the same axes")
+    steps = window_over((1, 1, *image), [1] * len(image), strides, dilations, pads)
+    return overlap_add(x, tuple(image), tuple(block), steps)
