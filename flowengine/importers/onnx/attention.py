@@ -1,10 +1,10 @@
-"""The converter for Attention: two products, with a Softmax between them."""
+"""Converters for Attention, which is two products with a Softmax between, and RotaryEmbedding."""
 
 import functools
 import math
 
 from flowengine import layers
-from flowengine.importers.onnx.node import Node, converts
+from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.protos import dtype_of
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import positions, size_value
@@ -12,6 +12,7 @@ from flowengine.layers.graph import Value
 from flowengine.layers.movement import transposed, view
 from flowengine.layers.padding import padded
 from flowengine.layers.products import matmul
+from flowengine.layers.rotary import rotated
 from flowengine.layers.terms import apply
 from flowengine.ops.sizes import Dim, maximum
 from flowengine.ops.types import BOOL, FLOAT64, may_equal, require
@@ -81,6 +82,34 @@ def attention(
         y = view(transposed(y, (0, 2, 1, 3)), (batch, queries, heads * v.dims[3]))
     shown = [*stages, weights][qk_matmul_output_mode]
     return [node.rounded(y, dtype), k, v, node.rounded(shown, dtype)]
+
+
+@converts("RotaryEmbedding")
+@in_float32
+def rotary_embedding(
+    node: Node,
+    x: Value,
+    cosines: Value,
+    sines: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    require(x.rank == 4 or (x.rank == 3 and num_heads > 0), "needs rank 4, or 3 and num_heads")
+    heads = x if x.rank == 4 else view(x, (*x.dims[:2], num_heads, x.dims[2] // num_heads))
+    count = (rotary_embedding_dim or heads.dims[3]) // 2
+
+    def for_each_head(table: Value) -> Value:
+        table = layers.gather(table, position_ids) if position_ids else table
+        fits = table.rank == 3 and may_equal(table.dims[2], count)
+        require(fits, f"each position needs {count} angles, got {table.type}")
+        return layers.expand_dims(view(table, (*table.dims[:2], count)), 1 if x.rank == 4 else 2)
+
+    return view(
+        rotated(heads, for_each_head(cosines), for_each_head(sines), bool(interleaved)), x.dims
+    )
 
 
 def _by_heads(x: Value, heads: int) -> Value:
