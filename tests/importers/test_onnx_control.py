@@ -821,7 +821,9 @@ def test_measuring_a_body_does_not_wait_for_its_own_request(opencl):
     x = net.input([("n", 2**16)])
     held = net.Exp(x)
     y = net.branch(
-        net.flag(), lambda: net.total(net.Sin(held)), lambda: net.Neg(net.total(held), name="side")
+        net.flag(),
+        lambda: net.total(net.Softmax(held)),
+        lambda: net.Neg(net.total(held), name="side"),
     )
     pins = {held[:-2]: "cpu", "side": "reference"}  # so that no device can run the If by itself
     with fe.Engine(["cpu", "opencl"], threads=1, memory_limit=2**19 + 2**16) as engine:
