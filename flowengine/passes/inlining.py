@@ -13,7 +13,7 @@ import numpy as np
 
 from flowengine.ops import inline
 from flowengine.ops.control import Body, ControlOp, If, Loop
-from flowengine.ops.elementwise import Elementwise
+from flowengine.ops.elementwise import Elementwise, EpilogueOp
 from flowengine.ops.formula import Recorder
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.guard_table import GuardTable
@@ -98,10 +98,11 @@ class _Inliner:
             if isinstance(branch, str):
                 self._step(node, inline.Check(GuardTable([]), branch), [], node.outputs)
             else:
-                results, work = self._add_body(node, *op.taken(branch, captured))
+                results, work = self._add_body(node, *op.taken(branch, captured), node.outputs)
                 works.append(work)
                 for result, output in zip(results, node.outputs, strict=True):
-                    self._step(node, inline.Assign(), [result], [output])
+                    if result is not output:
+                        self._step(node, inline.Assign(), [result], [output])
             self._step(node, ending, [])
         return sum(works) // len(works)
 
@@ -134,9 +135,14 @@ class _Inliner:
         return work * (_GUESSED_ROUNDS if op.rounds is None else op.rounds)
 
     def _add_body(
-        self, node: Workload, body: Body, arguments: Sequence[Value]
+        self, node: Workload, body: Body, arguments: Sequence[Value], targets: Sequence[Value] = ()
     ) -> tuple[list[Value], Dim]:
-        """Copies the body's workloads so that they read `arguments`. Also returns its outputs."""
+        """Copies the body's workloads so that they read `arguments`. Also returns its outputs.
+
+        One that computes an output writes it straight to its target, if it has one of its type.
+        """
+        pairs = zip(body.outputs.values(), targets, strict=False)
+        direct = {y: target for y, target in pairs if y.type == target.type and _is_computed(y)}
         guards = GuardTable(body.workloads)
         if guards.blamed:
             self._step(node, inline.Check(guards), [])
@@ -147,7 +153,9 @@ class _Inliner:
         work: Dim = 0
         for workload in body.workloads:
             twin = replace(workload, inputs=tuple(copies.get(x, x) for x in workload.inputs))
-            twin.outputs = tuple(Value(y.name, y.type, producer=twin) for y in workload.outputs)
+            twin.outputs = tuple(
+                direct.get(y) or Value(y.name, y.type, producer=twin) for y in workload.outputs
+            )
             copies.update(zip(workload.outputs, twin.outputs, strict=True))
             self.copies.append(twin)
             if isinstance(twin.op, ControlOp):
@@ -187,6 +195,11 @@ class _Inliner:
     ) -> None:
         step = Workload(node.stem, op, tuple(inputs), tuple(outputs), node.sources, name=node.name)
         self.steps.append(step)
+
+
+def _is_computed(value: Value) -> bool:
+    """Whether a kernel writes it. A value that is only moved may become a view of its source."""
+    return value.producer is not None and isinstance(value.producer.op, Elementwise | EpilogueOp)
 
 
 def _variable(node: Workload, tensor: TensorType) -> Value:
