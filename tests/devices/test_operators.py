@@ -44,6 +44,7 @@ def convolution_in_other_ranks(net):
     w = net.weights
     yield net.Conv(net.input([2, 4, 19]), w(5, 4, 3), pads=[1, 2], strides=[2])
     yield net.Conv(net.input([1, 4, 19]), w(4, 1, 3), group=4)
+    yield net.Conv(net.input([2, 19, ("t", 21)]), w(19, 1, 4), group=19, pads=[3, 0], strides=[2])
     yield net.Conv(net.input([1, 2, 4, 5, 6]), w(3, 2, 2, 3, 2), pads=[1, 0, 1, 0, 1, 1])
     yield net.Conv(net.input([1, 1, 5, 5]), w(1, 1, 5, 5))
 
@@ -117,6 +118,108 @@ def pooling(net):
 
 
 @family()
+def pooling_by_axes(net):
+    """Large windows, few channels, and pictures that are wide enough to stay channels-first."""
+    for x in (picture(net, 1, 8, 37), net.input([1, 3, 8, 21]), net.input([1, 9, 7, 7])):
+        yield net.MaxPool(x, kernel_shape=[7, 6], pads=[3, 2, 1, 4])
+        yield net.Relu(net.AveragePool(x, kernel_shape=[6, 7], pads=[2, 3, 2, 3]))
+        yield net.MaxPool(x, kernel_shape=[1, 3], strides=[2, 5], dilations=[1, 2], ceil_mode=1)
+    wide = net.input([("n", 2), 2, 3, 101])
+    yield net.AveragePool(
+        wide, kernel_shape=[2, 3], strides=[1, 2], pads=[0, 1, 1, 1], count_include_pad=1
+    )
+    yield net.MaxPool(net.input([1, 1, 2, 50], "int8"), kernel_shape=[2, 3], pads=[1] * 4)
+    yield net.LRN(net.input([1, 21, 2, 2]), size=5)
+
+
+@family()
+def places_of_maxima(net):
+    x = net.input([("n", 2), 19, ("h", 5), 6], values=net.random.integers(0, 3, (2, 19, 5, 6)))
+    for order in (0, 1):
+        window = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1]}
+        yield from net.MaxPool(x, **window, storage_order=order, outputs=2)
+    window = {"kernel_shape": [2], "strides": [2]}
+    yield net.MaxUnpool(*net.MaxPool(net.input([1, 2, 8]), **window, outputs=2), **window)
+
+
+@family(opset=21)
+def regions(net):
+    """Some regions are empty, reach beyond the picture, or lie far off it."""
+    x, images = picture(net, 19), [0, 1, 1, 0, 1]
+    corners = [
+        [1.3, 2, 17, 15.1],
+        [-9, -7, 40, 33],
+        [4, 4, 4, 4],
+        [60, 60, 70, 70],
+        [-300, 2, 9, 7],
+    ]
+    boxes = net.input([("regions", 5), 4], values=corners)
+    bins = {"output_height": 3, "output_width": 2, "spatial_scale": 0.5}
+    for mode, ratio, mapping in (
+        ("avg", 0, "half_pixel"),
+        ("avg", 2, "output_half_pixel"),
+        ("max", 0, "output_half_pixel"),
+    ):
+        options = {"mode": mode, "sampling_ratio": ratio, "coordinate_transformation_mode": mapping}
+        yield net.RoiAlign(
+            x, boxes, net.input([("regions", 5)], "int64", values=images), **bins, **options
+        )
+    rois = net.input([("regions", 5), 5], values=np.column_stack([images, corners]))
+    yield net.MaxRoiPool(x, rois, pooled_shape=[3, 2], spatial_scale=0.5)
+
+
+@family(opset=22)
+def sliding_blocks(net):
+    w = net.weights
+    yield net.Col2Im(net.input([("n", 2), 2 * 6, 3 * 21]), [4, 20], [3, 2], pads=[1, 2, 0, 0])
+    image, steps = net.input([2], "int64", values=[7, 9]), {"strides": [2, 3], "dilations": [1, 2]}
+    yield net.Col2Im(net.input([1, 4, 12]), image, [2, 2], pads=[1, 1, 1, 0], **steps)
+    x, offsets = picture(net, 4, 5, 6), net.input([("n", 2), 24, 3, 4])
+    options = {"group": 2, "offset_group": 2, "strides": [2, 1], "pads": [1, 0, 0, 0]}
+    yield net.DeformConv(
+        x, w(6, 2, 2, 3), offsets, w(6), net.input([("n", 2), 12, 3, 4]), **options
+    )
+    yield net.DeformConv(x, w(3, 4, 2, 2), net.input([("n", 2), 8, 3, 4]), dilations=[2, 2])
+
+
+@family(opset=23)
+def rotary_embedding(net):
+    places = net.input([2, ("steps", 3)], "int64", values=[0, 1, 2, 6, 5, 4])
+    x, w = net.input([2, 2, ("steps", 3), 40]), net.weights
+    yield net.RotaryEmbedding(x, w(7, 20), w(7, 20), places)
+    yield net.RotaryEmbedding(x, w(7, 18), w(7, 18), places, interleaved=1, rotary_embedding_dim=36)
+    yield net.RotaryEmbedding(net.input([2, 3, 16]), w(2, 3, 4), w(2, 3, 4), num_heads=2)
+
+
+@family()
+def gathering_elements(net):
+    x = net.input([3, ("a", 5), ("b", 19)])
+    for axis, shape in ((2, (3, 4, 37)), (1, (2, 7, 19)), (2, (3, 5, 2))):
+        places = net.input(shape, "int64", values=net.random.integers(-5, 5, shape))
+        yield net.GatherElements(x, places, axis=axis)
+    picks = net.input([("picks", 21)], "int32", values=net.random.integers(-9, 9, 21))
+    for dtype in ("float32", "int64", "uint8", "bool"):
+        yield net.Gather(net.input([2, 9], dtype), picks, axis=1)
+
+
+@family()
+def short_strides(net):
+    """Rows of 2 to 4 elements are interleaved, and steps of up to 4 are shuffled out of vectors."""
+    for width, dtype in ((2, "float32"), (3, "uint8"), (4, "int64"), (3, "bool")):
+        yield net.Transpose(net.input([width, ("long", 37)], dtype))
+        yield net.Transpose(net.input([("long", 37), width], dtype))
+    yield net.Relu(net.Mul(net.Neg(net.input([("long", 37), 3])), net.weights(3)))
+    yield from (
+        net.Slice(net.input([70]), [start], [end], [0], [step])
+        for start, end, step in ((1, END, 4), (END, -END, -1), (END, -END, -3))
+    )
+    x = net.input([("n", 2), 8, 2, 18])
+    yield from (net.DepthToSpace(x, blocksize=2, mode=mode) for mode in ("DCR", "CRD"))
+    yield net.SpaceToDepth(x, blocksize=2)
+    yield net.Resize(x, "", [1.0, 1.0, 2.0, 3.0])
+
+
+@family()
 def reductions(net):
     x = net.input([3, ("a", 5), 2, ("b", 37)])
     yield net.ReduceSum(x, [1, 3])
@@ -126,6 +229,11 @@ def reductions(net):
     yield net.ReduceSum(x, noop_with_empty_axes=1)
     yield net.ReduceMax(net.input([4, 21], "int32"), [1])
     yield net.ReduceSum(net.input([4, 21], "int64"), [0])
+    # The formula before each is fused into it, and must not be applied to the unused lanes.
+    yield net.ReduceSum(net.Exp(net.input([3, ("long", 150)])), [1])
+    yield net.ReduceMin(net.Abs(x), [3])
+    yield net.ReduceSum(net.input([2, 3, 128]), [1])
+    yield net.ReduceMean(net.Cast(net.input([5, 19], "int8"), to=TensorProto.FLOAT), [0])
 
 
 @family()
@@ -133,6 +241,7 @@ def normalisation(net):
     x, w = net.input([2, 5, ("width", 37)]), net.weights
     yield net.Softmax(x)
     yield net.Softmax(net.Mul(x, 100.0), axis=1)
+    yield net.LogSoftmax(net.Mul(x, 100.0), axis=1)
     yield net.LayerNormalization(x, w(37), w(37), epsilon=0.1)
     yield net.LayerNormalization(net.input([3, 4, 8]), w(4, 8), axis=1)
     yield net.BatchNormalization(x, w(5), w(5), w(5), w(5) ** 2, epsilon=0.01)
@@ -356,6 +465,7 @@ def long_rows(net):
         x = net.input([2, width])
         extent = net.feed[x].shape[1]
         yield net.Softmax(net.Neg(x))
+        yield net.LogSoftmax(x)
         yield net.ReduceMax(net.Cast(x, to=7), axes=[1])
         yield net.ReduceMean(net.Abs(x))
         if isinstance(width, int):
