@@ -56,6 +56,34 @@ def test_a_residual_block_is_two_convolutions_in_one_layout(net, optimised):
     assert optimised(y) == ["transpose", "max_pool", "conv", "conv", "transpose"]
 
 
+@pytest.mark.parametrize("channels, side, pools", [(16, 3, 1), (16, 9, 2), (3, 3, 2)])
+def test_a_pool_goes_by_axes_if_it_is_large_or_has_few_channels(
+    net, optimised, channels, side, pools
+):
+    y = net.MaxPool(net.input([1, channels, 10, 10]), kernel_shape=[side, side])
+    assert optimised(y).count("max_pool") == pools
+
+
+def test_only_a_resize_between_convolutions_is_channels_last(net, optimised):
+    x, scales = net.input([1, 4, 5, 5]), [1.0, 1.0, 2.0, 2.0]
+    assert optimised(net.Resize(x, "", scales, mode="linear")) == ["blend"] * 2
+    between = conv(net, net.Resize(conv(net, x), "", scales))
+    assert optimised(between) == ["conv", "gather", "gather", "conv", "transpose"]
+
+
+@pytest.mark.parametrize("shape, copies", [((2, 3, 4, 5), 1), ((6, 2, 2, 5), 1), ((4, 3, 2, 5), 2)])
+def test_transposes_merge_across_a_reshape_that_only_splits_axes(net, optimised, shape, copies):
+    reshaped = net.Reshape(net.Transpose(net.input([5, 6, 4]), perm=[1, 2, 0]), shape)
+    assert len(optimised(net.Transpose(reshaped, perm=[1, 0, 3, 2]))) == copies
+
+
+def test_a_reduction_computes_the_terms_that_only_it_reads(net, optimised):
+    x = net.input([3, 4])
+    assert optimised(net.ReduceSum(net.Mul(x, x), [1])) == ["reduce_sum"]
+    shared = net.Exp(x)
+    assert optimised(net.ReduceSum(shared, [1]), shared) == ["exp", "reduce_sum"]
+
+
 def test_batch_norm_goes_into_the_weights(net):
     source = net.model(batch_norm(net, conv(net, net.input([1, 4, 5, 5]))))
     [workload] = [

@@ -333,13 +333,14 @@ one(
 def detection(m, **settings):
     anchors = Operand(m.random.uniform(0.2, 0.8, (60, 4)).astype("float32"), role="constant")
     scores = Operand(m.random.uniform(0, 1, (1, 60, 4)).astype("float32"))
-    settings |= {"num_classes": 3, "max_detections": 7, "max_classes_per_detection": 1}
+    settings = {"num_classes": 3, "max_detections": 7, "max_classes_per_detection": 1} | settings
     settings |= {"nms_score_threshold": 0.4, "nms_iou_threshold": 0.4}
     settings |= {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
     return [m.x(1, 60, 4), scores, anchors], [m.y()] * 4, flexbuffers.Dumps(settings)
 
 
 case("TFLite_Detection_PostProcess", F, detection)
+case("TFLite_Detection_PostProcess", F, lambda m: detection(m, max_classes_per_detection=2))
 case(
     "TFLite_Detection_PostProcess",
     F,

@@ -8,16 +8,27 @@ import numpy as np
 import pytest
 
 import flowengine as fe
-from benchmarks import models
+from benchmarks import cases, models
 from flowengine.devices.cpu.jit import Jit
 from flowengine.devices.opencl.compiler import Compiler
-from tests.support.nets import assert_matches, ops_of, peer
+from tests.support.nets import assert_matches, ops_of, peer, plan_of
 
 
 @pytest.mark.parametrize("name", ["mnist_opset8", "ultraface_rfb320"])
 def test_public_model(engine, model_folder, name):
     path, feed = model_folder / f"{name}.onnx", dict(np.load(model_folder / f"{name}.npz"))
     assert_matches(engine.load(path, fallback=False).run(feed), peer(path, feed), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["ultraface_rfb320", "ssd_mobilenet_v1_uint8", "ocr_detector"])
+def test_the_benchmarks_detectors_have_no_workload_on_reference(
+    engine, model_folder, name, request
+):
+    if name in cases.FETCHED:
+        request.getfixturevalue("downloads")
+    case = cases.available()[name]
+    plan = plan_of(engine.load(case.fetch()), case.make_inputs())
+    assert {w["device"] for w in plan["workloads"]} == {request.node.callspec.params["engine"]}
 
 
 def test_a_float16_model_runs_in_kernels(engine, model_folder):
