@@ -7,31 +7,37 @@ import numpy as np
 
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, DType, TensorType, format_shape, is_small_type, kind_of
+from flowengine.ops.value_types import Tensorlike
 
 WhenFull: TypeAlias = Literal["wait", "drop_oldest"]
 
 
-def by_name(given: Any, expected: Mapping[str, TensorType]) -> dict[str, Any]:
-    """`given` is a mapping by name, or a bare value if there is just one input."""
+def by_name(
+    given: Any, required: Mapping[str, object], optional: Mapping[str, object]
+) -> dict[str, Any]:
+    """`given` is a mapping by name, or a bare value if there is just one input.
+
+    The result is in the model's order. An optional input that is None counts as left out.
+    """
     if not isinstance(given, Mapping):
-        if len(expected) != 1:
-            raise InputError(f"pass a dict with the model's inputs: {listed(expected)}")
-        given = dict.fromkeys(expected, given)
-    _require_names(given, expected)
-    return {name: given[name] for name in expected}
+        if len(required or optional) != 1:
+            raise InputError(f"pass a dict with the model's inputs: {listed(required or optional)}")
+        given = dict.fromkeys(required or optional, given)
+    _require_names(given, required, optional)
+    named = {name: given[name] for name in required}
+    return named | {name: given[name] for name in optional if given.get(name) is not None}
 
 
 def sizes_of(
     shapes: Mapping[str, Sequence[int]], expected: Mapping[str, TensorType]
 ) -> dict[str, int]:
     """The value of each named size."""
-    _require_names(shapes, expected)
+    _require_names(shapes, expected, {})
     sizes: dict[str, int] = {}
     deciders: dict[str, str] = {}
     for name, tensor in expected.items():
         shape = shapes[name]
-        if not _fits(shape, tensor):
-            raise InputError(_shape_problem(name, shape, tensor))
+        require_shape(name, shape, tensor)
         for axis, extent in zip(tensor.shape, shape, strict=True):
             if isinstance(axis, str) and sizes.setdefault(axis, int(extent)) != extent:
                 raise InputError(
@@ -41,6 +47,11 @@ def sizes_of(
             if isinstance(axis, str):
                 deciders.setdefault(axis, name)
     return sizes
+
+
+def require_shape(name: str, shape: Sequence[int], tensor: TensorType) -> None:
+    if not _fits(shape, tensor):
+        raise InputError(_shape_problem(name, shape, tensor))
 
 
 def as_count(option: str, value: object) -> int | None:
@@ -69,17 +80,39 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names))
 
 
-def _require_names(given: Mapping[str, object], expected: Mapping[str, TensorType]) -> None:
-    if given.keys() == expected.keys():
+def as_shape(name: str, shape: Any) -> Sequence[int]:
+    if not isinstance(shape, Sequence | np.ndarray) or isinstance(shape, str):
+        raise InputError(f"the shape of input {name!r} must be a tuple of extents, got {shape!r}")
+    return tuple(shape)
+
+
+def _require_names(
+    given: Mapping[str, object], required: Mapping[str, object], optional: Mapping[str, object]
+) -> None:
+    if given.keys() == required.keys():
         return
-    if unknown := [name for name in given if name not in expected]:
-        raise InputError(f"the model has no input {listed(unknown)}: it takes {listed(expected)}")
-    missing = [f"{name!r}, {tensor}" for name, tensor in expected.items() if name not in given]
-    raise InputError(f"missing input {'; '.join(missing)}")
+    if unknown := [name for name in given if name not in required and name not in optional]:
+        others = f", and optionally {listed(optional)}" if optional else ""
+        raise InputError(
+            f"the model has no input {listed(unknown)}: it takes {listed(required)}{others}"
+        )
+    if missing := [f"{name!r}, {kind}" for name, kind in required.items() if name not in given]:
+        raise InputError(f"missing input {'; '.join(missing)}")
 
 
-def as_array(name: str, value: Any, tensor: TensorType) -> Array:
+def as_array(name: str, value: Any, tensor: Tensorlike) -> Array:
+    return squeezed_if_scalar(_of_dtype(name, value, tensor), tensor)
+
+
+def squeezed_if_scalar(array: Array, kind: object) -> Array:
+    """As in ONNX Runtime, a scalar may be given as a vector of one element."""
+    is_scalar = array.shape == (1,) and isinstance(kind, TensorType) and not kind.dims
+    return array.reshape(()) if is_scalar else array
+
+
+def _of_dtype(name: str, value: Any, tensor: Tensorlike) -> Array:
     dtype = tensor.dtype
+    assert dtype is not None
     is_plain = isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic)
     try:
         array = np.asarray(value)

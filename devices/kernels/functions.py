@@ -192,6 +192,7 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "asin": trigonometry.asin,
     "acos": trigonometry.acos,
     "atan": trigonometry.atan,
+    "tan": trigonometry.tan,
     "where": lambda condition, a, b: condition.k.select(condition, a, b),
 }
 

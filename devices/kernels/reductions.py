@@ -181,7 +181,8 @@ class ReduceKernel(_TeamKernel):
         return k.select(k.first_lanes(count), terms, identity_of(self.kind, terms.dtype))
 
     def _finish(self, total: Var, terms: Var) -> Var:
-        return total / total.k.convert(terms, FLOAT32) if self.kind == "mean" else total
+        k = total.k
+        return total / k.convert(k.maximum(terms, 1), FLOAT32) if self.kind == "mean" else total
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Sines, cosines and the inverse functions, spelt out so that they work on whole vectors.
+"""The trigonometric functions. All but tan are spelt out, so that they work on whole vectors.
 
 Each is within a few units in the last place of float32.
 """
@@ -12,6 +12,7 @@ from flowengine.ops.types import FLOAT32, INT32
 # 2¹³ quarter turns are exact. Larger angles are left to the device's maths library.
 _QUARTER_TURN = (1608 * 2**-10, 2029 * 2**-22, 1297 * 2**-34, 1443 * 2**-49, 6.123234e-17)
 _LARGEST_ANGLE = 12_000
+_SMALL_ANGLE, _TAN = 2.0**-6, (1.0, 1 / 3)  # below it, two terms of tan are exact in float32
 # The odd functions have the coefficients of x³, x⁵ and so on, and cos those of 1, x² and so on.
 # The first two are Taylor's. The others interpolate at Chebyshev's points, up to 1 and up to 1/2.
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
@@ -54,6 +55,14 @@ def sin(x: Var) -> Var:
 
 def cos(x: Var) -> Var:
     return _wave("cos", x)
+
+
+def tan(x: Var) -> Var:
+    """Near 0 it is a series: PoCL's own is wrong there if another lane holds a large number."""
+    k = x.k
+    return k.select(
+        k.apply("abs", x) < _SMALL_ANGLE, x * k.polynomial(x * x, _TAN), k.apply("tan", x)
+    )
 
 
 def atan(x: Var) -> Var:

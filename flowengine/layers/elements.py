@@ -162,10 +162,10 @@ def _element_rows(x: Value, indices: Value, axis: int) -> Value:
 
 def _tuple_rows(x: Value, indices: Value, batch: int) -> tuple[int, Value]:
     """How many axes the index tuples and the batch cover, and the flat positions along those."""
-    length = indices.dims[-1] if 0 <= batch < indices.rank else None
-    fits = isinstance(length, int) and batch + length <= x.rank
-    require(fits, f"the last extent of indices {indices.type} must be fixed, and fit {x.type}")
-    assert isinstance(length, int)
+    require(0 <= batch < indices.rank, f"indices {indices.type} have no axis after the batch")
+    problem = f"the last extent of indices {indices.type} must be fixed"
+    length = x.graph.assumptions.exact(indices.dims[-1], problem)
+    require(batch + length <= x.rank, f"the last extent of {indices.type} does not fit {x.type}")
     shared = [_own_positions(x, n, indices.dims[n], indices.rank - 2 - n) for n in range(batch)]
     own = [checked(pick(indices, indices.rank - 1, n), x.dims[batch + n]) for n in range(length)]
     coordinates: Sequence[Value] = shared + own or [size_value(x.graph, 0)]

@@ -10,6 +10,7 @@ from flowengine.importers.onnx import qdq
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.windows import kernel_of, window_over
 from flowengine.layers.convolution import convolve, convolve_transposed
+from flowengine.layers.deformable import convolve_deformed
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import along_last_axis, transposed, view
 from flowengine.layers.spatial import overlap_add
@@ -34,7 +35,7 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    kernel = kernel_of(x, weights, kernel_shape)
+    weights, kernel = kernel_of(x, weights, kernel_shape)
     window = window_over(x.dims, kernel, strides, dilations, pads, auto_pad)
     if (y := qdq.dequantized_convolution(node, x, weights, bias, window, group)) is not None:
         return y
@@ -59,11 +60,12 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    window = window_over(x.dims, kernel_of(x, weights, kernel_shape), strides, dilations, pads)
+    weights, kernel = kernel_of(x, weights, kernel_shape)
+    window = window_over(x.dims, kernel, strides, dilations, pads)
     fits = group > 0 and may_equal(weights.dims[0] // group * group, x.dims[1])
     require(fits, f"weights {weights.type} in {group} groups do not fit {x.type}")
     cuts = _transposed_cuts(x.dims[2:], window, auto_pad, output_padding, output_shape)
-    channels, outputs, *kernel = weights.dims
+    channels, outputs = weights.dims[:2]
     filters = view(weights, (group, channels // group, outputs, *kernel))
     filters = transposed(filters, axis_last(filters.rank, 1), "weights")
     filters = view(filters, (group * outputs, *kernel, channels // group))
@@ -91,6 +93,35 @@ def _transposed_cuts(
         else:
             cuts.append((before, full - before - after))
     return cuts
+
+
+@converts("DeformConv")
+@in_float32
+def deform_conv(
+    node: Node,
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    offset_group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    def channels_last(operand: Value) -> Value:
+        require(operand.rank == x.rank, f"{operand.type} must have the rank of {x.type}")
+        return transposed(operand, axis_last(x.rank, 1), "to_last")
+
+    weights, kernel = kernel_of(x, weights, kernel_shape)
+    window = window_over(x.dims, kernel, strides, dilations, pads)
+    operands = channels_last(weights), bias, channels_last(offsets), mask and channels_last(mask)
+    return along_last_axis(
+        lambda cells: convolve_deformed(cells, *operands, window, group, offset_group), x, 1
+    )
 
 
 @converts("Col2Im")
