@@ -51,23 +51,34 @@ def _because(reason: str, operators: str) -> dict[str, str]:
 WITHOUT_A_CASE = {
     **_because(
         "it does no work at run time",
-        "Constant Dropout Flatten Identity Reshape Shape Size Squeeze Unsqueeze",
+        "Constant Dropout Flatten Identity Reshape Shape Size Squeeze Unsqueeze "
+        + vendor("ExpandDims"),
+    ),
+    **_because(
+        "it needs reorders around it, and is what the peer turns the standard operator's case into",
+        vendor(
+            """nchwc.AveragePool nchwc.Conv nchwc.GlobalAveragePool nchwc.GlobalMaxPool
+            nchwc.MaxPool nchwc.ReorderInput nchwc.ReorderOutput nchwc.Upsample"""
+        ),
     ),
     **_because(
         "its operands are constants in a model, so it is computed at load",
         "BlackmanWindow HammingWindow HannWindow MelWeightMatrix",
     ),
     **_because(
-        "ONNX Runtime lacks it",
+        "ONNX Runtime has no kernel for it on a CPU",
         """DequantizePacked Expm1 GeGLU GroupedMatMul ImageDecoder Log1p LogCumSumExp Pack
-        SwiGLU Unpack com.microsoft.QLinearReduceMean""",
+        SwiGLU Unpack com.microsoft.QLinearReduceMean ai.onnx.preview.training.Adagrad
+        ai.onnx.preview.training.Adam ai.onnx.preview.training.Momentum
+        com.microsoft.BiasSoftmax""",
     ),
     **_because(
-        "text, sequences and optionals are not timed yet",
+        "classical machine learning, text, sequences and optionals are not timed yet",
         """RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer
         ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert
         SequenceLength SequenceMap SplitToSequence Optional OptionalGetElement
-        OptionalHasElement""",
+        OptionalHasElement com.microsoft.CDist com.microsoft.MurmurHash3
+        com.microsoft.Tokenizer""",
     ),
 }
 
@@ -306,6 +317,33 @@ ONE = numpy_helper.from_array(np.ones(1, "float32"))
 case("ConstantOfShape", Tensor(lambda _: STATES, "int64"), value=ONE)
 case("Range", 0, Tensor(lambda _: 500_000, "int64"), 1)
 
+# Operators that the standard dropped, and ONNX Runtime's own forms of others
+case("Affine ParametricSoftplus ScaledTanh", HIDDEN, alpha=1.5, beta=0.5, opset=9)
+case("Scale", HIDDEN, scale=0.5, opset=9)
+case("ImageScaler", PHOTO, scale=0.5, bias=[1.0, 2.0, 3.0], opset=9)
+case("Crop", IMAGE, border=[4] * 4, opset=9)
+case("DynamicSlice", HIDDEN, [0], [384], [2], opset=9)
+case(vendor("FusedConv"), DEEP_MAP, weights(64, 256, 1, 1), weights(64), activation="Relu")
+case(vendor("FusedGemm"), normal(128, 768), weights(768, 3072), weights(3072), activation="Relu")
+case(vendor("TransposeMatMul"), *[normal(8, 12, 128, 64)] * 2, transB=1)
+case(vendor("GatherND"), normal(200, 200, 64), integers(0, 200, 12_000, 2))
+case(vendor("GridSample"), normal(1, 32, 128, 128), uniform(-1, 1, 1, 128, 128, 2))
+case(vendor("Pad"), IMAGE, [0, 0, 1, 1] * 2)
+case(vendor("Range"), 0, Tensor(lambda _: 500_000, "int64"), 1)
+case(vendor("Trilu"), normal(1024, 1024))
+case(vendor("MultiHeadAttention"), HIDDEN, HIDDEN, HIDDEN, num_heads=12)
+case(vendor("Attention"), normal(1, 128, 768), weights(768, 2304), weights(2304), num_heads=12)
+TOKENS = [integers(0, count, 8, 128, dtype="int32") for count in (30_522, 2)]
+TABLES = 30_522, 512, 2  # the rows for words, positions and segments
+case(
+    vendor("EmbedLayerNormalization"),
+    *TOKENS,
+    *(weights(n, 768) for n in TABLES),
+    GAIN,
+    GAIN,
+    outputs=2,
+)
+
 # Signals and random numbers
 case("DFT", normal(300, 512, 1), "", 1, onesided=1)
 case("STFT", normal(1, 160_000, 1), 160, np.hanning(400).astype("float32"), 400)
@@ -393,6 +431,18 @@ case(vendor("QLinearSigmoid"), *CODES, 1 / 256, np.array(0, "uint8"), check="cod
 case(vendor("QLinearAveragePool"), *CODES, *AT, kernel_shape=[2, 2], strides=[2, 2], check="codes")
 case(vendor("QLinearConcat"), 0.07, AT[1], *CODES, *CODES, axis=1, check="codes")
 case(vendor("QLinearWhere"), flags(*MAP), *CODES, *CODES, 0.07, AT[1], check="codes")
+case(vendor("NhwcMaxPool"), codes(1, 112, 112, 64), kernel_shape=[3, 3], strides=[2, 2], pads=SAME)
+case(
+    vendor("QAttention"),
+    *(codes(1, 128, 768), byte_weights(768, 2304), weights(2304), 0.01, 0.001, "", AT[1], ZERO),
+    num_heads=12,
+)
+case(
+    vendor("QEmbedLayerNormalization"),
+    *(*TOKENS, *(codes(n, 768).constant for n in TABLES), *[codes(768).constant] * 2, ""),
+    *(*[AT[0]] * 5, *[AT[1]] * 5),
+    outputs=2,
+)
 CASES.append(
     Case(
         vendor("QLinearSoftmax"),
