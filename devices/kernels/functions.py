@@ -11,6 +11,7 @@ from functools import partial
 from flowengine.devices.kernels import trigonometry
 from flowengine.devices.kernels.language import Builder, Var
 from flowengine.ops.formula import Formula
+from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import BOOL, FLOAT32, INT32, NARROW_DTYPES, Array, DType, compute_dtype
 
 # Odd rational functions x * P(x²) / Q(x²), fitted for least relative error up to the limit past
@@ -169,6 +170,10 @@ def cast(x: Var, dtype: DType) -> Var:
 
 _ONE_INSTRUCTION = {"add", "sub", "mul", "div", "min", "max", "neg", "cast", "less", "where"}
 _LONG = 20
+_TRANSCENDENTAL = {
+    *("exp", "expm1", "log", "log1p", "pow", "tanh", "sigmoid", "erf", "gelu"),
+    *("sin", "cos", "asin", "acos", "atan", *LIBRARY_FUNCTIONS),
+}
 
 # Functions built from primitives. Any other is itself a primitive, which each printer implements.
 _COMPOSED: dict[str, Callable[..., Var]] = {
@@ -195,6 +200,11 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "tan": trigonometry.tan,
     "where": lambda condition, a, b: condition.k.select(condition, a, b),
 }
+
+
+def is_transcendental(formula: Formula) -> bool:
+    """Whether it calls a function that takes a series, or the device's maths library."""
+    return not _TRANSCENDENTAL.isdisjoint(formula.functions)
 
 
 def length_of(formula: Formula) -> int:

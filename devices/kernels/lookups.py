@@ -116,6 +116,24 @@ class GatherElementsKernel(GatherKernel):
 
 
 @dataclass(frozen=True)
+class ByteTableKernel(Kernel):
+    """Looks bytes up in a table of 256 entries. The pointers are the output, x and the table."""
+
+    count: Dim
+
+    def items(self, target: Target) -> Dim:
+        return ceil_div(self.count, target.span)
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, x, table = pointers
+        # Plain loads are faster than a gather, so a vector's worth of them is unrolled.
+        for column, count in k.vectors(k.size(self.count), item):
+            for lane in range(k.lanes) if count is None else k.range(count):
+                code = k.as_index(x.load(column + lane)) & 255
+                output.store(column + lane, table.load(code))
+
+
+@dataclass(frozen=True)
 class BlendKernel(Kernel):
     """The kernel for Blend, which resizes one axis: an output row is a weighted sum of input rows.
 

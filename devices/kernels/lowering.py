@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from flowengine.devices.kernels import lowering_ordering
+from flowengine.devices.kernels.functions import is_transcendental
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call, Place
 from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lookups import (
     BlendKernel,
+    ByteTableKernel,
     CheckIndicesKernel,
     GatherElementsKernel,
     GatherKernel,
@@ -187,9 +189,22 @@ def _iota(_: Lowering, op: Iota, inputs: Sequence[Value], y: Value) -> Call:
 
 
 @lowers(Elementwise)
-def _elementwise(_: Lowering, op: Elementwise, inputs: Sequence[Value], y: Value) -> Call:
+def _elementwise(
+    lowering: Lowering, op: Elementwise, inputs: Sequence[Value], y: Value
+) -> Call | list[Call]:
+    is_of_a_byte = len(inputs) == 1 and is_byte(inputs[0].dtype)
+    if is_of_a_byte and lowering.target.unrolls and is_transcendental(op.formula):
+        return _through_table(op.formula, inputs[0], y)
     reads = [broadcast_strides(value.dims, y.dims) for value in inputs]
     return Call(Map.over(op.formula, y.dims, strides_of(y.dims), *reads), y, *inputs)
+
+
+def _through_table(formula: Formula, x: Value, y: Value) -> list[Call]:
+    """Computes a slow function of one byte for all 256 codes, and then looks each element up."""
+    codes = Value("codes", TensorType(x.dtype, (256,)), np.arange(256).astype(x.dtype))
+    table = Value("scratch", y.type.with_dims((256,)))
+    fill = Call(Map.over(formula, (256,), (1,), (1,)), table, codes)
+    return [fill, Call(ByteTableKernel(y.type.size), y, x, table)]
 
 
 @lowers(Assign)

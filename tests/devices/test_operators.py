@@ -498,6 +498,9 @@ def quantized(net):
     yield net.QLinearConv(*given, weights, *at(1, 5, "int8"), *result, strides=[2, 1])
     yield net.QLinearMatMul(*given, codes("int8", 6, 3), *at(1, -2, "int8"), *result)
     yield net.QLinearMatMul(*given, codes("uint8", 6, 3), *at([1, 2, 1], [9, 30, 0]), *result)
+    for dtype, zero in (("uint8", 128), ("int8", 0)):  # on cpu, through a table
+        every = net.input([("codes", 259)], dtype, values=np.arange(259))
+        yield net.Tanh(net.DequantizeLinear(every, *at(2**-5, zero, dtype)))
     for operator in (net.QLinearAdd, net.QLinearMul):
         yield operator(*given, codes("uint8", 6), *at(1, 7), *at(4, 100), domain="com.microsoft")
 
