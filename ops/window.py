@@ -40,6 +40,11 @@ class Window:
         """How many cells the dilated kernel spans."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether its steps are so short that multiples of them by a few lanes fit in an int32."""
+        return max(self.reach + self.strides + self.dilations, default=0) <= 2**16
+
     def output_dims(self, dims: Dims) -> Dims:
         """The spatial extents of the result, given all the extents of the input."""
         rank = len(self.kernel) + 2

@@ -313,7 +313,7 @@ def _blend(_: Lowering, op: Blend, inputs: Sequence[Value], y: Value) -> Call:
 @lowers(Pool, _only(FLOAT32, INT32, *(dtype for dtype in NARROW_DTYPES if dtype.kind != "f")))
 def _pool(_: Lowering, op: Pool, inputs: Sequence[Value], y: Value) -> Call:
     x, *operands = inputs
-    if x.dims[2:] != (1,):
+    if x.dims[2:] != (1,) or not op.window.is_compact:
         writer = epilogue_writer(op.epilogue, y, operands)
         return Call(PoolKernel(op, x.dims, y.dims, writer), x, y, *operands)
     reads = (broadcast_strides(value.dims, y.dims)[:-1] for value in operands)

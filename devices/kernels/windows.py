@@ -9,7 +9,6 @@ from flowengine.devices.kernels.indexing import ravel, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.movement import FAR
 from flowengine.ops.reductions import PeakPlaces, Pool, identity_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product
 from flowengine.ops.types import FLOAT32, INT32, INT64, compute_dtype
@@ -173,9 +172,8 @@ class RowPoolKernel(Kernel):
             low, high = (
                 k.minimum(k.maximum(n, 0), k.lanes * stride) for n in (-first, end - first)
             )
-            dtype = INT32 if k.lanes * stride <= FAR else INT64
-            steps = k.lane_numbers(dtype, k.lanes) * stride
-            return (steps >= functions.cast(low, dtype)) & (steps < functions.cast(high, dtype))
+            steps = k.lane_numbers(INT32, k.lanes) * stride
+            return (steps >= k.convert(low, INT32)) & (steps < k.convert(high, INT32))
 
         def cells_at(at: Var, is_within_tensor: bool) -> Var:
             """A lane that is off its row is not used, but it must still lie within the tensor."""
@@ -185,10 +183,7 @@ class RowPoolKernel(Kernel):
             return x.gather(k.maximum(k.minimum(places, size - 1), 0))
 
         for column, count in k.vectors(width, span):
-            total, cells = (
-                k.cell(identity, compute_dtype(x.dtype), k.lanes),
-                k.cell(0, FLOAT32, k.lanes),
-            )
+            total = k.cell(identity, compute_dtype(x.dtype), k.lanes)
             start = _start(op.window, 0, column)
             at = number * extent + start
             fits = (at >= 0) & (at + reach <= size)
@@ -200,6 +195,7 @@ class RowPoolKernel(Kernel):
                         total.set(_pooled(op, total.get(), value))
             result = functions.cast(total.get(), x.dtype if op.kind == "max" else FLOAT32)
             if op.kind == "mean":
+                cells = k.cell(0, FLOAT32, k.lanes)
                 for offset in k.range(0, taps * dilation, dilation):
                     counts = lanes_within(start + offset + before, before + extent + after)
                     cells.set(cells.get() + functions.cast(counts, FLOAT32))

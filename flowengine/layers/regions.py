@@ -9,6 +9,7 @@ from flowengine.layers.terms import Term, trace
 from flowengine.ops.regions import RegionAlign, RegionMax, RegionOp
 from flowengine.ops.types import require
 
+_MOST_SAMPLES = 1024  # along a side of a bin. A request cannot be stopped within one bin
 _FARTHEST = 2**29  # a corner beyond it is moved there, so that a region's sides fit in an int32
 
 
@@ -28,7 +29,7 @@ def region_align(
     shortest_side: float,
 ) -> Value:
     """`images` has the number of each region's picture. `RegionAlign` explains the rest."""
-    require(samples >= 0, f"the number of samples must not be negative, got {samples}")
+    require(0 <= samples <= _MOST_SAMPLES, f"needs 0 to {_MOST_SAMPLES} samples, got {samples}")
     return _pooled(RegionAlign(bins, kind, samples, shortest_side), x, boxes, images)
 
 

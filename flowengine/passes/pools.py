@@ -22,7 +22,7 @@ _PASS_COST = 4  # of storing a cell and loading it again, relative to reading on
 def separate_pools(graph: Graph) -> Graph:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op, [y] = workload.op, workload.outputs
-        if not isinstance(op, Pool) or op.epilogue:
+        if not isinstance(op, Pool) or op.epilogue or not op.window.is_compact:
             return None
         [x] = workload.inputs
         # The mean of 8-bit codes is defined by its one exact sum.

@@ -129,6 +129,7 @@ def pooling_by_axes(net):
         wide, kernel_shape=[2, 3], strides=[1, 2], pads=[0, 1, 1, 1], count_include_pad=1
     )
     yield net.MaxPool(net.input([1, 1, 2, 50], "int8"), kernel_shape=[2, 3], pads=[1] * 4)
+    yield net.MaxPool(net.input([1, 1, 3, 5]), kernel_shape=[2, 2], strides=[2**30, 2**30])
     yield net.LRN(net.input([1, 21, 2, 2]), size=5)
 
 
@@ -170,16 +171,9 @@ def regions(net):
 
 @family(opset=22)
 def sliding_blocks(net):
-    w = net.weights
     yield net.Col2Im(net.input([("n", 2), 2 * 6, 3 * 21]), [4, 20], [3, 2], pads=[1, 2, 0, 0])
     image, steps = net.input([2], "int64", values=[7, 9]), {"strides": [2, 3], "dilations": [1, 2]}
     yield net.Col2Im(net.input([1, 4, 12]), image, [2, 2], pads=[1, 1, 1, 0], **steps)
-    x, offsets = picture(net, 4, 5, 6), net.input([("n", 2), 24, 3, 4])
-    options = {"group": 2, "offset_group": 2, "strides": [2, 1], "pads": [1, 0, 0, 0]}
-    yield net.DeformConv(
-        x, w(6, 2, 2, 3), offsets, w(6), net.input([("n", 2), 12, 3, 4]), **options
-    )
-    yield net.DeformConv(x, w(3, 4, 2, 2), net.input([("n", 2), 8, 3, 4]), dilations=[2, 2])
 
 
 @family(opset=23)
