@@ -33,9 +33,9 @@ def space_to_depth(
     def rearrange(x: Value) -> Value:
         batch, height, width, channels = x.dims
         rows, columns = _divided(height, block_size), _divided(width, block_size)
-        blocks = reshape(x, (batch, rows, block_size, columns, block_size * channels))
+        blocks = reshape(x, (batch, rows, block_size, columns, block_size, channels))
         return reshape(
-            transpose(blocks, (0, 1, 3, 2, 4)), (batch, rows, columns, block_size**2 * channels)
+            transpose(blocks, (0, 1, 3, 2, 4, 5)), (batch, rows, columns, block_size**2 * channels)
         )
 
     return channels_last(rearrange, x, layout)
@@ -48,9 +48,9 @@ def depth_to_space(
     def rearrange(x: Value) -> Value:
         batch, rows, columns, depth = x.dims
         channels = _divided(_divided(depth, block_size), block_size)
-        blocks = reshape(x, (batch, rows, columns, block_size, block_size * channels))
+        blocks = reshape(x, (batch, rows, columns, block_size, block_size, channels))
         shape = (batch, rows * block_size, columns * block_size, channels)
-        return reshape(transpose(blocks, (0, 1, 3, 2, 4)), shape)
+        return reshape(transpose(blocks, (0, 1, 3, 2, 4, 5)), shape)
 
     return channels_last(rearrange, x, layout)
 
