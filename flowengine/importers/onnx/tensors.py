@@ -19,9 +19,10 @@ from flowengine.layers.known import decide
 from flowengine.layers.movement import along_last_axis, expand, view
 from flowengine.layers.terms import apply, trace
 from flowengine.layers.text import AnyTensor, any_constant
+from flowengine.ops.movement import FAR
 from flowengine.ops.sizes import Dim, Dims, product
 from flowengine.ops.text import TEXT
-from flowengine.ops.types import FLOAT32, FLOAT64, INT64, Array, axis_in, may_equal, require
+from flowengine.ops.types import FLOAT32, FLOAT64, INT32, INT64, Array, axis_in, may_equal, require
 
 
 @converts("Constant")
@@ -68,8 +69,8 @@ def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: 
 @converts("EyeLike")
 def eye_like(node: Node, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     require(x.rank == 2, f"needs a matrix, got {x.type}")
-    rows, columns = positions(node.graph, x.dims[0], 1), positions(node.graph, x.dims[1])
-    diagonal = trace(lambda i, j: (i + k).equals(j), rows, columns)
+    rows, columns = (positions(node.graph, x.dims[n], 1 - n, INT32) for n in range(2))
+    diagonal = trace(lambda i, j: (j - i).equals(max(-FAR, min(k, FAR))), rows, columns)
     return cast(diagonal, dtype_of(dtype) if dtype else x.dtype)
 
 
