@@ -9,7 +9,7 @@ from flowengine.layers.indexing import flat_rows, rows_of
 from flowengine.layers.movement import along_last_axis, pick, view
 from flowengine.layers.resizing import filter_weight
 from flowengine.layers.terms import Term, apply, trace
-from flowengine.ops.sizes import Dim
+from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import FLOAT32, INT64, may_equal, require
 
 _OFFSETS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
@@ -68,6 +68,26 @@ def grid_sample(x: Value, grid: Value, mode: str, padding_mode: str, align_corne
         return sum(parts[1:], parts[0])
 
     return cast(along_last_axis(sample, cast(x, dtype), 1), x.dtype)
+
+
+def affine_grid(theta: Value, extents: Dims, align_corners: bool) -> Value:
+    """The grid that matrices of (batch, axes, axes + 1) make of a picture's pixels."""
+    graph, count = theta.graph, len(extents)
+    fits = theta.rank == 3 and all(map(may_equal, theta.dims[1:], (count, count + 1)))
+    require(fits, f"matrices {theta.type} do not fit {count} axes")
+    matrices = view(theta, (theta.dims[0], *[1] * count, count, count + 1))
+
+    def centre(pixel: Term, extent: Term) -> Term:
+        if align_corners:  # a lone pixel is at 1, as in ONNX Runtime
+            return (2 * pixel / (extent - 1) - 1).where(extent > 1, 1)
+        return (2 * pixel + 1) / extent - 1
+
+    grid = pick(matrices, count + 2, count)
+    for axis, extent in enumerate(extents):
+        pixels = positions(graph, extent, count - axis, theta.dtype)
+        places = trace(centre, pixels, size_value(graph, extent, theta.dtype))
+        grid = grid + pick(matrices, count + 2, count - 1 - axis) * places
+    return grid
 
 
 def weighted(pixels: Value, weights: Value) -> Value:

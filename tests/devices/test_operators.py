@@ -176,6 +176,12 @@ def sliding_blocks(net):
     yield net.Col2Im(net.input([1, 4, 12]), image, [2, 2], pads=[1, 1, 1, 0], **steps)
 
 
+@family(opset=22)
+def affine_grids(net):
+    yield net.AffineGrid(net.input([2, 2, 3]), net.input([4], "int64", values=[2, 3, 5, 19]))
+    yield net.AffineGrid(net.input([1, 3, 4]), [1, 1, 2, 1, 5], align_corners=1)
+
+
 @family(opset=23)
 def rotary_embedding(net):
     places = net.input([2, ("steps", 3)], "int64", values=[0, 1, 2, 6, 5, 4])
