@@ -13,7 +13,7 @@ import flowengine as fe
 from flowengine import onnx_backend
 from flowengine.cli.app import main
 from tests.importers.test_onnx_control import Nest, function, node, with_functions
-from tests.support.nets import Net, assert_matches, chain, peer, plan_of
+from tests.support.nets import Net, assert_matches, chain, peer
 
 WEIGHTS = np.arange(6, dtype="float32")
 PLACES = ["initializer", "constant", "branch", "branch constant", "dead branch", "function"]
@@ -256,7 +256,7 @@ def test_nodes_may_be_out_of_order(cpu, place):
 TEXT = helper.make_tensor("w", TensorProto.STRING, [1], [b"a"])
 X = info("x", shape=[2])
 UNSUPPORTED = {
-    "string cast": model_of([node("Cast", ["x"], to=TensorProto.STRING)], [], [X]),
+    "complex cast": model_of([node("Cast", ["x"], to=TensorProto.COMPLEX64)], [], [X]),
     "complex input": model_of(
         [node("Identity", ["x"])], [], [info("x", TensorProto.COMPLEX64, [1])]
     ),
@@ -415,43 +415,25 @@ def classic(net, *outputs):
 
 
 @pytest.mark.parametrize("operator", CLASSIC)
-def test_a_classic_operator_is_borrowed_and_the_plan_says_so(cpu, operator):
+def test_a_classic_operator_runs_in_kernels_among_others(cpu, operator):
     net = Net()
     x, count = net.Tanh(net.input([("batch", 4), 3])), 1 + operator.endswith("Classifier")
     results = getattr(net, operator)(x, name="rare", outputs=count, **CLASSIC[operator], **ML)
     source = classic(net, *map(net.Neg, [results] if count == 1 else results))
-    model = cpu.load(source)
+    model = cpu.load(source, fallback=False)
     for feed in (net.feed, {"x0": net.weights(1, 3)}, {"x0": net.weights(9, 3)}):
         assert_matches(model.run(feed), peer(source, feed))
-    plan = plan_of(model, net.feed)
-    [rare] = (each for each in plan["workloads"] + plan["deferred"] if each["name"] == "rare")
-    assert rare["is_fallback"] and f"onnx.reference computes {operator}" in rare["reason"]
-    assert "onnx.reference" in str(model.plan({"x0": (4, 3)}))
-    assert {each["device"] for each in plan["workloads"] if each is not rare} == {"cpu"}
-    with pytest.raises(fe.UnsupportedError, match="'rare'"):
-        cpu.load(source, fallback=False)
 
 
-def test_a_borrowed_operator_that_fails_names_its_node(cpu):
+def test_a_classic_operator_that_fails_names_its_node(cpu):
     net = Net()
     y = net.ArrayFeatureExtractor(
         net.input([2, 3]), net.input([1], "int64", values=2), name="rare", **ML
     )
     model = cpu.load(classic(net, y))
     assert_matches(model.run(net.feed), {y: net.feed["x0"][:, 2:]})
-    with pytest.raises(fe.InputError, match=r"'rare'.*onnx\.reference"):
+    with pytest.raises(fe.InputError, match=r"'rare'.*index 7"):
         model.run(net.feed | {"x1": [7]})
-
-
-def test_classic_operators_that_give_strings_or_maps_are_refused(cpu):
-    net = Net()
-    x = net.input([2, 3])
-    labels, _ = net.LinearClassifier(x, classlabels_strings=list("abc"), outputs=2, **LINEAR, **ML)
-    with pytest.raises(fe.UnsupportedError, match="string"):
-        cpu.load(classic(net, labels))
-    net.nodes.clear()
-    with pytest.raises(fe.UnsupportedError, match="ZipMap"):
-        cpu.load(classic(net, net.ZipMap(x, classlabels_int64s=[1, 2, 3], **ML)))
 
 
 # Random numbers. Each bound is over six standard errors wide.

@@ -16,6 +16,10 @@ from flowengine.importers.onnx import (
     microsoft_qlinear,
     microsoft_variants,
     microsoft_weight_only,
+    ml_categories,
+    ml_features,
+    ml_linear,
+    ml_trees,
     normalisation,
     pictures,
     pooling,
@@ -31,6 +35,7 @@ from flowengine.importers.onnx import (
     signals,
     slicing,
     tensors,
+    text,
     training,
 )
 
@@ -50,6 +55,10 @@ __all__ = [
     "microsoft_qlinear",
     "microsoft_variants",
     "microsoft_weight_only",
+    "ml_categories",
+    "ml_features",
+    "ml_linear",
+    "ml_trees",
     "normalisation",
     "pictures",
     "pooling",
@@ -65,5 +74,6 @@ __all__ = [
     "signals",
     "slicing",
     "tensors",
+    "text",
     "training",
 ]
