@@ -30,7 +30,9 @@ class _RegionKernel(Kernel):
     def locate(self, number: Var, pointers: Sequence[Pointer]) -> tuple[Pointer, list["_Side"]]:
         """A bin's picture, and where the bin lies down it and across it."""
         k, (_, x, boxes, images) = number.k, pointers
-        _, height, width, channels = map(k.size, self.source)
+        batch, height, width, channels = map(k.size, self.source)
+        # A bad picture's number has been reported and replaced by 0, but there may be no picture 0.
+        height = k.select(k.var(batch) > 0, height, 0)
         region, row, column = unravel(number, self.op.bins)
         left, top, right, bottom = (boxes.load(region * 4 + n) for n in range(4))
         down = _Side(top, bottom, row, self.op.bins[0], height)

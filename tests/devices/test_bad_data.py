@@ -42,3 +42,11 @@ def test_a_region_that_is_not_finite_or_is_far_away_gives_zeros(any_tiling):
     model = net.model(*(net.RoiAlign(x, boxes, [0] * 4, sampling_ratio=n) for n in (0, 2)))
     for y in any_tiling.load(model, fallback=False).run(net.feed).values():
         np.testing.assert_array_equal(y, np.zeros((4, 3, 1, 1), "float32"), strict=True)
+
+
+def test_a_region_of_no_picture_is_refused(any_tiling):
+    net = Net()
+    x, images = net.input([("n", 0), 3, 64, 64]), net.input([1], "int64", values=[0])
+    model = any_tiling.load(net.model(net.RoiAlign(x, [[0.0, 0.0, 60.0, 60.0]], images)))
+    with pytest.raises(fe.InputError, match="index 0 is out of range"):
+        model.run(net.feed)
