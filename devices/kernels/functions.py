@@ -8,8 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from flowengine.devices.kernels import trigonometry
 from flowengine.devices.kernels.language import Builder, Var
 from flowengine.ops.formula import Formula
+from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import BOOL, FLOAT32, INT32, NARROW_DTYPES, Array, DType, compute_dtype
 
 # Odd rational functions x * P(x²) / Q(x²), fitted for least relative error up to the limit past
@@ -42,24 +44,15 @@ _EXP2 = (
 
 _EXP_TAYLOR = tuple(1 / math.factorial(n) for n in range(8))
 _EXPM1_TAYLOR = tuple(1 / math.factorial(n) for n in range(1, 10))
-_TRIGONOMETRIC_TAYLOR = {"sin": (1.0, -1 / 6), "cos": (1.0, -1 / 2), "tan": (1.0, 1 / 3)}  # in x²
-_SMALL_ANGLE = 2.0**-6  # below it those two terms are exact in float32
 _EXP_LOWEST = -86.5  # below it the result is 0, since a subnormal would be slow to compute with
 _EXP_HIGHEST = 89.0  # already overflows
 _LN2_HIGH = 355 / 512  # so few bits that its product with the exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the low bits
 
 
-def _polynomial(x: Var, coefficients: Sequence[float]) -> Var:
-    total = x.k.var(coefficients[-1], FLOAT32)
-    for coefficient in reversed(coefficients[:-1]):
-        total = x.k.fma(total, x, coefficient)
-    return total
-
-
 def _saturating(x: Var, limit: float, p: Sequence[float], q: Sequence[float]) -> Var:
     k, square = x.k, x * x
-    ratio = x * _polynomial(square, p) / _polynomial(square, q)
+    ratio = x * x.k.polynomial(square, p) / x.k.polynomial(square, q)
     bounded = k.maximum(k.minimum(ratio, 1), -1)
     return k.select(x > limit, 1, k.select(x < -limit, -1, bounded))
 
@@ -77,12 +70,12 @@ def exp(x: Var) -> Var:
     r = k.fma(n, _LN2_HIGH - math.log(2), k.fma(n, -_LN2_HIGH, clamped))
     # 2¹²⁸ is not a float32, so the power is built as 2ⁿ⁻¹ and doubled.
     half_power = k.reinterpret((k.reinterpret(shifted, INT32) + 126) << 23, FLOAT32)
-    return k.select(x < _EXP_LOWEST, 0, _polynomial(r, _EXP_TAYLOR) * 2 * half_power)
+    return k.select(x < _EXP_LOWEST, 0, x.k.polynomial(r, _EXP_TAYLOR) * 2 * half_power)
 
 
 def expm1(x: Var) -> Var:
     """Near 0 it is exp's series without its first term, since subtracting 1 would lose digits."""
-    near = x * _polynomial(x, _EXPM1_TAYLOR)
+    near = x * x.k.polynomial(x, _EXPM1_TAYLOR)
     return x.k.select(x.k.apply("abs", x) < 0.5, near, exp(x) - 1)
 
 
@@ -97,7 +90,7 @@ def _exp2(x: Var) -> Var:
     """Only for x from -126 to 127."""
     k, shifted = x.k, x + (_ROUNDER + 127)
     power = k.reinterpret(k.reinterpret(shifted, INT32) << 23, FLOAT32)
-    return _polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power
+    return x.k.polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power
 
 
 def exp_of_negative(x: Var) -> Var:
@@ -109,15 +102,8 @@ def gelu(x: Var) -> Var:
     """Computed from the normal distribution's tail, since 1 + erf loses digits for negative x."""
     k = x.k
     distance, ramp = k.apply("abs", x), k.maximum(x, 0)
-    near = k.fma(-distance, _exp2(_polynomial(distance, _LOG_TAIL)), ramp)
+    near = k.fma(-distance, _exp2(x.k.polynomial(distance, _LOG_TAIL)), ramp)
     return k.select(distance < _TAIL_LIMIT, near, ramp)
-
-
-def _trigonometric(name: str, x: Var) -> Var:
-    """Near 0 it is a series: PoCL's own is wrong there if another lane holds a large number."""
-    series = _polynomial(x * x, _TRIGONOMETRIC_TAYLOR[name])
-    near = series if name == "cos" else x * series
-    return x.k.select(x.k.apply("abs", x) < _SMALL_ANGLE, near, x.k.apply(name, x))
 
 
 def maximum(a: Var, b: Var) -> Var:
@@ -184,6 +170,10 @@ def cast(x: Var, dtype: DType) -> Var:
 
 _ONE_INSTRUCTION = {"add", "sub", "mul", "div", "min", "max", "neg", "cast", "less", "where"}
 _LONG = 20
+_TRANSCENDENTAL = {
+    *("exp", "expm1", "log", "log1p", "pow", "tanh", "sigmoid", "erf", "gelu"),
+    *("sin", "cos", "asin", "acos", "atan", *LIBRARY_FUNCTIONS),
+}
 
 # Functions built from primitives. Any other is itself a primitive, which each printer implements.
 _COMPOSED: dict[str, Callable[..., Var]] = {
@@ -202,9 +192,19 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "tanh": lambda x: _saturating(x, _TANH_LIMIT, _TANH_P, _TANH_Q),
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "gelu": gelu,
-    **{name: partial(_trigonometric, name) for name in _TRIGONOMETRIC_TAYLOR},
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "tan": trigonometry.tan,
     "where": lambda condition, a, b: condition.k.select(condition, a, b),
 }
+
+
+def is_transcendental(formula: Formula) -> bool:
+    """Whether it calls a function that takes a series, or the device's maths library."""
+    return not _TRANSCENDENTAL.isdisjoint(formula.functions)
 
 
 def length_of(formula: Formula) -> int:

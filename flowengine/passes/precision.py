@@ -20,12 +20,20 @@ from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.ordering import Scatter
-from flowengine.ops.reductions import Reduce, Softmax
+from flowengine.ops.reductions import MappedReduce, Reduce, Softmax
 from flowengine.ops.trees import TreeEnsemble
 from flowengine.ops.types import FLOAT16, FLOAT32
 
 _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
-_KEEPING_FLOAT32 = DeferredOp, HostFunction, Reduce, Scatter, SquaredDistances, TreeEnsemble
+_KEEPING_FLOAT32 = (
+    DeferredOp,
+    HostFunction,
+    MappedReduce,
+    Reduce,
+    Scatter,
+    SquaredDistances,
+    TreeEnsemble,
+)
 
 
 def store_halves(graph: Graph) -> None:

@@ -53,7 +53,7 @@ def random_uniform(
 
 @converts("Bernoulli")
 def bernoulli(node: Node, x: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
-    ones = _source(node, seed).uniform(x.dims, FLOAT64) < cast(wide(x), FLOAT64)
+    ones = _source(node, seed).flags(x)
     return cast(ones, dtype_of(dtype) if dtype else x.dtype)
 
 
@@ -78,7 +78,7 @@ def dropout(
         return [x, full(node.graph, x.dims, 1, BOOL if node.opset >= 10 else x.dtype)]
     share = wide(ratio) if isinstance(ratio, Value) else node.constant(0.5, FLOAT32)
     share = apply("where", training_mode, share, 0)
-    kept = _source(node, seed).uniform(x.dims, FLOAT64) >= cast(share, FLOAT64)
+    kept = _source(node, seed).legacy_uniform(x.dims) >= cast(share, FLOAT64)
     y = wide(x)
     y = y * cast(kept, y.dtype) / cast(1 - share, y.dtype)
     return [cast(y, x.dtype), kept]
