@@ -181,7 +181,10 @@ def attempt(engine, data, feed):
         inputs = {}
         for name, tensor in model.inputs.items():
             given = feed.get(name, np.ones(()))
-            extents = zip(tensor.shape, [*given.shape, *[2] * tensor.rank], strict=False)
+            if not isinstance(tensor, fe.TensorType | fe.UnrankedType):
+                return "loaded"
+            declared = given.shape if tensor.shape is None else tensor.shape
+            extents = zip(declared, [*given.shape, *[2] * len(declared)], strict=False)
             shape = [wanted if isinstance(wanted, int) else n for wanted, n in extents]
             if np.prod([max(n, 1) for n in shape], dtype=object) > 1 << 22:
                 return "loaded"
