@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from benchmarks.operator_models import (
     Case,
     Check,
+    Items,
     Tensor,
     boxes,
     flags,
@@ -20,6 +21,7 @@ from benchmarks.operator_models import (
     shuffled,
     uniform,
     weights,
+    words,
 )
 
 CASES: list[Case] = []
@@ -42,6 +44,10 @@ def case(
 
 def vendor(operators: str) -> str:
     return " ".join(f"com.microsoft.{operator}" for operator in operators.split())
+
+
+def ml(operators: str) -> str:
+    return " ".join(f"ai.onnx.ml.{operator}" for operator in operators.split())
 
 
 def _because(reason: str, operators: str) -> dict[str, str]:
@@ -73,12 +79,20 @@ WITHOUT_A_CASE = {
         com.microsoft.BiasSoftmax""",
     ),
     **_because(
-        "classical machine learning, text, sequences and optionals are not timed yet",
-        """RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer
-        ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert
-        SequenceLength SequenceMap SplitToSequence Optional OptionalGetElement
-        OptionalHasElement com.microsoft.CDist com.microsoft.MurmurHash3
-        com.microsoft.Tokenizer""",
+        "benchmarks/classical.py times it, in a pipeline that scikit-learn has fitted",
+        ml("TreeEnsembleClassifier SVMClassifier LinearClassifier"),
+    ),
+    **_because(
+        "it is lowered as the classifier of its kind is, without the choice of a label",
+        ml("TreeEnsemble TreeEnsembleRegressor SVMRegressor"),
+    ),
+    **_because(
+        "it only rearranges a list at load, unless data decides a length or a position",
+        """SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength
+        SequenceMap Optional OptionalGetElement OptionalHasElement""",
+    ),
+    **_because(
+        "it reads one dict, so a run's fixed cost is all its time", ml("CastMap DictVectorizer")
     ),
 }
 
@@ -451,3 +465,36 @@ CASES.append(
         check="codes",
     )
 )
+
+# Classical machine learning, on a batch of rows
+TABLE, COLUMNS = normal(10_000, 30), [0.5] * 30
+CATEGORIES = integers(0, 20, 10_000, 1)
+case(ml("Scaler"), TABLE, offset=COLUMNS, scale=COLUMNS)
+case(ml("Imputer"), TABLE, imputed_value_floats=COLUMNS, replaced_value_float=np.nan)
+case(ml("Binarizer"), TABLE)
+case(ml("Normalizer"), TABLE, norm="L2")
+case(ml("LinearRegressor"), TABLE, coefficients=COLUMNS, intercepts=[1.0])
+case(ml("ArrayFeatureExtractor"), TABLE, list(range(0, 30, 3)))
+case(ml("FeatureVectorizer"), TABLE, TABLE, inputdimensions=[30, 30])
+case(ml("OneHotEncoder"), CATEGORIES, cats_int64s=list(range(20)))
+case(ml("LabelEncoder"), CATEGORIES, keys_int64s=list(range(20)), values_floats=COLUMNS[:20])
+case(ml("CategoryMapper"), CATEGORIES, cats_int64s=[1, 2], cats_strings=["one", "two"])
+case(ml("ZipMap"), normal(1000, 3), classlabels_int64s=[0, 1, 2])
+case(vendor("CDist"), normal(1000, 30), weights(1000, 30), metric="sqeuclidean")
+case(vendor("MurmurHash3"), integers(0, 10**6, 100_000, dtype="int32"))
+
+# Text and sequences
+WORDS, SENTENCES = words(10_000, 1), words(1000, 20)
+case("StringConcat", WORDS, WORDS)
+case("StringNormalizer", WORDS, case_change_action="UPPER", stopwords=["w1"], locale="C")
+case("StringSplit", SENTENCES, outputs=2)
+case("RegexFullMatch", WORDS, pattern="w[0-9]*7")
+case(vendor("Tokenizer"), SENTENCES, mark=0, mincharnum=1, pad_value="#", tokenexp="[a-z0-9]+")
+case(
+    "TfIdfVectorizer",
+    integers(0, 1000, 100, 200),
+    **{"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "mode": "TF"},
+    **{"ngram_counts": [0], "ngram_indexes": range(1000), "pool_int64s": range(1000)},
+)
+case("SplitToSequence", HIDDEN)
+case("ConcatFromSequence", Items(normal(128, 768), 8), axis=0)

@@ -33,6 +33,26 @@ class Tensor:
         return data if self.is_constant else net.input(data.shape, self.dtype, values=data)
 
 
+@dataclass(frozen=True)
+class Items:
+    """An operand that is a sequence of so many inputs."""
+
+    item: Tensor
+    count: int
+
+    def add_to(self, net: Net) -> Any:
+        return net.SequenceConstruct(*(self.item.add_to(net) for _ in range(self.count)))
+
+
+def words(count: int, length: int) -> Tensor:
+    """So many strings, each of `length` words from a vocabulary of 5,000."""
+
+    def draw(random: np.random.Generator) -> Any:
+        return [" ".join(f"w{n}" for n in row) for row in random.integers(0, 5000, (count, length))]
+
+    return Tensor(draw, "object")
+
+
 def normal(*shape: int, scale: float = 1, dtype: str = "float32") -> Tensor:
     return Tensor(lambda random: random.standard_normal(shape) * scale, dtype)
 
@@ -94,7 +114,7 @@ class Case:
         net, (domain, _, operator) = Net(self.opset), self.operator.rpartition(".")
         for tensor in self.captured:
             tensor.add_to(net)
-        operands = [x.add_to(net) if isinstance(x, Tensor) else x for x in self.operands]
+        operands = [x.add_to(net) if isinstance(x, Tensor | Items) else x for x in self.operands]
         node = getattr(net, operator)
         names = node(*operands, outputs=self.outputs, domain=domain, **self.attributes)
         return net.model(*([names] if self.outputs == 1 else names)), net.feed

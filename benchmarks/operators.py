@@ -28,6 +28,10 @@ STANDARD_ERRORS = 6  # how far the moments of two samples of one distribution ma
 
 
 def agrees(ours: Any, theirs: Any, check: Check) -> bool:
+    if isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(partial(agrees, check=check), ours, theirs))
+    if isinstance(theirs, dict):
+        return bool(ours == theirs)
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return False
     if ours.dtype.kind != "f" and check == "close":

@@ -68,8 +68,9 @@ class Net:
         declared = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, declared, self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
-        if any(node.domain == "com.microsoft" for node in self.nodes):
-            opsets.append(helper.make_opsetid("com.microsoft", 1))
+        for domain, version in (("com.microsoft", 1), ("ai.onnx.ml", 3)):
+            if any(node.domain == domain for node in self.nodes):
+                opsets.append(helper.make_opsetid(domain, version))
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 

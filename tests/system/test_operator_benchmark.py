@@ -12,7 +12,7 @@ from flowengine.importers.onnx.node import CONVERTERS
 def test_every_operator_has_a_case_or_a_reason():
     """Those without a converter are supported through their function bodies."""
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    supported = standard | {name for name in CONVERTERS if not name.startswith("ai.onnx.ml.")}
+    supported = standard | CONVERTERS.keys()
     timed = {case.operator for case in CASES}
     assert supported - timed - WITHOUT_A_CASE.keys() == set()
     assert timed & WITHOUT_A_CASE.keys() == set()

@@ -21,7 +21,7 @@ from flowengine.layers.graph import Value
 from flowengine.layers.movement import transposed
 from flowengine.layers.terms import apply
 from flowengine.ops.movement import axis_last, inverse
-from flowengine.ops.types import FLOAT32, require
+from flowengine.ops.types import FLOAT32, is_byte, require
 
 
 def _real(node: Node, x: Value, scale: Value, zero: Value | None) -> Value:
@@ -91,8 +91,26 @@ converts("com.microsoft.QLinearSigmoid")(_of_one(CONVERTERS["Sigmoid"]))
 converts("com.microsoft.QLinearLeakyRelu")(_of_one(elementwise.leaky_relu))
 converts("com.microsoft.QLinearSoftmax")(_of_one(_softmax))
 converts("com.microsoft.QLinearAveragePool")(_of_one(pooling.average_pool))
-converts("com.microsoft.QLinearGlobalAveragePool")(_of_one(pooling.global_average_pool))
 converts("com.microsoft.QLinearReduceMean")(_of_one(CONVERTERS["ReduceMean"]))
+
+
+@converts("com.microsoft.QLinearGlobalAveragePool")
+def qlinear_global_average_pool(
+    node: Node,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    channels_last: int = 0,
+) -> Value:
+    """It averages the codes themselves, and dequantizes only the result."""
+    require(is_byte(x.dtype), f"needs 8-bit codes, got {x.type}")
+    average = partial(pooling.global_average_pool, node)
+    codes = channels_first(average, cast(x, FLOAT32), channels_last)
+    centred = codes - cast(scalar(zero_of(node, x_zero, x.dtype)), FLOAT32)
+    return _codes(node, centred * scalar(x_scale), y_scale, y_zero, x)
 
 
 @converts("com.microsoft.QLinearConv")
