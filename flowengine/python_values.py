@@ -39,11 +39,13 @@ def encoded(name: str, value: Any) -> tuple[Array, Array]:
     """The parts of a text input: `str`s, or bytes in UTF-8, in an array or in nested lists."""
     try:
         array = np.array(value, TEXT)
-        strings = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
-        for string in strings:
-            if not isinstance(string, str):
-                raise TypeError(f"it holds a {type(string).__name__}")
-        return text.encode(np.array(strings, TEXT).reshape(array.shape))
+        kinds = set(map(type, array.flat))
+        if wrong := [kind for kind in kinds if not issubclass(kind, str | bytes)]:
+            raise TypeError(f"it holds a {wrong[0].__name__}")
+        if any(issubclass(kind, bytes) for kind in kinds):
+            strings = [x.decode() if isinstance(x, bytes) else x for x in array.flat]
+            array = np.array(strings, TEXT).reshape(array.shape)
+        return text.encode(array)
     except (TypeError, ValueError) as error:
         raise InputError(f"input {name!r} is not an array of text: {error}") from None
 
@@ -65,12 +67,12 @@ def _value(kind: ValueType, parts: Iterator[Array]) -> Any:
         case VaryingRankType():
             return next(parts).reshape(next(parts))
         case SequenceType():
-            return [array.copy() for array in sequences.unpack(*parts)]
+            return sequences.unpack(*parts)
         case OptionalType(content):
             is_present, items = next(parts), sequences.unpack(*parts)
             if not is_present:
                 return None
-            return [x.copy() for x in items] if isinstance(content, SequenceType) else items[0]
+            return items if isinstance(content, SequenceType) else items[0]
         case MapType(key, value):
             return dict(zip(tensor(key).tolist(), tensor(value).tolist(), strict=True))
         case RecordsType(_, keys):

@@ -13,6 +13,7 @@ from flowengine.ops.types import INT32, INT64
 
 _FEW_PICKS = 4  # up to this many elements are picked one by one, not as a vector
 _FEW_TAPS = 4  # up to this many rows are addressed once for an item, not for each vector
+_BAND = 32  # with up to this many picks of single elements, an item fills this many rows
 
 
 def _lanes_for(target: Target, picks: Dim, width: Dim) -> int:
@@ -72,9 +73,14 @@ class GatherKernel(Kernel):
     def lanes(self, target: Target) -> int:
         return _lanes_for(target, self.picks, self.width)
 
+    @property
+    def band(self) -> int:
+        """How many rows of single elements an item fills. Short rows share their indices' check."""
+        return _BAND if isinstance(self.picks, int) and self.picks <= _BAND else 1
+
     def items(self, target: Target) -> Dim:
         if self.width == 1:
-            return self.outer * ceil_div(self.picks, target.span)
+            return ceil_div(self.outer, self.band) * ceil_div(self.picks, target.span)
         return self.outer * self.picks * ceil_div(self.width, target.span)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
@@ -82,11 +88,15 @@ class GatherKernel(Kernel):
         extent, picks, width = map(k.size, (self.extent, self.picks, self.width))
         has_entries = k.var(extent) > 0
         if self.width == 1:
-            outer, span = split_spans(item, picks)
+            band, span = split_spans(item, picks)
+            first = band * self.band
+            rows = k.minimum(k.var(k.size(self.outer)) - first, self.band)
             for pick, count in k.vectors(picks, span):
                 places = _checked(indices.load(pick, k.lanes, count), extent, status)
                 with k.when(has_entries):
-                    output.store(outer * picks + pick, (x + outer * extent).gather(places), count)
+                    for offset in k.range(rows) if self.band > 1 else [0]:
+                        picked = (x + (first + offset) * extent).gather(places)
+                        output.store((first + offset) * picks + pick, picked, count)
             return
         row, span = split_spans(item, width)
         outer, pick = unravel(row, [picks])
@@ -99,6 +109,10 @@ class GatherKernel(Kernel):
 @dataclass(frozen=True)
 class GatherElementsKernel(GatherKernel):
     """The kernel for GatherElements, which has an index for each element of its output."""
+
+    @property
+    def band(self) -> int:
+        return 1
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         output, x, indices, status = pointers

@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from flowengine.layers.graph import Value
 from flowengine.layers.regex import Regex
 from flowengine.layers.text import AnyTensor, on_text
-from flowengine.ops.types import FLOAT32, Array, TensorType
+from flowengine.ops.text import TEXT
+from flowengine.ops.types import FLOAT32, Array, DType, TensorType
 
 Ngram = tuple[int | str, ...]
 _WORD = 0xFFFFFFFF
@@ -79,8 +80,29 @@ def ngram_counts(
     return counts
 
 
-def murmur_hash(data: bytes, seed: int) -> int:
-    """Austin Appleby's MurmurHash3 of 32 bits, as an unsigned number."""
+def hashes(x: AnyTensor, seed: int, dtype: DType) -> Value:
+    """MurmurHash3 of each element: of text in UTF-8, and of a number's bytes."""
+
+    def of_text(string: str) -> int:
+        data = string.encode()
+        whole = len(data) // 4 * 4
+        words = struct.unpack(f"<{whole // 4}I", data[:whole])
+        return int(_murmur_hash(words, int.from_bytes(data[whole:], "little"), len(data), seed))
+
+    def compute(keys: Array) -> list[Array]:
+        if keys.dtype == TEXT:
+            found = np.fromiter(map(of_text, keys.flat), np.uint32, keys.size)
+        else:
+            words = keys.astype(keys.dtype.newbyteorder("<"), order="C").reshape(-1, 1).view("<u4")
+            found = _murmur_hash(words.T, 0, keys.itemsize, seed)
+        return [found.view(dtype).reshape(keys.shape)]
+
+    numbers: Value = on_text("murmur_hash", compute, [x], [TensorType(dtype, x.dims)])[0]
+    return numbers
+
+
+def _murmur_hash(words: Iterable[Any], tail: int, length: int, seed: int) -> Any:
+    """Austin Appleby's MurmurHash3 of 32 bits. A word is an integer, or a uint32 for each key."""
 
     def rotated(word: int, bits: int) -> int:
         return (word << bits | word >> 32 - bits) & _WORD
@@ -88,10 +110,10 @@ def murmur_hash(data: bytes, seed: int) -> int:
     def scrambled(word: int) -> int:
         return rotated(word * 0xCC9E2D51 & _WORD, 15) * 0x1B873593 & _WORD
 
-    state, whole = seed & _WORD, len(data) // 4 * 4
-    for (word,) in struct.iter_unpack("<I", data[:whole]):
+    state = seed & _WORD
+    for word in words:
         state = (rotated(state ^ scrambled(word), 13) * 5 + 0xE6546B64) & _WORD
-    state ^= scrambled(int.from_bytes(data[whole:], "little")) ^ len(data)
+    state ^= scrambled(tail) ^ length
     state = (state ^ state >> 16) * 0x85EBCA6B & _WORD
     state = (state ^ state >> 13) * 0xC2B2AE35 & _WORD
     return state ^ state >> 16

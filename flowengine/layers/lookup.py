@@ -14,6 +14,8 @@ from flowengine.ops.errors import InputError
 from flowengine.ops.movement import Gather
 from flowengine.ops.types import INT32, Array, TensorType, dtype_name, require
 
+_SLOTS_FOR_A_KEY = 16  # integer keys that are closer than this are found in one step
+
 
 def find(x: AnyTensor, keys: Array, must_exist: bool = False) -> Value:
     """The position of each element among the keys, or else their number.
@@ -26,7 +28,10 @@ def find(x: AnyTensor, keys: Array, must_exist: bool = False) -> Value:
     if isinstance(x, Text):
         return _find_text(x, keys, must_exist)
     x = wide(x)
-    places = _search(x, keys.astype(x.dtype))
+    is_dense = x.dtype.kind == "i" and int(keys.max()) - int(keys.min()) < _SLOTS_FOR_A_KEY * len(
+        keys
+    )
+    places = (_index if is_dense else _search)(x, keys.astype(x.dtype))
     if not must_exist:
         return places
     every = positions(x.graph, len(keys), dtype=INT32)
@@ -65,6 +70,16 @@ def _find_text(x: Text, keys: Array, must_exist: bool) -> Value:
 
     places: Value = on_text("find_text", locate, [x], [TensorType(INT32, x.dims)])[0]
     return places
+
+
+def _index(x: Value, keys: Array) -> Value:
+    """Through a table with a slot for each integer in the keys' range, and one for all others."""
+    low, high = int(keys.min()), int(keys.max())
+    slots = np.full(high - low + 2, len(keys), INT32)
+    for place, key in enumerate(keys.tolist()):
+        slots[key - low] = place
+    offsets = trace(lambda t: (t - low).cast(INT32).where((t >= low) & (t <= high), -1), x)
+    return gather(constant(x.graph, slots), offsets)
 
 
 def _search(x: Value, keys: Array) -> Value:

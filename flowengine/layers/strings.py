@@ -1,6 +1,7 @@
 """Layers that read or make the contents of strings. They run on the host."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -78,8 +79,8 @@ def split(x: Text, function: Callable[[str], Sequence[str]], padding: str) -> li
         rows = [function(string) for string in strings.flat]
         counts = np.array([len(row) for row in rows], INT64)
         pieces = np.full((len(rows), counts.max(initial=0)), padding, TEXT)
-        for padded, row in zip(pieces, rows, strict=True):
-            padded[: len(row)] = row
+        flat = itertools.chain.from_iterable(rows)
+        pieces[np.arange(pieces.shape[1]) < counts[:, None]] = np.fromiter(flat, TEXT, counts.sum())
         return [pieces.reshape(*strings.shape, pieces.shape[1]), counts.reshape(strings.shape)]
 
     results = Declared(TEXT, (*x.dims, "pieces")), Declared(INT64, x.dims)

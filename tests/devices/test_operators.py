@@ -200,6 +200,8 @@ def gathering_elements(net):
     picks = net.input([("picks", 21)], "int32", values=net.random.integers(-9, 9, 21))
     for dtype in ("float32", "int64", "uint8", "bool"):
         yield net.Gather(net.input([2, 9], dtype), picks, axis=1)
+    for few in ([7, -1], [0, 3, 3, 8, -9, 1]):
+        yield net.Gather(net.input([("rows", 70), 9]), few, axis=1)
 
 
 @family()

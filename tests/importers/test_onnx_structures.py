@@ -182,7 +182,7 @@ def test_a_list_as_an_input(engine):
 def test_the_arrays_of_a_list_share_no_memory(cpu):
     source = model_of("(float[2] x) => (seq(float[]) s)", "s = SequenceConstruct(x, x)")
     first, second = cpu.load(source).run(ramp(2))["s"]
-    assert first.base is None and second.base is None and first.flags.writeable
+    assert not np.shares_memory(first, second) and first.flags.writeable
 
 
 @pytest.mark.parametrize("kind, make", [("float[]", "Neg"), ("seq(float[])", "SequenceConstruct")])

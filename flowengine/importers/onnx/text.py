@@ -164,13 +164,5 @@ def _ngrams(pool: Sequence[int | str], starts: Ints) -> list[Ngram]:
 
 @converts("com.microsoft.MurmurHash3")
 def murmur_hash(node: Node, x: AnyTensor, *, positive: int = 1, seed: int = 0) -> Any:
-    """Text is hashed in UTF-8, and a number as its bytes."""
     require(x.dtype.name in _HASHED, f"{x.dtype} cannot be hashed")
-    stored = x.dtype.newbyteorder("<")
-
-    def hashed(key: str | float) -> int:
-        data = key.encode() if isinstance(key, str) else np.array(key, stored).tobytes()
-        number = bag_of_words.murmur_hash(data, seed)
-        return number if positive or number < 2**31 else number - 2**32
-
-    return strings.each("murmur_hash", hashed, np.dtype("uint32") if positive else INT32, x)
+    return bag_of_words.hashes(x, seed, np.dtype("uint32") if positive else INT32)
