@@ -2,11 +2,12 @@
 
 import bisect
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowengine.engine import Engine, Model
+from flowengine.inputs import listed
 from flowengine.layers.graph import Graph
 from flowengine.loading import LoadOptions
 from flowengine.ops.types import Array, widened
@@ -37,14 +38,21 @@ def compare_devices(
             plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
             outer = [*plan["workloads"], *plan["deferred"]]
             inner = [each for node in plan["deferred"] for each in node["inner"]]
-            workloads = {workload["name"]: workload["op"] for workload in outer}
+            workloads = {workload["name"]: workload for workload in outer}
             fallbacks[name] = sum(workload["is_fallback"] for workload in (*outer, *inner))
     for key in results[first]:
         if problem := _problem({name: each[key] for name, each in results.items()}, tolerance):
-            op = workloads.get(key) or workloads.get(key.rpartition(":")[0])
-            place = f"workload {key!r} ({op})" if op else f"output {key!r}"
+            workload = workloads.get(key) or workloads.get(key.rpartition(":")[0])
+            place = _place(key, workload) if workload else f"output {key!r}"
             return Comparison(len(results[first]), place, problem, fallbacks)
     return Comparison(len(results[first]), fallbacks=fallbacks)
+
+
+def _place(name: str, workload: Mapping[str, Any]) -> str:
+    """The fault may lie in any node that was fused into the workload."""
+    fused = [node for node in workload.get("sources", ()) if node != workload["name"]]
+    others = f", with {listed(fused)}" if fused and len(workload["sources"]) > 1 else ""
+    return f"workload {name!r} ({workload['op']}){others}"
 
 
 def compare_passes(

@@ -124,7 +124,9 @@ def test_compare_finds_nothing_or_the_first_nan(command, devices):
     spoilt = net.Sqrt(net.Transpose(net.Neg(y)), name="root")
     onnx.save(net.model(net.Less(net.ReduceSum(spoilt), 0.0)), "nan.onnx")
     code, text = command(f"compare nan.onnx --devices {devices}")
-    assert code == 1 and "'root" in text and "NaN are 16 on" in text
+    # Two devices compare the optimised graph, in which the sum has absorbed the root.
+    count = 16 if devices == "cpu" else 1
+    assert code == 1 and "'root" in text and f"NaN are {count} on" in text
 
 
 def test_compare_finds_a_wrong_kernel_and_a_wrong_pass(command, monkeypatch, tmp_path):

@@ -490,6 +490,9 @@ def test_every_microsoft_operator_has_a_case():
         "BiasSoftmax",
         "QLinearReduceMean",
         "DynamicQuantizeLSTM",
+        "CDist",  # in test_ml_operators.py
+        "MurmurHash3",  # in test_text_operators.py, as is the next
+        "Tokenizer",
     }
     prefix = "com.microsoft."
     found = {name.removeprefix(prefix) for name in CONVERTERS if name.startswith(prefix)}
