@@ -50,13 +50,12 @@ class LoadOptions:
             raise UnsupportedError(f"placement {self.placement!r} is not one of {POLICIES}")
         if self.precision not in _PRECISIONS:
             raise UnsupportedError(f"precision {self.precision!r} is not one of {_PRECISIONS}")
-        if not isinstance(self.pins, Mapping | None) or not all(
-            isinstance(pattern, str) for pattern in self.pins or {}
-        ):
+        pins = self.pins or {}
+        if not isinstance(pins, Mapping) or not all(isinstance(pattern, str) for pattern in pins):
             problem = "pins must be a dict from globs on node names to devices"
             raise InputError(f"{problem}, got {self.pins!r}")
         # Copies, since a later variant of the model is loaded with these options too.
-        object.__setattr__(self, "pins", dict(self.pins or {}))
+        object.__setattr__(self, "pins", dict(pins))
         if self.outputs is not None:
             object.__setattr__(self, "outputs", as_names("outputs", self.outputs))
 

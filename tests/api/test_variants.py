@@ -294,6 +294,11 @@ def test_changing_the_arguments_of_load_afterwards_changes_nothing(cpu):
     assert_matches(model.run(feed), peer(with_default(), feed))
 
 
+@pytest.mark.parametrize("pins", [None, {}, [], ()])
+def test_no_pins_may_be_given_in_any_empty_form(cpu, pins):
+    check(cpu, with_default(), {"x": ramp(3)}, pins=pins)
+
+
 def test_a_file_stays_open_only_while_it_may_be_needed(cpu, tmp_path):
     def open_files():
         links = map(os.path.realpath, Path("/proc/self/fd").iterdir())
