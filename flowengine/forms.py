@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from flowengine.importers.interface import Given, InputCase, Interface
+from flowengine.importers.interface import Given, InputCase, Interface, axis_size
 from flowengine.inputs import as_shape, by_name, require_shape, sizes_of
 from flowengine.layers.assumptions import USUAL_SIZE, Squeezed
 from flowengine.ops.errors import InputError
-from flowengine.ops.sizes import Dim, Size, names_in
+from flowengine.ops.sizes import Dim, names_in
 from flowengine.ops.types import TensorType
 from flowengine.ops.value_types import input_parts, is_sequence, members_of
 from flowengine.python_values import members
@@ -48,7 +48,7 @@ def declared_parts(interface: Interface, form: Form) -> dict[str, TensorType]:
     for name, kind in interface.parts(form.given).items():
         shape = form.shapes[name]
         assert kind.dtype is not None
-        dims = tuple(_own_size(name, axis) for axis in range(len(shape)))
+        dims = tuple(axis_size(name, axis) for axis in range(len(shape)))
         types[name] = kind if isinstance(kind, TensorType) else TensorType(kind.dtype, dims)
         require_shape(name, shape, types[name])
     return types
@@ -61,7 +61,7 @@ def case_of(interface: Interface, form: Form) -> InputCase:
     def renamed(name: str, axis: int, dim: Dim) -> Dim:
         if isinstance(dim, int) or str(dim) in interface.callers_names:
             return dim
-        new = _own_size(name, axis) if sizes[dim] else dim
+        new = axis_size(name, axis) if sizes[dim] else dim
         return sizes[dim].setdefault(form.shapes[name][axis], new)
 
     parts = {
@@ -96,9 +96,5 @@ def unusual_cases(interface: Interface) -> Iterator[InputCase]:
 
 
 def _with_own_sizes(name: str, tensor: TensorType) -> TensorType:
-    dims = (d if isinstance(d, int) else _own_size(name, n) for n, d in enumerate(tensor.dims))
+    dims = (d if isinstance(d, int) else axis_size(name, n) for n, d in enumerate(tensor.dims))
     return replace(tensor, dims=tuple(dims))
-
-
-def _own_size(name: str, axis: int) -> Size:
-    return Size.named(f"{name}[{axis}]")

@@ -99,7 +99,6 @@ class Variants:
         self._compiling = PrioritySemaphore("compiling", 1)
         self._uses = itertools.count(1)
         self._source: ModelSource | None = None
-        self._is_closed = False
         self._closing = Cancellation()
         work = Work(runtime.context, Cancellation())
         call_with_cleanup(partial(self._load, source, work), work.end)
@@ -109,12 +108,11 @@ class Variants:
         return self.first.outputs if self.first else declared_outputs(self.interface, self._options)
 
     def require_open(self) -> None:
-        if self._is_closed:
-            raise _closed()
+        self._closing.check()
 
     def close(self) -> None:
-        self._is_closed, self._source = True, None
         self._closing.cancel(_closed)
+        self._source = None
         for variant in self._all():
             variant.close()
 
@@ -226,7 +224,7 @@ class Variants:
         needed = [old for old in self._others if old.form and new.sizes_for(old.form) is None]
         newest = sorted([*needed, new], key=lambda variant: variant.last_use)[-MOST_VARIANTS:]
         self._keep([variant for variant in (*needed, new) if variant in newest])
-        if self._is_closed:
+        if self._closing.flag[0]:
             new.close()
 
     def _keep(self, variants: list[Variant]) -> None:

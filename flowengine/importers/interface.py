@@ -107,6 +107,11 @@ class Interface:
         )
 
 
+def axis_size(name: str, axis: int) -> Size:
+    """The size of an open axis that has no name, or that cannot keep the one it has."""
+    return Size.named(f"{name}[{axis}]")
+
+
 def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str, Structure]:
     """Declares the inputs that are given. The result also has each absent `OptionalType`."""
     graph.assumptions.example, graph.assumptions.squeezed = case.example, case.squeezed
@@ -150,7 +155,7 @@ def _reshaped(name: str, declared: ValueType, shape: Any) -> TensorType:
         if is_number and extent >= 0:
             dims.append(int(extent))
         elif extent is None or (is_number and extent == -1):
-            dims.append(Size.named(f"{name}[{axis}]"))
+            dims.append(axis_size(name, axis))
         elif isinstance(extent, str) and extent:
             dims.append(Size.named(extent))
         else:

@@ -9,7 +9,6 @@ import numpy as np
 from flowengine.layers.creation import size_value
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.host import on_host
-from flowengine.layers.known import known_array
 from flowengine.layers.movement import concat
 from flowengine.ops.deferred import Declared
 from flowengine.ops.sizes import Dims
@@ -50,12 +49,6 @@ def any_constant(graph: Graph, data: Array, name: str = "constant") -> AnyTensor
     if data.dtype != TEXT:
         return graph.constant(data, name=name)
     return Text(*(graph.constant(part, name=name) for part in encode(data)))
-
-
-def known_strings(x: Text) -> Array | None:
-    """Its contents, if constants alone decide them."""
-    codes, table = known_array(x.codes), known_array(x.table)
-    return None if codes is None or table is None else decode(codes, table)
 
 
 def moved(function: Callable[..., Any], *operands: Any) -> Any:

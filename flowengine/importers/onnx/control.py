@@ -71,21 +71,22 @@ def loop(
 
     if starts is not None:
         require_flag(starts)
-    count = None if limit is None else known_number(limit)
-    can_write_out = count is not None and 0 < count <= _MOST_WRITTEN_ROUNDS
-    if can_write_out and not all(isinstance(state, Value) for state in states):
+    count = int(known_number(limit) or 0) if limit else 0
+    can_write_out = 0 < count <= _MOST_WRITTEN_ROUNDS
+    has_structures = not all(isinstance(state, Value) for state in states)
+    if can_write_out and has_structures:
         with suppress(UnsupportedError):
-            is_long = int(count or 0) > control.UNROLLED_ROUNDS
+            is_long = count > control.UNROLLED_ROUNDS
             if is_long and (found := appending_loop(node.graph, step, states, limit, starts)):
                 return found
         with suppress(UnsupportedError):  # so that its sequences keep a known length
-            return _written_out(node, step, states, int(count or 0), starts)
+            return _written_out(node, step, states, count, starts)
     try:
         return structured_control.loop(node.graph, step, states, limit, starts)
     except UnsupportedError:  # a rank may depend on the round
-        if can_write_out:
+        if can_write_out and not has_structures:
             with suppress(UnsupportedError):
-                return _written_out(node, step, states, int(count or 0), starts)
+                return _written_out(node, step, states, count, starts)
         raise
 
 

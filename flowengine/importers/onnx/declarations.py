@@ -2,7 +2,7 @@
 
 from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto
 
-from flowengine.importers.interface import Interface
+from flowengine.importers.interface import Interface, axis_size
 from flowengine.importers.onnx.protos import element_type
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import Dim, Size
@@ -89,5 +89,5 @@ def _tensor_type(name: str, proto: TypeProto, default: int = TensorProto.UNDEFIN
             dims.append(dim.dim_value)
         else:
             unnamed = dim.dim_param in ("", "?", "None", "-1")
-            dims.append(Size.named(f"{name}[{axis}]" if unnamed else str(dim.dim_param)))
+            dims.append(axis_size(name, axis) if unnamed else Size.named(str(dim.dim_param)))
     return TensorType(dtype, tuple(dims))

@@ -48,20 +48,27 @@ def array_of(tensor: TensorProto, file: ModelFile | None) -> Array:
     return array
 
 
-def find_external_data(tensor: TensorProto, file: ModelFile | None) -> None:
-    """Settles which file holds the tensor, even if that is not read until a request comes."""
-    if tensor.data_location == TensorProto.EXTERNAL:
+def find_external_data(tensors: Iterable[TensorProto], file: ModelFile | None) -> None:
+    """Settles which files hold the tensors, even if those are not read until a request comes."""
+    readers: dict[str, str] = {}  # the first tensor in each file
+    for tensor in tensors:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            readers.setdefault(_entries_of(tensor).get("location", ""), tensor.name)
+    for location, name in readers.items():
         try:
-            _external_path(tensor, file)
+            _external_path(location, file)
         except (ModelError, OSError, ValueError) as error:
-            raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from None
+            raise ModelError(f"cannot read tensor {name!r}: {error}") from None
 
 
-def _external_path(tensor: TensorProto, file: ModelFile | None) -> Path:
+def _entries_of(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _external_path(location: str, file: ModelFile | None) -> Path:
     if file is None:
         raise ModelError("it is in a separate file: load the model by its path")
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    return file.data_file(entries.get("location", ""))
+    return file.data_file(location)
 
 
 def _decoded(tensor: TensorProto, file: ModelFile | None) -> Array:
@@ -88,12 +95,12 @@ def _decoded(tensor: TensorProto, file: ModelFile | None) -> Array:
 
 
 def _external_bytes(tensor: TensorProto, file: ModelFile | None, nbytes: int) -> bytes:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
+    entries = _entries_of(tensor)
     location = entries.get("location", "")
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
     require(offset >= 0 and length >= 0, "its offset and length must not be negative")
     try:
-        path = _external_path(tensor, file)
+        path = _external_path(location, file)
         size, end = path.stat().st_size, offset + length
         require(end <= size, f"it needs bytes {offset} to {end} of {location!r}, which has {size}")
         with path.open("rb") as data:

@@ -71,12 +71,12 @@ def check_model(model: Any, file: ModelFile | None) -> Interface:
     if version > onnx.defs.onnx_opset_version():
         raise schemas.unsupported_opset(version)
     require(bool(model.graph.output), "the model has no outputs")
-    check_structure(model.graph, _functions_of(model), _is_supported)
-    for tensor in inner_tensors(model.graph, _functions_of(model)):
+    functions = _functions_of(model)
+    check_structure(model.graph, functions, _is_supported)
+    for tensor in inner_tensors(model.graph, functions):
         with suppress(UnsupportedError):  # which matters only if its branch can be taken
             protos.array_of(tensor, file)
-    for tensor in model.graph.initializer:
-        protos.find_external_data(tensor, file)
+    protos.find_external_data(model.graph.initializer, file)
     return interface_of(model)
 
 

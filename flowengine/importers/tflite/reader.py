@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.importers.interface import InputCase, Interface, add_inputs
+from flowengine.importers.interface import InputCase, Interface, add_inputs, axis_size
 from flowengine.importers.tflite.coverage import require_supported
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
 from flowengine.importers.tflite.node import CONVERTERS, Node
@@ -48,7 +48,7 @@ def check_model(model: Model) -> Interface:
     for name, number in main.inputs:
         require(name not in inputs, f"there are two inputs named {name!r}")
         tensor = main.tensors[number]
-        shape = [f"{name}[{axis}]" if n == -1 else n for axis, n in enumerate(tensor.shape)]
+        shape = [axis_size(name, axis) if n == -1 else n for axis, n in enumerate(tensor.shape)]
         inputs[name] = TensorType.of(shape, tensor.dtype, tensor.quant)
     return Interface(inputs, {}, {n: UnrankedType(main.tensors[k].dtype) for n, k in main.outputs})
 
