@@ -19,8 +19,9 @@ from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.forms import Form, case_of, declared_parts, unusual_cases, with_fixed_axes
-from flowengine.importers import Builder, ModelSource, Source
+from flowengine.importers import ModelSource, Source
 from flowengine.importers.interface import Given, InputCase, Interface
+from flowengine.importers.parsing import Builder
 from flowengine.inputs import sizes_of
 from flowengine.layers.assumptions import NeedsExample
 from flowengine.layers.graph import Graph

@@ -20,11 +20,20 @@ Factor: TypeAlias = "str | _Call"
 _Factors: TypeAlias = "tuple[Factor, ...]"
 T = TypeVar("T")
 
+
+def _quotient(a: int, b: int) -> int:
+    return a // b if b else 0
+
+
+def _first_other_than_one(*extents: int) -> int:
+    return next((extent for extent in extents if extent != 1), 1)
+
+
 FUNCTIONS: dict[str, Callable[..., int]] = {
-    "div": lambda a, b: a // b if b else 0,
+    "div": _quotient,
     "min": min,
     "max": max,
-    "broadcast": lambda *extents: next((extent for extent in extents if extent != 1), 1),
+    "broadcast": _first_other_than_one,
 }
 
 

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from flowengine.importers.interface import InputCase, Interface, OpenShapes
-from flowengine.importers.sources import ModelFile, subject_of
+from flowengine.importers.interface import OpenShapes
+from flowengine.importers.parsing import ParsedModel, parse
+from flowengine.importers.sources import ModelFile
 from flowengine.layers.assumptions import NeedsExample
 from flowengine.layers.graph import Graph
-from flowengine.ops.errors import InputError, UnsupportedError
+from flowengine.ops.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Graph"
-Builder: TypeAlias = Callable[[InputCase], Graph]
-
-
-class ParsedModel(NamedTuple):
-    """A model whose structure has been checked. `build` gives its graph for an input case."""
-
-    interface: Interface
-    build: Builder
 
 
 class ModelSource:
@@ -48,28 +39,7 @@ class ModelSource:
         self._source, self._shapes = copy.deepcopy((self._source, self._shapes))
 
     def parse(self) -> ParsedModel:
-        """The format is told by the content."""
-        file, signature = self._file, self._signature
-        source = self._source if file is None else file.read()
-        if isinstance(source, bytes) and source[4:8] == b"TFL3":
-            from flowengine.importers.tflite import flatbuffer
-            from flowengine.importers.tflite.reader import build_graph, check_model
-
-            model = flatbuffer.parse(source, subject_of(file), signature)
-            interface = check_model(model).with_shapes(self._shapes)
-            return ParsedModel(interface, partial(build_graph, model, interface))
-        if isinstance(source, Graph) and signature is None:
-            if self._shapes is not None:
-                raise InputError("shapes cannot change a Graph: pass it to read_graph instead")
-            return ParsedModel(Interface.of(source), lambda _: source)
-
-        from flowengine.importers.onnx import reader
-
-        proto = reader.parse(source, file) if isinstance(source, bytes) else source
-        if signature is not None:
-            raise InputError("only TFLite models have signatures")
-        interface = reader.check_model(proto, file).with_shapes(self._shapes)
-        return ParsedModel(interface, partial(reader.build_graph, proto, file, interface))
+        return parse(self._file or self._source, self._signature, self._shapes)
 
 
 def read_graph(

@@ -6,10 +6,11 @@ import os
 import posixpath
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from flowengine.importers.file_kinds import require_weights
 from flowengine.ops.errors import InputError, ModelError, missing_extra
@@ -50,13 +51,18 @@ class ModelFile:
         return ModelFile(path, fetch)
 
     def read(self) -> bytes:
-        """The file stays open, so it can be read again even if it is moved or deleted."""
+        with self.reading() as file:
+            return file.read()
+
+    @contextmanager
+    def reading(self) -> Iterator[BinaryIO]:
+        """The file, at its start. It stays open, so it can be read again even if it is deleted."""
         try:
             file = self._opened
-            self._require_unchanged(self.path, os.fstat(file.fileno()))
-            if file.seekable():
-                file.seek(0)
-            return file.readall()
+            if isinstance(file, io.FileIO):
+                self._require_unchanged(self.path, os.fstat(file.fileno()))
+            file.seek(0)
+            yield file
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise ModelError(f"cannot read model {str(self.path)!r}: {cause}") from None
@@ -82,8 +88,11 @@ class ModelFile:
         return path
 
     @functools.cached_property
-    def _opened(self) -> io.FileIO:
+    def _opened(self) -> BinaryIO:
         file = io.FileIO(self.path)
+        if not file.seekable():  # a pipe can be read only once
+            with file:
+                return io.BytesIO(file.readall())
         weakref.finalize(self, file.close)
         return file
 

@@ -1,0 +1,44 @@
+"""Tells a model's format by its content, and hands it to that format's importer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from flowengine.importers.interface import InputCase, Interface, OpenShapes
+from flowengine.importers.sources import ModelFile, subject_of
+from flowengine.layers.graph import Graph
+from flowengine.ops.errors import InputError
+
+Builder: TypeAlias = Callable[[InputCase], Graph]
+
+
+class ParsedModel(NamedTuple):
+    """A model whose structure has been checked. `build` gives its graph for an input case."""
+
+    interface: Interface
+    build: Builder
+
+
+def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> ParsedModel:
+    """`source` is a `ModelFile`, the bytes of one, an `onnx.ModelProto` or a `Graph`."""
+    file = source if isinstance(source, ModelFile) else None
+    source = source if file is None else file.read()
+    if isinstance(source, bytes) and source[4:8] == b"TFL3":
+        from flowengine.importers.tflite import flatbuffer
+        from flowengine.importers.tflite.reader import build_graph, check_model
+
+        model = flatbuffer.parse(source, subject_of(file), signature)
+        interface = check_model(model).with_shapes(shapes)
+        return ParsedModel(interface, partial(build_graph, model, interface))
+    if isinstance(source, Graph) and signature is None:
+        if shapes is not None:
+            raise InputError("shapes cannot change a Graph: pass it to read_graph instead")
+        return ParsedModel(Interface.of(source), lambda _: source)
+
+    from flowengine.importers.onnx import reader
+
+    proto = reader.parse(source, file) if isinstance(source, bytes) else source
+    if signature is not None:
+        raise InputError("only TFLite models have signatures")
+    interface = reader.check_model(proto, file).with_shapes(shapes)
+    return ParsedModel(interface, partial(reader.build_graph, proto, file, interface))
