@@ -13,7 +13,8 @@ from pathlib import Path
 import flowengine as fe
 from benchmarks import cases
 from benchmarks.timing import timed
-from flowengine.devices.cpu.jit import InstructionSet, Jit
+from flowengine.devices.cache import DiskCache
+from flowengine.devices.cpu.jit import CpuLibrary, InstructionSet, Jit
 from flowengine.devices.cpu.printer import LlvmPrinter
 from flowengine.ops.types import FLOAT32, INT32, INT64
 
@@ -35,10 +36,11 @@ def peak_meter() -> Callable[[], float]:
         return k.finish(k.convert(k.reinterpret(total, INT32), INT64))
 
     with tempfile.TemporaryDirectory() as folder:
-        jit = Jit(instructions, Path(folder))
-        loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(jit.load("peak", print_loop))
+        jit = Jit(instructions, DiskCache(Path(folder)))
+        library = CpuLibrary(jit, [jit.compile("peak", print_loop)])
 
     def measure() -> float:
+        loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(*library.kernels)
         work = 2e-9 * _CHAINS * _ROUNDS * jit.instructions.target.lanes
         return work / statistics.median(timed(partial(loop, _ROUNDS)) for _ in range(5))
 

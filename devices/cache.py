@@ -1,67 +1,177 @@
-"""The disk cache for compiled kernels."""
+"""The disk cache: a folder of entries that many processes may read, fill and clear at once.
+
+An entry is one file, in a subfolder for its kind. Its name is a hash of all that its contents
+depend on. It is written under another name and then renamed, and is never changed afterwards. It
+ends with a checksum, since loading damaged code could crash the process.
+"""
 
 import functools
-import hashlib
+import mmap
 import os
-import shutil
-import tempfile
+import re
+import sys
+import time
 import warnings
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
-from flowengine import ops
+import numpy as np
+from blake3 import blake3
+from xxhash import xxh3_128
 
-_CHECKSUM_BYTES = 32
+from flowengine.devices.memory.buffers import Buffer
+from flowengine.ops.types import Array
+
+Kind: TypeAlias = Literal["models", "sources", "cpu", "opencl", "costs"]
+
+DEFAULT_LIMIT = 10 * 10**9
+CHUNK = 1 << 18  # bytes that stay in a core's cache between being read and being hashed
+_CHECKSUM_BYTES = 16
+_BLOCK = 4096  # the least that a file takes on a disk
+_LEAST_MAPPED = 1 << 20  # smaller entries are read, since a mapping keeps a file open
+_UNCHECKED_SHARE = 1 / 16  # of the limit, which a process may write before it lists the folder
+_ABANDONED_SECONDS = 600  # without a change, after which a half-written entry has lost its writer
+_PARTIAL = ".partial"
+# The folder may hold the user's own files too. Earlier releases began some names with an f.
+_ENTRY_NAME = re.compile(r"f?[0-9a-f]{32}(\.[0-9a-f]+\.partial)?")
 
 
-class CodeCache:
-    """A folder of compiled code, with one file for each key.
+class CacheWarning(UserWarning):
+    """Something could not be kept in the cache, and will be compiled again."""
 
-    Loading damaged code could crash the process, so each entry starts with a checksum.
-    """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+class Entry(NamedTuple):
+    """One file of the cache."""
 
-    def get(self, key: str) -> bytes | None:
-        """The entry, unless it is missing or damaged."""
+    kind: Kind
+    path: str
+    nbytes: int
+    last_use: float  # as `time.time` gives it
+
+    @property
+    def is_partial(self) -> bool:
+        return self.path.endswith(_PARTIAL)
+
+
+class DiskCache:
+    """Keeps at most `limit` bytes in a folder, and drops the least recently used entries."""
+
+    def __init__(self, folder: Path, limit: int = DEFAULT_LIMIT) -> None:
+        self.folder, self.limit = folder.absolute(), limit
+        self._unchecked = 0  # bytes written since the last `trim`
+
+    def get(self, kind: Kind, key: str) -> Array | None:
+        """The entry's bytes, unless it is missing or damaged. Processes share a large one's."""
+        path = self.folder / kind / key
         try:
-            entry = (self._folder / key).read_bytes()
-        except OSError:
+            with path.open("rb") as file:
+                contents = _checked_contents(file, key)
+        except (OSError, ValueError):
             return None
-        checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-        return code if checksum == _checksum(key, code) else None
+        with suppress(OSError):  # the cache may be read-only
+            os.utime(path)
+        return contents
 
-    def put(self, key: str, code: bytes) -> None:
+    def put(self, kind: Kind, key: str, *parts: Any) -> None:
+        """Writes the parts, which are bytes or arrays of them. A failure is only a warning."""
+        nbytes, folder = sum(map(len, parts)) + _CHECKSUM_BYTES, self.folder / kind
+        if nbytes > self.limit:
+            if self.limit:
+                self._warn(kind, f"an entry is larger than cache_limit, {self.limit} bytes")
+            return
+        self._unchecked += max(nbytes, _BLOCK)
+        if self._unchecked > self.limit * _UNCHECKED_SHARE:
+            self.trim(room=nbytes)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._folder / key, _checksum(key, code) + code)
+            folder.mkdir(parents=True, exist_ok=True)
+            # The file is missing if another process has cleared the cache meanwhile.
+            with suppress(FileNotFoundError), replacing(folder / key) as file:
+                file.writelines([*parts, _checksum(key, parts)])
         except OSError as error:
-            problem = f"cannot write to the kernel cache {os.fspath(self._folder)!r}"
-            warnings.warn(
-                f"{problem} ({error.strerror}): kernels will be compiled again", stacklevel=1
-            )
+            self._warn(kind, error.strerror)
+
+    def entries(self) -> Iterator[Entry]:
+        for kind in get_args(Kind):
+            with suppress(OSError), os.scandir(self.folder / kind) as files:
+                for file in files:
+                    with suppress(OSError):  # another process has just removed it
+                        if _ENTRY_NAME.fullmatch(file.name):
+                            status = file.stat()
+                            yield Entry(kind, file.path, status.st_size, status.st_mtime)
+
+    def trim(self, room: int = 0) -> None:
+        """Brings the cache so many bytes under its limit, if this process has added to it."""
+        if not self._unchecked:
+            return
+        self._unchecked, abandoned = 0, time.time() - _ABANDONED_SECONDS
+        for entry in sorted(self.entries(), key=lambda entry: entry.last_use, reverse=True):
+            is_abandoned = entry.is_partial and entry.last_use < abandoned
+            room += 0 if is_abandoned else entry.nbytes
+            if is_abandoned or room > self.limit:
+                with suppress(OSError):
+                    Path(entry.path).unlink()
+
+    def _warn(self, kind: Kind, cause: str | None) -> None:
+        what = "model" if kind in ("models", "sources") else "kernel"
+        problem = f"cannot write to the {what} cache {os.fspath(self.folder / kind)!r}"
+        warnings.warn(
+            f"{problem} ({cause}): {what}s will be compiled again", CacheWarning, stacklevel=1
+        )
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replaces a file in one step, so that other processes never read a half-written one."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        partial = Path(staging, path.name)
-        partial.write_bytes(data)
-        with suppress(FileNotFoundError):
-            shutil.copymode(path, partial)
-        partial.replace(path)
+def cache_key(*parts: object) -> str:
+    """A hash of the parts' `repr`, and of this version of flowengine."""
+    return blake3(repr((version(), parts)).encode()).hexdigest(16)
 
 
 @functools.cache
-def emitter_version(device: str) -> str:
-    """A hash of the source files that generate the device's kernels, for use in cache keys."""
-    digest, here = hashlib.sha256(), Path(__file__).parent
-    for folder in (here / device, here / "kernels", Path(ops.__file__).parent):
-        for path in sorted(folder.glob("*.py")):
-            digest.update(path.read_bytes())
+def version() -> str:
+    """A hash of flowengine's source files, and of the versions of Python and NumPy."""
+    digest = xxh3_128(f"{sys.version_info[:2]} {np.__version__} {sys.byteorder}".encode())
+    for folder, inner, names in os.walk(sys.modules["flowengine"].__path__[0], followlinks=True):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".toml"))):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 - it is quicker
+                digest.update(file.readall())
     return digest.hexdigest()
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` once it is whole, so that nobody reads a half-written one."""
+    partial = path.with_name(f"{path.name[:40]}.{os.urandom(6).hex()}{_PARTIAL}")
+    try:
+        with partial.open("xb") as file:
+            with suppress(FileNotFoundError):
+                partial.chmod(path.stat().st_mode)
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _checked_contents(file: BinaryIO, key: str) -> Array:
+    """Raises ValueError for a damaged entry.
+
+    The checksum reads the file and not the mapping, so that weights which are never used, as most
+    of an embedding table, do not become resident.
+    """
+    nbytes = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
+    chunks = (file.read(min(CHUNK, nbytes - start)) for start in range(0, nbytes, CHUNK))
+    if _checksum(key, chunks) != file.read():
+        raise ValueError("the checksum is wrong")
+    if nbytes >= _LEAST_MAPPED:
+        return np.frombuffer(mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_COPY), np.uint8)
+    file.seek(0)
+    contents: Array = Buffer.on_host(nbytes).native
+    contents[:] = np.frombuffer(file.read(nbytes), np.uint8)
+    return contents
+
+
+def _checksum(key: str, parts: Iterable[Any]) -> bytes:
+    digest = xxh3_128(key.encode())
+    for part in parts:
+        digest.update(part)
+    return digest.digest()

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 from flowengine.devices.memory.buffers import Buffer, Buffers, Locations, Memory
 from flowengine.devices.sync.job_context import JobContext
@@ -19,9 +20,38 @@ Job: TypeAlias = Callable[[Buffers, JobContext], Generator[float, None, None] | 
 
 # Where each constant is on a device: a buffer, and a byte offset.
 Constants: TypeAlias = Mapping[Value, tuple[Buffer, int]]
-Store: TypeAlias = Callable[[Mapping[Value, Array]], Constants]
+# For each constant its data, or a function that writes the data into an array of its shape.
+WeightSources: TypeAlias = dict[Value, Array | Callable[[Array], None]]
+Store: TypeAlias = Callable[[WeightSources], Constants]  # which empties the dict as it goes
 
 Routine: TypeAlias = Any  # a compiled workload, in the device's own form
+
+
+class Library(ABC):
+    """The code of some kernels. It is plain data, which is loaded into the process on first use."""
+
+    @cached_property
+    def kernels(self) -> Sequence[Any]:
+        """What the device's programs call."""
+        return self._load()
+
+    def load(self) -> None:
+        """Does that now. Raises DeviceError if the device refuses the code."""
+        _ = self.kernels
+
+    def unload(self) -> None:
+        """Gives the loaded code back. No job may be running it."""
+        vars(self).pop("kernels", None)
+
+    @abstractmethod
+    def _load(self) -> Sequence[Any]: ...
+
+
+class Compilation(NamedTuple):
+    """Some workloads' routines, and the code that they call."""
+
+    routines: Mapping[Workload, Routine]
+    library: Library | None = None
 
 
 class Program(ABC):
@@ -66,12 +96,22 @@ class Device(ABC):
         """All that the device's speed depends on."""
         return f"{self.description}, {self.compute_queue.slots} slots"
 
+    @property
+    def code_identity(self) -> str | None:
+        """All that its routines and programs depend on, or None if they must not be cached."""
+        return None
+
+    @property
+    def live_parts(self) -> Sequence[object]:
+        """What its routines and programs may refer to, besides plain data."""
+        return self, self.memory
+
     @abstractmethod
     def refusal(self, workload: Workload) -> str | None:
         """Why the device cannot run the workload, or None if it can."""
 
     @abstractmethod
-    def compile(self, workloads: Sequence[Workload], store: Store) -> Mapping[Workload, Routine]:
+    def compile(self, workloads: Sequence[Workload], store: Store) -> Compilation:
         """None of them is a view. `store` copies constants into the device's memory."""
 
     @abstractmethod

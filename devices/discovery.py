@@ -1,15 +1,13 @@
 """Opens devices by name. A device's library is imported only when the device is wanted."""
 
-import os
 import re
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
-import platformdirs
-
+from flowengine.devices.cache import DiskCache
 from flowengine.devices.device import Device
 from flowengine.devices.errors import DeviceError
+from flowengine.devices.gpus import may_have_gpu
 from flowengine.devices.reference import ReferenceDevice
 from flowengine.devices.simulated import SimulatedDevice, Simulator
 
@@ -29,12 +27,11 @@ def canonical_name(name: object, known: Collection[str] = ()) -> str:
     return name.removesuffix(":0")
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("FLOWENGINE_CACHE_DIR") or platformdirs.user_cache_dir("flowengine"))
-
-
 def default_names() -> list[str]:
     """cpu, then each OpenCL GPU. An OpenCL device that is really the CPU has to be named."""
+    if not may_have_gpu():
+        return ["cpu"]
+
     from flowengine.devices.opencl.platforms import is_gpu, list_devices
 
     names = ["cpu"]
@@ -62,7 +59,7 @@ def describe_all() -> dict[str, str]:
 def open_devices(
     wanted: Sequence[str | SimulatedDevice],
     threads: int,
-    cache_dir: Path,
+    cache: DiskCache,
     discrete: Collection[str],
 ) -> list[Device]:
     """The devices in order, with reference last unless it is named."""
@@ -72,20 +69,20 @@ def open_devices(
             if isinstance(each, SimulatedDevice):
                 devices.append(Simulator(each))
             else:
-                devices.append(_open(each, threads, cache_dir, each in discrete))
+                devices.append(_open(each, threads, cache, each in discrete))
             on_failure.callback(devices[-1].close)
         on_failure.pop_all()
     return devices
 
 
-def _open(name: str, threads: int, cache_dir: Path, discrete: bool) -> Device:
+def _open(name: str, threads: int, cache: DiskCache, discrete: bool) -> Device:
     if name == "reference":
         return ReferenceDevice(threads)
     if name == "cpu":
         from flowengine.devices.cpu.device import CpuDevice
 
-        return CpuDevice(threads, cache_dir)
+        return CpuDevice(threads, cache)
 
     from flowengine.devices.opencl.device import OpenClDevice
 
-    return OpenClDevice(name, cache_dir, discrete)
+    return OpenClDevice(name, cache, discrete)

@@ -1,10 +1,13 @@
 """The cores and memory that this process may use, within any container's cgroup limits."""
 
+import ctypes
 import functools
+import gc
 import math
 import os
+import platform
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -26,6 +29,25 @@ def memory() -> int:
     installed = math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
     limits = *_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
     return min([installed, *(limit for [limit] in limits)])
+
+
+def return_free_memory() -> None:
+    """glibc keeps what loading has freed, several times the model's size, unless it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Loading makes many objects that last, which Python's collector would walk again and again."""
+    was_on = gc.isenabled()
+    try:
+        if was_on:
+            gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:

@@ -1,12 +1,11 @@
 """The reference device: each op's NumPy definition. It is the last fallback, and the oracle."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from flowengine.devices.device import Constants, Device, Job, Program, Store
+from flowengine.devices.device import Compilation, Constants, Device, Job, Program, Store
 from flowengine.devices.errors import OutOfMemoryError
 from flowengine.devices.memory.buffers import Buffers, Locations, Memory
 from flowengine.devices.sync.job_context import JobContext, Timing
@@ -19,8 +18,7 @@ from flowengine.ops.types import Array
 Places: TypeAlias = Mapping[Value, tuple[int, int]]  # a key of a buffer, and a byte offset
 
 
-@dataclass(frozen=True)
-class Evaluation:
+class Evaluation(NamedTuple):
     """A workload that is run by its NumPy definition."""
 
     workload: Workload
@@ -48,9 +46,9 @@ class Evaluation:
                     np.copyto(target, result, "same_kind" if value.type.is_halved else "no")
 
 
-def evaluations(workloads: Sequence[Workload], store: Store) -> dict[Workload, Evaluation]:
-    constants = store(constants_in(value for workload in workloads for value in workload.inputs))
-    return {workload: Evaluation(workload, constants) for workload in workloads}
+def evaluations(workloads: Sequence[Workload], store: Store) -> Compilation:
+    constants = store({**constants_in(x for workload in workloads for x in workload.inputs)})
+    return Compilation({workload: Evaluation(workload, constants) for workload in workloads})
 
 
 class ReferenceDevice(Device):
@@ -65,10 +63,14 @@ class ReferenceDevice(Device):
             "reference", description, PrioritySemaphore("compute", slots), Memory("reference")
         )
 
+    @property
+    def code_identity(self) -> str:
+        return self.description
+
     def refusal(self, workload: Workload) -> None:
         return None
 
-    def compile(self, workloads: Sequence[Workload], store: Store) -> dict[Workload, Evaluation]:
+    def compile(self, workloads: Sequence[Workload], store: Store) -> Compilation:
         return evaluations(workloads, store)
 
     def link(self, routines: Sequence[Evaluation]) -> Program:

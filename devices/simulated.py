@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
-from flowengine.devices.device import Device, Job, Program, Store
+from flowengine.devices.device import Compilation, Device, Job, Program, Store
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, Locations, Memory
 from flowengine.devices.reference import Evaluation, Interpreter, evaluations
@@ -72,7 +72,7 @@ class Simulator(Device):
         is_supported = workload.is_view or supports is None or supports(workload)
         return None if is_supported else f"no support for {workload.op.name}"
 
-    def compile(self, workloads: Sequence[Workload], store: Store) -> dict[Workload, Evaluation]:
+    def compile(self, workloads: Sequence[Workload], store: Store) -> Compilation:
         return evaluations(workloads, store)
 
     def link(self, routines: Sequence[Evaluation]) -> Program:

@@ -24,11 +24,10 @@ from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
-from flowengine.layers.assumptions import Squeezed
-from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
+from flowengine.ops.assumptions import Squeezed
 from flowengine.ops.errors import InputError, RankChanged
-from flowengine.options import EngineOptions
+from flowengine.options import EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import awaiting
 from flowengine.schedulers.inspection.plan import Plan
@@ -109,9 +108,10 @@ class AsyncEngine:
         memory_limit: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         discrete: Sequence[str] = (),
+        cache_limit: int | None = None,
     ) -> None:
         self._options = EngineOptions(
-            devices, threads, max_requests, memory_limit, cache_dir, discrete
+            devices, threads, max_requests, memory_limit, cache_dir, discrete, cache_limit
         )
         self._opened: Runtime | None = None
 

@@ -9,8 +9,8 @@ import numpy as np
 from flowengine.engine import Engine, Model
 from flowengine.inputs import listed
 from flowengine.layers.graph import Graph
-from flowengine.loading import LoadOptions
 from flowengine.ops.types import Array, widened
+from flowengine.options import LoadOptions
 from flowengine.variants import Variants
 
 _MASKED = -9000  # attention masks add -10,000 or less, which says nothing of a tensor's scale

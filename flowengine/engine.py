@@ -4,24 +4,25 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
-from flowengine.layers.assumptions import Squeezed
-from flowengine.loading import LoadOptions
 from flowengine.model import LoadedModel, Shapes
+from flowengine.ops.assumptions import Squeezed
 from flowengine.ops.errors import RankChanged
-from flowengine.options import EngineOptions
+from flowengine.options import EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import blocking
-from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 from flowengine.streams import Stream
 from flowengine.variants import Variants
+
+if TYPE_CHECKING:
+    from flowengine.schedulers.inspection.plan import Plan
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Model(LoadedModel):
         """
         blocking.run(*self._preparation(shapes, measure))
 
-    def plan(self, shapes: Shapes = None) -> Plan:
+    def plan(self, shapes: Shapes = None) -> "Plan":
         """What an idle engine would run for these input shapes, once the model is prepared."""
         self.prepare(shapes)
         return self._plan(shapes)
@@ -96,7 +97,8 @@ class Engine:
     `devices` are names in order of preference; the default is cpu and each OpenCL GPU. `threads`
     bounds the threads that compute on cpu, and `max_requests` the requests that run at once.
     `memory_limit` is in bytes for each device. The OpenCL devices in `discrete` keep to memory of
-    their own, even if they could share the host's.
+    their own, even if they could share the host's. `cache_dir` keeps compiled models, up to
+    `cache_limit` bytes.
     """
 
     def __init__(
@@ -108,9 +110,12 @@ class Engine:
         memory_limit: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         discrete: Sequence[str] = (),
+        cache_limit: int | None = None,
     ) -> None:
         self._runtime = Runtime(
-            EngineOptions(devices, threads, max_requests, memory_limit, cache_dir, discrete)
+            EngineOptions(
+                devices, threads, max_requests, memory_limit, cache_dir, discrete, cache_limit
+            )
         )
 
     def load(

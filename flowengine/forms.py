@@ -1,13 +1,13 @@
 """The form of a request, and the case of a model's inputs that it belongs to."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flowengine.importers.interface import Given, InputCase, Interface, axis_size
 from flowengine.inputs import as_shape, by_name, require_shape, sizes_of
-from flowengine.layers.assumptions import USUAL_SIZE, Squeezed
+from flowengine.ops.assumptions import USUAL_SIZE, Squeezed
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Dim, names_in
 from flowengine.ops.types import TensorType
@@ -98,3 +98,13 @@ def unusual_cases(interface: Interface) -> Iterator[InputCase]:
 def _with_own_sizes(name: str, tensor: TensorType) -> TensorType:
     dims = (d if isinstance(d, int) else axis_size(name, n) for n, d in enumerate(tensor.dims))
     return replace(tensor, dims=tuple(dims))
+
+
+def blame_axis_names(interface: Interface, form: Form) -> None:
+    """Raises the error that names two inputs, if the form has two extents for one name."""
+    sizes_of(form.shapes, declared_parts(interface, form))
+
+
+def key_of(case: InputCase) -> Hashable:
+    """All of a case but its example."""
+    return case.given, tuple(case.parts.items()), case.squeezed

@@ -1,11 +1,9 @@
 """The way from a model's graph to the one that is placed: choose outputs, pin, optimise."""
 
-import ctypes
 import difflib
-import platform
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple, cast
@@ -13,51 +11,19 @@ from typing import NamedTuple, cast
 from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
 from flowengine.devices.errors import DeviceError
-from flowengine.importers.interface import Interface, OpenShapes, output_types
-from flowengine.inputs import as_names
+from flowengine.importers.graph_ends import output_types
 from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.control import Body, ControlOp, bodies_of
-from flowengine.ops.errors import InputError, ModelError, UnsupportedError
+from flowengine.ops.errors import InputError, ModelError
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.sizes import Dim
-from flowengine.ops.value_types import UnrankedType, ValueType, output_parts
+from flowengine.ops.value_types import ValueType, output_parts
+from flowengine.options import LoadOptions
 from flowengine.passes import run_passes
 from flowengine.passes.composites import expand_composites
 from flowengine.passes.inlining import inline_control
 from flowengine.passes.precision import store_halves
-from flowengine.schedulers.placement.policies import POLICIES
-
-_PRECISIONS = ("exact", "fp16")
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """The arguments of `engine.load`."""
-
-    placement: str
-    pins: Mapping[str, str] | None = None
-    fallback: bool = True
-    outputs: Sequence[str] | None = None
-    optimize: bool = True
-    precision: str = "exact"
-    signature: str | None = None
-    shapes: OpenShapes | None = None
-    returns_everything: bool = False  # each result in the optimised graph, by its workload's name
-
-    def __post_init__(self) -> None:
-        if self.placement not in POLICIES:
-            raise UnsupportedError(f"placement {self.placement!r} is not one of {POLICIES}")
-        if self.precision not in _PRECISIONS:
-            raise UnsupportedError(f"precision {self.precision!r} is not one of {_PRECISIONS}")
-        pins = self.pins or {}
-        if not isinstance(pins, Mapping) or not all(isinstance(pattern, str) for pattern in pins):
-            problem = "pins must be a dict from globs on node names to devices"
-            raise InputError(f"{problem}, got {self.pins!r}")
-        # Copies, since a later variant of the model is loaded with these options too.
-        object.__setattr__(self, "pins", dict(pins))
-        if self.outputs is not None:
-            object.__setattr__(self, "outputs", as_names("outputs", self.outputs))
 
 
 class Prepared(NamedTuple):
@@ -66,14 +32,6 @@ class Prepared(NamedTuple):
     graph: Graph
     outputs: dict[str, ValueType]  # as the caller sees them
     assumptions: Mapping[Dim, int]
-
-
-def declared_outputs(interface: Interface, options: LoadOptions) -> dict[str, ValueType]:
-    """For a model that has no graph yet."""
-    names = interface.outputs if options.outputs is None else options.outputs
-    if not names:
-        raise InputError("a model needs at least one output")
-    return {name: interface.outputs.get(name, UnrankedType(None)) for name in names}
 
 
 def prepare_graph(
@@ -110,12 +68,6 @@ def _suits_one_device(devices: Sequence[Device], control: Workload) -> bool:
     device = first_choice(control)
     inner = (w for w in control.op.body_workloads if not (w.is_view or isinstance(w.op, ControlOp)))
     return bool(device and device.runs_control) and all(first_choice(w) is device for w in inner)
-
-
-def return_free_memory() -> None:
-    """glibc keeps what loading has freed, several times the model's size, unless it is asked."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _chosen_outputs(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.forms import Form, form_of
-from flowengine.layers.assumptions import Squeezed
+from flowengine.ops.assumptions import Squeezed
 from flowengine.ops.errors import InputError, RankChanged
 from flowengine.ops.sizes import Sizes
 from flowengine.python_values import joined
@@ -20,10 +20,12 @@ from flowengine.schedulers.execution.effects import Call, Steps
 from flowengine.schedulers.execution.life import Outputs, life
 from flowengine.schedulers.execution.request import Request
 from flowengine.schedulers.execution.work import Work
-from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.router import Router
 from flowengine.variants import Variants
+
+if TYPE_CHECKING:
+    from flowengine.schedulers.inspection.plan import Plan
 
 T = TypeVar("T")
 Shapes: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None
@@ -61,11 +63,13 @@ class LoadedModel:
 
         return self._work(shapes, prepare)
 
-    def _plan(self, shapes: Shapes) -> Plan:
-        def plan(router: Router, sizes: Sizes, cancellation: Cancellation) -> Plan:
+    def _plan(self, shapes: Shapes) -> "Plan":
+        from flowengine.schedulers.inspection.plan import Plan  # which a run does not need
+
+        def plan(router: Router, sizes: Sizes, cancellation: Cancellation) -> "Plan":
             router.prepare(sizes, ORDINARY, cancellation)
             route, _ = router.choose(sizes, None, 0)
-            return Plan(route.planner.plan(sizes))
+            return Plan(route.planner.plan(sizes), router.compiled, router.placer.cost_table)
 
         return blocking.run(*self._work(shapes, plan))
 
@@ -129,6 +133,7 @@ class LoadedModel:
         (variant, sizes), router = yield from self._variants.acquire(request, leases, form, key)
         tensors = self._signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
         outputs = yield from life(request, router, sizes, tensors)
+        variant.has_answered = True
         return outputs if variant.gives_numbers else joined(outputs, variant.outputs)
 
     @staticmethod

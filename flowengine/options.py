@@ -1,15 +1,24 @@
-"""The arguments with which an engine is opened, and the checks on them."""
+"""The arguments with which an engine is opened and a model is loaded, and the checks on them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+import platformdirs
+
 from flowengine.devices import discovery
+from flowengine.devices.cache import DEFAULT_LIMIT, DiskCache
 from flowengine.devices.simulated import SimulatedDevice
+from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import as_names
-from flowengine.ops.errors import InputError
+from flowengine.ops.errors import InputError, UnsupportedError
+from flowengine.schedulers.placement.candidates import POLICIES
+
+LIMIT_VARIABLE = "FLOWENGINE_CACHE_LIMIT"
+_PRECISIONS = ("exact", "fp16")
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class EngineOptions:
     memory_limit: int | None
     cache_dir: str | os.PathLike[str] | None
     discrete: Sequence[str]
+    cache_limit: int | None
 
     @cached_property
     def listed(self) -> list[object]:
@@ -56,7 +66,48 @@ class EngineOptions:
                 raise InputError(f"discrete must list OpenCL devices of the engine, got {name!r}")
         return names
 
-    def cache_path(self) -> Path:
-        if not isinstance(self.cache_dir, str | os.PathLike | None):
-            raise InputError(f"cache_dir must be a path, or None, got {self.cache_dir!r}")
-        return Path(self.cache_dir or discovery.default_cache_dir()).expanduser()
+
+def open_cache(folder: str | os.PathLike[str] | None = None, limit: int | None = None) -> DiskCache:
+    """What is not given comes from the environment, or else is the default."""
+    if not isinstance(folder, str | os.PathLike | None):
+        raise InputError(f"cache_dir must be a path, or None, got {folder!r}")
+    if limit is None:
+        text = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT)
+        if not text.isdecimal():
+            raise InputError(f"{LIMIT_VARIABLE} must be a number of bytes, got {text!r}")
+        limit = int(text)
+    if not (isinstance(limit, int | np.integer) and limit >= 0):
+        raise InputError(f"cache_limit must be a number of bytes, or None, got {limit!r}")
+    folder = folder or os.environ.get("FLOWENGINE_CACHE_DIR")
+    return DiskCache(
+        Path(folder or platformdirs.user_cache_dir("flowengine")).expanduser(), int(limit)
+    )
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `engine.load`."""
+
+    placement: str
+    pins: Mapping[str, str] | None = None
+    fallback: bool = True
+    outputs: Sequence[str] | None = None
+    optimize: bool = True
+    precision: str = "exact"
+    signature: str | None = None
+    shapes: OpenShapes | None = None
+    returns_everything: bool = False  # each result in the optimised graph, by its workload's name
+
+    def __post_init__(self) -> None:
+        if self.placement not in POLICIES:
+            raise UnsupportedError(f"placement {self.placement!r} is not one of {POLICIES}")
+        if self.precision not in _PRECISIONS:
+            raise UnsupportedError(f"precision {self.precision!r} is not one of {_PRECISIONS}")
+        pins = self.pins or {}
+        if not isinstance(pins, Mapping) or not all(isinstance(pattern, str) for pattern in pins):
+            problem = "pins must be a dict from globs on node names to devices"
+            raise InputError(f"{problem}, got {self.pins!r}")
+        # Copies, since a later variant of the model is loaded with these options too.
+        object.__setattr__(self, "pins", dict(pins))
+        if self.outputs is not None:
+            object.__setattr__(self, "outputs", as_names("outputs", self.outputs))

@@ -3,32 +3,31 @@
 import threading
 import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from flowengine.devices import discovery, host
-from flowengine.devices.cache import CodeCache
+from flowengine.devices.cache_writer import EntryWriter
 from flowengine.devices.device import Device
 from flowengine.devices.errors import ClosedError, engine_closed
+from flowengine.devices.host import return_free_memory
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.devices.tensors.handle import Handles
 from flowengine.inputs import as_count
-from flowengine.loading import LoadOptions, return_free_memory
 from flowengine.ops.graph import Graph
-from flowengine.options import EngineOptions
+from flowengine.options import EngineOptions, LoadOptions, open_cache
 from flowengine.schedulers.execution.nesting import calling_task
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.placement.candidates import Candidates
 from flowengine.schedulers.planning.compiled import CompiledModel
-from flowengine.schedulers.routing.auto_placer import AutoPlacer, InBackground
 from flowengine.schedulers.routing.backlog import Backlog
 from flowengine.schedulers.routing.engine_context import EngineContext
+from flowengine.schedulers.routing.images import Image, RouterMaker
 from flowengine.schedulers.routing.router import Router
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace, Tracer
 
@@ -57,31 +56,35 @@ class Runtime:
         max_requests = as_count("max_requests", options.max_requests)
         memory_limit = as_count("memory_limit", options.memory_limit)
         wanted = options.wanted_devices()
-        discrete, cache = options.discrete_names(wanted), options.cache_path()
+        discrete = options.discrete_names(wanted)
+        self.cache = cache = open_cache(options.cache_dir, options.cache_limit)
         self.devices = discovery.open_devices(wanted, threads, cache, discrete)
-        self._named = self.devices[: len(wanted)]
+        self.named = self.devices[: len(wanted)]
         self.budget = MemoryBudget([device.memory for device in self.devices], memory_limit)
         self.handles = Handles(self.devices, self.budget)
         # Enough for every device to be busy, with as many again transferring or ready to follow.
-        usual = 2 * sum(device.compute_queue.slots for device in self._named)
+        usual = 2 * sum(device.compute_queue.slots for device in self.named)
         self.context = EngineContext(
             PrioritySemaphore("admission", max_requests or usual, 0 if max_requests else usual),
             self.budget,
             Tracer(clock),
             Backlog(clock) if len(wanted) > 1 else None,
-            CodeCache(cache / "costs"),
+            cache,
             any(options.simulated),
             all(options.simulated),
         )
+        self.writer = EntryWriter(cache, partial(_is_busy, self.context))
         self._models: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
         # An engine that is never closed stops its threads when it is collected, or at exit.
-        self._release = weakref.finalize(self, _release, self.context, self._threads, self.devices)
+        self._release = weakref.finalize(
+            self, _release, self.context, self._threads, self.writer, self.devices
+        )
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.context.activity.members)
+        return _is_busy(self.context)
 
     @property
     def in_flight(self) -> int:
@@ -94,46 +97,36 @@ class Runtime:
         tensors = [f"{tensor} unreleased" for tensor in self.handles.unreleased()]
         return [f"{requests} requests in flight"] * bool(requests) + tensors
 
-    def compile(self, graph: Graph, options: LoadOptions, cancellation: Cancellation) -> Compiled:
+    def compile(
+        self, graph: Graph, options: LoadOptions, cancellation: Cancellation
+    ) -> tuple[Compiled, Image]:
         """Places and compiles a prepared graph. The caller must be a `Work` that has begun."""
-        background = Cancellation()
+        with self._new_model(options, cancellation) as (maker, lease, background):
+            allowed = self.devices if options.fallback else self.named
+            router, image = maker.compile(Candidates(graph, allowed, self.named), cancellation)
+        return_free_memory()
+        return Compiled(router, lease, background), image
+
+    def restore(self, image: Image, options: LoadOptions, cancellation: Cancellation) -> Compiled:
+        """The same, from what `compile` gave in an earlier process."""
+        with self._new_model(options, cancellation) as (maker, lease, background):
+            return Compiled(maker.restore(image, cancellation), lease, background)
+
+    @contextmanager
+    def _new_model(
+        self, options: LoadOptions, cancellation: Cancellation
+    ) -> Iterator[tuple[RouterMaker, Lease, Cancellation]]:
+        """If the block fails, all that it has stored is freed."""
+        background, models = Cancellation(), list[CompiledModel]()
         with ExitStack() as on_failure:
-            compiled_models: list[CompiledModel] = []
-            lease = Lease(partial(_free, compiled_models))
+            lease = Lease(partial(_free, models))
             lease.hold(background)  # which stands for the model
             on_failure.callback(lease.let_go, background)
             spawn = partial(self._in_background, lease, background)
-            choices = Candidates(
-                graph, self.devices if options.fallback else self._named, self._named
-            )
-            router = self._router(choices, options.placement, compiled_models, spawn, cancellation)
+            maker = RouterMaker(self.devices, options.placement, self.context, spawn, models)
+            yield maker, lease, background
             cancellation.check()
             on_failure.pop_all()
-        return_free_memory()
-        return Compiled(router, lease, background)
-
-    def _router(
-        self,
-        choices: Candidates,
-        policy: str,
-        compiled_models: list[CompiledModel],
-        spawn: InBackground,
-        cancellation: Cancellation,
-    ) -> Router:
-        """The body of each If and Loop is placed and compiled as a model of its own."""
-        near = next(device for device in self.devices if not device.memory.isolation)
-        weights = compiled_models[0].weights if compiled_models else Counter()
-        compiled_models.append(
-            compiled := CompiledModel(
-                choices.graph, near, self.budget, self.context.tracer, weights
-            )
-        )
-        bodies = {
-            body: self._router(inner, policy, compiled_models, spawn, cancellation)
-            for body, inner in choices.bodies.items()
-        }
-        placer = AutoPlacer(policy, choices, compiled, self.context, spawn, cancellation)
-        return Router(placer, self.context, bodies)
 
     def trace(self, per_workload: bool, max_spans: int) -> AbstractContextManager[Trace]:
         return self.context.tracer.trace(
@@ -187,6 +180,10 @@ class Runtime:
             self._release()
 
 
+def _is_busy(context: EngineContext) -> bool:
+    return bool(context.activity.members)
+
+
 def _free(compiled_models: Iterable[CompiledModel]) -> None:
     for compiled in compiled_models:
         compiled.free()
@@ -198,12 +195,17 @@ def _cancel(context: EngineContext) -> None:
 
 
 def _release(
-    context: EngineContext, threads: Sequence[threading.Thread], devices: Sequence[Device]
+    context: EngineContext,
+    threads: Sequence[threading.Thread],
+    writer: EntryWriter,
+    devices: Sequence[Device],
 ) -> None:
     _cancel(context)
     for thread in threads:  # a driver must not be compiling while the process exits
         if thread is not threading.current_thread():
             thread.join()
+    if host.process_id() == context.process:
+        writer.close()
     for device in devices:
         device.close()
         context.budget.empty_pool(device.memory)

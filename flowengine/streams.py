@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-import trio
-
 from flowengine.devices import host
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.threads import start_thread_soon
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.execution.nesting import Caller, callers
@@ -125,7 +124,7 @@ class _Flow(Generic[T]):
                 self._started = True
                 # The feeder is never waited for: it may be blocked inside the caller's iterator.
                 feed = partial(contextvars.copy_context().run, self._feed)
-                trio.lowlevel.start_thread_soon(feed, lambda _: None, "flowengine-feed")
+                start_thread_soon(feed, lambda _: None, "flowengine-feed")
         active = [caller.cancellation for caller in callers.get() if caller.is_active]
         outer = active[-1] if active else Cancellation()
         while True:
@@ -192,7 +191,7 @@ class _Flow(Generic[T]):
         entry, self._newest = self._newest, None
         # These are cached daemon threads, so an abandoned stream does not hold up the exit.
         work = partial(entry.context.run, self._work, entry)
-        trio.lowlevel.start_thread_soon(work, lambda _: self._finish(entry), "flowengine-stream")
+        start_thread_soon(work, lambda _: self._finish(entry), "flowengine-stream")
         self._room -= 1
         self._running += 1
         if self._ordered:

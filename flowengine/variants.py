@@ -2,42 +2,44 @@
 
 Most models have one, which serves all their shapes. Another is compiled when a request gives an
 optional input, a sequence of another length, a tensor of another rank, or two extents for one axis
-name, or breaks an assumption that the graph was built on (layers/assumptions.py).
+name, or breaks an assumption that the graph was built on (ops/assumptions.py).
 """
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from flowengine.cache.models import ModelCache
 from flowengine.devices.errors import ClosedError, OutOfMemoryError
+from flowengine.devices.host import collector_paused
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
-from flowengine.forms import Form, case_of, declared_parts, unusual_cases, with_fixed_axes
+from flowengine.forms import Form, blame_axis_names, case_of, declared_parts, key_of
 from flowengine.importers import ModelSource, Source
 from flowengine.importers.interface import Given, InputCase, Interface
-from flowengine.importers.parsing import Builder
 from flowengine.inputs import sizes_of
-from flowengine.layers.assumptions import NeedsExample
-from flowengine.layers.graph import Graph
-from flowengine.loading import LoadOptions, Prepared, declared_outputs, prepare_graph
-from flowengine.ops import limits
-from flowengine.ops.errors import InputError, ModelError, UnsupportedError
+from flowengine.ops.errors import InputError
 from flowengine.ops.guards import Guard, fails
 from flowengine.ops.sizes import Dim, Sizes, evaluate
 from flowengine.ops.types import TensorType
-from flowengine.ops.value_types import ValueType, is_numeric
+from flowengine.ops.value_types import UnrankedType, ValueType, is_numeric
+from flowengine.options import LoadOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.caching import remember
 from flowengine.schedulers.execution.effects import Call, Steps
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.routing.auto_placer import ORDINARY
+from flowengine.schedulers.routing.images import Image
 from flowengine.schedulers.routing.router import Router
+
+if TYPE_CHECKING:
+    from flowengine.loading import Prepared
 
 MOST_VARIANTS = 8  # besides the one that was compiled at load; each has a copy of the weights
 _CACHED_SHAPES = 1024
@@ -56,6 +58,7 @@ class Variant:
     background: Cancellation  # of what the variant does by itself
     form: Form | None  # of the request that it was compiled for
     last_use: int = 0
+    has_answered: bool = False
 
     @cached_property
     def gives_numbers(self) -> bool:
@@ -65,18 +68,32 @@ class Variant:
         """None unless it can run that request."""
         if form.given != self.given or form.squeezed != (self.form.squeezed if self.form else ()):
             return None
-        try:
-            sizes = sizes_of(form.shapes, self.parts)
-        except InputError:
-            return None
-        holds = all(evaluate(dim, sizes) == value for dim, value in self.assumptions.items())
-        return sizes if holds else None
+        return _sizes_for(form, self.parts, self.assumptions)
 
     def close(self) -> None:
         """Frees its memory once its running requests end."""
         self.router = None
         self.background.cancel()
         self.lease.let_go(self.background)
+
+
+class StoredVariant(NamedTuple):
+    """What the cache keeps of a variant."""
+
+    given: Given
+    parts: Mapping[str, TensorType]
+    assumptions: Mapping[Dim, int]
+    outputs: Mapping[str, ValueType]
+    guards: list[Guard]  # of all its workloads, if it sets apart axes that share a name
+    image: Image
+
+
+class StoredModel(NamedTuple):
+    """What the cache keeps of a load."""
+
+    interface: Interface
+    first: StoredVariant | None
+    is_final: bool  # whether no request can need another variant
 
 
 class Choice(NamedTuple):
@@ -99,21 +116,24 @@ class Variants:
         self._guards: dict[Hashable, list[Guard]] = {}  # of cases that were not worth compiling
         self._compiling = PrioritySemaphore("compiling", 1)
         self._uses = itertools.count(1)
-        self._source: ModelSource | None = None
+        self._source: ModelSource | None = None  # if it may be needed for another variant
+        self._cache: ModelCache | None = None  # likewise
         self._closing = Cancellation()
         work = Work(runtime.context, Cancellation())
         call_with_cleanup(partial(self._load, source, work), work.end)
 
     @property
     def outputs(self) -> Mapping[str, ValueType]:
-        return self.first.outputs if self.first else declared_outputs(self.interface, self._options)
+        return (
+            self.first.outputs if self.first else _declared_outputs(self.interface, self._options)
+        )
 
     def require_open(self) -> None:
         self._closing.check()
 
     def close(self) -> None:
         self._closing.cancel(_closed)
-        self._source = None
+        self._source = self._cache = None
         for variant in self._all():
             variant.close()
 
@@ -164,58 +184,69 @@ class Variants:
     def _load(self, given: Source, work: Work) -> None:
         work.begin()
         source = ModelSource(given, self._options.signature, self._options.shapes)
-        self.interface, build = source.parse()
-        graph = _usual_graph(self.interface, build)
-        del build  # which holds the whole file
-        if graph is not None:
-            prepared = prepare_graph(
-                graph, self._options, self.runtime.devices, not source.is_graph
-            )
-            self.first = self._compiled(
-                self.interface.usual_case(), None, prepared, work.cancellation
-            )
-        has_others = self.interface.optional_inputs or self.interface.repeats_names
-        has_others = has_others or (graph is not None and graph.assumptions.checks_data)
-        is_final = self.first and not (self.first.assumptions or has_others)
-        if not (is_final or source.is_graph):
+        cache = ModelCache(self.runtime, source, self._options)
+        with collector_paused():
+            stored = cache.find(None, partial(self._restore_first, work.cancellation))
+            stored = stored or self._compile_first(source, cache, work.cancellation)
+        self.interface = stored.interface
+        if not (stored.is_final or source.is_graph):
             source.detach()
-            self._source = source
+            self._source, self._cache = source, cache
+
+    def _restore_first(self, cancellation: Cancellation, stored: StoredModel) -> StoredModel:
+        self.first = stored.first and self._restored(stored.first, None, cancellation)
+        return stored
+
+    def _compile_first(
+        self, source: ModelSource, cache: ModelCache, cancellation: Cancellation
+    ) -> StoredModel:
+        from flowengine.building import build_usual
+
+        interface, prepared, is_final = build_usual(
+            source, self._options, self.runtime.devices, cache.note_data_files
+        )
+        first = None
+        if prepared:
+            given = interface.usual_case().given
+            self.first, first = self._compiled(given, None, prepared, [], cancellation)
+        stored = StoredModel(interface, first, is_final)
+        cache.store(None, stored, _awaiting_answer(self.first))
+        return stored
 
     def _case_of(self, form: Form) -> InputCase:
         """Raises InputError for a request that no variant could run."""
         case = case_of(self.interface, form)
         self.require_open()
         if self._source is None:
-            self._blame_axis_names(form)
+            blame_axis_names(self.interface, form)
             raise InputError(
                 "these inputs change a rank in this Graph, which was read for other ones: "
                 "load the model's file itself"
             )
-        self._require_guards(form, case, self._guards.get(_key_of(case), []))
+        self._require_guards(form, case, self._guards.get(key_of(case), []))
         return case
 
     def _require_guards(self, form: Form, case: InputCase, guards: Sequence[Guard]) -> None:
         """Two extents for one axis name are a mistake after all, if a node needs them equal."""
         if any(fails(guard, case.example or {}) for guard in guards):
-            self._blame_axis_names(form)
+            blame_axis_names(self.interface, form)
 
-    def _blame_axis_names(self, form: Form) -> None:
-        """Raises the error that names two inputs, if the form has two extents for one name."""
-        sizes_of(form.shapes, declared_parts(self.interface, form))
+    def _check_guards(
+        self, form: Form, case: InputCase, guards: list[Guard], assumptions: Mapping[Dim, int]
+    ) -> None:
+        """For a new variant. If its guards hold for the whole case, they are kept for next time."""
+        if guards and not assumptions:
+            remember(self._guards, key_of(case), guards, _CACHED_SHAPES)
+        self._require_guards(form, case, guards)
 
     def _add(self, form: Form, case: InputCase) -> None:
         """Only closing stops it, or requests that give up early would never get their variant."""
-        if (source := self._source) is None or self.find(form):
+        source, cache = self._source, self._cache
+        if source is None or cache is None or self.find(form):
             return
-        graph = self._graph_for(form, case, source.parse().build)
-        prepared = prepare_graph(graph, self._options, self.runtime.devices, is_ours=True)
-        if case.parts != declared_parts(self.interface, form):
-            guards = list({g: None for w in prepared.graph.workloads for g in w.guards()})
-            if not prepared.assumptions:
-                remember(self._guards, _key_of(case), guards, _CACHED_SHAPES)
-            self._require_guards(form, case, guards)
         try:
-            new = self._compiled(case, form, prepared, self._closing)
+            with collector_paused():
+                new = self._new_variant(form, case, source, cache)
         except OutOfMemoryError:
             if not self._others:
                 raise
@@ -234,52 +265,82 @@ class Variants:
         for variant in set(before) - set(variants):
             variant.close()
 
-    def _graph_for(self, form: Form, case: InputCase, build: Builder) -> Graph:
-        """Where a layer cannot take an open axis, vectors are fixed, and then all inputs."""
-        attempts = [case, with_fixed_axes(case, 1), with_fixed_axes(case, limits.RANK)]
-        for attempt in {_key_of(each): each for each in attempts}.values():
-            try:
-                return build(attempt)
-            except (ModelError, UnsupportedError) as error:
-                problem = type(error), str(error)
-            self._blame_axis_names(form)
-        if problem[0] is not ModelError:
-            raise UnsupportedError(problem[1])
-        raise InputError(f"the model cannot run on these inputs: {problem[1]}")
+    def _new_variant(
+        self, form: Form, case: InputCase, source: ModelSource, cache: ModelCache
+    ) -> Variant:
+        """The cache has one variant for a case, and one for each example that this does not fit."""
+        general, is_taken = (case.given, dict(case.parts), case.squeezed), False
+        particular = general, case.example
+
+        def restore(stored: StoredVariant) -> Variant | None:
+            nonlocal is_taken
+            is_taken = True
+            if _sizes_for(form, stored.parts, stored.assumptions) is None:
+                return None
+            self._check_guards(form, case, stored.guards, stored.assumptions)
+            return self._restored(stored, form, self._closing)
+
+        source.require_unchanged()
+        if found := cache.find(general, restore) or cache.find(particular, restore):
+            return found
+
+        from flowengine.building import build_case
+
+        prepared = build_case(source, self._options, self.runtime.devices, form, case)
+        guards = []
+        if case.parts != declared_parts(self.interface, form):
+            guards = list({g: None for w in prepared.graph.workloads for g in w.guards()})
+        self._check_guards(form, case, guards, prepared.assumptions)
+        new, stored = self._compiled(case.given, form, prepared, guards, self._closing)
+        cache.store(particular if is_taken else general, stored, _awaiting_answer(new))
+        return new
 
     def _compiled(
-        self, case: InputCase, form: Form | None, prepared: Prepared, cancellation: Cancellation
-    ) -> Variant:
+        self,
+        given: Given,
+        form: Form | None,
+        prepared: "Prepared",
+        guards: list[Guard],
+        cancellation: Cancellation,
+    ) -> tuple[Variant, StoredVariant]:
         graph, outputs, assumptions = prepared
         parts = {name: value.type for name, value in graph.inputs.items()}
-        compiled = self.runtime.compile(graph, self._options, cancellation)
-        return Variant(case.given, parts, assumptions, outputs, *compiled, form)
+        compiled, image = self.runtime.compile(graph, self._options, cancellation)
+        stored = StoredVariant(given, parts, assumptions, outputs, guards, image)
+        return Variant(given, parts, assumptions, outputs, *compiled, form), stored
+
+    def _restored(
+        self, stored: StoredVariant, form: Form | None, cancellation: Cancellation
+    ) -> Variant:
+        given, parts, assumptions, outputs, _, image = stored
+        compiled = self.runtime.restore(image, self._options, cancellation)
+        return Variant(given, parts, assumptions, outputs, *compiled, form)
 
 
-def _usual_graph(interface: Interface, build: Builder) -> Graph | None:
-    """None if the model needs a request's shapes, or is valid only for unusual inputs."""
-    with suppress(NeedsExample):
-        try:
-            return build(interface.usual_case())
-        except ModelError:
-            if not any(_builds(case, build) for case in unusual_cases(interface)):
-                raise
-    return None
-
-
-def _builds(case: InputCase, build: Builder) -> bool:
+def _sizes_for(
+    form: Form, parts: Mapping[str, TensorType], assumptions: Mapping[Dim, int]
+) -> Sizes | None:
     try:
-        build(case)
-    except NeedsExample:
-        raise
-    except (ModelError, UnsupportedError):
-        return False
-    return True
+        sizes = sizes_of(form.shapes, parts)
+    except InputError:
+        return None
+    holds = all(evaluate(dim, sizes) == value for dim, value in assumptions.items())
+    return sizes if holds else None
+
+
+def _awaiting_answer(variant: Variant | None) -> Callable[[], bool]:
+    """It does not keep the variant alive."""
+    reference = weakref.ref(variant) if variant else lambda: None
+    return lambda: bool((found := reference()) and found.router and not found.has_answered)
+
+
+def _declared_outputs(interface: Interface, options: LoadOptions) -> dict[str, ValueType]:
+    """For a model that has no graph yet."""
+    names = interface.outputs if options.outputs is None else options.outputs
+    if not names:
+        raise InputError("a model needs at least one output")
+    return {name: interface.outputs.get(name, UnrankedType(None)) for name in names}
 
 
 def _closed() -> ClosedError:
     return ClosedError("the model, or its engine, is closed")
-
-
-def _key_of(case: InputCase) -> Hashable:
-    return case.given, tuple(case.parts.items()), case.squeezed

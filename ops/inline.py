@@ -22,7 +22,6 @@ from flowengine.ops.sizes import Dim, Dims, Sizes
 from flowengine.ops.types import Array, TensorType
 
 
-@dataclass(frozen=True)
 class InlineOp(Op):
     """An op that exists only in a loaded model. Its types are given, and only devices run it."""
 
@@ -56,22 +55,18 @@ class InlinedControl(InlineOp):
         return self.operations
 
 
-@dataclass(frozen=True)
 class Assign(InlineOp):
     """Copies its input into its output."""
 
 
-@dataclass(frozen=True)
 class LoadRow(InlineOp):
     """Takes a tensor and a round's number, and gives that entry along the first axis."""
 
 
-@dataclass(frozen=True)
 class StoreRow(InlineOp):
     """Takes an entry and a round's number, and writes it to that place in its output."""
 
 
-@dataclass(frozen=True)
 class Marker(InlineOp):
     """A step that has no kernel, and only decides which step comes next."""
 
@@ -86,22 +81,18 @@ class Repeat(Marker):
     count: Dim | None
 
 
-@dataclass(frozen=True)
 class EndRepeat(Marker):
     """Goes back for the next round."""
 
 
-@dataclass(frozen=True)
 class Branch(Marker):
     """Runs the steps up to its `Otherwise` if its input is true, and else those after that."""
 
 
-@dataclass(frozen=True)
 class Otherwise(Marker):
     """Separates the two sides of a `Branch`."""
 
 
-@dataclass(frozen=True)
 class EndBranch(Marker):
     """Where the two sides of a `Branch` meet again."""
 

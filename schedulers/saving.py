@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from flowengine.devices.cache import write_atomically
+from flowengine.devices.cache import replacing
 from flowengine.ops.errors import InputError
 
 
@@ -14,7 +14,8 @@ def save_bytes(path: str | os.PathLike[str], data: bytes) -> None:
         if target.exists() and not target.is_file():
             target.write_bytes(data)
         else:
-            write_atomically(Path(os.path.realpath(target)), data)
+            with replacing(Path(os.path.realpath(target))) as file:
+                file.write(data)
     except OSError as error:
         raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from None
 

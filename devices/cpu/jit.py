@@ -2,20 +2,19 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from flowengine.devices.cache import CodeCache, emitter_version
+from flowengine.devices.cache import DiskCache, cache_key
+from flowengine.devices.device import Library
 from flowengine.devices.errors import DeviceError
-from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import NARROW_DTYPES
 
@@ -104,41 +103,64 @@ class InstructionSet:
         return f"{self.cpu}, {32 * self.target.lanes}-bit vectors"
 
     def machine(self) -> llvm.TargetMachine:
-        _initialise()
+        _initialise(is_foreign=self.triple != llvm.get_process_triple())
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=2, jit=True)
 
 
-class Jit:
-    """Compiles and loads native functions. Their addresses are valid while this object lives."""
+class ObjectFile(NamedTuple):
+    """One function's machine code, before it is linked."""
 
-    def __init__(self, instructions: InstructionSet, cache_dir: Path) -> None:
-        self.instructions = instructions
-        self._cache = CodeCache(cache_dir / "cpu")
-        self._machine = instructions.machine()
-        # The engine frees the machine that it is given, so it gets one of its own.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), instructions.machine())
-        self._addresses: dict[str, int] = {}
+    name: str
+    code: bytes
+
+
+class Jit:
+    """Compiles native functions, or finds them in the disk cache."""
+
+    def __init__(self, instructions: InstructionSet, cache: DiskCache) -> None:
+        self.instructions, self._cache = instructions, cache
+        self.identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {instructions}"
         self._lock = threading.Lock()
 
-    def load(self, description: str, print_function: Callable[[str], str]) -> int:
-        """The address of a function, which is printed and compiled only if it is not cached.
+    def compile(self, description: str, print_function: Callable[[str], str]) -> ObjectFile:
+        """The function is printed and compiled only if it is not cached.
 
         `description` is the cache key, so it must cover everything that determines the code.
         """
-        version = emitter_version("cpu"), llvmlite.__version__, llvm.llvm_version_info
-        identity = f"{version} {self.instructions} {description}"
-        name = "f" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+        key = cache_key(self.identity, description)
         with self._lock:
-            if name not in self._addresses:
-                code = self._cache.get(name)
-                if code is None:
-                    code = compile_object(print_function(name), self._machine)
-                    self._cache.put(name, code)
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-                self._engine.finalize_object()
-                self._addresses[name] = self._engine.get_function_address(name)
-            return self._addresses[name]
+            if (cached := self._cache.get("cpu", key)) is not None:
+                return ObjectFile(f"f{key}", cached.tobytes())
+            code = compile_object(print_function(f"f{key}"), self._machine)
+            self._cache.put("cpu", key, code)
+            return ObjectFile(f"f{key}", code)
+
+    @functools.cached_property
+    def _machine(self) -> llvm.TargetMachine:
+        return self.instructions.machine()
+
+
+class CpuLibrary(Library):
+    """Its kernels are addresses, which are valid until it is unloaded or collected."""
+
+    def __init__(self, jit: Jit, objects: Sequence[ObjectFile]) -> None:
+        self._jit, self._objects = jit, objects
+
+    def unload(self) -> None:
+        super().unload()
+        vars(self).pop("_engine", None)
+
+    def _load(self) -> list[int]:
+        for each in self._objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(each.code))
+        self._engine.finalize_object()
+        return [self._engine.get_function_address(each.name) for each in self._objects]
+
+    @functools.cached_property
+    def _engine(self) -> llvm.ExecutionEngine:
+        """It owns the loaded code. It also frees its machine, and so gets one of its own."""
+        return llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._jit.instructions.machine())
 
 
 def compile_object(source: str, machine: llvm.TargetMachine) -> bytes:
@@ -162,9 +184,13 @@ def optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 
 @functools.cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialise(is_foreign: bool) -> None:
+    """Readying LLVM for all kinds of CPU takes a few milliseconds more."""
+    if is_foreign:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     libc = ctypes.CDLL(None)
     paired = ("sincosf",) if hasattr(libc, "sincosf") else ()  # LLVM uses it only where it exists
     for compiled, names in ((libc, FROM_C + paired), (ctypes.pythonapi, FROM_PYTHON)):

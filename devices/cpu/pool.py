@@ -6,14 +6,17 @@ import weakref
 from array import array
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.cores import step_aside
-from flowengine.devices.cpu.jit import InstructionSet, Jit
+from flowengine.devices.cpu.jit import CpuLibrary, Jit
 from flowengine.devices.memory.buffers import Buffer
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.types import INT64
+
+_RUNNER = "print_lead", "print_help", "print_close"  # each function takes the state's address first
+_UNARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+_BINARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 # Python's own locks are portable semaphores, and native code can wait on one without the GIL.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -30,10 +33,11 @@ class Pool:
         """Each holder of the queue may lead."""
         self.threads = threads = queue.slots
         self._leaders = queue.occupancy
-        self._jit = jit
-        self._lead = self._load(runner.print_lead, ctypes.c_int64)
-        self._close = self._load(runner.print_close)
-        run_helper = self._load(runner.print_help, ctypes.c_int64)
+        self._library = CpuLibrary(
+            jit, [jit.compile(name, partial(_print_runner, jit, name)) for name in _RUNNER]
+        )
+        lead, run_helper, close = self._library.kernels
+        self._lead, self._close, run_helper = _BINARY(lead), _UNARY(close), _BINARY(run_helper)
 
         words = runner.state_words(threads)
         self._state = Buffer.on_host(8 * words)
@@ -79,8 +83,9 @@ class Pool:
     def _help(self, run_helper: Callable[[int, int], int], number: int) -> None:
         run_helper(self._state.address, number)
 
-    def _load(self, print_function: Callable[[InstructionSet, str], str], *others: Any) -> Any:
-        """Each function takes the state's address first."""
-        source = partial(print_function, self._jit.instructions)
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *others)
-        return prototype(self._jit.load(print_function.__name__, source))
+
+def _print_runner(jit: Jit, function: str, name: str) -> str:
+    from flowengine.devices.cpu import runner_code  # which a warm start does not need
+
+    source: str = getattr(runner_code, function)(jit.instructions, name)
+    return source

@@ -11,15 +11,8 @@ from typing import Any
 import numpy as np
 
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import (
-    BYTE,
-    SIGN_BITS,
-    Builder,
-    Index,
-    Pointer,
-    Target,
-    Var,
-)
+from flowengine.devices.kernels.language import BYTE, SIGN_BITS, Builder, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.memory.buffers import ALIGNMENT, aligned
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType

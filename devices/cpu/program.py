@@ -18,7 +18,7 @@ from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.ops.graph import Workload
 from flowengine.ops.inline import Marker
 from flowengine.ops.sizes import Sizes
-from flowengine.ops.types import INT64
+from flowengine.ops.types import INT64, Array
 
 _CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core
 _CHUNKS_PER_THREAD = 16  # more even out the threads' ends, and cost more claims
@@ -36,17 +36,24 @@ class CpuProgram(KernelProgram):
         self.pool = pool
         # A call's words are a base and an offset for each pointer, and then its arguments.
         pointers, order = sum(len(each.pointers) for each in self.instructions), list[int]()
-        self.table = np.zeros((len(self.instructions), runner.INSTRUCTION_WORDS), INT64)
-        fixed = [runner.OPCODE, runner.FUNCTION, runner.WORDS, runner.TARGET, runner.COUNTER]
-        for row, each in zip(self.table, self.instructions, strict=True):
+        self._table = np.zeros((len(self.instructions), runner.INSTRUCTION_WORDS), INT64)
+        fixed = [runner.OPCODE, runner.WORDS, runner.TARGET, runner.COUNTER]
+        for row, each in zip(self._table, self.instructions, strict=True):
             counter = runner.FRAME_HEADER + each.counter
-            row[fixed] = each.opcode, each.code or 0, 8 * len(order), each.target, counter
+            row[fixed] = each.opcode, 8 * len(order), each.target, counter
             order += (word for n in each.pointers for word in (n, pointers + n))
             order += (2 * pointers + n for n in each.arguments)
         self.word_order = np.array(order, np.intp)
 
     def bind(self, sizes: Sizes, locations: Locations) -> Job:
         return _Job(self, sizes, self.operands(sizes, locations)).run
+
+    @cached_property
+    def table(self) -> Array:
+        """With the kernels' addresses, which differ from process to process."""
+        table = self._table.copy()
+        table[:, runner.FUNCTION] = [each.code or 0 for each in self.instructions]
+        return table
 
     @cached_property
     def spans(self) -> dict[bool, list[tuple[Workload, range]]]:

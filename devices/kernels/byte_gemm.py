@@ -9,6 +9,7 @@ The middle one costs each row of a tile one more accumulator, and only when zb i
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -35,6 +36,11 @@ class ByteForm:
         return ByteForm(
             zero_points[0] + 128 * (a.kind == "i"), zero_points[1] - 128 * (b.kind == "u")
         )
+
+    @staticmethod
+    def shape_of_words(shape: Sequence[int], run: int) -> tuple[int, ...]:
+        *batch, depth, columns = shape
+        return *batch, 1 + depth // max(run, 1) * math.ceil(run / _WORD), columns
 
     def words(self, matrices: Array, run: int) -> Array:
         """Packs B, of shape (..., depth, columns), into int32 rows of four weights a word.

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from flowengine.devices.kernels.indexing import split_spans
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import FLOAT32
 

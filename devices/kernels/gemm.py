@@ -15,7 +15,8 @@ from typing import ClassVar, NamedTuple
 from flowengine.devices.kernels.functions import length_of
 from flowengine.devices.kernels.indexing import Grid, dot, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Tile, estimate
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.sizes import Dim, Dims, ceil_div, known_divisor, product

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Pointer, Var
+from flowengine.devices.kernels.routines import Place
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.graph import Value
 from flowengine.ops.sizes import Dim, Size, map_sizes
 from flowengine.ops.types import DType
@@ -33,13 +34,6 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         """The code for one item."""
-
-
-class Place(NamedTuple):
-    """A kernel's operand: a tensor, and an offset into it."""
-
-    value: Value
-    offset: Dim = 0  # in elements
 
 
 @dataclass(frozen=True)

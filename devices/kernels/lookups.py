@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from flowengine.devices.kernels.functions import cast
 from flowengine.devices.kernels.indexing import split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.movement import FAR
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import INT32, INT64

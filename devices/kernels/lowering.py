@@ -12,8 +12,7 @@ from flowengine.devices.kernels import lowering_ordering
 from flowengine.devices.kernels.distances import DistanceKernel
 from flowengine.devices.kernels.functions import is_transcendental
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
-from flowengine.devices.kernels.kernel import Call, Place
-from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.lookups import (
     BlendKernel,
     ByteTableKernel,
@@ -39,8 +38,10 @@ from flowengine.devices.kernels.reductions import (
     team_for,
 )
 from flowengine.devices.kernels.regions import RegionAlignKernel, RegionMaxKernel
+from flowengine.devices.kernels.routines import Place, Status
 from flowengine.devices.kernels.rows import RowKernel
 from flowengine.devices.kernels.scatter import OverlapAddKernel, ScatterKernel, bands_for
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.trees import TreeKernel
 from flowengine.devices.kernels.windows import PeakPlacesKernel, PoolKernel, RowPoolKernel
@@ -93,8 +94,7 @@ from flowengine.ops.types import (
     is_byte,
 )
 
-# Stands for the request's status words in a call. The program gives each such call its own two.
-STATUS = Value("status", TensorType(INT64, (2,)))
+STATUS = Status("status", TensorType(INT64, (2,)))
 
 
 class Lowering:
@@ -103,11 +103,6 @@ class Lowering:
     def __init__(self, target: Target, tiler: Tiler) -> None:
         self.target = target
         self.dense = DenseLowering(target, tiler)
-
-    @property
-    def rearranged(self) -> list[Value]:
-        """The constants that lowering has made."""
-        return list(self.dense.weights.values())
 
     def calls(self, workload: Workload) -> list[Call]:
         op, outputs = workload.op, workload.outputs

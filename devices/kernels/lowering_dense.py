@@ -1,21 +1,22 @@
 """Lowers MatMul and Conv: chooses the algorithm and the tile, and packs constant weights once."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from flowengine.devices.device import WeightSources
 from flowengine.devices.kernels.byte_gemm import ByteForm, ByteGemm
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call
-from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
 from flowengine.devices.kernels.movement import Map, PadKernel
-from flowengine.devices.kernels.packing import Pack, pack
+from flowengine.devices.kernels.packing import Pack, pack, packed_shape
 from flowengine.devices.kernels.staged_gemm import StagedGemm
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Product, Tile, Tiler
 from flowengine.devices.kernels.windows import MAX_DEPTHWISE_WIDTH, Depthwise
 from flowengine.devices.kernels.winograd import transformed_weights
@@ -25,7 +26,7 @@ from flowengine.ops.formula import Formula, Literal, Recorder
 from flowengine.ops.graph import Value
 from flowengine.ops.movement import inverse
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, product
-from flowengine.ops.types import FLOAT16, FLOAT32, Array, DType, TensorType, is_byte
+from flowengine.ops.types import FLOAT16, FLOAT32, INT32, Array, DType, TensorType, is_byte
 from flowengine.ops.window import Window
 
 
@@ -72,14 +73,26 @@ class _RightOperand(NamedTuple):
 class DenseLowering:
     """Turns MatMul and Conv workloads into kernel calls.
 
-    `weights` keeps the constants that it has packed, so that workloads with the same ones share
-    them.
+    Workloads with the same constants share the rearranged forms of those. Packing is put off until
+    the device has a place for the result, so that the weights never exist twice.
     """
 
     def __init__(self, target: Target, tiler: Tiler) -> None:
         self._target, self._tiler = target, tiler
-        self.weights: dict[Hashable, Value] = {}
+        self._rearranged: dict[Hashable, Value] = {}
+        self._packers: WeightSources = {}
         self._widths: dict[Value, int] = {}  # of each constant B's panels
+
+    def take_sources(self, operands: Iterable[Value]) -> WeightSources:
+        """Hands over what the constants among the operands are made from, and keeps none of it."""
+        sources: WeightSources = {}
+        for value in dict.fromkeys(operand.storage for operand in operands):
+            if (source := self._packers.get(value, value.data)) is not None:
+                sources[value] = source
+        for value in self._rearranged.values():
+            value.drop_data()
+        self._packers.clear()
+        return sources
 
     def matmul(self, op: MatMul, inputs: Sequence[Value], y: Value) -> list[Call]:
         a, b, *operands = inputs
@@ -148,8 +161,9 @@ class DenseLowering:
         assert data is not None
 
         def packed(width: int) -> Value:
-            key = weights, size, width, "winograd"
-            return self._once(key, lambda: pack(transformed_weights(data, size), width))
+            shape = (size + 2) ** 2, data.shape[-1], len(data)
+            matrices = partial(transformed_weights, data, size)
+            return self._packed((weights, size, "winograd"), shape, FLOAT32, width, matrices)
 
         return winograd_calls(
             op, size, [x, y, *operands], writer, self._target, self._tiler, packed
@@ -216,14 +230,13 @@ class DenseLowering:
         if is_byte(a.dtype) and data is not None:
             form, run = ByteForm.of(a.dtype, b.dtype, zero_points), evaluate(depth[-1], {})
             tile = self._tile(replace(shape, sums_rows=form.b_zero != 0), b)
-            packed = self._once(
-                (b, tile.width, form, run), lambda: pack(form.words(data, run), tile.width)
-            )
+            extents, words = form.shape_of_words(data.shape, run), partial(form.words, data, run)
+            packed = self._packed((b, form, run), extents, INT32, tile.width, words)
             return _RightOperand([], packed, partial(ByteGemm, tile, form=form))
         tile = self._tile(shape, b)
         kernel = partial(StagedGemm if tile.staging else Gemm, tile)
         if data is not None:
-            packed = self._once((b, tile.width, "packed"), lambda: pack(data, tile.width))
+            packed = self._packed((b, "packed"), data.shape, data.dtype, tile.width, lambda: data)
             return _RightOperand([], packed, kernel)
         packed = _scratch((*batch, ceil_div(columns, tile.width), steps, tile.width), b)
         *starts, down, across = in_order(strides_of(b.dims), order)
@@ -246,9 +259,29 @@ class DenseLowering:
         return next((tile for tile in tiles if tile.width == width), tiles[0])
 
     def _once(self, key: Hashable, arrange: Callable[[], Array]) -> Value:
-        if key not in self.weights:
+        if key not in self._rearranged:
             data = arrange()
-            is_halved = data.dtype == FLOAT16  # no kernel multiplies any other float16
-            tensor = TensorType(FLOAT32 if is_halved else data.dtype, data.shape, None, is_halved)
-            self.weights[key] = Value("weights", tensor, data)
-        return self.weights[key]
+            self._rearranged[key] = _weights(data.shape, data.dtype, data)
+        return self._rearranged[key]
+
+    def _packed(
+        self,
+        key: Hashable,
+        shape: Sequence[int],
+        dtype: DType,
+        width: int,
+        matrices: Callable[[], Array],
+    ) -> Value:
+        """The panels of matrices that will have this shape and dtype."""
+        if (key, width) not in self._rearranged:
+            value = _weights(packed_shape(shape, width), dtype, np.empty(0, dtype))
+            self._rearranged[key, width] = value
+            self._packers[value] = lambda packed: pack(matrices(), packed)
+        return self._rearranged[key, width]
+
+
+def _weights(shape: Dims, dtype: DType, data: Array) -> Value:
+    is_halved = dtype == FLOAT16  # no kernel multiplies any other float16
+    return Value(
+        "weights", TensorType(FLOAT32 if is_halved else dtype, shape, None, is_halved), data
+    )

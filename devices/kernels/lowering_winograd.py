@@ -8,7 +8,7 @@ from flowengine.devices.kernels import winograd
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.kernels.indexing import Grid
 from flowengine.devices.kernels.kernel import Call
-from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Product, Tile, Tiler, step_cycles
 from flowengine.devices.kernels.winograd import Patches
 from flowengine.devices.kernels.writer import Writer

@@ -8,7 +8,8 @@ from typing import TypeGuard
 from flowengine.devices.kernels.functions import length_of
 from flowengine.devices.kernels.indexing import Grid, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var, is_near
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Var, is_near
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.writer import Row, Writer
 from flowengine.ops.formula import Formula, Literal
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product

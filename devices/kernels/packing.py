@@ -6,24 +6,27 @@ from dataclasses import dataclass
 
 from flowengine.devices.kernels.indexing import Grid, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
-from flowengine.devices.memory.buffers import Buffer
+from flowengine.devices.kernels.language import Builder, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import Array
 
 _STRIP_VECTORS = 4  # on a CPU, an item packs this many rows for each lane of a vector
 
 
-def pack(matrices: Array, width: int) -> Array:
-    """From (..., depth, columns) to (..., panels, depth, width), with the last panel padded."""
-    *batch, depth, columns = matrices.shape
-    shape = (*batch, math.ceil(columns / width), depth, width)
-    packed = Buffer.on_host(math.prod(shape) * matrices.itemsize).array(0, shape, matrices.dtype)
-    packed[..., -1, :, :] = 0
-    for panel, start in enumerate(range(0, columns, width)):
+def packed_shape(shape: Sequence[int], width: int) -> tuple[int, ...]:
+    """From (..., depth, columns) to (..., panels, depth, width)."""
+    *batch, depth, columns = shape
+    return *batch, math.ceil(columns / width), depth, width
+
+
+def pack(matrices: Array, packed: Array) -> None:
+    """Fills an array of `packed_shape`, whose last panel is padded with zeros."""
+    width = packed.shape[-1]
+    for panel, start in enumerate(range(0, matrices.shape[-1], width)):
         part = matrices[..., start : start + width]
         packed[..., panel, :, : part.shape[-1]] = part
-    return packed
+        packed[..., panel, :, part.shape[-1] :] = 0
 
 
 @dataclass(frozen=True)

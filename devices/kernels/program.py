@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from flowengine.devices.device import Program
-from flowengine.devices.kernels.kernel import Place
-from flowengine.devices.kernels.lowering import STATUS
-from flowengine.devices.kernels.routines import KernelRoutine
+from flowengine.devices.device import Library, Program
+from flowengine.devices.kernels.routines import KernelRoutine, Place, Status
 from flowengine.devices.memory.buffers import Buffer, Locations
 from flowengine.ops import inline
 from flowengine.ops.graph import Value, Workload
@@ -47,11 +45,17 @@ class Instruction:
     opcode: Opcode
     workload: Workload
     outer: Workload  # the same, unless that is a step of an inlined If or Loop
-    code: Any  # the device's compiled kernel
+    library: Library
     pointers: range  # among all the program's
     arguments: range  # likewise
     target: int = 0  # the position of the instruction that it jumps to
     counter: int = 0
+    kernel: int | None = None  # its number in the library
+
+    @property
+    def code(self) -> Any:
+        """The device's loaded kernel, or None for a jump."""
+        return None if self.kernel is None else self.library.kernels[self.kernel]
 
 
 class Operands(NamedTuple):
@@ -144,9 +148,9 @@ class _Linker:
     def _add_calls(self, workload: Workload) -> None:
         if isinstance(workload.op, Lookup):
             self.lookups.append(workload)
-        for call, code, items, work in self._routine.calls[workload]:
-            position = self._add(Opcode.CALL, workload, call.places, call.arguments, items, work)
-            self.instructions[position].code = code
+        for kernel, places, arguments, items, work in self._routine.calls[workload]:
+            position = self._add(Opcode.CALL, workload, places, arguments, items, work)
+            self.instructions[position].kernel = kernel
             if isinstance(workload.op, Concat | Slice):
                 self.moves.append(position)
 
@@ -189,7 +193,7 @@ class _Linker:
             range(len(self.arguments), len(self.arguments) + len(arguments)),
         )
         self.instructions.append(
-            Instruction(opcode, workload, self._routine.workload, None, *spans)
+            Instruction(opcode, workload, self._routine.workload, self._routine.library, *spans)
         )
         self.pointers += map(self._pointer, places)
         self.arguments += arguments
@@ -200,7 +204,7 @@ class _Linker:
     def _pointer(self, place: Place) -> tuple[int, Dim]:
         owner = place.value.storage
         offset = place.offset * owner.type.stored.itemsize
-        if owner is STATUS:
+        if isinstance(owner, Status):
             return STATUS_KEY, (len(self.lookups) - 1) * owner.type.nbytes
         if owner in self._routine.constants:
             buffer, start = self._routine.constants[owner]

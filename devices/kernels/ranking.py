@@ -14,7 +14,8 @@ import numpy as np
 
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
 

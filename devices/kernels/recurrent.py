@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from flowengine.devices.kernels.functions import FormulaEmitter
 from flowengine.devices.kernels.indexing import split_spans
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.recurrent import LstmCell
 from flowengine.ops.sizes import Dim, ceil_div
 

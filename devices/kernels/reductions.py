@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.indexing import Grid, dot, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.formula import Formula
 from flowengine.ops.reductions import Reduction, identity_of

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.indexing import split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.regions import RegionAlign, RegionOp
 from flowengine.ops.sizes import Dim, Dims, ceil_div
 from flowengine.ops.types import FLOAT32, INT64

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from flowengine.devices.kernels.functions import cast
 from flowengine.devices.kernels.indexing import ravel, split_spans
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.ordering import Combination
 from flowengine.ops.overlap_add import OverlapAdd
 from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum, minimum

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Pointer, Var
 from flowengine.devices.kernels.ranking import BestFirst, Order
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import BOOL, INT32
 

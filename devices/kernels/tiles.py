@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, Dims, Size, known_divisor, map_sizes
 from flowengine.ops.types import DType, format_shape, is_byte
 

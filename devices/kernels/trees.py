@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from flowengine.devices.kernels.functions import FormulaEmitter, cast
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.trees import FEATURE, NEUTRAL, THRESHOLD, TreeEnsemble
 from flowengine.ops.types import FLOAT32, INT64

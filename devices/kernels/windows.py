@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.indexing import ravel, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.reductions import PeakPlaces, Pool, identity_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product

@@ -17,7 +17,8 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 from flowengine.devices.kernels.gemm import LINE, Gemm
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.sizes import Dim, Dims, ceil_div
 from flowengine.ops.types import FLOAT32, Array

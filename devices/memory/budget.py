@@ -132,18 +132,26 @@ class MemoryBudget:
             self._catch_up()
 
     def allocate(
-        self, subject: str, memory: Memory, sizes: Sequence[int], cancellation: Cancellation
+        self,
+        subject: str,
+        memory: Memory,
+        sizes: Sequence[int],
+        cancellation: Cancellation,
+        exists: bool = False,
     ) -> tuple[list[Buffer], Lease]:
-        """Buffers that count until the lease ends. It waits for running requests, and no more."""
+        """Buffers that count until the lease ends. It waits for running requests, and no more.
+
+        If the memory `exists` already, it is only counted.
+        """
         reservation = Reservation(subject, _ALLOCATING, {}, self.calling.get(), is_patient=False)
-        demand = Demand(BufferSpec(key, memory, nbytes, False) for key, nbytes in enumerate(sizes))
+        demand = Demand(BufferSpec(key, memory, n, False, exists) for key, n in enumerate(sizes))
 
         def take() -> tuple[list[Buffer], Lease]:
             while wait := self.try_claim(reservation, demand, cancellation):
                 if _in_event_loop():  # waiting would stop the requests that it waits for
                     raise self._shortage(reservation, demand, memory, self._pools[memory].running)
                 wait.block()
-            buffers = [reservation.buffers[need.key] for need in demand.needs]
+            buffers = [reservation.buffers[need.key] for need in demand.needs if not exists]
             return buffers, self.keep(reservation, memory, demand.nbytes)
 
         return call_with_cleanup(take, partial(self.settle, reservation))

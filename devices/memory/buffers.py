@@ -6,7 +6,7 @@ import ctypes
 import math
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,6 +64,10 @@ class Buffer:
         if self.owner:
             return DeviceArray(self, shape, dtype)
         return np.ndarray(shape, dtype, self.native)
+
+    def take_over(self, other: Buffer) -> None:
+        """Gives the other's memory to a buffer that has none, and that plans already name."""
+        self.native, self.address, self.owner = other.native, other.address, other.owner
 
     def discard(self) -> None:
         """Lets go of the memory now, though plans may still name the buffer."""
@@ -128,6 +132,18 @@ class Memory:
     def upload(self, source: Array, target: Buffer, offset: int) -> None:
         """`source` may have any layout."""
         np.copyto(target.array(offset, source.shape, source.dtype.newbyteorder("=")), source)
+
+    def write(
+        self, source: Array | Callable[[Array], None], kind: TensorType, target: Buffer, offset: int
+    ) -> None:
+        """Uploads an array, or has a function fill one: in place, if the host can reach it."""
+        if not callable(source):
+            self.upload(source, target, offset)
+        elif target.owner:
+            source(staged := np.empty(kind.shape_at({}), kind.stored))
+            self.upload(staged, target, offset)
+        else:
+            source(target.array(offset, kind.shape_at({}), kind.stored))
 
     def download(self, source: Buffer, offset: int, target: Array) -> None:
         """`target` must have no `layout_problem`."""

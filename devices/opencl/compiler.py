@@ -1,18 +1,18 @@
 """Compiles kernels for an OpenCL device, with a disk cache."""
 
-import hashlib
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 
-from flowengine.devices.cache import CodeCache, emitter_version
+from flowengine.devices.cache import DiskCache, cache_key
+from flowengine.devices.device import Library
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import Target
-from flowengine.devices.opencl.platforms import identify, is_pocl
+from flowengine.devices.kernels.target import Target
+from flowengine.devices.opencl.platforms import driver_errors, identify, is_pocl
 from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
 
 # NVIDIA's driver writes to the build log for every kernel.
@@ -22,9 +22,8 @@ warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarnin
 class Compiler:
     """Prints kernels as OpenCL C and builds them for one device, or loads them from the cache."""
 
-    def __init__(self, context: cl.Context, target: Target, folder: Path) -> None:
-        self._context, self._target = context, target
-        self._cache = CodeCache(folder)
+    def __init__(self, name: str, context: cl.Context, target: Target, cache: DiskCache) -> None:
+        self._name, self._context, self._target, self._cache = name, context, target, cache
         [self._device] = context.devices
         # PoCL finishes each kernel at its first launch, and caches that itself, by the source.
         # Asking it for a binary would compile every kernel a second time.
@@ -34,29 +33,48 @@ class Compiler:
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
-    def build(self, signatures: Sequence[Signature]) -> dict[Signature, cl.Kernel]:
+    def build(self, signatures: Sequence[Signature]) -> "OpenClLibrary":
         """Builds all the kernels as one program, which is many times faster than one for each."""
+        names = [f"{type(s.kernel).__name__}{number}" for number, s in enumerate(signatures)]
         if not signatures:
-            return {}
-        names = {s: f"{type(s.kernel).__name__}{number}" for number, s in enumerate(signatures)}
-        identity = emitter_version("opencl"), identify(self._device), self._target, signatures
-        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-        program = self._cached(key)
-        if program is None:
-            kernels = (print_kernel(s, self._target, name) for s, name in names.items())
-            source = PREAMBLE + "\n\n".join(kernels)
+            return OpenClLibrary(self, b"", names)
+        key = cache_key(identify(self._device), self._target, signatures)
+        if (entry := self._cache.get("opencl", key)) is not None:
+            with suppress(DeviceError):  # a driver may change, and not its version
+                library = OpenClLibrary(self, entry.tobytes(), names)
+                library.kernels = self.load(entry.tobytes(), names)
+                return library
+        kernels = (print_kernel(s, self._target, n) for s, n in zip(signatures, names, strict=True))
+        source = PREAMBLE + "\n\n".join(kernels)
+        with driver_errors(self._name):
             program = self._from_source(source)
-            self._cache.put(key, source.encode() if self._keeps_source else program.binaries[0])
-        return {signature: cl.Kernel(program, name) for signature, name in names.items()}
+            code = source.encode() if self._keeps_source else bytes(program.binaries[0])
+            library = OpenClLibrary(self, code, names)
+            library.kernels = [cl.Kernel(program, name) for name in names]
+        self._cache.put("opencl", key, code)
+        return library
 
-    def _cached(self, key: str) -> Any:
-        if entry := self._cache.get(key):
-            with suppress(cl.Error):  # a driver may change, and not its version
-                if self._keeps_source:
-                    return self._from_source(entry.decode())
-                return cl.Program(self._context, [self._device], [entry]).build(self._options)
-        return None
+    def load(self, code: bytes, names: Sequence[str]) -> list[cl.Kernel]:
+        if not names:
+            return []
+        with driver_errors(self._name):
+            if self._keeps_source:
+                program = self._from_source(code.decode())
+            else:
+                program = cl.Program(self._context, [self._device], [code]).build(self._options)
+            return [cl.Kernel(program, name) for name in names]
 
     def _from_source(self, source: str) -> Any:
         program: Any = cl.Program(self._context, source)
         return program.build(self._options, cache_dir=False)  # pyopencl's own cache is not needed
+
+
+class OpenClLibrary(Library):
+    """One program: the driver's binary, or for PoCL its source."""
+
+    def __init__(self, compiler: Compiler, code: bytes, names: Sequence[str]) -> None:
+        self._compiler, self._code, self._names = compiler, code, names
+        self.groups: list[int] = []  # the size of each kernel's work groups
+
+    def _load(self) -> list[cl.Kernel]:
+        return self._compiler.load(self._code, self._names)

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import pyopencl as cl
 
-from flowengine.devices.cache import emitter_version
-from flowengine.devices.device import Device, Program, Store
+from flowengine.devices.cache import DiskCache
+from flowengine.devices.device import Compilation, Device, Program, Store
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.routines import KernelRoutine, LoweredModel
+from flowengine.devices.kernels.lowered import LoweredModel
+from flowengine.devices.kernels.routines import KernelRoutine
 from flowengine.devices.kernels.tiles import Product, Tile
 from flowengine.devices.opencl import platforms
 from flowengine.devices.opencl.compiler import Compiler
@@ -28,20 +27,13 @@ from flowengine.ops.graph import Workload
 _GPU_GROUP = 64
 
 
-class _Kernel(NamedTuple):
-    """A built kernel, and the size of its work groups."""
-
-    native: cl.Kernel
-    group: int
-
-
 class OpenClDevice(Device):
     """One OpenCL device, with a context and a compute queue of its own."""
 
     memory: OpenClMemory
     runs_control = is_slow_to_compile = True
 
-    def __init__(self, name: str, cache_dir: Path, discrete: bool) -> None:
+    def __init__(self, name: str, cache: DiskCache, discrete: bool) -> None:
         devices = platforms.list_devices()
         if name not in devices:
             raise DeviceError(f"there is no device {name!r}: found only {', '.join(devices)}")
@@ -49,8 +41,8 @@ class OpenClDevice(Device):
         with driver_errors(name):
             context = cl.Context([self._device])
             self.tiling = platforms.tiling_for(context)
-            self.tunings = Tunings(cache_dir / "opencl", platforms.identify(self._device))
-            self._compiler = Compiler(context, self.tiling.target, cache_dir / "opencl")
+            self.tunings = Tunings(cache.folder / "opencl", platforms.identify(self._device))
+            self._compiler = Compiler(name, context, self.tiling.target, cache)
             memory = OpenClMemory(name, context, discrete)
             self.queue = ComputeQueue(context, memory)
             super().__init__(name, platforms.describe(self._device), self.queue.semaphore, memory)
@@ -58,12 +50,20 @@ class OpenClDevice(Device):
     @property
     def identity(self) -> str:
         driver, tiles = platforms.identify(self._device), sorted(self.tunings.tiles.items())
-        return f"{driver}, {emitter_version('opencl')}, {self.tiling}, {tiles}"
+        return f"{driver}, {self.tiling}, {tiles}"
+
+    @property
+    def code_identity(self) -> str:
+        return f"{self.identity}, {self.memory.isolation}, {self.memory.largest}"
+
+    @property
+    def live_parts(self) -> Sequence[object]:
+        return *super().live_parts, self._compiler, self.queue, self.tiling
 
     def refusal(self, workload: Workload) -> str | None:
         return lowering.refusal(workload, self.tiling.target)
 
-    def compile(self, workloads: Sequence[Workload], store: Store) -> dict[Workload, KernelRoutine]:
+    def compile(self, workloads: Sequence[Workload], store: Store) -> Compilation:
         return self.compile_with(self._tiles, workloads, store)
 
     def compile_with(
@@ -71,18 +71,19 @@ class OpenClDevice(Device):
         tiles: Callable[[Tiling, Product], Iterable[Tile]],
         workloads: Sequence[Workload],
         store: Store,
-    ) -> dict[Workload, KernelRoutine]:
+    ) -> Compilation:
         tiling = self.tiling
         while True:
             model = LoweredModel(workloads, tiling.target, partial(tiles, tiling))
+            library = self._compiler.build(list(model.signatures))
             with driver_errors(self.name):
-                built = self._compiler.build(model.signatures)
                 # Only a built kernel knows its limit, which is lower if it needs many registers.
-                limits = {s: min(self._limit(k), tiling.max_group) for s, k in built.items()}
+                most = (min(self._limit(kernel), tiling.max_group) for kernel in library.kernels)
+                limits = dict(zip(model.signatures, most, strict=True))
             exceeded = [limit for s, limit in limits.items() if s.kernel.group > limit]
             if not exceeded:
-                kernels = {s: _Kernel(built[s], self._group(s, n)) for s, n in limits.items()}
-                return model.routines(kernels, store)
+                library.groups = [self._group(s, limit) for s, limit in limits.items()]
+                return model.compilation(library, store)
             if min(exceeded) == tiling.max_group:
                 raise DeviceError(f"{self.name}: a kernel may have groups of only {min(exceeded)}")
             tiling = tiling.limited_to(min(exceeded))

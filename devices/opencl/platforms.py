@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from flowengine.devices import host
 from flowengine.devices.errors import DeviceError, OutOfMemoryError
-from flowengine.devices.kernels.language import Target
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.opencl.tiling import Kind, Tiling
 from flowengine.ops.types import NARROW_DTYPES
 

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import Builder, Pointer, Target, Var
+from flowengine.devices.kernels.language import Builder, Pointer, Var
+from flowengine.devices.kernels.target import Target
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
 

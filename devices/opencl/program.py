@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from flowengine.devices.device import Job
-from flowengine.devices.kernels.program import STATUS_KEY, KernelProgram, Opcode
+from flowengine.devices.kernels.program import STATUS_KEY, Instruction, KernelProgram, Opcode
 from flowengine.devices.kernels.routines import KernelRoutine
 from flowengine.devices.memory.buffers import Buffer, Buffers, Locations
+from flowengine.devices.opencl.compiler import OpenClLibrary
 from flowengine.devices.opencl.queue import ComputeQueue, Launch, Launches
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.sync.job_context import JobContext
@@ -24,16 +25,14 @@ _BATCH_WORK = {"cpu": 4e8, "integrated": 1e9, "discrete": 2e10}
 
 
 class OpenClProgram(KernelProgram):
-    """The code of each of its calls is a kernel and the size of that kernel's work groups."""
+    """Holds what its launches have in common for all sizes."""
 
     def __init__(
         self, routines: Sequence[KernelRoutine], queue: ComputeQueue, tiling: Tiling
     ) -> None:
         super().__init__(routines)
         self.queue, self.tiling = queue, tiling
-        self.groups = np.array(
-            [each.code[1] if each.code else 1 for each in self.instructions], INT64
-        )
+        self.groups = np.array(list(map(_group_of, self.instructions)), INT64)
         # A call's words are its items, each work-item's share, its offsets and its arguments.
         count, order = len(self.instructions), list[int]()
         pointers = sum(len(each.pointers) for each in self.instructions)
@@ -49,6 +48,11 @@ class OpenClProgram(KernelProgram):
         return _Job(self, sizes, locations).run
 
 
+def _group_of(instruction: Instruction) -> int:
+    assert isinstance(instruction.library, OpenClLibrary)
+    return 1 if instruction.kernel is None else instruction.library.groups[instruction.kernel]
+
+
 class _Job:
     """A program at one set of sizes. Requests share it, and never change it."""
 
@@ -62,6 +66,7 @@ class _Job:
         words = np.concatenate([items, shares, offsets, arguments])
         self._words = words[program.word_order].tobytes()
         self._work_items = (-(-items // (shares * groups)) * groups).tolist()
+        self._groups = groups.tolist()
         self._keys, self._offsets = keys.tolist(), offsets.tolist()
         self._items, self._work = items.tolist(), work.tolist()
         self._weights = {key: program.weight(key) for key in set(self._keys) if key < STATUS_KEY}
@@ -91,6 +96,7 @@ class _Job:
                         [natives[keys[pointer]] for pointer in each.pointers],
                         self._words[program.word_bytes[position]],
                         self._work_items[position],
+                        self._groups[position],
                         self._work[position],
                     )
                 case Opcode.SET_COUNTER:

@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     buffers: list[Any]  # the driver's
     words: bytes
     work_items: int
+    group: int
     work: int
 
 
@@ -103,12 +104,14 @@ class ComputeQueue:
         return offset
 
     def _enqueue(self, launch: Launch) -> cl.Event:
-        kernel, group = launch.instruction.code
+        kernel = launch.instruction.code
         for position, buffer in enumerate(launch.buffers):
             kernel.set_arg(position, buffer)
         # For bytes, `set_arg` comes here after trying other types, which takes 50 times as long.
         kernel._set_arg_buf(len(launch.buffers), launch.words)
-        return cl.enqueue_nd_range_kernel(self.native, kernel, (launch.work_items,), (group,))
+        return cl.enqueue_nd_range_kernel(
+            self.native, kernel, (launch.work_items,), (launch.group,)
+        )
 
 
 def _wait_for(events: Sequence[cl.Event]) -> None:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.staged_gemm import local_bytes
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Product, Tile, core_tiles
 from flowengine.ops.types import is_byte
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from flowengine.devices.device import Constants, Program
+from flowengine.devices.device import Constants, Program, WeightSources
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.lowering import Lowering
 from flowengine.devices.kernels.tiles import Product, Tile
@@ -177,13 +177,15 @@ def _build(
     subjects: Mapping[Product, _Subject],
     tiles: Callable[[Tiling, Product], list[Tile]],
 ) -> dict[Product, Callable[[], None]]:
-    def store(arrays: Mapping[Value, Array]) -> Constants:
-        buffers = {value: device.memory.allocate(array.nbytes) for value, array in arrays.items()}
-        for value, buffer in buffers.items():
-            device.memory.upload(arrays[value], buffer, 0)
-        return {value: (buffer, 0) for value, buffer in buffers.items()}
+    def store(sources: WeightSources) -> Constants:
+        memory, constants = device.memory, {}
+        for value, source in sources.items():
+            constants[value] = place = memory.allocate(evaluate(value.type.nbytes, {})), 0
+            memory.write(source, value.type, *place)
+        return constants
 
-    routines = device.compile_with(tiles, [each.workload for each in subjects.values()], store)
+    workloads = [each.workload for each in subjects.values()]
+    routines = device.compile_with(tiles, workloads, store).routines
     return {p: each.bind(device.link([routines[each.workload]])) for p, each in subjects.items()}
 
 

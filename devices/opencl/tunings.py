@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from flowengine.devices.cache import write_atomically
+from flowengine.devices.cache import replacing
 from flowengine.devices.errors import DeviceError
 
 _VERSION = 1  # raise it when old measurements no longer say anything about the kernels
@@ -30,7 +30,8 @@ class Tunings:
         contents = {"version": _VERSION, "device": self._device, "tiles": self.tiles}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.path, json.dumps(contents, indent=1).encode())
+            with replacing(self.path) as file:
+                file.write(json.dumps(contents, indent=1).encode())
         except OSError as error:
             raise DeviceError(f"cannot write {str(self.path)!r}: {error.strerror}") from None
 

@@ -1,15 +1,11 @@
 """One pause of a thread, or of a trio or asyncio task, that any thread may end."""
 
-import asyncio
 import math
 import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-
-import anyio
-import trio
 
 from flowengine.devices.sync.cancellation import Cancellation
 
@@ -48,6 +44,11 @@ class Wait:
 
     async def pause(self) -> None:
         """As `block`, for a task. The task's own cancellation is raised as usual."""
+        import asyncio  # blocking callers need none of these
+
+        import anyio
+        import trio
+
         event: trio.Event | asyncio.Event
         call_soon: Callable[..., object]
         if trio.lowlevel.in_trio_task():

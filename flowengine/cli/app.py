@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from flowengine.cli import benchmarking, files, pictures, serving
+from flowengine.cli import benchmarking, caching, files, pictures, serving
 from flowengine.cli.label_files import read_labels
 from flowengine.cli.labels import top_classes
 from flowengine.cli.options import (
@@ -221,6 +221,8 @@ def tune(
 
 
 app.command()(serving.serve)
+app.command("compile")(caching.compile_models)
+app.command("cache")(caching.show_cache)
 
 
 @app.command("devices")

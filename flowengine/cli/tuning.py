@@ -11,9 +11,10 @@ from flowengine.devices import discovery
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tuner import tune
 from flowengine.importers import ModelSource
-from flowengine.loading import LoadOptions, prepare_graph
+from flowengine.loading import prepare_graph
 from flowengine.ops.control import all_workloads
 from flowengine.ops.errors import InputError
+from flowengine.options import LoadOptions, open_cache
 
 
 def tune_model(
@@ -23,7 +24,7 @@ def tune_model(
     name = discovery.canonical_name(name)
     if not name.startswith("opencl"):
         raise InputError(f"only OpenCL devices are tuned, not {name!r}")
-    with closing(OpenClDevice(name, discovery.default_cache_dir(), discrete=False)) as device:
+    with closing(OpenClDevice(name, open_cache(), discrete=False)) as device:
         options = LoadOptions("ordered", precision=precision)
         model = ModelSource(path).parse()
         arrays = files.seeded_inputs(files.tensor_inputs(model.interface.inputs), shapes, seed=0)

@@ -6,9 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from flowengine.layers.assumptions import NeedsExample, Squeezed
-from flowengine.layers.graph import Graph
-from flowengine.layers.structures import Optional, Structure, add_input
+from flowengine.ops.assumptions import NeedsExample, Squeezed
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Size, Sizes, names_in
 from flowengine.ops.types import TensorType
@@ -19,7 +17,6 @@ from flowengine.ops.value_types import (
     UnrankedType,
     ValueType,
     input_parts,
-    output_parts,
 )
 
 OpenShapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
@@ -48,13 +45,6 @@ class Interface:
     optional_inputs: Mapping[str, ValueType]
     outputs: Mapping[str, ValueType]
     callers_names: frozenset[str] = field(default_factory=frozenset)  # of sizes, from `shapes=`
-
-    @staticmethod
-    def of(graph: Graph) -> "Interface":
-        inputs: dict[str, ValueType] = {name: x.type for name, x in graph.inputs.items()}
-        for name, kind in graph.structured_inputs.items():
-            inputs = _folded(inputs, list(input_parts(name, kind)), name, kind)
-        return Interface(inputs, {}, output_types(graph))
 
     @property
     def all_inputs(self) -> dict[str, ValueType]:
@@ -110,35 +100,6 @@ class Interface:
 def axis_size(name: str, axis: int) -> Size:
     """The size of an open axis that has no name, or that cannot keep the one it has."""
     return Size.named(f"{name}[{axis}]")
-
-
-def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str, Structure]:
-    """Declares the inputs that are given. The result also has each absent `OptionalType`."""
-    graph.assumptions.example, graph.assumptions.squeezed = case.example, case.squeezed
-    types = interface.all_inputs
-    values: dict[str, Structure] = {
-        name: Optional.absent(graph, kind.content)
-        for name, kind in types.items()
-        if isinstance(kind, OptionalType)
-    }
-    for name, length in case.given:
-        values[name] = add_input(graph, name, types[name], length, case.parts)
-    return values
-
-
-def output_types(graph: Graph) -> dict[str, ValueType]:
-    """With each structure in place of its parts."""
-    outputs: dict[str, ValueType] = {name: y.type for name, y in graph.outputs.items()}
-    for name, kind in graph.structured_results.items():
-        outputs = _folded(outputs, output_parts(name, kind), name, kind)
-    return outputs
-
-
-def _folded(
-    types: Mapping[str, ValueType], parts: Sequence[str], name: str, kind: ValueType
-) -> dict[str, ValueType]:
-    """The structure stands where its first part stood."""
-    return dict((name, kind) if each in parts else (each, types[each]) for each in types)
 
 
 def _reshaped(name: str, declared: ValueType, shape: Any) -> TensorType:

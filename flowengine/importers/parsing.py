@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from flowengine.importers.graph_ends import interface_of_graph
 from flowengine.importers.interface import InputCase, Interface, OpenShapes
 from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.graph import Graph
@@ -33,7 +34,7 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
     if isinstance(source, Graph) and signature is None:
         if shapes is not None:
             raise InputError("shapes cannot change a Graph: pass it to read_graph instead")
-        return ParsedModel(Interface.of(source), lambda _: source)
+        return ParsedModel(interface_of_graph(source), lambda _: source)
 
     from flowengine.importers.onnx import reader
 

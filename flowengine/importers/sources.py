@@ -5,10 +5,11 @@ import io
 import os
 import posixpath
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -23,13 +24,15 @@ _HUB = "hf://"
 _CACHED_REPO = re.compile(r"(models|datasets|spaces|kernels)--.+")
 
 
-@dataclass(frozen=True)
 class ModelFile:
     """A model's file on this machine, and the way to any external data that belongs with it."""
 
-    path: Path
-    fetch: Callable[[str], object] | None = None  # downloads a file that belongs beside this one
-    _stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict, init=False, compare=False)
+    def __init__(self, path: Path, fetch: Callable[[str], object] | None = None) -> None:
+        """`fetch` downloads a file that belongs beside this one."""
+        self.path, self.fetch = path, fetch
+        self.locations: set[str] = set()  # of the data files that have been asked for
+        self._stamps: dict[Path, tuple[int, ...]] = {}
+        self._lock = threading.RLock()  # for the open file's position
 
     @staticmethod
     def find(source: str | os.PathLike[str]) -> "ModelFile":
@@ -58,14 +61,20 @@ class ModelFile:
     def reading(self) -> Iterator[BinaryIO]:
         """The file, at its start. It stays open, so it can be read again even if it is deleted."""
         try:
-            file = self._opened
-            if isinstance(file, io.FileIO):
-                self._require_unchanged(self.path, os.fstat(file.fileno()))
-            file.seek(0)
-            yield file
+            with self._lock:
+                file = self._opened
+                if isinstance(file, io.FileIO):
+                    self._require_unchanged(self.path, os.fstat(file.fileno()))
+                file.seek(0)
+                yield file
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise ModelError(f"cannot read model {str(self.path)!r}: {cause}") from None
+
+    def require_unchanged(self) -> None:
+        with self.reading():
+            for location in self.locations.copy():
+                self.data_file(location)
 
     def data_file(self, location: str) -> Path:
         """The path of an external data file, which must be inside the model's folder.
@@ -85,6 +94,7 @@ class ModelFile:
         require(path.is_file(), f"its data file {location!r} is missing from {str(folders[0])!r}")
         self._require_unchanged(path, path.stat())
         require_weights(path, f"its data file {location!r}")
+        self.locations.add(location)
         return path
 
     @functools.cached_property
@@ -93,7 +103,7 @@ class ModelFile:
         if not file.seekable():  # a pipe can be read only once
             with file:
                 return io.BytesIO(file.readall())
-        weakref.finalize(self, file.close)
+        weakref.finalize(self, file.close).atexit = False  # the cache may read it at exit
         return file
 
     def _require_unchanged(self, path: Path, status: os.stat_result) -> None:

@@ -12,8 +12,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowengine.layers.assumptions import Assumptions
 from flowengine.ops import graph as core
+from flowengine.ops.assumptions import Assumptions
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.movement import Concat, Reshape, Slice, Transpose

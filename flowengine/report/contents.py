@@ -20,7 +20,7 @@ def contents_of(plan: Plan, trace: Trace | None, title: str) -> dict[str, Any]:
     on_the_host = (node for node in data["deferred"] if node["devices"] == ["host"])
     nodes = [*data["workloads"], *({**node, **_ON_THE_HOST} for node in on_the_host)]
     numbers = {node["name"]: number for number, node in enumerate(nodes)}
-    like_the_plan = plan.schedule.model, tuple(plan.sizes.items())
+    like_the_plan = plan.model, tuple(plan.sizes.items())
     own = [span for span in spans if (span.model, span.sizes) == like_the_plan]
     measured = _measured(own)
     for node in nodes:
@@ -44,7 +44,7 @@ def contents_of(plan: Plan, trace: Trace | None, title: str) -> dict[str, Any]:
     )
     return contents | {
         "graph": lay_out(len(nodes), edges),
-        "timeline": _timeline(spans, data, numbers, plan.schedule.model),
+        "timeline": _timeline(spans, data, numbers, plan.model),
     }
 
 

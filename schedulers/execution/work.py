@@ -1,18 +1,19 @@
 """Something that an engine does for a caller, and the worker threads that help with it."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
-
-import outcome
-import trio
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from flowengine.devices import host
 from flowengine.devices.errors import ClosedError, engine_closed
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
+from flowengine.devices.sync.threads import start_thread_soon
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.routing.engine_context import EngineContext
+
+if TYPE_CHECKING:
+    import outcome
 
 T = TypeVar("T")
 
@@ -86,12 +87,12 @@ class Worker(Generic[T]):
             finally:
                 workers.leave(self)
 
-        trio.lowlevel.start_thread_soon(run, self._deliver, "flowengine-worker")
+        start_thread_soon(run, self._deliver, "flowengine-worker")
 
     def result(self) -> T:
         """What the function returned or raised. Ask once, after `done`."""
         return self._outcomes.pop().unwrap()
 
-    def _deliver(self, result: outcome.Outcome[T]) -> None:
+    def _deliver(self, result: "outcome.Outcome[T]") -> None:
         self._outcomes.append(result)
         self.done.wake()

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from flowengine.devices.device import Device
+from flowengine.devices.memory.buffers import Memory
 from flowengine.ops.control import ControlOp
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Dim, evaluate, names_in
 from flowengine.schedulers.placement.candidates import Candidates
-from flowengine.schedulers.placement.timetable import Timetable
+from flowengine.schedulers.placement.timetable import CostTable, Timetable
 from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.planning.stages import Segment, Transfer
@@ -47,7 +48,7 @@ def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
 class Description:
     """Writes the dict that `Plan.to_dict` returns, from the plan of a model's first stage."""
 
-    def __init__(self, plan: StagePlan) -> None:
+    def __init__(self, plan: StagePlan, table: CostTable, weights: Mapping[Memory, int]) -> None:
         schedule, sizes, layouts = plan.schedule, plan.sizes, plan.layouts
         self._schedule, self._stage, self._sizes, self._layouts = (
             schedule,
@@ -55,7 +56,7 @@ class Description:
             sizes,
             layouts,
         )
-        self._dag, self._table = as_dag(schedule), schedule.table(sizes)
+        self._dag, self._table, self._weights = as_dag(schedule), table, weights
         self._assigned = schedule.placement.assigned
         self._numbers = {segment: number for number, segment in enumerate(schedule.segments)}
         self._shared = {w: kind for each in layouts.values() for w, kind in each.shared.items()}
@@ -77,9 +78,7 @@ class Description:
             "memory": {
                 device.name: self._memory(device) for device in (*schedule.devices, *holding)
             },
-            "weights": {
-                memory.name: nbytes for memory, nbytes in schedule.weights.items() if nbytes
-            },
+            "weights": {memory.name: nbytes for memory, nbytes in self._weights.items() if nbytes},
             "tensors": self._tensors(),
             "seconds": timetable.makespan,
             "is_measured": all(map(self._is_measured, self._assigned)),

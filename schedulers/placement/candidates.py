@@ -12,6 +12,8 @@ from flowengine.ops.graph import Graph, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
 
+POLICIES = ("auto", "ordered", "latency", "pipeline", "replicas")
+
 
 class Choice(NamedTuple):
     """A workload's device, with the reason that the plan shows."""

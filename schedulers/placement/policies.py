@@ -6,7 +6,6 @@ from flowengine.schedulers.placement.latency import fastest_timetable, place_for
 from flowengine.schedulers.placement.pipeline import place_in_stages
 from flowengine.schedulers.placement.timetable import CostTable, Timetable
 
-POLICIES = ("auto", "ordered", "latency", "pipeline", "replicas")
 # `auto` splits a request between devices only if that is predicted to take less than this share of
 # the best single device's time. The margin allows for errors in the cost model.
 _WORTH_SPLITTING = 0.9

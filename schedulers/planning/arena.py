@@ -75,7 +75,10 @@ class Arena:
         )
         self._sizes = np.array([block.size for block in self._blocks], np.intp)
         self._keys = np.array([block.key for block in self._blocks], INT64)
-        self._packings: deque[_Packing] = deque(maxlen=_CACHED_CAPACITIES)
+
+    @cached_property
+    def _packings(self) -> deque[_Packing]:
+        return deque(maxlen=_CACHED_CAPACITIES)
 
     def lay_out(self, values: Array, roomier: Callable[[], Array] | None = None) -> Layout:
         """For the table's `values`. Without `roomier` it has no room to spare.

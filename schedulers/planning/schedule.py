@@ -7,7 +7,7 @@ size belongs it has a register of a size table. A plan is a stage of it with tho
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,9 +19,8 @@ from flowengine.ops.host import HostFunction
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.size_table import SizeTable
-from flowengine.ops.sizes import Sizes, names_in
+from flowengine.ops.sizes import names_in
 from flowengine.schedulers.placement.candidates import Placement
-from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.arena import Arena
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.slots import Slots
@@ -31,14 +30,11 @@ from flowengine.schedulers.planning.stages import Segment, Stage, Step, cut_into
 class Schedule:
     """The model must have been compiled for each device that the placement gives a workload."""
 
-    def __init__(
-        self, compiled: CompiledModel, placement: Placement, table: Callable[[Sizes], CostTable]
-    ) -> None:
+    def __init__(self, compiled: CompiledModel, placement: Placement) -> None:
         graph, keys = compiled.graph, itertools.count()
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.placement, self.host = placement, compiled.host
-        self.host_constants, self.weights = compiled.host_constants, compiled.weights
-        self.model, self.table = compiled.model, table
+        self.host_constants = compiled.host_constants
         self.stages = cut_into_stages(graph, placement)
         self.segments = [s for stage in self.stages for s in stage.steps if isinstance(s, Segment)]
         self.devices = list(dict.fromkeys(segment.device for segment in self.segments))

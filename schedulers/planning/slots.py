@@ -57,9 +57,7 @@ class Slots:
         keys: Iterator[int],
     ) -> None:
         """`keys` supplies the keys of buffers."""
-        self.of_stage: dict[Stage, dict[Device, list[Slot]]] = {
-            s: defaultdict(list) for s in stages
-        }
+        self.of_stage: dict[Stage, dict[Device, list[Slot]]] = {stage: {} for stage in stages}
         self.ports: dict[Stage, list[Port]] = {stage: [] for stage in stages}
         self.ports_used: dict[Step, set[int]] = {s: set() for stage in stages for s in stage.steps}
         # The host gives each deferred node's result a buffer, as it computes it.
@@ -74,6 +72,7 @@ class Slots:
         for stage in stages:
             for access in _accesses(stage, programs, host):
                 self._note(stage, access)
+        del self._keys, self._inputs, self._outputs, self._homes
 
     def _note(self, stage: Stage, access: Access) -> None:
         value, device, use, writer = access
@@ -92,7 +91,7 @@ class Slots:
                 names = self._inputs.get(value), self._outputs.get(value, ())
                 self.ports[stage].append(Port(slot.port, value, device, *names, step))
             self._homes[value, memory] = stage, slot
-            self.of_stage[stage][device].append(slot)
+            self.of_stage[stage].setdefault(device, []).append(slot)
         if step and slot.port is not None:
             self.ports_used[step].add(slot.port)
 

@@ -22,12 +22,10 @@ from flowengine.ops.graph import Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.placement.candidates import Candidates, Placement
 from flowengine.schedulers.placement.costs import Costs, guessing, work_at
-from flowengine.schedulers.placement.policies import placements_for
 from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.routing.engine_context import EngineContext
-from flowengine.schedulers.routing.probe import measure
 from flowengine.schedulers.routing.route import Route
 
 _WORTH_A_SECOND_DEVICE = 20_000_000  # work that takes a core as long as an OpenCL launch takes
@@ -51,8 +49,8 @@ class AutoPlacer:
         compiled: CompiledModel,
         engine_context: EngineContext,
         in_background: InBackground,
-        cancellation: Cancellation,
     ) -> None:
+        """It has no route until it is opened."""
         self.candidates, self.compiled, self.costs = candidates, compiled, Costs()
         self.routes: tuple[Route, ...] = ()
         self._policy, self._cache, self._in_background = policy, engine_context.cache, in_background
@@ -60,23 +58,31 @@ class AutoPlacer:
         self._is_started = self._is_settled = policy == "ordered" or len(candidates.rivals) < 2
         self._callers_wait = policy != "auto" or engine_context.is_threadless
         self._is_small = lru_cache(maxsize=256)(partial(_is_small, candidates))
+        self._is_static = all(x.type.is_static for x in candidates.graph.inputs.values())
+        self.cost_table = partial(CostTable, candidates, self.costs)
 
+    def compile_first(self, cancellation: Cancellation) -> Schedule | None:
+        """Compiles all that needs no measuring. Returns the first schedule, if that gives one."""
+        candidates, compiled, policy = self.candidates, self.compiled, self._policy
         compiled.store_host_constants(cancellation)
-        is_static = all(value.type.is_static for value in candidates.graph.inputs.values())
         if self._is_settled:
-            self.routes = (self._route(candidates.preferring(None, policy, _FIRST), cancellation),)
-        elif self._callers_wait:
-            self._compile_for_rivals(cancellation)
-            self._compile(candidates.preferring(None, policy, _FIRST), cancellation)
-        else:
-            self._is_started = self._is_settled = is_static and self._is_small(())
-            placement = candidates.preferring(
-                self._quickest, policy, _SMALL if self._is_settled else _MEANWHILE
+            return self._schedule(candidates.preferring(None, policy, _FIRST), cancellation, True)
+        if self._callers_wait:
+            compiled.compile(self._work_of_rivals, cancellation)
+            compiled.compile(
+                _by_device(candidates.preferring(None, policy, _FIRST)), cancellation, True
             )
-            self.routes = (self._route(placement, cancellation),)
-        if self._is_settled or self._callers_wait:
-            compiled.seal()
-        if is_static:
+            return None
+        is_last = self._is_always_small()
+        placement = candidates.preferring(self._quickest, policy, _SMALL if is_last else _MEANWHILE)
+        return self._schedule(placement, cancellation, is_last)
+
+    def open(self, first: Schedule | None, cancellation: Cancellation) -> None:
+        """Takes what `compile_first` has returned, in this process or in an earlier one."""
+        self.routes = (self._route(first),) if first else ()
+        if not (self._is_settled or self._callers_wait):
+            self._is_started = self._is_settled = self._is_always_small()
+        if self._is_static:
             self.start({}, ORDINARY, cancellation)
 
     def has_started(self, sizes: Sizes) -> bool:
@@ -111,6 +117,8 @@ class AutoPlacer:
 
     def measure(self, schedule: Schedule, sizes: Sizes, cancellation: Cancellation) -> None:
         """Times the schedule's devices that placing the model had no need to."""
+        from flowengine.schedulers.routing.probe import measure
+
         workloads = {
             device: own
             for device, own in _by_device(schedule.placement).items()
@@ -129,11 +137,15 @@ class AutoPlacer:
     def _settle(
         self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None
     ) -> None:
+        # An engine of one device needs neither of these.
+        from flowengine.schedulers.placement.policies import placements_for
+        from flowengine.schedulers.routing.probe import measure
+
         if self._is_settled:  # by whoever this one waited for
             return
         candidates, compiled = self.candidates, self.compiled
         try:
-            self._compile_for_rivals(cancellation)
+            compiled.compile(self._work_of_rivals, cancellation)
             real = {d: candidates.on(d) for d in candidates.rivals if not d.is_simulated}
             self.costs.speeds |= measure(
                 compiled, real, sizes, self._cache, rank, cancellation, outer
@@ -143,19 +155,24 @@ class AutoPlacer:
                 raise
             self._give_up(error, cancellation)
         else:
-            placements = placements_for(self._policy, CostTable(candidates, self.costs, sizes))
-            self.routes = tuple(self._route(each, cancellation) for each in placements)
+            placements = placements_for(self._policy, self.cost_table(sizes))
+            self.routes = tuple(
+                self._route(self._schedule(each, cancellation)) for each in placements
+            )
         self._is_started = self._is_settled = True
         compiled.seal()
 
-    def _compile_for_rivals(self, cancellation: Cancellation) -> None:
-        for device in self.candidates.rivals:
-            self.compiled.compile(device, self.candidates.on(device), cancellation)
+    def _is_always_small(self) -> bool:
+        return self._is_static and self._is_small(())
+
+    @property
+    def _work_of_rivals(self) -> dict[Device, list[Workload]]:
+        return {device: self.candidates.on(device) for device in self.candidates.rivals}
 
     def _give_up(self, error: DeviceError, cancellation: Cancellation) -> None:
         reason = f"other devices could not be prepared: {error}"
         placement = self.candidates.preferring(self._quickest, self._policy, reason)
-        self.routes = (self._route(placement, cancellation),)
+        self.routes = (self._route(self._schedule(placement, cancellation)),)
         used = self.routes[0].schedule.devices
         for device in self.candidates.rivals:
             holds_outputs = device is self.compiled.host and self.compiled.host_constants
@@ -168,14 +185,14 @@ class AutoPlacer:
     def _quickest(self) -> Device:
         return min(self.candidates.rivals, key=lambda d: (d.is_slow_to_compile, d.name != "cpu"))
 
-    def _compile(self, placement: Placement, cancellation: Cancellation) -> None:
-        for device, workloads in _by_device(placement).items():
-            self.compiled.compile(device, workloads, cancellation)
+    def _schedule(
+        self, placement: Placement, cancellation: Cancellation, is_last: bool = False
+    ) -> Schedule:
+        self.compiled.compile(_by_device(placement), cancellation, is_last)
+        return Schedule(self.compiled, placement)
 
-    def _route(self, placement: Placement, cancellation: Cancellation) -> Route:
-        self._compile(placement, cancellation)
-        table = partial(CostTable, self.candidates, self.costs)
-        return Route(Schedule(self.compiled, placement, table), bool(self.compiled.budget.limit))
+    def _route(self, schedule: Schedule) -> Route:
+        return Route(schedule, bool(self.compiled.budget.limit))
 
 
 def _by_device(placement: Placement) -> dict[Device, list[Workload]]:

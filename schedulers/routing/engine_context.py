@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from flowengine.devices import host
-from flowengine.devices.cache import CodeCache
+from flowengine.devices.cache import DiskCache
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.semaphore import PrioritySemaphore
@@ -22,7 +22,7 @@ class EngineContext:
     budget: MemoryBudget
     tracer: Tracer
     backlog: Backlog | None  # an engine of one device has no use for it
-    cache: CodeCache  # of measured costs
+    cache: DiskCache
     has_simulation: bool
     is_threadless: bool  # all its devices are simulated
     # The cancellation of each thing that the engine is doing. Closing stops them, and waits.

@@ -4,7 +4,6 @@ A device runs all the workloads that it could be given as one segment, on zeros.
 from as far away as they do in a request, and no Python function of the user's is called.
 """
 
-import hashlib
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from flowengine.devices.cache import CodeCache
+from flowengine.devices.cache import DiskCache, cache_key
 from flowengine.devices.device import Device, Program
 from flowengine.devices.memory.reservation import BufferSpec, Demand, Reservation
 from flowengine.devices.sync.cancellation import Cancellation
@@ -33,7 +32,6 @@ from flowengine.schedulers.planning.slots import accesses_in
 from flowengine.schedulers.planning.stages import Segment
 from flowengine.schedulers.tracing.trace import Owner
 
-_VERSION = 1
 _ROUNDS, _ENOUGH_SECONDS = 7, 1.5  # it stops at either, after two rounds at least
 _HAND_OFF = 1e-4  # seconds in which one thread wakes another
 _LARGE_COPY = 2**20
@@ -43,7 +41,7 @@ def measure(
     compiled: CompiledModel,
     workloads: Mapping[Device, Sequence[Workload]],
     sizes: Sizes,
-    cache: CodeCache,
+    cache: DiskCache,
     rank: Rank,
     cancellation: Cancellation,
     outer: Reservation | None = None,
@@ -59,9 +57,10 @@ def measure(
             stack.callback(compiled.budget.settle, reservation)
             probes[device] = _Probe(compiled, device, own, sizes, reservation, cancellation)
             probes[device].run()
-        entries = {device: cache.get(probe.key) for device, probe in probes.items()}
-        if all(entries.values()):
-            return {device: Speeds.from_bytes(entry or b"") for device, entry in entries.items()}
+        entries = {device: cache.get("costs", probe.key) for device, probe in probes.items()}
+        found = {d: Speeds.from_bytes(e.tobytes()) for d, e in entries.items() if e is not None}
+        if len(found) == len(probes):
+            return found
         # The devices take turns, so that a drift in the machine's speed affects them alike.
         start = time.perf_counter()
         for number in range(_ROUNDS):
@@ -70,7 +69,7 @@ def measure(
                     probe.run()
         speeds = {device: probe.speeds() for device, probe in probes.items()}
     for device, probe in probes.items():
-        cache.put(probe.key, speeds[device].to_bytes())
+        cache.put("costs", probe.key, speeds[device].to_bytes())
     return speeds
 
 
@@ -94,8 +93,7 @@ class _Probe:
             (w.name, w.op, [v.type for v in w.inputs + w.outputs]) for w in flattened(workloads)
         ]
         magnitudes = {name: size.bit_length() for name, size in sizes.items()}
-        identity = _VERSION, device.identity, device.memory.isolation, described, magnitudes
-        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        self.key = cache_key(device.identity, device.memory.isolation, described, magnitudes)
 
         program = compiled.program(device, workloads)
         GuardTable(workloads).check(sizes)

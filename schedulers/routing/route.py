@@ -1,6 +1,5 @@
 """One way through a model: a schedule, its plans, and how long they are expected to take."""
 
-import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,5 +62,5 @@ class Route:
 
     def _error(self, device: Device, now: float) -> float:
         recent = [error for when, error in self._errors[device] if now - when < _MEMORY_SECONDS]
-        error = statistics.median_low([1.0, *recent])
+        error = sorted([1.0, *recent])[len(recent) // 2]  # the lower median
         return 1.0 if 1 / _NOISE < error < _NOISE else error

@@ -14,7 +14,6 @@ from flowengine.devices.sync.job_context import Rank
 from flowengine.ops.control import Body
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.caching import remember
-from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.plan import rounded_up
 from flowengine.schedulers.routing.auto_placer import AutoPlacer
 from flowengine.schedulers.routing.engine_context import EngineContext
@@ -107,7 +106,7 @@ class Router:
         routes = self.placer.routes
         forecasts = self._forecasts.get(key := self._key(routes, sizes))
         if forecasts is None:
-            table = CostTable(self.placer.candidates, self.placer.costs, sizes)
+            table = self.placer.cost_table(sizes)
             forecasts = {route: route.forecast(table) for route in routes}
             remember(self._forecasts, key, forecasts, _CACHED_FORECASTS)
         return forecasts

@@ -1,6 +1,5 @@
 """Traces: records of which request used which device queue, and when."""
 
-import html
 import itertools
 import json
 import os
@@ -51,6 +50,8 @@ class Trace:
 
     def _repr_html_(self) -> str:
         """For notebooks: a static timeline of the newest work, coloured by request."""
+        import html
+
         spans = [span for span in self.spans if span.kind != "wait"][-_NOTEBOOK_SPANS:]
         start = min((span.start for span in spans), default=0)
         seconds = max((span.end - start for span in spans), default=0)

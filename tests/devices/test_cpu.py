@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import flowengine as fe
+from flowengine.devices import cache
 from flowengine.devices.cpu import jit
 from flowengine.devices.cpu.cores import step_aside
 from tests.devices.test_instruction_sets import SETS, kernels_of
@@ -54,7 +55,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, compiled, damage):
 def test_another_version_does_not_use_the_cache(tmp_path, compiled, monkeypatch):
     run(tmp_path)
     count = len(compiled)
-    monkeypatch.setattr(jit, "emitter_version", lambda device: "next")
+    monkeypatch.setattr(cache, "version", lambda: "next")
     run(tmp_path)
     assert len(compiled) == 2 * count
 

@@ -11,11 +11,12 @@ import flowengine as fe
 from flowengine.devices.cpu import jit, runner
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.cpu.printer import print_kernel
+from flowengine.devices.kernels.lowered import LoweredModel
 from flowengine.devices.kernels.lowering import refusal
-from flowengine.devices.kernels.routines import LoweredModel
 from flowengine.devices.kernels.tiles import core_tiles
 from flowengine.importers import read_graph
-from flowengine.loading import LoadOptions, prepare_graph
+from flowengine.loading import prepare_graph
+from flowengine.options import LoadOptions
 from tests.devices.test_operators import FAMILIES, check
 from tests.support.nets import Net
 

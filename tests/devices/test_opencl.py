@@ -15,6 +15,7 @@ import flowengine as fe
 from benchmarks import clblast, gemm
 from flowengine import layers
 from flowengine.cli.tuning import tune_model
+from flowengine.devices import cache
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.opencl import compiler, platforms, tuner
 from tests.support.drivers import act_as
@@ -106,7 +107,7 @@ def test_programs_are_cached_and_damage_is_mended(opencl, tmp_path, monkeypatch,
     for damaged in (b"", good[: len(good) // 2], good[:-9] + b"x" + good[-8:]):
         entry.write_bytes(damaged)
         assert builds() and not builds()
-    monkeypatch.setattr(compiler, "emitter_version", lambda device: "another")
+    monkeypatch.setattr(cache, "version", lambda: "another")
     assert builds()
 
 
@@ -139,12 +140,13 @@ def tunable(opencl, tmp_path, monkeypatch):
     onnx.save(source, tmp_path / "model.onnx")
     monkeypatch.setenv("FLOWENGINE_CACHE_DIR", str(tmp_path))
 
+    build, built = compiler.Compiler.build, []
+    monkeypatch.setattr(compiler.Compiler, "build", lambda *a: built.append(a[1]) or build(*a))
+
     def tiles():
         with fe.Engine(["opencl"]) as engine:
-            model = engine.load(source)
-            assert_matches(model.run(feed), peer(source, feed))
-            [program] = model.plan({"x": (1, 24)}).schedule.programs.values()
-            return {str(r.calls[w][-1].call.kernel.tile) for w, r in program.routines.items()}
+            assert_matches(engine.load(source).run(feed), peer(source, feed))
+        return {str(each.kernel.tile) for each in built[-1] if isinstance(each.kernel, Gemm)}
 
     return tmp_path / "model.onnx", tiles
 
@@ -160,7 +162,7 @@ def test_the_tuner_stores_the_last_winner_that_is_right(tunable, monkeypatch):
         store(kernel, k, sums, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "emitter_version", lambda device: "with a fault")
+        patch.setattr(cache, "version", lambda: "with a fault")
         patch.setattr(Gemm, "_store", wrong_the_fourth_time)
         patch.setattr(tuner, "_speedup", lambda old, new: 2.0)
         report = list(tune_model(path, "opencl", ["40x24"], "exact", 3))

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from flowengine.devices.kernels.lowered import LoweredModel
 from flowengine.devices.kernels.program import KernelProgram
-from flowengine.devices.kernels.routines import LoweredModel
 from flowengine.schedulers.planning import arena
 from flowengine.schedulers.planning.plan import rounded_up
 from tests.importers.test_onnx_control import Nest

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from flowengine.schedulers.execution import tasks
-from flowengine.schedulers.placement.policies import POLICIES
+from flowengine.schedulers.placement.candidates import POLICIES
 from flowengine.schedulers.planning.arena import Arena
 from tests.schedulers.test_arena import lay_out_apart
 from tests.support.nets import Net, assert_matches, peer

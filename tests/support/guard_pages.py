@@ -6,7 +6,6 @@ and once with each ending right before one. A kernel that strays by a byte kills
 
 import ctypes
 import mmap
-from dataclasses import replace
 
 import numpy as np
 
@@ -41,7 +40,7 @@ class GuardedProgram(CpuProgram):
 
         def run(buffers, context):
             for routine in {id(each): each for each in self.routines.values()}.values():
-                alone, addresses = CpuProgram([replace(routine, constants={})], self.pool), {}
+                alone, addresses = CpuProgram([routine._replace(constants={})], self.pool), {}
                 for value in alone.tensors:
                     buffer, offset = routine.constants.get(value) or places[value]
                     addresses[value] = buffers.get(buffer, buffer).address + int(offset)

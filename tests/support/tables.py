@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import flowengine as fe
-from flowengine.devices.kernels.language import Target
 from flowengine.devices.kernels.lowering import refusal
+from flowengine.devices.kernels.target import Target
 from flowengine.devices.opencl.platforms import GPU_TARGET
 from flowengine.importers.onnx.node import CONVERTERS
 from flowengine.importers.tflite.coverage import LEFT_OUT

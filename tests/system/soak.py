@@ -21,9 +21,9 @@ import trio
 
 import flowengine as fe
 from flowengine.devices.cpu.pool import Pool
+from flowengine.devices.host import return_free_memory
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.queue import ComputeQueue
-from flowengine.loading import return_free_memory
 from flowengine.testing import assert_no_leaks
 from tests.support.nets import Net, chain, peer
 

@@ -141,7 +141,7 @@ def test_a_read_only_cache_is_used(tmp_path, monkeypatch):
     for _ in range(2):
         with fe.Engine(["cpu"], cache_dir=tmp_path) as engine:
             assert_matches(engine.load(source).run(feed), peer(source, feed))
-        monkeypatch.setattr("os.mkdir", refuse)
+        monkeypatch.setattr("flowengine.devices.cache.replacing", refuse)
     with pytest.raises(UserWarning, match="Read-only"), fe.Engine(["cpu"], cache_dir=tmp_path) as e:
         e.load(chain(width=5)[0])
 

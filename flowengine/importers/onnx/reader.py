@@ -18,7 +18,8 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from flowengine.importers.file_kinds import not_a_model
-from flowengine.importers.interface import InputCase, Interface, add_inputs
+from flowengine.importers.graph_ends import add_inputs
+from flowengine.importers.interface import InputCase, Interface
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of

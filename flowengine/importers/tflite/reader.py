@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.importers.interface import InputCase, Interface, add_inputs, axis_size
+from flowengine.importers.graph_ends import add_inputs
+from flowengine.importers.interface import InputCase, Interface, axis_size
 from flowengine.importers.tflite.coverage import require_supported
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
 from flowengine.importers.tflite.node import CONVERTERS, Node
-from flowengine.layers.assumptions import NeedsExample
 from flowengine.layers.bodies import Body
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.numbers import relabelled
 from flowengine.ops import limits
+from flowengine.ops.assumptions import NeedsExample
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
 from flowengine.ops.types import TensorType, require
 from flowengine.ops.value_types import UnrankedType, ValueType

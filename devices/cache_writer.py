@@ -1,0 +1,65 @@
+"""Writes entries on a thread of its own, at a time when that delays no first answer."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from flowengine.devices.cache import DiskCache
+
+_PATIENCE = 2.0  # seconds for which an engine must be idle, if a model has not been run yet
+_POLL = 0.1  # seconds
+
+
+class Job(NamedTuple):
+    """An entry that waits to be written."""
+
+    write: Callable[[], None]
+    awaits_answer: Callable[[], bool]  # whether its model is open, and has yet to give an answer
+
+
+class EntryWriter:
+    """Encoding a model holds Python's lock, which would slow down a load or a first request."""
+
+    def __init__(self, cache: DiskCache, is_busy: Callable[[], bool]) -> None:
+        self._cache, self._is_busy = cache, is_busy
+        self._jobs: deque[Job] = deque()
+        self._thread: threading.Thread | None = None  # while there are jobs
+        self._lock = threading.RLock()
+        self._closing = threading.Event()
+        self._last_busy = 0.0
+
+    def add(self, job: Job) -> None:
+        with self._lock:
+            self._last_busy = time.monotonic()
+            self._jobs.append(job)
+            if not (self._thread and self._thread.is_alive()):
+                thread = threading.Thread(target=self._run, name="flowengine-cache", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def close(self) -> None:
+        """Waits until all is written, and the cache is within its limit."""
+        self._closing.set()
+        if (thread := self._thread) and thread is not threading.current_thread():
+            thread.join()
+        self._cache.trim()
+
+    def _run(self) -> None:
+        while True:
+            while self._jobs:
+                self._wait_for_answer(self._jobs[0])
+                self._jobs.popleft().write()
+            self._cache.trim()
+            with self._lock:
+                if not self._jobs:
+                    self._thread = None
+                    return
+
+    def _wait_for_answer(self, job: Job) -> None:
+        while job.awaits_answer() and time.monotonic() < self._last_busy + _PATIENCE:
+            if self._closing.wait(_POLL):
+                return
+            if self._is_busy():
+                self._last_busy = time.monotonic()

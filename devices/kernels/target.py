@@ -1,0 +1,34 @@
+"""The properties of the hardware that kernels are shaped for."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+from typing import Literal
+
+from flowengine.ops.types import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    """The properties of the hardware that kernels are shaped for."""
+
+    lanes: int  # floats in a vector
+    registers: int  # vectors that a tile may keep live
+    span: int  # elements of a row in one work item: many for a core, few for a GPU thread
+    cache_bytes: int  # what one core can keep close while it streams through something else
+    narrow_dtypes: tuple[DType, ...] = ()  # the 8 and 16-bit types that it can load, store, convert
+    byte_dot: Literal["vnni", "usdot", "sdot"] | None = None  # the instruction for `dot_bytes`
+    widens_first: bool = False  # whether a GEMM converts a float16 A up front, not per load
+    workspace: int = 0  # bytes of scratch memory that each thread has
+    unrolls: bool = False  # whether unrolled code is worth the extra compile time
+    pairs_halves: bool = False  # whether two half-width vectors cost only as much as a full one
+    team: int = 1  # items that reduce a long row together
+
+    @staticmethod
+    def for_cpu(lanes: int, is_x86: bool = platform.machine() in ("x86_64", "AMD64")) -> Target:
+        """x86 has 16 vector registers, or 32 with AVX-512. Arm has 32."""
+        few = is_x86 and lanes < 16
+        return Target(
+            lanes, 16 if few else 32, span=2048, cache_bytes=256 * 1024, widens_first=True
+        )

@@ -1,0 +1,44 @@
+"""Connects a model's declared inputs and outputs with those of its graph."""
+
+from collections.abc import Mapping, Sequence
+
+from flowengine.importers.interface import InputCase, Interface
+from flowengine.layers.graph import Graph
+from flowengine.layers.structures import Optional, Structure, add_input
+from flowengine.ops.value_types import OptionalType, ValueType, input_parts, output_parts
+
+
+def interface_of_graph(graph: Graph) -> Interface:
+    inputs: dict[str, ValueType] = {name: x.type for name, x in graph.inputs.items()}
+    for name, kind in graph.structured_inputs.items():
+        inputs = _folded(inputs, list(input_parts(name, kind)), name, kind)
+    return Interface(inputs, {}, output_types(graph))
+
+
+def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str, Structure]:
+    """Declares the inputs that are given. The result also has each absent `OptionalType`."""
+    graph.assumptions.example, graph.assumptions.squeezed = case.example, case.squeezed
+    types = interface.all_inputs
+    values: dict[str, Structure] = {
+        name: Optional.absent(graph, kind.content)
+        for name, kind in types.items()
+        if isinstance(kind, OptionalType)
+    }
+    for name, length in case.given:
+        values[name] = add_input(graph, name, types[name], length, case.parts)
+    return values
+
+
+def output_types(graph: Graph) -> dict[str, ValueType]:
+    """With each structure in place of its parts."""
+    outputs: dict[str, ValueType] = {name: y.type for name, y in graph.outputs.items()}
+    for name, kind in graph.structured_results.items():
+        outputs = _folded(outputs, output_parts(name, kind), name, kind)
+    return outputs
+
+
+def _folded(
+    types: Mapping[str, ValueType], parts: Sequence[str], name: str, kind: ValueType
+) -> dict[str, ValueType]:
+    """The structure stands where its first part stood."""
+    return dict((name, kind) if each in parts else (each, types[each]) for each in types)
