@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from flowengine.layers.data_sizes import reshaped_at, signed_at, sizes_at
 from flowengine.layers.graph import Graph, Value
-from flowengine.layers.known import decide, known_array, known_elements
+from flowengine.layers.known import known_array, known_elements
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.shapes import resolve_shape
-from flowengine.ops.sizes import Dim, Dims, evaluate
-from flowengine.ops.types import Array, axis_in, require
+from flowengine.ops.sizes import Dim, Dims
+from flowengine.ops.types import axis_in, require
 
 # Formats give some operands as tensors in one version, and as attributes in another.
 Integers: TypeAlias = Value | Sequence[int]
@@ -61,9 +62,7 @@ class SourceNode:
             return self.dims(operand, what)
         given = self._elements(operand, what)
         gaps = [position for position, element in enumerate(given) if element is None]
-        read = decide(
-            self.graph, "read_sizes", lambda _, data: data.ravel()[gaps], len(gaps), operand
-        )
+        read = sizes_at(operand, gaps)
         self.graph.evaluator.assume(operand, _filled(given, read))
         return _filled(given, read)
 
@@ -73,12 +72,7 @@ class SourceNode:
             return self.dims(operand, what)
         given = self._elements(operand, what)
         gaps = [position for position, element in enumerate(given) if element is None]
-
-        def parts(_: Dims, data: Array) -> list[int]:
-            return [max(sign * int(n), 0) for n in data.ravel()[gaps] for sign in (1, -1)]
-
-        read = decide(self.graph, "read_sizes", parts, 2 * len(gaps), operand)
-        return _filled(given, [a - b for a, b in zip(read[::2], read[1::2], strict=True)])
+        return _filled(given, signed_at(operand, gaps))
 
     def length(self, operand: Integers, what: str) -> int:
         """How many numbers an operand has, where that decides a rank or a count of axes."""
@@ -103,13 +97,7 @@ class SourceNode:
             return resolve_shape(x.dims, self.dims(shape, "sizes"), zero_copies)
         given = [None if n in (0, -1) else n for n in self._elements(shape, "sizes")]
         gaps = [position for position, element in enumerate(given) if element is None]
-
-        def resolve(source: Dims, target: Array) -> list[int]:
-            resolved = resolve_shape(source, target.ravel().tolist(), zero_copies)
-            return [evaluate(resolved[position], {}) for position in gaps]
-
-        read = decide(self.graph, "resolve_shape", resolve, len(gaps), shape, dims=x.dims)
-        return tuple(_filled(given, read))
+        return tuple(_filled(given, reshaped_at(x.dims, shape, gaps, zero_copies)))
 
     def _elements(self, value: Value, what: str) -> list[Dim | None]:
         require(value.dtype.kind == "i", f"{what} must be integers, got {value.dtype}")

@@ -2,7 +2,8 @@
 
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from flowengine.ops.types import FLOAT32, Array, DType, TensorType
 
 Ngram = tuple[int | str, ...]
 _WORD = 0xFFFFFFFF
+_START_MARK, _END_MARK = "\x02", "\x03"
 
 
 class Feature(NamedTuple):
@@ -22,6 +24,11 @@ class Feature(NamedTuple):
 
     column: int
     weight: float
+
+
+def characters_of(string: str) -> list[str]:
+    """Each character as a token."""
+    return list(string)
 
 
 def matches_of(pattern: Regex, string: str, shortest: int) -> list[str]:
@@ -52,53 +59,69 @@ def separated_by(separators: Sequence[Regex], string: str, shortest: int) -> lis
     return tokens
 
 
+def between_marks(tokens: Callable[[str], Sequence[str]], string: str) -> list[str]:
+    """The string's tokens, with ASCII's "start of text" before them and "end of text" after."""
+    return [_START_MARK, *tokens(string), _END_MARK]
+
+
 def ngram_counts(
-    x: AnyTensor, features: Mapping[Ngram, Feature], columns: int, most_skips: int, is_binary: bool
+    x: AnyTensor, features: dict[Ngram, Feature], columns: int, most_skips: int, is_binary: bool
 ) -> Value:
     """The weighted counts in each row of tokens. With `is_binary` a column counts only once.
 
     An n-gram may skip up to `most_skips` tokens, as many between each two of its own.
     """
     lengths = sorted({len(ngram) for ngram in features})
-
-    def ngrams(row: list[Any]) -> Iterator[Ngram]:
-        for n in lengths:
-            widest = 1 if n == 1 else min(most_skips + 1, (len(row) - 1) // (n - 1))
-            for step in range(1, widest + 1):
-                yield from zip(*(row[place * step :] for place in range(n)), strict=False)
-
-    def compute(tokens: Array) -> list[Array]:
-        y = np.zeros((len(tokens), columns), FLOAT32)
-        for totals, row in zip(y, tokens.tolist(), strict=True):
-            counts = Counter(filter(None, map(features.get, ngrams(row))))
-            for (column, weight), count in counts.items():
-                totals[column] = weight if is_binary else totals[column] + weight * count
-        return [y]
-
+    count = partial(_count_ngrams, features, columns, lengths, most_skips, is_binary)
     result = TensorType(FLOAT32, (x.dims[0], columns))
-    counts: Value = on_text("count_ngrams", compute, [x], [result])[0]
+    counts: Value = on_text("count_ngrams", count, [x], [result])[0]
     return counts
+
+
+def _count_ngrams(
+    features: dict[Ngram, Feature],
+    columns: int,
+    lengths: Sequence[int],
+    most_skips: int,
+    is_binary: bool,
+    tokens: Array,
+) -> list[Array]:
+    y = np.zeros((len(tokens), columns), FLOAT32)
+    for totals, row in zip(y, tokens.tolist(), strict=True):
+        counts = Counter(filter(None, map(features.get, _ngrams(row, lengths, most_skips))))
+        for (column, weight), count in counts.items():
+            totals[column] = weight if is_binary else totals[column] + weight * count
+    return [y]
+
+
+def _ngrams(row: list[Any], lengths: Sequence[int], most_skips: int) -> Iterator[Ngram]:
+    for n in lengths:
+        widest = 1 if n == 1 else min(most_skips + 1, (len(row) - 1) // (n - 1))
+        for step in range(1, widest + 1):
+            yield from zip(*(row[place * step :] for place in range(n)), strict=False)
 
 
 def hashes(x: AnyTensor, seed: int, dtype: DType) -> Value:
     """MurmurHash3 of each element: of text in UTF-8, and of a number's bytes."""
-
-    def of_text(string: str) -> int:
-        data = string.encode()
-        whole = len(data) // 4 * 4
-        words = struct.unpack(f"<{whole // 4}I", data[:whole])
-        return int(_murmur_hash(words, int.from_bytes(data[whole:], "little"), len(data), seed))
-
-    def compute(keys: Array) -> list[Array]:
-        if keys.dtype == TEXT:
-            found = np.fromiter(map(of_text, keys.flat), np.uint32, keys.size)
-        else:
-            words = keys.astype(keys.dtype.newbyteorder("<"), order="C").reshape(-1, 1).view("<u4")
-            found = _murmur_hash(words.T, 0, keys.itemsize, seed)
-        return [found.view(dtype).reshape(keys.shape)]
-
+    compute = partial(_hash_each, seed, dtype)
     numbers: Value = on_text("murmur_hash", compute, [x], [TensorType(dtype, x.dims)])[0]
     return numbers
+
+
+def _hash_each(seed: int, dtype: DType, keys: Array) -> list[Array]:
+    if keys.dtype == TEXT:
+        found = np.fromiter((_hash_text(key, seed) for key in keys.flat), np.uint32, keys.size)
+    else:
+        words = keys.astype(keys.dtype.newbyteorder("<"), order="C").reshape(-1, 1).view("<u4")
+        found = _murmur_hash(words.T, 0, keys.itemsize, seed)
+    return [found.view(dtype).reshape(keys.shape)]
+
+
+def _hash_text(string: str, seed: int) -> int:
+    data = string.encode()
+    whole = len(data) // 4 * 4
+    words = struct.unpack(f"<{whole // 4}I", data[:whole])
+    return int(_murmur_hash(words, int.from_bytes(data[whole:], "little"), len(data), seed))
 
 
 def _murmur_hash(words: Iterable[Any], tail: int, length: int, seed: int) -> Any:

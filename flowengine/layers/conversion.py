@@ -1,5 +1,7 @@
 """Layers that change how numbers are stored."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -12,6 +14,7 @@ from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import product
 from flowengine.ops.types import (
     FLOAT32,
+    Array,
     DType,
     TensorType,
     arithmetic_dtype,
@@ -41,11 +44,31 @@ def bit_cast(x: Value, dtype: DType) -> Value:
         parts = dtype.itemsize // x.dtype.itemsize
         require(dims[-1:] == (parts,), f"{dtype} needs a last axis of {parts}, got {x.type}")
         dims = dims[:-1]
-    size = product(dims)
-    [flat] = on_host(
-        "bit_cast", lambda a: [a.ravel().view(dtype)], [x], [TensorType(dtype, (size,))]
-    )
-    return view(flat, dims)
+    result = TensorType(dtype, (product(dims),))
+    return view(on_host("bit_cast", partial(_reinterpret, dtype), [x], [result])[0], dims)
+
+
+def _reinterpret(dtype: DType, x: Array) -> list[Array]:
+    return [x.ravel().view(dtype)]
+
+
+def round_to_power(x: Value, dtype: DType, saturates: bool, rounding: str) -> Value:
+    """To the 8-bit float that is only an exponent. `rounding` is "up", "down" or "nearest".
+
+    The sign is dropped. What is out of range gives the nearest end if it `saturates`, or else NaN.
+    """
+    function = partial(_round_to_power, dtype, saturates, rounding)
+    return on_host("round_to_power", function, [x], [TensorType.of(x.dims, dtype)])[0]
+
+
+def _round_to_power(dtype: DType, saturates: bool, rounding: str, x: Array) -> list[Array]:
+    """The codes are the biased exponents, in which 255 is NaN."""
+    fraction, exponent = np.frexp(np.abs(x))  # the fraction is from 0.5 up to 1
+    goes_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[rounding]
+    codes = np.select([x == 0, np.isinf(x)], [-1, 255], exponent + 126 + goes_up)
+    fitted = np.clip(codes, 0, 254)
+    is_nan = np.isnan(x) | ((codes != fitted) & (not saturates))
+    return [np.where(is_nan, 255, fitted).astype(np.uint8).view(dtype)]
 
 
 def wide(x: Value) -> Value:

@@ -1,6 +1,6 @@
 """The layers for matrix products. `products.py` says how quantized operands are computed."""
 
-from flowengine.layers import host
+from flowengine.layers.determinants import adjugate
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.movement import reshape, transpose
 from flowengine.layers.numbers import real, stored
@@ -61,7 +61,7 @@ def batch_matmul(
         order = list(range(operand.rank) if matrices_last else _channels_forward(operand.rank))
         order[-2:] = order[:-3:-1] if transposed else order[-2:]
         operand = transpose(operand, order)
-        return host.adjugate(real(operand)) if adjoint else operand
+        return adjugate(real(operand)) if adjoint else operand
 
     a, b = prepared(x, transpose_x, adjoint_x), prepared(y, transpose_y, adjoint_y)
     sums, given = _multiply(*(map(real, (a, b)) if adjoint_x or adjoint_y else (a, b)))

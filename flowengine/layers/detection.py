@@ -9,15 +9,17 @@ from flowengine.layers.conversion import cast
 from flowengine.layers.creation import constant, size_value
 from flowengine.layers.elements import gather_elements, top_k
 from flowengine.layers.graph import Value, layer
+from flowengine.layers.host import on_host
 from flowengine.layers.indexing import gather
 from flowengine.layers.movement import concat, cut, expand, pieces, transposed, view
 from flowengine.layers.numbers import real
 from flowengine.layers.padding import padded
 from flowengine.layers.reduction import reduce_max, reduce_sum
 from flowengine.layers.terms import trace
+from flowengine.ops.deferred import Declared
 from flowengine.ops.sizes import Dim, maximum
 from flowengine.ops.suppression import Suppression
-from flowengine.ops.types import FLOAT32, may_equal, require
+from flowengine.ops.types import FLOAT32, INT64, Array, may_equal, require
 
 
 def suppress(
@@ -36,6 +38,22 @@ def suppress(
         if x is not None
     ]
     return boxes.graph.emit(Suppression(most, is_strict), real(boxes), real(scores), *thresholds)
+
+
+def list_detections(chosen: Value) -> Value:
+    """A row of (image, class, box) for each box that `suppress` has chosen."""
+    result = Declared(INT64, ("count", 3))
+    return on_host("list_detections", _list_detections, [chosen], [result])[0]
+
+
+def _list_detections(chosen: Array) -> list[Array]:
+    used = 1  # each row ends with its empty slots, of which there may be very many
+    while used < chosen.shape[2] and chosen[..., used].max(initial=-1) >= 0:
+        used *= 4
+    chosen = chosen[..., :used]
+    places = np.flatnonzero(chosen >= 0)
+    images, labels, _ = np.unravel_index(places, chosen.shape)
+    return [np.stack([images, labels, chosen.ravel()[places]], 1)]
 
 
 def ordered_corners(boxes: Value) -> Value:

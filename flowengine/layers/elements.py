@@ -4,6 +4,7 @@ Most of these work out flat row numbers, and end in one Gather or one Scatter.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import cast as as_type
 from typing import get_args
 
@@ -103,11 +104,12 @@ def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> list[Va
 
 def non_zero(x: Value) -> Value:
     """The coordinates of the elements that are not zero, as (count, rank)."""
+    result = Declared(INT64, ("count", x.rank))
+    return on_host("non_zero", _non_zero, [cast(wide(x), BOOL)], [result])[0]
 
-    def find(array: Array) -> list[Array]:
-        return [np.argwhere(array)]
 
-    return on_host("non_zero", find, [cast(wide(x), BOOL)], [Declared(INT64, ("count", x.rank))])[0]
+def _non_zero(x: Array) -> list[Array]:
+    return [np.argwhere(x)]
 
 
 def unique(x: Value, axis: int, is_sorted: bool) -> list[Value]:
@@ -115,16 +117,14 @@ def unique(x: Value, axis: int, is_sorted: bool) -> list[Value]:
 
     It gives each one's first position, which of them each entry of `x` is, and their counts.
     """
-
-    def find(array: Array) -> list[Array]:
-        _, firsts, classes, counts = np.unique(
-            array, True, True, True, axis if x.rank > 1 else None
-        )
-        order = np.arange(len(firsts)) if is_sorted else np.argsort(firsts)
-        return [firsts[order], np.argsort(order)[classes.ravel()], counts[order]]
-
     found, each = Declared(INT64, ("count",)), Declared(INT64, (x.dims[axis],))
-    return on_host("unique", find, [wide(x)], [found, each, found])
+    return on_host("unique", partial(_unique, axis, is_sorted), [wide(x)], [found, each, found])
+
+
+def _unique(axis: int, is_sorted: bool, x: Array) -> list[Array]:
+    _, firsts, classes, counts = np.unique(x, True, True, True, axis if x.ndim > 1 else None)
+    order = np.arange(len(firsts)) if is_sorted else np.argsort(firsts)
+    return [firsts[order], np.argsort(order)[classes.ravel()], counts[order]]
 
 
 def one_hot(indices: Value, count: Dim, on: Value, off: Value, axis: int) -> Value:

@@ -48,12 +48,14 @@ def dequantize_blocks(data: Value, name: str, shape: Sequence[int]) -> Value:
     fits = data.rank == 1 and may_equal(data.dims[0], blocks * nbytes)
     require(fits, f"{tuple(shape)} takes a vector of {blocks * nbytes} bytes, got {data.type}")
 
-    def dequantize(rows: Array) -> list[Array]:
-        with np.errstate(invalid="ignore", over="ignore"):  # a scale may be infinite
-            return [decode(rows).reshape(shape) if blocks else np.empty(shape)]
-
     result = TensorType(FLOAT32, tuple(shape))
+    dequantize = functools.partial(_dequantize, decode, tuple(shape))
     return on_host("dequantize_blocks", dequantize, [view(data, (blocks, nbytes))], [result])[0]
+
+
+def _dequantize(decode: Decoder, shape: tuple[int, ...], blocks: Array) -> list[Array]:
+    with np.errstate(invalid="ignore", over="ignore"):  # a scale may be infinite
+        return [decode(blocks).reshape(shape) if len(blocks) else np.empty(shape)]
 
 
 def _format(weights: int, nbytes: int) -> Callable[[Decoder], Decoder]:

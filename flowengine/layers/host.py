@@ -1,6 +1,7 @@
 """Layers that run as Python functions, on the reference device."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -9,10 +10,9 @@ from flowengine.layers.graph import Value, layer
 from flowengine.layers.known import known_array
 from flowengine.layers.movement import as_dims
 from flowengine.ops.deferred import Declared, DynamicHostOp
-from flowengine.ops.errors import InputError
 from flowengine.ops.host import HostFunction, refusing_odd_data
 from flowengine.ops.sizes import names_in
-from flowengine.ops.types import Array, TensorType, may_equal, require
+from flowengine.ops.types import Array, DType, TensorType, require
 
 
 def on_host(
@@ -22,14 +22,18 @@ def on_host(
     results: Sequence[Declared | TensorType],
     is_pure: bool = True,
 ) -> list[Value]:
-    """Calls our own `function(*arrays)`. A string among the extents is one that only it tells."""
+    """Calls our own `function(*arrays)`. A string among the extents is one that only it tells.
+
+    The op is stored with a compiled model, as plain data and the names of functions, and restored
+    in a process that loads no importer. So `function` must be defined at the top level of a module
+    in this package, or be a `functools.partial` of such a function: no lambda, closure, method or
+    function of another library. Bind only numbers, text, dtypes, arrays, other such functions, and
+    plain containers or classes of ours that hold those, and never a `Value` or a `Graph`. What
+    cannot be stored, or changes as it runs, belongs in a `functools.cached_property`, which is left
+    out and made again.
+    """
     graph = inputs[0].graph
-
-    def call(arrays: Sequence[Array]) -> list[Array]:
-        with refusing_odd_data():
-            found = zip(function(*arrays), results, strict=True)
-            return [np.asarray(y).astype(result.dtype, copy=False) for y, result in found]
-
+    call = partial(_call_own, function, tuple(result.dtype for result in results))
     labels = list(dict.fromkeys(d for r in results for d in r.dims if isinstance(d, str)))
     if not labels:
         types = tuple(TensorType.of(result.dims, result.dtype) for result in results)
@@ -44,6 +48,14 @@ def on_host(
     )
     op = DynamicHostOp(tuple(names.values()), declared, label, call)
     return graph.emit_all(op, *inputs)
+
+
+def _call_own(
+    function: Callable[..., Sequence[Any]], dtypes: Sequence[DType], arrays: Sequence[Array]
+) -> list[Array]:
+    with refusing_odd_data():
+        found = zip(function(*arrays), dtypes, strict=True)
+        return [np.asarray(y).astype(dtype, copy=False) for y, dtype in found]
 
 
 def _call_user(
@@ -122,19 +134,3 @@ def debug(
         return [array]
 
     return _call_user("debug", report, [x], [x.type])[0]
-
-
-def adjugate(x: Value) -> Value:
-    """The transposed cofactors, which unlike the inverse exist for singular matrices too."""
-    require(may_equal(x.dims[-1], x.dims[-2]), "only a square matrix has an adjoint")
-
-    def compute(matrices: Array) -> list[Array]:
-        if matrices.shape[-1] != matrices.shape[-2]:
-            raise InputError("only a square matrix has an adjoint")
-        cofactors = np.empty(matrices.shape)
-        for row, column in np.ndindex(*matrices.shape[-2:]):
-            minor = np.delete(np.delete(matrices, row, -2), column, -1).astype(float)
-            cofactors[..., column, row] = (-1) ** (row + column) * np.linalg.det(minor)
-        return [(cofactors if x.dtype.kind == "f" else cofactors.round()).astype(x.dtype)]
-
-    return on_host("adjugate", compute, [x], [x.type])[0]

@@ -62,7 +62,13 @@ def decide(
     dims: Dims = (),
     is_check: bool = False,
 ) -> list[Dim]:
-    """Computes `count` sizes as `function(dims, *operands)`: now if it can, or else in each run."""
+    """Computes `count` sizes as `function(dims, *operands)`: now if it can, or else in each run.
+
+    The op is stored with a compiled model, as plain data and the names of functions, and restored
+    in a process that loads no importer. So `function` must be defined at the top level of a module
+    in this package, or be a `functools.partial` that binds plain data to such a function. `on_host`
+    has the rule in full.
+    """
     arrays = [known_array(x) for x in operands]
     if not names_in(dims) and all(array is not None for array in arrays):
         return list(checked_sizes(function(dims, *arrays)))

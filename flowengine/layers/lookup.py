@@ -1,10 +1,13 @@
 """Looks numbers or text up in constant tables: categories, labels, and the keys of a dict."""
 
+from functools import partial
+
 import numpy as np
 
 from flowengine.layers.conversion import wide
 from flowengine.layers.creation import constant, positions
 from flowengine.layers.graph import Value
+from flowengine.layers.host import on_host
 from flowengine.layers.indexing import gather
 from flowengine.layers.movement import move
 from flowengine.layers.padding import padded
@@ -12,7 +15,7 @@ from flowengine.layers.terms import trace
 from flowengine.layers.text import AnyTensor, Text, any_constant, moved, on_text
 from flowengine.ops.errors import InputError
 from flowengine.ops.movement import Gather
-from flowengine.ops.types import INT32, Array, TensorType, dtype_name, require
+from flowengine.ops.types import INT32, INT64, Array, TensorType, dtype_name, require
 
 _SLOTS_FOR_A_KEY = 16  # integer keys that are closer than this are found in one step
 
@@ -48,28 +51,51 @@ def values_at(keys: AnyTensor, values: AnyTensor, wanted: Array) -> AnyTensor:
     """A dict's value for each wanted key. One that it lacks gives 0, or the empty string."""
     problem = f"the keys must be {dtype_name(wanted.dtype)}, got {dtype_name(keys.dtype)}"
     require(keys.dtype == wanted.dtype, problem)
-    listed = wanted.tolist()
-
-    def locate(given: Array) -> list[list[int]]:
-        places = {key: place for place, key in enumerate(given.tolist())}
-        return [[places.get(key, len(given)) for key in listed]]
-
+    locate = partial(_locate_keys, wanted.tolist())
     [places] = on_text("find_keys", locate, [keys], [TensorType(INT32, wanted.shape)])
     found: AnyTensor = moved(lambda x: gather(padded(x, ((0, 1),), 0), places), values)
     return found
 
 
+def _locate_keys(wanted: list[int | str], keys: Array) -> list[list[int]]:
+    places = {key: place for place, key in enumerate(keys.tolist())}
+    return [[places.get(key, len(keys)) for key in wanted]]
+
+
+def key_order(keys: Value) -> Value:
+    """The positions of a dict's keys, from the lowest key to the highest."""
+    return on_host("sort_keys", _sort_keys, [keys], [TensorType(INT64, keys.dims)])[0]
+
+
+def _sort_keys(keys: Array) -> list[Array]:
+    return [keys.argsort()]
+
+
+def non_negative_keys(keys: Value) -> Value:
+    """The same keys. A run fails if one of them is negative."""
+    return on_host("check_keys", _check_keys, [keys], [keys.type])[0]
+
+
+def _check_keys(keys: Array) -> list[Array]:
+    if (keys < 0).any():
+        raise InputError(f"a key must not be negative, got {keys.min()}")
+    return [keys]
+
+
 def _find_text(x: Text, keys: Array, must_exist: bool) -> Value:
     known = {key: place for place, key in enumerate(keys.tolist())}
-
-    def locate(strings: Array) -> list[Array]:
-        places = np.array([known.get(string, len(keys)) for string in strings.flat], INT32)
-        if must_exist and (places == len(keys)).any():
-            raise InputError(f"{strings.flat[places.argmax()]!r} is not one of the categories")
-        return [places.reshape(strings.shape)]
-
+    locate = partial(_locate_text, known, len(keys), must_exist)
     places: Value = on_text("find_text", locate, [x], [TensorType(INT32, x.dims)])[0]
     return places
+
+
+def _locate_text(
+    known: dict[str, int], absent: int, must_exist: bool, strings: Array
+) -> list[Array]:
+    places = np.array([known.get(string, absent) for string in strings.flat], INT32)
+    if must_exist and (places == absent).any():
+        raise InputError(f"{strings.flat[places.argmax()]!r} is not one of the categories")
+    return [places.reshape(strings.shape)]
 
 
 def _index(x: Value, keys: Array) -> Value:

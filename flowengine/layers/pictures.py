@@ -1,6 +1,7 @@
 """Decodes the bytes of a picture file on the host, with Pillow."""
 
 import io
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,16 +22,15 @@ _BITS_PER_SAMPLE = 258  # the number of that TIFF tag
 def decode_picture(data: Value, is_gray: bool) -> Value:
     """As bytes of (height, width, channels), in RGB or gray. Undecodable data gives no pixels."""
     require(data.rank == 1, f"the encoded picture must be a vector, got {data.type}")
-    channels = 1 if is_gray else 3
+    result = Declared(data.dtype, ("height", "width", 1 if is_gray else 3))
+    return on_host("decode_picture", partial(_decode, is_gray), [data], [result])[0]
 
-    def decode(stream: Array) -> list[Array]:
-        picture = _opened(stream.tobytes())
-        if picture is None:
-            return [np.empty((0, 0, channels))]
-        return [np.atleast_3d(np.array(_in_bytes(picture).convert("L" if is_gray else "RGB")))]
 
-    result = Declared(data.dtype, ("height", "width", channels))
-    return on_host("decode_picture", decode, [data], [result])[0]
+def _decode(is_gray: bool, stream: Array) -> list[Array]:
+    picture = _opened(stream.tobytes())
+    if picture is None:
+        return [np.empty((0, 0, 1 if is_gray else 3))]
+    return [np.atleast_3d(np.array(_in_bytes(picture).convert("L" if is_gray else "RGB")))]
 
 
 def _opened(data: bytes) -> "Image | None":

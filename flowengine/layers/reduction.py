@@ -20,7 +20,7 @@ from flowengine.ops.ordering import Cumulative
 from flowengine.ops.quant import Quant
 from flowengine.ops.reductions import Reduce, Reduction
 from flowengine.ops.sizes import Dim, Dims
-from flowengine.ops.types import BOOL, INT32, INT64, axis_in, require
+from flowengine.ops.types import BOOL, INT32, INT64, Array, axis_in, require
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -132,17 +132,17 @@ def cumulative(
     x: Value, kind: Literal["add", "mul"], axis: Value, is_exclusive: bool, is_backwards: bool
 ) -> Value:
     """Running sums or products. An exclusive one leaves each element itself out of its total."""
-
-    def split(dims: Dims, chosen: int) -> list[Dim]:
-        return list(around(dims, axis_in(chosen, len(dims))))
-
     require(axis.type.size == 1, f"needs one axis, got {axis.type}")
     if (fixed := known_number(axis)) is not None:
-        dims = split(x.dims, int(fixed))
+        dims = _around_axis(x.dims, np.array(int(fixed)))
     else:
-        dims = decide(x.graph, "read_axes", lambda d, a: split(d, a.item()), 3, axis, dims=x.dims)
+        dims = decide(x.graph, "read_axes", _around_axis, 3, axis, dims=x.dims)
     y = view(x, dims, "flatten")
     y = x.graph.emit(Cumulative(kind), reverse(y, [1]) if is_backwards else y)
     if is_exclusive:
         y = cut(padded(y, ((0, 0), (1, 0), (0, 0)), int(kind == "mul")), {1: (0, 1, dims[1])})
     return view(reverse(y, [1]) if is_backwards else y, x.dims, "unflatten")
+
+
+def _around_axis(dims: Dims, axis: Array) -> list[Dim]:
+    return list(around(dims, axis_in(axis.item(), len(dims))))

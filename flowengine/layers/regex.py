@@ -7,9 +7,12 @@ that is exponential in the length of the text.
 import functools
 from typing import TypeAlias
 
-from flowengine.layers import regex_syntax
+from flowengine.layers import regex_syntax, strings
+from flowengine.layers.graph import Value
 from flowengine.layers.regex_syntax import Boundary, Chain, Character, Choice, Pattern, Repeat
+from flowengine.layers.text import Text
 from flowengine.ops import limits
+from flowengine.ops.types import BOOL
 
 States: TypeAlias = frozenset[int]
 
@@ -19,6 +22,40 @@ _REMEMBERED_STEPS = 1 << 14
 
 
 class Regex:
+    """A regular expression. Only its source is stored with a model, and the rest is made again."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._automaton = _Automaton(source)  # at once, so that a bad pattern fails the load
+
+    @functools.cached_property
+    def _automaton(self) -> "_Automaton":
+        return _Automaton(self.source)
+
+    def matches(self, text: str) -> bool:
+        """Whether it matches all of the text."""
+        return self._automaton.longest(text, 0, set()) == len(text)
+
+    def search(self, text: str, position: int) -> tuple[int, int] | None:
+        """The start and end of the leftmost match from `position`, and of those the longest."""
+        tried: set[tuple[int, States]] = set()
+        for start in range(position, len(text) + 1):
+            if (end := self._automaton.longest(text, start, tried)) is not None:
+                return start, end
+        return None
+
+
+def full_match(x: Text, source: str) -> Value:
+    """For each string, whether the regular expression matches all of it."""
+    flags: Value = strings.each("match_text", functools.partial(_matches, Regex(source)), BOOL, x)
+    return flags
+
+
+def _matches(pattern: Regex, string: str) -> bool:
+    return pattern.matches(string)
+
+
+class _Automaton:
     """A pattern as Thompson's automaton, which is in a set of states at once.
 
     Each step from one set to the next is worked out when a text first needs it, and remembered.
@@ -31,20 +68,11 @@ class Regex:
         self._start = frozenset([self._add(regex_syntax.parse(source), _MATCHED)])
         self._step = functools.lru_cache(_REMEMBERED_STEPS)(self._find_step)
 
-    def matches(self, text: str) -> bool:
-        """Whether it matches all of the text."""
-        return self._longest(text, 0, set()) == len(text)
+    def longest(self, text: str, start: int, tried: set[tuple[int, States]]) -> int | None:
+        """The end of the longest match from `start`, if there is one.
 
-    def search(self, text: str, position: int) -> tuple[int, int] | None:
-        """The start and end of the leftmost match from `position`, and of those the longest."""
-        tried: set[tuple[int, States]] = set()
-        for start in range(position, len(text) + 1):
-            if (end := self._longest(text, start, tried)) is not None:
-                return start, end
-        return None
-
-    def _longest(self, text: str, start: int, tried: set[tuple[int, States]]) -> int | None:
-        """`tried` has the steps of earlier starts, which led to no match and need no repeating."""
+        `tried` has the steps of earlier starts, which led to no match and need no repeating.
+        """
         states, end = self._start, None
         before = _kind_of(text[start - 1]) if start else ""
         for position in range(start, len(text) + 1):

@@ -5,7 +5,11 @@ kernels serve any size.
 """
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal
+
+import numpy as np
 
 from flowengine.layers import numbers
 from flowengine.layers.conversion import cast
@@ -19,8 +23,27 @@ from flowengine.layers.reduction import reduce_sum
 from flowengine.layers.terms import Term, trace
 from flowengine.ops.blend import Blend
 from flowengine.ops.quant import Quant
-from flowengine.ops.sizes import Dim, maximum, minimum
-from flowengine.ops.types import FLOAT32, INT32, require
+from flowengine.ops.sizes import Dim, Dims, maximum, minimum
+from flowengine.ops.types import FLOAT32, INT32, Array, require
+
+
+def scaled_extents(extents: Dims, scales: Value) -> list[Dim]:
+    """Each extent times its own scale in float32, rounded down."""
+    return decide(scales.graph, "read_scales", _floors, len(extents), scales, dims=extents)
+
+
+def _floors(extents: Sequence[int], scales: Array) -> list[int]:
+    require(bool(np.all((scales > 0) & np.isfinite(scales))), "scales must be positive")
+    return [int(np.float32(n) * scale) for n, scale in zip(extents, scales, strict=True)]
+
+
+def rounded_extents(extents: Dims, scale: Value) -> list[Dim]:
+    """Each extent times the one scale in float32, rounded to the nearest with ties going up."""
+    return decide(scale.graph, "read_scales", _nearest, len(extents), scale, dims=extents)
+
+
+def _nearest(extents: Sequence[int], scale: Array) -> list[int]:
+    return [int(np.float32(n) * scale + 0.5) for n in extents]
 
 
 def taken(x: Value, axis: int, places: Value) -> Value:
@@ -44,7 +67,7 @@ def interpolated(
     """
     graph, reach = x.graph, 1 if cubic is None else 2
     factor = scale or constant(graph, 1, FLOAT32)
-    [side] = decide(graph, "read_scales", lambda _, s: [math.ceil(reach / s.item())], 1, factor)
+    [side] = decide(graph, "read_scales", partial(_taps_on_a_side, reach), 1, factor)
     offsets = positions(graph, 2 * side, 1, FLOAT32) - size_value(graph, side - 1, FLOAT32)
     taps = trace(lambda t, offset: t.call("floor") + offset, places, offsets)
     weights = trace(lambda t, at, s: filter_weight((at - t) * s, cubic), places, taps, factor)
@@ -54,6 +77,10 @@ def interpolated(
     if excludes_outside or scale:
         weights = weights / reduce_sum(weights, 0, keep_dims=True)
     return graph.emit(Blend(axis), x, cast(taps, INT32), cast(weights, x.dtype))
+
+
+def _taps_on_a_side(reach: int, _: Dims, scale: Array) -> list[int]:
+    return [math.ceil(reach / scale.item())]
 
 
 def filter_weight(distance: Term, cubic: float | None) -> Term:

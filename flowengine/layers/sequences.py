@@ -8,6 +8,7 @@ append to a packed sequence, and read one whose items share a shape. The host do
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from flowengine.layers.creation import constant, full, shape_value
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.host import on_host
 from flowengine.layers.indexing import gather
-from flowengine.layers.known import known_number
+from flowengine.layers.known import decide, known_number
 from flowengine.layers.movement import concat, expand, pieces, transposed, view
 from flowengine.layers.text import AnyTensor, moved
 from flowengine.ops.deferred import Declared
@@ -124,11 +125,11 @@ def at(sequence: TensorSequence, position: Value) -> AnyTensor:
     packed = sequence.packed()
     if (stack := packed.stacked()) is not None:
         return gather(stack, view(position, ()))
+    return _tensor_on_host("sequence_at", _item_at, packed, packed.pattern(), position)
 
-    def pick(items: list[Array], number: Array) -> Array:
-        return items[_place(number.item(), len(items), len(items) - 1)]
 
-    return _tensor_on_host("sequence_at", pick, packed, packed.pattern(), position)
+def _item_at(items: list[Array], position: Array) -> Array:
+    return items[_place(position.item(), len(items), len(items) - 1)]
 
 
 def insert(sequence: TensorSequence, x: AnyTensor, position: Value | None) -> TensorSequence:
@@ -140,26 +141,26 @@ def insert(sequence: TensorSequence, x: AnyTensor, position: Value | None) -> Te
     place = len(items) if position is None else _known_place(sequence, position, len(items))
     if place is not None:
         return replace(sequence, items=(*items[:place], x, *items[place:]))
-
-    def move_last(arrays: list[Array], number: Array) -> list[Array]:
-        new = arrays.pop()
-        arrays.insert(_place(number.item(), len(arrays), len(arrays)), new)
-        return arrays
-
     assert position is not None
-    return rearranged("sequence_insert", move_last, insert(sequence, x, None), position)
+    return rearranged("sequence_insert", _move_last, insert(sequence, x, None), position)
+
+
+def _move_last(items: list[Array], position: Array) -> list[Array]:
+    new = items.pop()
+    items.insert(_place(position.item(), len(items), len(items)), new)
+    return items
 
 
 def erase(sequence: TensorSequence, position: Value) -> TensorSequence:
     items = sequence.items
     if (place := _known_place(sequence, position, len(items) - 1)) is not None:
         return replace(sequence, items=items[:place] + items[place + 1 :])
+    return rearranged("sequence_erase", _drop_item, sequence, position)
 
-    def without(arrays: list[Array], number: Array) -> list[Array]:
-        del arrays[_place(number.item(), len(arrays), len(arrays) - 1)]
-        return arrays
 
-    return rearranged("sequence_erase", without, sequence, position)
+def _drop_item(items: list[Array], position: Array) -> list[Array]:
+    del items[_place(position.item(), len(items), len(items) - 1)]
+    return items
 
 
 def split(x: AnyTensor, axis: int, counts: Sequence[Dim]) -> TensorSequence:
@@ -181,14 +182,15 @@ def unbind(x: AnyTensor, axis: int, keeps_axis: bool) -> TensorSequence:
 
 def split_by(x: AnyTensor, axis: int, counts: Value) -> TensorSequence:
     """`counts` has the extent of each part, or as a scalar that of all but the last."""
-
-    def cut(array: Array, given: Array) -> list[Array]:
-        sizes = part_sizes(array.shape[axis], given)
-        return pack(np.split(array, np.cumsum(sizes), axis)[:-1], array.dtype)
-
     pattern = (*x.dims[:axis], None, *x.dims[axis + 1 :])
+    cut = partial(_split_and_pack, axis)
     parts = on_host("split_to_sequence", cut, [_numbers(x), counts], _declared(x.dtype))
     return TensorSequence.of_packed(Packed(parts[0], parts[1], parts[2], (pattern,)))
+
+
+def _split_and_pack(axis: int, x: Array, counts: Array) -> list[Array]:
+    sizes = part_sizes(x.shape[axis], counts)
+    return pack(np.split(x, np.cumsum(sizes), axis)[:-1], x.dtype)
 
 
 def part_sizes(extent: int, counts: Array) -> list[int]:
@@ -221,37 +223,55 @@ def concatenated(sequence: TensorSequence, axis: int, is_new_axis: bool) -> AnyT
         order = (*range(1, place + 1), 0, *range(place + 1, len(dims) + 1))
         beside = transposed(view(stack, (count, *known)), order)
         return view(beside, (*known[:place], count * known[place], *known[place + 1 :]))
-
-    def join_arrays(items: list[Array]) -> Array:
-        require(bool(items), "the sequence is empty")
-        return np.stack(items, axis) if is_new_axis else np.concatenate(items, axis)
-
     dims[place] = None
-    return _tensor_on_host("concat_from_sequence", join_arrays, packed, tuple(dims))
+    join_items = partial(_join_items, axis, is_new_axis)
+    return _tensor_on_host("concat_from_sequence", join_items, packed, tuple(dims))
+
+
+def _join_items(axis: int, is_new_axis: bool, items: list[Array]) -> Array:
+    require(bool(items), "the sequence is empty")
+    return np.stack(items, axis) if is_new_axis else np.concatenate(items, axis)
+
+
+def common_length(graph: Graph, sequences: Sequence[TensorSequence]) -> Dim:
+    """The length that they must all have."""
+    lengths = tuple(sequence.length for sequence in sequences)
+    return decide(graph, "check_lengths", _one_length, 1, dims=lengths)[0]
+
+
+def _one_length(lengths: Dims) -> Dims:
+    require(len(set(lengths)) == 1, "the sequences differ in length")
+    return lengths[:1]
 
 
 def rearranged(
     label: str, function: Callable[..., list[Array]], sequence: TensorSequence, *operands: Value
 ) -> TensorSequence:
-    """The sequence of those items that `function(items, *operands)` returns, on the host."""
+    """The sequence of those items that `function(items, *operands)` returns, through `on_host`."""
     packed, dtype = sequence.packed(), sequence.dtype
-
-    def call(elements: Array, extents: Array, ranks: Array, *arrays: Array) -> list[Array]:
-        return pack(function(unpack(elements, extents, ranks), *arrays), dtype)
-
+    call = partial(_call_for_sequence, function, dtype)
     parts = on_host(label, call, [*packed.parts, *operands], _declared(dtype))
     return TensorSequence.of_packed(Packed(parts[0], parts[1], parts[2], packed.patterns))
+
+
+def _call_for_sequence(
+    function: Callable[..., list[Array]], dtype: DType, *arrays: Array
+) -> list[Array]:
+    elements, extents, ranks, *operands = arrays
+    return pack(function(unpack(elements, extents, ranks), *operands), dtype)
 
 
 def _tensor_on_host(
     label: str, function: Callable[..., Array], packed: Packed, pattern: Pattern, *operands: Value
 ) -> Value:
-    def call(elements: Array, extents: Array, ranks: Array, *arrays: Array) -> list[Array]:
-        return [function(unpack(elements, extents, ranks), *arrays)]
-
     dims = tuple(f"axis {axis}" if dim is None else dim for axis, dim in enumerate(pattern))
-    result = Declared(packed.elements.dtype, dims)
+    call, result = partial(_call_for_tensor, function), Declared(packed.elements.dtype, dims)
     return on_host(label, call, [*packed.parts, *operands], [result])[0]
+
+
+def _call_for_tensor(function: Callable[..., Array], *arrays: Array) -> list[Array]:
+    elements, extents, ranks, *operands = arrays
+    return [function(unpack(elements, extents, ranks), *operands)]
 
 
 def _declared(dtype: DType) -> list[Declared]:

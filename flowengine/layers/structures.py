@@ -69,16 +69,17 @@ class Optional:
         return Optional(constant(graph, False, BOOL), empty, isinstance(kind, Tensorlike))
 
     def content(self) -> AnyTensor | TensorSequence:
-        def checked(items: list[Array], is_present: Array) -> list[Array]:
-            require(bool(is_present), "the optional is empty")
-            return items
-
         known, sequence = known_number(self.is_present), self.sequence
         require(known != 0, "the optional is empty")
         if known is None:
-            sequence = sequences.rearranged("get_element", checked, sequence, self.is_present)
+            sequence = sequences.rearranged("get_element", _if_present, sequence, self.is_present)
         first = constant(sequence.graph, 0, INT64)
         return sequences.at(sequence, first) if self.holds_tensor else sequence
+
+
+def _if_present(items: list[Array], is_present: Array) -> list[Array]:
+    require(bool(is_present), "the optional is empty")
+    return items
 
 
 @dataclass(frozen=True)

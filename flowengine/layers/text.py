@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -79,21 +80,30 @@ def on_text(
 
     A result is a `Text` if its declared dtype is `TEXT`, and otherwise a `Value`.
     """
-    is_text = [isinstance(x, Text) for x in inputs]
     declared: list[Declared | TensorType] = []
     for number, result in enumerate(results):
         table = Declared(TABLE, (f"table {number}",))
         declared += [replace(result, dtype=INT64), table] if result.dtype == TEXT else [result]
 
-    def call(*parts: Array) -> list[Array]:
-        unread = iter(parts)
-        arrays = [decode(next(unread), next(unread)) if text else next(unread) for text in is_text]
-        return [
-            part
-            for y, result in zip(function(*arrays), results, strict=True)
-            for part in (encode(np.asarray(y, TEXT)) if result.dtype == TEXT else [y])
-        ]
-
+    takes_text = tuple(isinstance(x, Text) for x in inputs)
+    gives_text = tuple(result.dtype == TEXT for result in results)
+    call = partial(_call_with_strings, function, takes_text, gives_text)
     operands = [v for x in inputs for v in ((x.codes, x.table) if isinstance(x, Text) else (x,))]
     made = iter(on_host(label, call, operands, declared))
     return [Text(next(made), next(made)) if y.dtype == TEXT else next(made) for y in results]
+
+
+def _call_with_strings(
+    function: Callable[..., Sequence[Any]],
+    takes_text: Sequence[bool],
+    gives_text: Sequence[bool],
+    *parts: Array,
+) -> list[Array]:
+    """Decodes the operands that are text, and encodes the results that are."""
+    unread = iter(parts)
+    arrays = [decode(next(unread), next(unread)) if text else next(unread) for text in takes_text]
+    return [
+        part
+        for y, text in zip(function(*arrays), gives_text, strict=True)
+        for part in (encode(np.asarray(y, TEXT)) if text else [y])
+    ]

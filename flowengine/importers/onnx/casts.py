@@ -1,14 +1,12 @@
 """Converters that change a tensor's dtype."""
 
 import ml_dtypes
-import numpy as np
 
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.onnx.protos import dtype_of, element_type
 from flowengine.layers import strings
-from flowengine.layers.conversion import bit_cast, cast, wide
+from flowengine.layers.conversion import bit_cast, cast, round_to_power, wide
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
 from flowengine.layers.terms import trace
 from flowengine.layers.text import AnyTensor, Text
 from flowengine.ops.text import TEXT
@@ -16,9 +14,7 @@ from flowengine.ops.types import (
     FLOAT32,
     FLOAT64,
     INT32,
-    Array,
     DType,
-    TensorType,
     arithmetic_dtype,
     is_small_type,
     require,
@@ -63,26 +59,11 @@ def converted(x: Value, dtype: DType, saturate: int, round_mode: str = "up") -> 
     x = x if x.dtype == FLOAT64 else cast(wide(x), FLOAT32)
     if dtype.name == _POWER_OF_TWO:
         require(round_mode in ("up", "down", "nearest"), f"unknown round_mode {round_mode!r}")
-        return on_host(
-            "round_to_power",
-            lambda array: [_power_of_two(array, saturate, round_mode).view(dtype)],
-            [x],
-            [TensorType.of(x.dims, dtype)],
-        )[0]
+        return round_to_power(x, dtype, bool(saturate), round_mode)
     if saturate and dtype.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(dtype).max)
         x = trace(lambda t: t.max(-largest).min(largest), x)
     return cast(x, dtype)
-
-
-def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
-    """The biased exponents, in which 255 is NaN. The sign is dropped."""
-    fraction, exponent = np.frexp(np.abs(x))  # the fraction is from 0.5 up to 1
-    goes_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
-    codes = np.select([x == 0, np.isinf(x)], [-1, 255], exponent + 126 + goes_up)
-    fitted = np.clip(codes, 0, 254)
-    is_nan = np.isnan(x) | ((codes != fitted) & (not saturate))
-    return np.where(is_nan, 255, fitted).astype(np.uint8)
 
 
 @converts("BitCast")

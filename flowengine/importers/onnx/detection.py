@@ -3,19 +3,15 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.layers.conversion import cast
-from flowengine.layers.detection import corners_around, ordered_corners, suppress
+from flowengine.layers.data_sizes import clamped_size
+from flowengine.layers.detection import corners_around, list_detections, ordered_corners, suppress
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
-from flowengine.layers.known import decide
 from flowengine.layers.movement import pieces, view
 from flowengine.layers.regions import region_align, region_max
-from flowengine.ops.deferred import Declared
 from flowengine.ops.sizes import minimum
-from flowengine.ops.types import INT64, Array, may_equal, require
+from flowengine.ops.types import INT64, may_equal, require
 
 
 @converts("NonMaxSuppression")
@@ -29,25 +25,15 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    def listed(chosen: Array) -> list[Array]:
-        used = 1  # each row ends with its empty slots, of which there may be very many
-        while used < chosen.shape[2] and chosen[..., used].max(initial=-1) >= 0:
-            used *= 4
-        chosen = chosen[..., :used]
-        places = np.flatnonzero(chosen >= 0)
-        images, labels, _ = np.unravel_index(places, chosen.shape)
-        return [np.stack([images, labels, chosen.ravel()[places]], 1)]
-
     require(boxes.rank == scores.rank == 3, "the boxes and the scores must have rank 3")
     require(may_equal(boxes.dims[2], 4), f"boxes {boxes.type} must have 4 coordinates")
-    limit = view(most or node.constant(0, INT64), ())
-    [count] = decide(node.graph, "read_limit", lambda _, n: [max(n.item(), 0)], 1, limit)
+    count = clamped_size(view(most or node.constant(0, INT64), ()))
     corners = (
         corners_around(*pieces(boxes, 2, [2, 2])) if center_point_box else ordered_corners(boxes)
     )
     count = minimum(count, scores.dims[2])
     chosen = suppress(corners, scores, count, overlap or 0.0, lowest, is_strict=True)
-    return on_host("list_detections", listed, [chosen], [Declared(INT64, ("count", 3))])[0]
+    return list_detections(chosen)
 
 
 @converts("RoiAlign")

@@ -15,7 +15,7 @@ from flowengine.layers.known import known_number
 from flowengine.layers.movement import view
 from flowengine.layers.terms import Term, apply, compute, trace
 from flowengine.layers.text import AnyTensor
-from flowengine.ops.types import BOOL, FLOAT32, FLOAT64, INT64, require
+from flowengine.ops.types import FLOAT32, FLOAT64, INT64, require
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -59,8 +59,7 @@ CONVERTERS.update(
 def equal(node: Node, a: AnyTensor, b: AnyTensor) -> Value:
     if isinstance(a, Value) and isinstance(b, Value):
         return apply("equal", a, b)
-    same: Value = strings.each("equal_text", str.__eq__, BOOL, a, b)
-    return same
+    return strings.equal(a, b)
 
 
 @converts("Where")

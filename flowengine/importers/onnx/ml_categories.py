@@ -11,16 +11,14 @@ from flowengine.importers.onnx.node import Node, converts
 from flowengine.layers import elements
 from flowengine.layers.conversion import cast
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
-from flowengine.layers.lookup import find, take, values_at
+from flowengine.layers.lookup import find, key_order, non_negative_keys, take, values_at
 from flowengine.layers.movement import view
 from flowengine.layers.structures import Map, Records
 from flowengine.layers.terms import trace
 from flowengine.layers.text import AnyTensor, moved
 from flowengine.ops import limits
-from flowengine.ops.errors import InputError
 from flowengine.ops.text import TEXT
-from flowengine.ops.types import FLOAT32, INT64, Array, TensorType, may_equal, require
+from flowengine.ops.types import FLOAT32, INT64, Array, may_equal, require
 
 _CAST_TO = {"TO_FLOAT": FLOAT32, "TO_STRING": TEXT, "TO_INT64": INT64}
 _NO_CATEGORY = np.iinfo(INT64).min
@@ -135,16 +133,8 @@ def cast_map(
     if chosen("map_form", map_form, ("DENSE", "SPARSE")) == "sparse":
         require(max_map > 0, f"max_map must be positive, got {max_map}")
         limits.require_within(max_map * INT64.itemsize, limits.SPARSE_BYTES, "max_map in bytes")
-        [keys] = on_host("check_keys", _not_negative, [keys], [keys.type])
-        return _as_row(values_at(keys, values, np.arange(max_map, dtype=INT64)))
-    [order] = on_host("sort_keys", lambda a: [a.argsort()], [keys], [TensorType(INT64, keys.dims)])
-    return _as_row(moved(layers.gather, values, order))
-
-
-def _not_negative(keys: Array) -> list[Array]:
-    if (keys < 0).any():
-        raise InputError(f"a key must not be negative, got {keys.min()}")
-    return [keys]
+        return _as_row(values_at(non_negative_keys(keys), values, np.arange(max_map, dtype=INT64)))
+    return _as_row(moved(layers.gather, values, key_order(keys)))
 
 
 @converts(f"{ML}.ZipMap")

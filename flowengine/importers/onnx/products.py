@@ -1,17 +1,15 @@
 """Converters for ONNX's matrix products, Einsum and Det."""
 
-import numpy as np
-
 from flowengine.importers.onnx import qdq
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.layers import products
+from flowengine.layers.determinants import determinant
 from flowengine.layers.einsum import einsum
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
 from flowengine.layers.terms import apply
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.movement import axis_last
-from flowengine.ops.types import TensorType, may_equal, require
+from flowengine.ops.types import require
 
 
 @converts("MatMul")
@@ -52,10 +50,8 @@ def gemm(
 
 @converts("Det")
 @in_float32
-def determinant(node: Node, x: Value) -> Value:
-    require(x.rank >= 2 and may_equal(*x.dims[-2:]), f"needs square matrices, got {x.type}")
-    result = TensorType(x.dtype, x.dims[:-2])
-    return on_host("determinant", lambda a: [np.linalg.det(a)], [x], [result])[0]
+def det(node: Node, x: Value) -> Value:
+    return determinant(x)
 
 
 @converts("Einsum")

@@ -16,13 +16,13 @@ from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value
-from flowengine.layers.known import decide, known_array, known_number
+from flowengine.layers.known import known_array, known_number
 from flowengine.layers.movement import pick, transposed, view
-from flowengine.layers.resizing import interpolated, taken
+from flowengine.layers.resizing import interpolated, rounded_extents, scaled_extents, taken
 from flowengine.layers.terms import Term, apply, trace
 from flowengine.ops.movement import axis_last, inverse
 from flowengine.ops.sizes import Dim, Dims, never_negative
-from flowengine.ops.types import FLOAT32, Array, may_equal, require
+from flowengine.ops.types import FLOAT32, may_equal, require
 
 _MAPPINGS = (
     "half_pixel",
@@ -143,28 +143,20 @@ def _one(node: Node) -> Value:
 
 
 def _by_scales(node: Node, extents: Sequence[Dim], scales: Value) -> tuple[list[Dim], list[_Ratio]]:
-    def scaled(dims: Sequence[int], factors: Array) -> list[int]:
-        require(bool(np.all((factors > 0) & np.isfinite(factors))), "scales must be positive")
-        return [int(np.float32(dim) * factor) for dim, factor in zip(dims, factors, strict=True)]
-
     fits = scales.rank == 1 and may_equal(scales.dims[0], len(extents))
     require(fits, f"needs {len(extents)} scales, got {scales.type}")
     scales = view(scales, [len(extents)])
     ratios = [_Ratio(pick(scales, 0, number), _one(node)) for number in range(len(extents))]
     known = known_array(scales)
     if known is None:
-        return decide(
-            node.graph, "read_scales", scaled, len(extents), scales, dims=tuple(extents)
-        ), ratios
+        return scaled_extents(tuple(extents), scales), ratios
     counts: list[Dim] = []
     for extent, factor in zip(extents, known, strict=True):
         exact = Fraction(float(factor)) if 0 < factor < math.inf else None
         if exact and exact.denominator <= _EXACT_DENOMINATOR:
             counts.append(extent * exact.numerator // exact.denominator)
         else:
-            counts += decide(
-                node.graph, "read_scales", scaled, 1, node.constant([factor]), dims=(extent,)
-            )
+            counts += scaled_extents((extent,), node.constant([factor]))
     return counts, ratios
 
 
@@ -186,12 +178,7 @@ def _by_sizes(
     for other in ratios[1:]:
         wins = other.value < ratio.value if policy == "not_larger" else other.value > ratio.value
         ratio = _Ratio(*(apply("where", wins, a, b) for a, b in zip(other, ratio, strict=True)))
-
-    def rounded(dims: Sequence[int], factor: Array) -> list[int]:
-        return [int(np.float32(dim) * factor + 0.5) for dim in dims]
-
-    counts = decide(node.graph, "read_scales", rounded, len(extents), ratio.value, dims=extents)
-    return counts, [ratio] * len(extents)
+    return rounded_extents(extents, ratio.value), [ratio] * len(extents)
 
 
 def _places(node: Node, axis: _Axis, extent: Dim, mapping: str) -> Value:

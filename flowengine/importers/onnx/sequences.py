@@ -14,12 +14,12 @@ from flowengine.layers import sequences, structured_control
 from flowengine.layers.control import Round
 from flowengine.layers.creation import size_value
 from flowengine.layers.graph import Value
-from flowengine.layers.known import decide, known_array, known_fill, known_number
+from flowengine.layers.known import known_array, known_fill, known_number
 from flowengine.layers.movement import view
 from flowengine.layers.sequences import TensorSequence
 from flowengine.layers.structures import Optional, Structure
 from flowengine.layers.text import AnyTensor, moved
-from flowengine.ops.sizes import Dim, Dims
+from flowengine.ops.sizes import Dim
 from flowengine.ops.types import BOOL, INT64, axis_in, require
 from flowengine.ops.value_types import SequenceType, Tensorlike
 
@@ -85,9 +85,7 @@ def concat(node: Node, sequence: TensorSequence, *, axis: int, new_axis: int = 0
 def map_(node: Node, first: TensorSequence, *others: Any, body: Subgraph) -> Sequence[Structure]:
     inputs = first, *others
     lists = [x for x in inputs if isinstance(x, TensorSequence)]
-    [count] = decide(
-        node.graph, "check_lengths", _one_length, 1, dims=tuple(x.length for x in lists)
-    )
+    count = sequences.common_length(node.graph, lists)
 
     def step(number: Value, results: Sequence[TensorSequence]) -> Round:
         items = [sequences.at(x, number) if isinstance(x, TensorSequence) else x for x in inputs]
@@ -103,11 +101,6 @@ def map_(node: Node, first: TensorSequence, *others: Any, body: Subgraph) -> Seq
     for number in range(count):
         results = step(node.constant(number, INT64), results).states
     return list(results)
-
-
-def _one_length(lengths: Dims) -> Dims:
-    require(len(set(lengths)) == 1, "the sequences differ in length")
-    return lengths[:1]
 
 
 @converts("Optional")

@@ -1,19 +1,15 @@
 """Converters that cut and pad."""
 
-from collections.abc import Iterable
-
-import numpy as np
-
 from flowengine.importers.onnx.node import Node, converts
 from flowengine.importers.operands import Integers
-from flowengine.layers.from_data import cut_by_data, distinct_axes
+from flowengine.layers.data_slices import require_one_length, slice_by_data
+from flowengine.layers.from_data import spread_pads
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
 from flowengine.layers.movement import cut, pieces
 from flowengine.layers.padding import continued, padded
 from flowengine.ops.movement import cut_of
-from flowengine.ops.sizes import Dim, Dims, ceil_div, maximum
-from flowengine.ops.types import INT64, Array, TensorType, axis_in, require
+from flowengine.ops.sizes import Dim, ceil_div, maximum
+from flowengine.ops.types import INT64, axis_in, require
 
 
 def _tensor(node: Node, operand: Integers) -> Value:
@@ -35,15 +31,11 @@ def slice_(
     axes, steps = axes or range(count), steps or [1] * count
     if not all([*map(node.is_known, (starts, ends)), *map(node.is_fixed, (axes, steps))]):
         return _slice_by_data(node, x, starts, ends, axes, steps)
-    _require_one_length(node.length(each, "bounds") for each in (starts, ends, axes, steps))
+    require_one_length(node.length(each, "bounds") for each in (starts, ends, axes, steps))
     firsts, lasts = node.dims(starts, "starts"), node.dims(ends, "ends")
     bounds = zip(node.axes(axes, x.rank), firsts, lasts, node.integers(steps, "steps"), strict=True)
     cuts = {axis: cut_of(x.dims[axis], first, last, step) for axis, first, last, step in bounds}
     return cut(x, cuts)
-
-
-def _require_one_length(lengths: Iterable[int]) -> None:
-    require(len(set(lengths)) <= 1, "starts, ends, axes and steps must have one length")
 
 
 def _slice_by_data(
@@ -54,23 +46,15 @@ def _slice_by_data(
     axes: Integers | None,
     steps: Integers | None,
 ) -> Value:
-    """Even the number of bounds may vary. With no axes they are then for the first few."""
-    operands = [_tensor(node, each) for each in (starts, ends, axes, steps) if each is not None]
+    firsts, lasts = _tensor(node, starts), _tensor(node, ends)
+    which, strides = (None if each is None else _tensor(node, each) for each in (axes, steps))
+    operands = [v for v in (firsts, lasts, which, strides) if v is not None]
     require(all(v.rank == 1 for v in operands), "the bounds must be vectors")
-    _require_one_length(v.dims[0] for v in operands if isinstance(v.dims[0], int))
+    require_one_length(v.dims[0] for v in operands if isinstance(v.dims[0], int))
     is_fixed = axes is not None and node.is_fixed(axes)
     affected = node.axes(axes or (), x.rank) if is_fixed else list(range(x.rank))
-
-    def cuts(dims: Dims, firsts: Array, lasts: Array, *more: Array) -> list[tuple[Dim, int, Dim]]:
-        _require_one_length(map(len, (firsts, lasts, *more)))
-        which = np.arange(len(firsts)) if axes is None else more[0]
-        strides = [1] * len(firsts) if steps is None else more[-1].tolist()
-        bounds = zip(firsts.tolist(), lasts.tolist(), strides, strict=True)
-        given = dict(zip(distinct_axes(which, len(dims)), bounds, strict=True))
-        return [cut_of(dims[a], *given.get(a, (0, dims[a], 1))) for a in affected]
-
     is_dense = node.is_fixed(steps) and set(node.integers(steps or (), "steps")) <= {1}
-    return cut_by_data(x, affected, cuts, *operands, is_dense=is_dense)
+    return slice_by_data(x, affected, firsts, lasts, which, strides, is_dense=is_dense)
 
 
 @converts("Split")
@@ -125,12 +109,5 @@ def _widths(node: Node, rank: int, pads: Integers, axes: Integers) -> list[tuple
         for axis, before, after in zip(node.axes(axes, rank), given, given[count:], strict=False):
             widths[axis] = before, after
         return widths
-
-    def spread(numbers: Array, which: Array) -> list[Array]:
-        every = np.zeros((2, rank), INT64)
-        every[:, distinct_axes(which, rank)] = numbers.reshape(2, count)
-        return [every.ravel()]
-
-    result = TensorType(INT64, (2 * rank,))
-    [every] = on_host("spread_pads", spread, [_tensor(node, pads), _tensor(node, axes)], [result])
+    every = spread_pads(_tensor(node, pads), _tensor(node, axes), rank)
     return _widths(node, rank, every, range(rank))

@@ -13,16 +13,21 @@ from flowengine.importers.operands import Integers
 from flowengine.layers.blocks import pixel_shuffle, pixel_unshuffle
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import arange, positions, shape_value, size_value
-from flowengine.layers.from_data import distinct_axes, squeeze_all
+from flowengine.layers.from_data import (
+    AxesRule,
+    squeeze_all,
+    view_by_data,
+    with_axes,
+    without_axes,
+)
 from flowengine.layers.graph import Value
-from flowengine.layers.known import decide
 from flowengine.layers.movement import along_last_axis, expand, view
 from flowengine.layers.terms import apply, trace
 from flowengine.layers.text import AnyTensor, any_constant
 from flowengine.ops.movement import FAR
-from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.sizes import product
 from flowengine.ops.text import TEXT
-from flowengine.ops.types import FLOAT32, FLOAT64, INT32, INT64, Array, axis_in, may_equal, require
+from flowengine.ops.types import FLOAT32, FLOAT64, INT32, INT64, Array, axis_in, require
 
 
 @converts("Constant")
@@ -111,31 +116,20 @@ def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
 
 @converts("Unsqueeze")
 def unsqueeze(node: Node, x: Value, axes: Integers) -> Value:
-    def inserted(dims: Dims, given: Array) -> list[Dim]:
-        result = list(dims)
-        for axis in sorted(distinct_axes(given, len(dims) + given.size)):
-            result.insert(axis, 1)
-        return result
-
-    return view(x, _by_axes(node, inserted, x, axes, x.rank + node.length(axes, "axes")))
+    return _by_axes(node, with_axes, x, axes, x.rank + node.length(axes, "axes"))
 
 
 @converts("Squeeze")
 def squeeze(node: Node, x: Value, axes: Integers | None = None) -> Value:
-    def removed(dims: Dims, given: Array) -> list[Dim]:
-        chosen = distinct_axes(given, len(dims))
-        require(all(may_equal(dims[a], 1) for a in chosen), f"cannot squeeze {chosen} of {dims}")
-        return [dim for axis, dim in enumerate(dims) if axis not in chosen]
-
     if axes is None or not node.length(axes, "axes"):
         return squeeze_all(x)
-    return view(x, _by_axes(node, removed, x, axes, x.rank - node.length(axes, "axes")))
+    return _by_axes(node, without_axes, x, axes, x.rank - node.length(axes, "axes"))
 
 
-def _by_axes(node: Node, rule: Any, x: Value, axes: Integers, rank: int) -> list[Dim]:
+def _by_axes(node: Node, rule: AxesRule, x: Value, axes: Integers, rank: int) -> Value:
     if isinstance(axes, Value) and not node.is_fixed(axes):
-        return decide(node.graph, "read_axes", rule, rank, axes, dims=x.dims)
-    return list(rule(x.dims, np.array(node.integers(axes, "axes"))))
+        return view_by_data(x, rule, axes, rank)
+    return view(x, rule(x.dims, np.array(node.integers(axes, "axes"))))
 
 
 @converts("Transpose")

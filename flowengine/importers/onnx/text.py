@@ -1,7 +1,6 @@
 """Converters for the operators on text, and for those that turn documents into features."""
 
 import functools
-import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,37 +13,29 @@ from flowengine.layers import bag_of_words, strings
 from flowengine.layers.bag_of_words import Feature, Ngram
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import view
-from flowengine.layers.regex import Regex
+from flowengine.layers.regex import Regex, full_match
 from flowengine.layers.text import AnyTensor, Text, moved
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.text import TEXT
-from flowengine.ops.types import BOOL, INT32, may_equal, require
+from flowengine.ops.types import INT32, may_equal, require
 
-_START_MARK, _END_MARK = "\x02", "\x03"
 _HASHED = ("object", "int32", "uint32", "int64", "uint64", "float32", "float64")
 
 
 @converts("StringConcat")
 def string_concat(node: Node, a: Text, b: Text) -> Any:
-    return strings.each("concat_text", operator.add, TEXT, a, b)
+    return strings.joined(a, b)
 
 
 @converts("RegexFullMatch")
 def regex_full_match(node: Node, x: Text, *, pattern: str | None = None) -> Any:
     require(pattern is not None, "attribute 'pattern' is missing")
-    return strings.each("match_text", Regex(pattern or "").matches, BOOL, x)
+    return full_match(x, pattern or "")
 
 
 @converts("StringSplit")
 def string_split(node: Node, x: Text, *, delimiter: str = "", maxsplit: int = -1) -> list[Any]:
-    """Without a delimiter it splits at runs of white space. The empty string has no pieces."""
-
-    def pieces(string: str) -> list[str]:
-        if not delimiter:
-            return string.strip().split(None, maxsplit)
-        return string.split(delimiter, maxsplit) if string else []
-
-    return strings.split(x, pieces, "")
+    return strings.split(x, functools.partial(strings.delimited_by, delimiter, maxsplit), "")
 
 
 @converts("StringNormalizer")
@@ -69,7 +60,7 @@ def string_normalizer(
     )
     x = moved(lambda codes: view(codes, (1, x.dims[1]), "check"), x) if x.rank == 2 else x
     if stopwords:
-        x = strings.without(x, stopwords, str if is_case_sensitive else lower)
+        x = strings.without(x, stopwords, None if is_case_sensitive else lower)
     if action != "none":
         x = strings.each(f"{action}_case", lower if action == "lower" else upper, TEXT, x)
     return x
@@ -102,13 +93,13 @@ def tokenizer(
     tokens: Callable[[str], Sequence[str]]
     if tokenexp == "." or list(separators) == [""]:
         require(mincharnum == 1, "mincharnum must be 1 where each character is a token")
-        tokens = list
+        tokens = bag_of_words.characters_of
     elif tokenexp:
         tokens = functools.partial(bag_of_words.matches_of, Regex(tokenexp), shortest=mincharnum)
     else:
         patterns = [Regex(separator) for separator in separators]
         tokens = functools.partial(bag_of_words.separated_by, patterns, shortest=mincharnum)
-    marked = (lambda string: [_START_MARK, *tokens(string), _END_MARK]) if mark else tokens
+    marked = functools.partial(bag_of_words.between_marks, tokens) if mark else tokens
     return strings.split(x, marked, pad_value)[0]
 
 

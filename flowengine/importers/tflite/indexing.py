@@ -13,13 +13,13 @@ from flowengine.importers.tflite.node import (
 )
 from flowengine.layers import elements
 from flowengine.layers.creation import constant, full, positions
+from flowengine.layers.data_sizes import segment_count
 from flowengine.layers.graph import Value
-from flowengine.layers.known import decide
 from flowengine.layers.movement import view
 from flowengine.layers.numbers import relabelled
 from flowengine.layers.windows import scatter_windows
-from flowengine.ops.sizes import Dim, Dims, minimum
-from flowengine.ops.types import FLOAT32, INT32, Array, axis_in, may_equal, require
+from flowengine.ops.sizes import Dim, minimum
+from flowengine.ops.types import FLOAT32, INT32, axis_in, may_equal, require
 
 
 @converts("GATHER")
@@ -108,14 +108,7 @@ def _segments(x: Value, ids: Value, count: Dim, reduction: str) -> Value:
 
 @converts("SEGMENT_SUM")
 def segment_sum(node: Node, x: Value, ids: Value) -> Value:
-    def count_of(_: Dims, given: Array) -> list[int]:
-        in_order = (np.diff(given, prepend=0) >= 0).all()
-        require(bool(in_order), "the segment ids must be in order, and not negative")
-        return [given.max(initial=-1).item() + 1]
-
-    require(ids.rank == 1, f"the segment ids must be a vector, got {ids.type}")
-    [count] = decide(node.graph, "count_segments", count_of, 1, ids)
-    return _segments(x, ids, count, "add")
+    return _segments(x, ids, segment_count(ids), "add")
 
 
 def _unsorted_segments(reduction: str) -> Converter:

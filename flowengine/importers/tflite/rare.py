@@ -1,22 +1,15 @@
 """Converters for the TFLite operators that run on the host: a model has one or two at most."""
 
-from collections.abc import Callable
-
-import numpy as np
 from flatbuffers import flexbuffers
 
 from flowengine import layers
 from flowengine.importers.tflite.flatbuffer import PARSE_ERRORS
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, converts
-from flowengine.layers import elements
+from flowengine.layers import elements, signals
 from flowengine.layers.creation import full
 from flowengine.layers.graph import Value
-from flowengine.layers.host import on_host
 from flowengine.layers.numbers import relabelled
 from flowengine.ops.errors import ModelError, UnsupportedError
-from flowengine.ops.types import FLOAT32, Array, TensorType, require
-
-_COMPLEX64 = np.dtype("complex64")
 
 
 @converts("TOPK_V2")
@@ -34,28 +27,18 @@ def scatter_nd(node: Node, indices: Value, updates: Value, shape: Value) -> Valu
 
 
 @converts("RFFT2D")
-def rfft2d(node: Node, x: Value, lengths: Value) -> list[Value]:
-    size = node.integers(lengths, "lengths")
-    fits = x.rank >= 2 and x.dtype == FLOAT32 and len(size) == 2 and min(size) > 0
-    require(fits, "needs float32 of two axes or more, and two positive lengths")
-    result = TensorType(_COMPLEX64, (*x.dims[:-2], size[0], size[1] // 2 + 1))
-    return on_host(
-        "rfft2d", lambda a: [np.fft.rfft2(a.astype(float), size).astype(_COMPLEX64)], [x], [result]
-    )
+def rfft2d(node: Node, x: Value, lengths: Value) -> Value:
+    return signals.rfft2d(x, node.integers(lengths, "lengths"))
 
 
-def _part_of_complex(label: str, function: Callable[[Array], Array]) -> Converter:
-    def convert(node: Node, x: Value) -> list[Value]:
-        require(x.dtype == _COMPLEX64, f"needs complex64, got {x.dtype}")
-        return on_host(label, lambda array: [function(array)], [x], [TensorType(FLOAT32, x.dims)])
-
-    return convert
+def _part_of_complex(part: signals.ComplexPart) -> Converter:
+    return lambda node, x: signals.part_of_complex(x, part)
 
 
 CONVERTERS.update(
-    COMPLEX_ABS=_part_of_complex("complex_abs", np.abs),
-    REAL=_part_of_complex("real", np.real),
-    IMAG=_part_of_complex("imag", np.imag),
+    COMPLEX_ABS=_part_of_complex("complex_abs"),
+    REAL=_part_of_complex("real"),
+    IMAG=_part_of_complex("imag"),
 )
 
 

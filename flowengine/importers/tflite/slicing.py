@@ -2,16 +2,15 @@
 
 from flowengine import layers
 from flowengine.importers.tflite.node import Node, converts
-from flowengine.layers.from_data import cut_by_data
+from flowengine.layers.data_slices import strided_slice_by_data
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import as_pairs, pick
 from flowengine.layers.numbers import relabelled
 from flowengine.layers.padding import padded
 from flowengine.layers.windows import update_window
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.movement import FAR, cut_of
-from flowengine.ops.sizes import Dim, Dims, maximum, minimum
-from flowengine.ops.types import Array, axis_in, require
+from flowengine.ops.sizes import Dim, maximum, minimum
+from flowengine.ops.types import axis_in, require
 
 
 def _is_negative(number: Dim) -> Dim:
@@ -86,7 +85,7 @@ def strided_slice(
         if offset:
             raise UnsupportedError("strides from data are not supported beside option offset")
         ranges = {n: axis for n, axis in axes.items() if not shrink_axis_mask >> n & 1}
-        x = _cut_with_steps_from_data(x, ranges, (begin, end, strides), begin_mask, end_mask)
+        x = strided_slice_by_data(x, ranges, (begin, end, strides), begin_mask, end_mask)
         done = sum(1 << entry for entry in ranges)
         lasts, steps = firsts, [1] * len(firsts)
         begin_mask, end_mask = begin_mask | done, end_mask | done
@@ -119,22 +118,6 @@ def _indexed_axes(count: int, rank: int, ellipsis_mask: int, new_axis_mask: int)
         entry: axis + skipped * bool(ellipsis_mask % (1 << entry))
         for axis, entry in enumerate(entries)
     }
-
-
-def _cut_with_steps_from_data(
-    x: Value, axes: dict[int, int], bounds: tuple[Value, ...], begin_mask: int, end_mask: int
-) -> Value:
-    def cuts(dims: Dims, firsts: Array, lasts: Array, steps: Array) -> list[tuple[Dim, int, Dim]]:
-        found = []
-        for entry, axis in axes.items():
-            step = int(steps[entry])
-            far = FAR if step > 0 else -FAR
-            first = -far if begin_mask >> entry & 1 else int(firsts[entry])
-            last = far if end_mask >> entry & 1 else int(lasts[entry])
-            found.append(cut_of(dims[axis], first, last, step, lowest_start=-1))
-        return found
-
-    return cut_by_data(x, list(axes.values()), cuts, *bounds) if axes else x
 
 
 @converts("DYNAMIC_UPDATE_SLICE")

@@ -8,13 +8,10 @@ from flowengine import layers
 from flowengine.importers.tflite.node import Node, activation, converts
 from flowengine.layers.conversion import bit_cast
 from flowengine.layers.creation import arange, full, shape_value
-from flowengine.layers.from_data import squeeze_all
+from flowengine.layers.from_data import squeeze_all, view_by_data, with_axis
 from flowengine.layers.graph import Value
-from flowengine.layers.known import decide
-from flowengine.layers.movement import view
 from flowengine.layers.numbers import relabelled
-from flowengine.ops.sizes import Dim, Dims
-from flowengine.ops.types import Array, axis_in, broadcast_dims, require
+from flowengine.ops.types import broadcast_dims, require
 
 
 @converts("SHAPE")
@@ -60,13 +57,9 @@ def squeeze(node: Node, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
 
 @converts("EXPAND_DIMS")
 def expand_dims(node: Node, x: Value, axis: Value) -> Value:
-    def inserted(dims: Dims, given: Array) -> list[Dim]:
-        place = axis_in(given.item(), len(dims) + 1)
-        return [*dims[:place], 1, *dims[place:]]
-
     if node.is_fixed(axis):
         return layers.expand_dims(x, node.integer(axis, "an axis"))
-    return view(x, decide(node.graph, "read_axes", inserted, x.rank + 1, axis, dims=x.dims))
+    return view_by_data(x, with_axis, axis, x.rank + 1)
 
 
 @converts("DENSIFY")
