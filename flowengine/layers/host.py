@@ -26,7 +26,7 @@ def on_host(
 
     The op is stored with a compiled model, as plain data and the names of functions, and restored
     in a process that loads no importer. So `function` must be defined at the top level of a module
-    in this package, or be a `functools.partial` of such a function: no lambda, closure, method or
+    of the layers, or be a `functools.partial` of such a function: no lambda, closure, method or
     function of another library. Bind only numbers, text, dtypes, arrays, other such functions, and
     plain containers or classes of ours that hold those, and never a `Value` or a `Graph`. What
     cannot be stored, or changes as it runs, belongs in a `functools.cached_property`, which is left

@@ -66,7 +66,7 @@ def decide(
 
     The op is stored with a compiled model, as plain data and the names of functions, and restored
     in a process that loads no importer. So `function` must be defined at the top level of a module
-    in this package, or be a `functools.partial` that binds plain data to such a function. `on_host`
+    of the layers, or be a `functools.partial` that binds plain data to such a function. `on_host`
     has the rule in full.
     """
     arrays = [known_array(x) for x in operands]
