@@ -124,7 +124,7 @@ class _Flow(Generic[T]):
                 self._started = True
                 # The feeder is never waited for: it may be blocked inside the caller's iterator.
                 feed = partial(contextvars.copy_context().run, self._feed)
-                start_thread_soon(feed, lambda _: None, "flowengine-feed")
+                start_thread_soon(feed, "flowengine-feed")
         active = [caller.cancellation for caller in callers.get() if caller.is_active]
         outer = active[-1] if active else Cancellation()
         while True:
@@ -191,7 +191,7 @@ class _Flow(Generic[T]):
         entry, self._newest = self._newest, None
         # These are cached daemon threads, so an abandoned stream does not hold up the exit.
         work = partial(entry.context.run, self._work, entry)
-        start_thread_soon(work, lambda _: self._finish(entry), "flowengine-stream")
+        start_thread_soon(work, "flowengine-stream", partial(self._finish, entry))
         self._room -= 1
         self._running += 1
         if self._ordered:

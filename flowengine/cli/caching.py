@@ -13,6 +13,7 @@ from flowengine.cli.options import Devices, Placement, Precision, device_names, 
 from flowengine.devices.cache import CacheWarning, DiskCache, Entry, version
 from flowengine.engine import Engine
 from flowengine.ops.errors import InputError
+from flowengine.ops.types import TensorType
 from flowengine.options import open_cache
 from flowengine.schedulers.formatting import format_bytes, format_seconds, table
 
@@ -83,6 +84,8 @@ def compile_models(
                     signature=signature,
                     shapes=declared or None,
                 )
+                if all(isinstance(x, TensorType) and x.is_static for x in model.inputs.values()):
+                    model.prepare()  # which compiles and measures it on the other devices too
                 is_compiled = model._variants.first is not None
         for problem in dict.fromkeys(str(warning.message) for warning in caught):
             say(problem, error=True)

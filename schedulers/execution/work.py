@@ -1,7 +1,7 @@
 """Something that an engine does for a caller, and the worker threads that help with it."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from flowengine.devices import host
 from flowengine.devices.errors import ClosedError, engine_closed
@@ -11,9 +11,6 @@ from flowengine.devices.sync.threads import start_thread_soon
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.routing.engine_context import EngineContext
-
-if TYPE_CHECKING:
-    import outcome
 
 T = TypeVar("T")
 
@@ -75,24 +72,26 @@ class Worker(Generic[T]):
 
     def __init__(self, work: Work, function: Callable[[], T]) -> None:
         self.done = Wait()
-        self._outcomes: list[outcome.Outcome[T]] = []
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
         workers = work.workers = work.workers or WorkGroup()
 
-        def run() -> T:
+        def run() -> None:
             # The thread itself joins, so that nobody waits for one that Ctrl-C kept from starting.
             try:
-                if not workers.join(self):
-                    raise Interrupted
-                return function()
-            finally:
-                workers.leave(self)
+                try:
+                    if not workers.join(self):
+                        raise Interrupted
+                    self._results.append(function())
+                finally:
+                    workers.leave(self)
+            except BaseException as error:
+                self._errors.append(error)
 
-        start_thread_soon(run, self._deliver, "flowengine-worker")
+        start_thread_soon(run, "flowengine-worker", self.done.wake)
 
     def result(self) -> T:
         """What the function returned or raised. Ask once, after `done`."""
-        return self._outcomes.pop().unwrap()
-
-    def _deliver(self, result: "outcome.Outcome[T]") -> None:
-        self._outcomes.append(result)
-        self.done.wake()
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()

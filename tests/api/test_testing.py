@@ -13,6 +13,7 @@ import trio
 import flowengine as fe
 from examples import live_frames
 from flowengine import testing
+from flowengine.schedulers.execution import work
 from flowengine.testing import SimulatedDevice
 from tests.support.nets import assert_matches, chain, peer
 from tests.support.virtual import DIAMOND, X, dag, drain, line, timed
@@ -26,6 +27,7 @@ async def test_an_engine_of_simulated_devices_starts_no_thread(autojump_clock, m
 
     monkeypatch.setattr(threading.Thread, "start", forbidden)
     monkeypatch.setattr(trio.lowlevel, "start_thread_soon", forbidden)
+    monkeypatch.setattr(work, "start_thread_soon", forbidden)
     monkeypatch.setattr(trio.to_thread, "run_sync", forbidden)
     source, feed = chain(3)
     gpu = SimulatedDevice("gpu", seconds=2, bandwidth=256, supports=lambda w: "1" not in w.name)
