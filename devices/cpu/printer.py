@@ -1,5 +1,6 @@
 """Prints the kernel language as LLVM IR."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,7 @@ _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"} | {
 }
 
 
+@functools.cache  # NumPy is slow to spell a name
 def _type(dtype: DType, lanes: int = 1) -> str:
     scalar = _NAMED_TYPES.get(dtype.name, f"i{8 * dtype.itemsize}")
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"

@@ -36,13 +36,16 @@ class CpuProgram(KernelProgram):
         self.pool = pool
         # A call's words are a base and an offset for each pointer, and then its arguments.
         pointers, order = sum(len(each.pointers) for each in self.instructions), list[int]()
-        self._table = np.zeros((len(self.instructions), runner.INSTRUCTION_WORDS), INT64)
-        fixed = [runner.OPCODE, runner.WORDS, runner.TARGET, runner.COUNTER]
-        for row, each in zip(self._table, self.instructions, strict=True):
-            counter = runner.FRAME_HEADER + each.counter
-            row[fixed] = each.opcode, 8 * len(order), each.target, counter
+        rows = []
+        for each in self.instructions:
+            rows.append(
+                (each.opcode, 8 * len(order), each.target, runner.FRAME_HEADER + each.counter)
+            )
             order += (word for n in each.pointers for word in (n, pointers + n))
             order += (2 * pointers + n for n in each.arguments)
+        self._table = np.zeros((len(rows), runner.INSTRUCTION_WORDS), INT64)
+        fixed = [runner.OPCODE, runner.WORDS, runner.TARGET, runner.COUNTER]
+        self._table[:, fixed] = np.array(rows, INT64).reshape(-1, len(fixed))
         self.word_order = np.array(order, np.intp)
 
     def bind(self, sizes: Sizes, locations: Locations) -> Job:

@@ -8,7 +8,7 @@ from flowengine.devices.kernels.language import Builder, Pointer, Var
 from flowengine.devices.kernels.routines import Place
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.graph import Value
-from flowengine.ops.sizes import Dim, Size, map_sizes
+from flowengine.ops.sizes import Dim, Dims, Size, map_sizes
 from flowengine.ops.types import DType
 
 
@@ -71,16 +71,20 @@ class Call:
         By default a workload's last call has all of it, and each earlier one counts as a copy.
         """
         self.kernel, self.work = kernel, work
-        self.places = [Place(x) if isinstance(x, Value) else x for x in operands]
-        self.arguments: list[Size] = []
+        self.places = tuple([Place(x) if isinstance(x, Value) else x for x in operands])
+
+    def abstracted(self) -> tuple[Signature, Dims]:
+        """Its signature, and the sizes that its code takes as arguments."""
+        arguments: list[Size] = []
+
+        def as_argument(size: Size) -> Size:
+            arguments.append(size)
+            return _placeholder(len(arguments) - 1)
+
+        kernel = map_sizes(self.kernel, as_argument)
         dtypes = tuple(place.value.dtype for place in self.places)
         halved = tuple(place.value.type.is_halved for place in self.places)
-        abstract = map_sizes(kernel, self._abstract)
-        self.signature = Signature(abstract, dtypes, halved, len(self.arguments))
-
-    def _abstract(self, size: Size) -> Size:
-        self.arguments.append(size)
-        return _placeholder(len(self.arguments) - 1)
+        return Signature(kernel, dtypes, halved, len(arguments)), tuple(arguments)
 
 
 def _placeholder(number: int) -> Size:

@@ -1,15 +1,25 @@
 """Lowers a model's workloads to kernel calls, and makes routines of those once they have code."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from flowengine.devices.device import Compilation, Library, Store, WeightSources
-from flowengine.devices.kernels.kernel import Signature
+from flowengine.devices.kernels.kernel import Call, Signature
 from flowengine.devices.kernels.lowering import Lowering
 from flowengine.devices.kernels.routines import CompiledCall, KernelRoutine
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.ops.graph import MOVE_COST, Workload
 from flowengine.ops.inline import Branch, flattened
+from flowengine.ops.sizes import Dim, Dims
+
+
+class _Code(NamedTuple):
+    """What calls of one kernel have in common, whichever tensors they run on."""
+
+    number: int
+    arguments: Dims
+    items: Dim
 
 
 class LoweredModel:
@@ -19,6 +29,7 @@ class LoweredModel:
         self._lowering, self._target = Lowering(target, tiler), target
         self._workloads = workloads
         self.signatures: dict[Signature, int] = {}  # with the numbers that a library must give them
+        self._known: dict[Hashable, _Code] = {}
         self._calls = {each: list(self._lowered(each)) for each in flattened(workloads)}
 
     def compilation(self, library: Library, store: Store) -> Compilation:
@@ -40,11 +51,21 @@ class LoweredModel:
         )
 
     def _lowered(self, workload: Workload) -> Iterator[CompiledCall]:
-        counted = ((c, c.kernel.items(self._target)) for c in self._lowering.calls(workload))
-        calls = [(call, items) for call, items in counted if items != 0]
-        for call, items in calls:
+        calls = [
+            (call, code) for call in self._lowering.calls(workload) if (code := self._code(call))
+        ]
+        for call, (number, arguments, items) in calls:
             is_main = call is calls[-1][0]
             work = workload.work if is_main else MOVE_COST * call.places[0].value.type.size
-            number = self.signatures.setdefault(call.signature, len(self.signatures))
             work = work if call.work is None else call.work
-            yield CompiledCall(number, tuple(call.places), tuple(call.arguments), items, work)
+            yield CompiledCall(number, call.places, arguments, items, work)
+
+    def _code(self, call: Call) -> _Code | None:
+        """None for a call that never has any items. Most calls are like an earlier one."""
+        types = [(place.value.type.dtype, place.value.type.is_halved) for place in call.places]
+        code = self._known.get(key := (call.kernel, *types))
+        if code is None and (items := call.kernel.items(self._target)) != 0:
+            signature, arguments = call.abstracted()
+            number = self.signatures.setdefault(signature, len(self.signatures))
+            code = self._known[key] = _Code(number, arguments, items)
+        return code

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from flowengine.devices.kernels.target import Target
@@ -91,7 +91,8 @@ class Product:
 Tiler: TypeAlias = Callable[[Product], Iterable[Tile]]
 
 
-def core_tiles(target: Target, product: Product, widths: Iterable[int] = ()) -> list[Tile]:
+@lru_cache(maxsize=1024)  # a model has the same few products in many layers
+def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -> tuple[Tile, ...]:
     """The tiles that fit a CPU core's registers, fastest first by their estimated cycles.
 
     The estimate counts the work wasted where a tile overhangs the result. `widths` are lane counts
@@ -114,7 +115,7 @@ def core_tiles(target: Target, product: Product, widths: Iterable[int] = ()) -> 
     )
     shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))
     tiles = [Tile(*shape, n) for n, shape in itertools.product((target.lanes, *widths), shapes)]
-    return sorted((t for t in tiles if accumulators(t) + t.vectors < registers), key=cycles)
+    return tuple(sorted((t for t in tiles if accumulators(t) + t.vectors < registers), key=cycles))
 
 
 def step_cycles(target: Target, tile: Tile, accumulators: int) -> float:

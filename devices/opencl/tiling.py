@@ -61,14 +61,14 @@ class Tiling:
     def defaults(self, product: Product) -> list[Tile]:
         """The tiles to use where none has been tuned, best first."""
         if self.kind == "cpu":
-            return core_tiles(self.target, product)
+            return list(core_tiles(self.target, product))
         return self._ranked(product, _DIRECT + _STAGED * (self.kind == "discrete"))
 
     def candidates(self, product: Product) -> list[Tile]:
         """All the tiles that the tuner may try on the device, the most promising first."""
         if self.kind == "cpu":
             narrower = [lanes for lanes in (8, 4) if lanes < self.target.lanes]
-            return core_tiles(self.target, product, narrower)
+            return list(core_tiles(self.target, product, tuple(narrower)))
         return self._ranked(product, GPU_TILES)
 
     def _ranked(self, product: Product, tiles: tuple[Tile, ...]) -> list[Tile]:

@@ -7,6 +7,7 @@ for each block, and then serve all the requests that fit it.
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -54,7 +55,7 @@ class Arena:
     ) -> None:
         """`slots` are in order of first use. `ancestors` has a bit mask for each step."""
         self.key, self.slots = key, slots
-        find_conflicts([slot for slot in slots if slot.port is None], ancestors)
+        conflicts = find_conflicts([slot for slot in slots if slot.port is None], ancestors)
         self.aliases = find_aliases(slots, ancestors)
         self.holds = {slot: table.add_guards(alias.guards) for slot, alias in self.aliases.items()}
         self.lengths = table.add_all(slot.nbytes for slot in slots)
@@ -64,11 +65,7 @@ class Arena:
         homes: dict[Slot, list[int]] = {}  # the arena's blocks in which it may lie
         for slot in self._parents_first():
             places[slot], homes[slot] = self._place(slot, places, homes, table)
-        for slot in slots:
-            others = {number for other in slot.conflicts for number in homes[other]}
-            for number in homes[slot]:
-                self._blocks[number].conflicts |= others - {number}
-                self._blocks[number].is_apart |= slot.is_apart
+        self._keep_apart(conflicts, homes)
 
         self._numbers, self._offsets = (
             np.array([places[s] for s in slots], np.intp).reshape(-1, 2).T
@@ -104,6 +101,19 @@ class Arena:
         near = [each for each in self._packings.copy() if total <= each.total <= spare * total]
         near.sort(key=lambda each: each.total)
         return next((each for each in near if (each.capacity >= needed).all()), None)
+
+    def _keep_apart(self, conflicts: dict[Slot, list[Slot]], homes: dict[Slot, list[int]]) -> None:
+        """Turns the conflicts between slots into conflicts between the blocks that they lie in."""
+        blocks = self._blocks
+        for slot, earlier in conflicts.items():
+            others = set(itertools.chain.from_iterable(map(homes.__getitem__, earlier)))
+            for number in homes[slot]:
+                blocks[number].conflicts |= others
+                blocks[number].is_apart |= slot.is_apart
+        for number, block in enumerate(blocks):
+            block.conflicts.discard(number)
+            for other in block.conflicts:
+                blocks[other].conflicts.add(number)
 
     def _parents_first(self) -> Iterator[Slot]:
         seen: set[Slot] = set()

@@ -6,7 +6,7 @@ None of this depends on the sizes, so it is worked out once for a model.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from flowengine.ops.graph import Value, Workload
@@ -33,7 +33,6 @@ class Slot:
     uses: list[Use]  # in the stage's order, so the writer is first
     writer: Workload | None = None  # None for scratch, and for a copy
     port: int | None = None  # the key of its buffer, if it is an input or an output
-    conflicts: list["Slot"] = field(default_factory=list, repr=False)
     is_apart: bool = False  # if so its conflicts are not all known
     rewritten: Use | None = None  # its last write, if an inlined If or Loop gives it several
 
@@ -49,28 +48,31 @@ def precedes(use: Use, now: Use, ancestors: Sequence[int]) -> bool:
     return bool(ancestors[now.step] >> use.step & 1)
 
 
-def find_conflicts(slots: Sequence[Slot], ancestors: Sequence[int]) -> None:
-    """Fills in `conflicts`. The slots are in their writers' order."""
+def find_conflicts(slots: Sequence[Slot], ancestors: Sequence[int]) -> dict[Slot, list[Slot]]:
+    """For each slot, the earlier ones that it may not overlap. They are in their writers' order."""
     # The steps that precede every writer in a later step. Their tensors need no more attention.
     settled, common = {}, -1
     for step in sorted({slot.uses[0].step for slot in slots}, reverse=True):
         settled[step] = common
         common &= ancestors[step]
 
+    conflicts: dict[Slot, list[Slot]] = {}
     watched: list[Slot] = []
     for slot in slots:
-        now = slot.uses[0]
-        slot.conflicts = [
-            other for other in watched if not all(precedes(u, now, ancestors) for u in other.uses)
-        ]
-        for other in slot.conflicts:
-            other.conflicts.append(slot)
-        later = settled[now.step]
-        watched = [
+        now, later = slot.uses[0], settled[slot.uses[0].step]
+        found = conflicts[slot] = [
             other
             for other in watched
-            if other.conflicts[-1:] == [slot] or not all(later >> u.step & 1 for u in other.uses)
+            if other.uses[-1] >= now or not all(precedes(u, now, ancestors) for u in other.uses)
         ]
+        if len(found) < len(watched):
+            live = set(found)
+            watched = [
+                other
+                for other in watched
+                if other in live or not all(later >> u.step & 1 for u in other.uses)
+            ]
         watched.append(slot)
         if len(watched) > MOST_ALIVE:
             watched.pop(0).is_apart = True
+    return conflicts
