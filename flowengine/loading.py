@@ -26,6 +26,7 @@ from flowengine.passes import run_passes
 from flowengine.passes.composites import expand_composites
 from flowengine.passes.inlining import inline_control
 from flowengine.passes.precision import store_halves
+from flowengine.passes.rewrite import copy_graph
 from flowengine.schedulers.placement.policies import POLICIES
 
 _PRECISIONS = ("exact", "fp16")
@@ -125,11 +126,7 @@ def _chosen_outputs(
     names = list(output_types(graph)) if names is None else names
     if not names:
         raise InputError("a model needs at least one output")
-    constants = {x for workload in graph.workloads for x in workload.inputs if x.is_constant}
-    counts = Counter(x.name for x in constants)
-    tensors: dict[str, Value] = {x.name: x for x in constants if counts[x.name] == 1}
-    tensors |= {y.name: y for workload in graph.workloads for y in workload.outputs}
-    tensors |= {**graph.tensors, **graph.outputs}
+    tensors = graph.outputs if graph.outputs.keys() >= set(names) else _named_tensors(graph)
     parts, types = dict[str, Value](), dict[str, ValueType]()
     for name in names:
         if name not in tensors and name not in graph.structured_results:
@@ -139,6 +136,15 @@ def _chosen_outputs(
             raise InputError(f"{name!r} is a {kind}, which only the model's own outputs can be")
         parts |= {part: tensors[part] for part in output_parts(name, kind)}
     return parts, types
+
+
+def _named_tensors(graph: SourceGraph) -> Mapping[str, Value]:
+    """All that `outputs=` may ask for."""
+    constants = {x for workload in graph.workloads for x in workload.inputs if x.is_constant}
+    counts = Counter(x.name for x in constants)
+    tensors: dict[str, Value] = {x.name: x for x in constants if counts[x.name] == 1}
+    tensors |= {y.name: y for workload in graph.workloads for y in workload.outputs}
+    return {**tensors, **graph.tensors, **graph.outputs}
 
 
 def _match_pins(
@@ -171,7 +177,7 @@ def _optimised(
     is_ours: bool,
 ) -> Graph:
     """The same is done to the bodies in it."""
-    graph = _pinned_copy(source, outputs, pins)
+    graph = copy_graph(source, outputs, partial(_pin_of, pins))
     if is_ours:
         source.dismantle()
     graph = expand_composites(graph, partial(_suits_every_device, devices))
@@ -196,26 +202,10 @@ def _store_halves(graph: Graph) -> None:
         _store_halves(cast(Graph, body))
 
 
-def _pinned_copy(source: Body, outputs: Mapping[str, Value], pins: Mapping[str, str]) -> Graph:
-    """A copy of the graph with these outputs and pins. The caller's graph stays as it is."""
-    graph = Graph()
-    copies: dict[Value, Value] = {}
-
-    def copy_of(value: Value) -> Value:
-        if value not in copies:  # an input or a constant
-            copies[value] = Value(value.name, value.type, value.data)
-        return copies[value]
-
-    graph.inputs.update({name: copy_of(value) for name, value in source.inputs.items()})
-    for workload in source.workloads:
-        inputs = tuple(map(copy_of, workload.inputs))
-        nodes = (workload.sources[0], *workload.within)
-        pin = next((pins[node] for node in nodes if node in pins), None)
-        twin = graph.copy(replace(workload, inputs=inputs, pin=pin))
-        copies.update(zip(workload.outputs, twin.outputs, strict=True))
-    for name, value in outputs.items():
-        graph.output(name, copy_of(value))
-    return graph
+def _pin_of(pins: Mapping[str, str], workload: Workload) -> str | None:
+    """That of its own node, or else of the nearest node around it that has one."""
+    nodes = (workload.sources[0], *workload.within)
+    return next(filter(None, map(pins.get, nodes)), None) if pins else None
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:

@@ -1,21 +1,26 @@
 """Formulas: short straight-line programs of scalar functions.
 
 One `run` serves three purposes. With arrays it evaluates, with a kernel builder it emits code, and
-with a `Recorder` it copies one formula into another, which is how fusion works.
+with a `Recorder` it copies one formula into another.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from flowengine.ops.scalar import FUNCTIONS, result_dtype
+from flowengine.ops.sizes import WithoutSizes
 from flowengine.ops.types import COMPUTE_DTYPES, NARROW_DTYPES, Array, DType
 
 T = TypeVar("T")
+
+_COMPUTED = frozenset(COMPUTE_DTYPES)
+_result_dtype = lru_cache(maxsize=1024)(result_dtype)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Interpreter(Protocol[T]):
 
 
 @dataclass(frozen=True)
-class Formula:
+class Formula(WithoutSizes):
     """A straight-line program that computes one output element from one element of each input.
 
     Its result is that of the last step. With no steps, it is the only input.
@@ -70,11 +75,11 @@ class Formula:
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        return (*self.inputs, *(step.dtype for step in self.steps))
+        return (*self.inputs, *[step.dtype for step in self.steps])
 
     @property
     def dtype(self) -> DType:
-        return self.dtypes[-1]
+        return self.steps[-1].dtype if self.steps else self.inputs[-1]
 
     @property
     def functions(self) -> list[str]:
@@ -92,13 +97,15 @@ class Formula:
     def unusual_dtypes(self) -> set[DType]:
         """The dtypes in the formula that kernels cannot store, or cannot do its arithmetic in."""
         dtypes = self.dtypes
+        if _COMPUTED.issuperset(dtypes):
+            return set()
         computed = {
             dtypes[position]
             for step in self.steps
             if isinstance(step, Instruction) and step.function not in ("cast", "where")
             for position in step.operands
         }
-        return (computed | set(dtypes) - set(NARROW_DTYPES)) - set(COMPUTE_DTYPES)
+        return (computed | set(dtypes) - set(NARROW_DTYPES)) - _COMPUTED
 
     def run(self, interpreter: Interpreter[T], inputs: Sequence[T]) -> T:
         results = list(inputs)
@@ -124,23 +131,36 @@ class Recorder:
     def __init__(self, inputs: Sequence[DType]) -> None:
         self._inputs = tuple(inputs)
         self._steps: list[Instruction | Literal] = []
+        self._dtypes = list(inputs)  # at each position
 
     def literal(self, value: Array) -> int:
         return self._append(Literal.of(value))
 
     def call(self, function: str, operands: Sequence[int], dtype: DType | None = None) -> int:
-        dtypes = self.formula().dtypes
-        natural = result_dtype(function, [dtypes[position] for position in operands])
+        natural = _result_dtype(function, tuple([self._dtypes[each] for each in operands]))
         return self._append(
             Instruction(function, tuple(operands), natural if dtype is None else dtype)
         )
+
+    def include(self, formula: Formula, operands: Sequence[int]) -> int:
+        """Adds all the steps of a formula, which reads `operands`. This is how fusion works."""
+        if (
+            self._steps
+            or formula.inputs != self._inputs
+            or list(operands) != [*range(len(self._inputs))]
+        ):
+            return formula.run(self, operands)
+        self._steps += formula.steps  # no position changes
+        self._dtypes = list(formula.dtypes)
+        return len(self._dtypes) - 1
 
     def formula(self) -> Formula:
         return Formula(self._inputs, tuple(self._steps))
 
     def _append(self, step: Instruction | Literal) -> int:
         self._steps.append(step)
-        return len(self._inputs) + len(self._steps) - 1
+        self._dtypes.append(step.dtype)
+        return len(self._dtypes) - 1
 
 
 class _NumPy:

@@ -1,16 +1,16 @@
 """Graphs of workloads.
 
-A graph only grows, so its workloads are always in a topological order. A pass builds a new graph
-and leaves the old one as it was.
+A workload is added after those that it needs, and a pass keeps to that, so the workloads are always
+in a topological order.
 """
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -116,6 +116,10 @@ class Workload:
         with self.blaming_inputs(), np.errstate(all="ignore"):
             return self.op.bind(sizes).evaluate(inputs)
 
+    def discard(self) -> None:
+        """Lets go of its values, so that they and their weights need not wait for the collector."""
+        self.inputs = self.outputs = ()
+
     def input_error(self, problem: object) -> InputError:
         return InputError(f"the inputs do not fit node {self.name!r}: {problem}")
 
@@ -178,9 +182,10 @@ class BaseGraph(ABC, Generic[V]):
 
     def predecessors(self, workload: Workload) -> list[Workload]:
         """The workloads that produce its inputs, or define the sizes in its attributes."""
-        producers = [value.producer for value in workload.inputs]
-        definers = [self._definers.get(name) for name in sorted(workload.op.size_names)]
-        return [needed for needed in producers + definers if needed is not None]
+        needed = [value.producer for value in workload.inputs]
+        if self._definers:
+            needed += map(self._definers.get, sorted(workload.op.size_names))
+        return list(filter(None, needed))
 
     def input(
         self,
@@ -216,13 +221,33 @@ class BaseGraph(ABC, Generic[V]):
         pin: str | None = None,
     ) -> Workload:
         """Appends a workload, after checking its types. A name in use gets a suffix."""
-        types = list(map(_limited, _infer(op, [value.type for value in inputs])))
-        workload = Workload(name, op, tuple(inputs), (), tuple(sources), pin, within=self.within)
+        types = self.result_types(op, inputs)
+        workload = Workload(name, op, tuple(inputs), (), tuple(sources), pin, "", self.within)
         return self._append(workload, types)
 
-    def copy(self, workload: Workload) -> Workload:
-        """Appends a twin of a workload whose inputs are already in this graph."""
-        return self._append(replace(workload), [value.type for value in workload.outputs])
+    def result_types(self, op: Op, inputs: Sequence[Value]) -> list[TensorType]:
+        """Applies the op's type rule. Layers repeat, so the graph remembers the answers."""
+        given = [value.type for value in inputs]
+        if isinstance(op, DeferredOp):  # which never repeats, since it defines names of its own
+            return _checked_types(op, given)
+        key = (op, *given)
+        return self._inferred.get(key) or self._inferred.setdefault(key, _checked_types(op, given))
+
+    def copy(self, workload: Workload, inputs: tuple[Value, ...], pin: str | None) -> Workload:
+        """Appends a twin of another graph's workload, which reads these values of this graph."""
+        twin = Workload(
+            workload.stem, workload.op, inputs, (), workload.sources, pin, "", workload.within
+        )
+        return self._append(twin, [value.type for value in workload.outputs])
+
+    def keep_only(self, workloads: Sequence[Workload]) -> None:
+        """Keeps these of its workloads, in this order, and discards the others."""
+        kept = set(workloads)
+        for workload in self._workloads.values():
+            if workload not in kept:
+                workload.discard()
+        self._workloads = {workload.name: workload for workload in workloads}
+        self._definers = {size: each for size, each in self._definers.items() if each in kept}
 
     def new_sizes(self, owner: str, count: int) -> tuple[str, ...]:
         """Names for the sizes that a deferred op is about to define."""
@@ -237,26 +262,31 @@ class BaseGraph(ABC, Generic[V]):
     def dismantle(self) -> None:
         """Empties a graph that nobody needs, so that its weights do not wait for the collector."""
         for workload in self._workloads.values():
-            workload.inputs = workload.outputs = ()
+            workload.discard()
         for table in (self.inputs, self.outputs, self.tensors, self._workloads, self._definers):
             table.clear()
+        self._inferred.clear()
+
+    @cached_property
+    def _inferred(self) -> dict[Hashable, list[TensorType]]:
+        return {}
 
     @abstractmethod
     def _new_value(self, name: str, tensor: TensorType) -> V: ...
 
     def _append(self, workload: Workload, types: Sequence[TensorType]) -> Workload:
-        name = workload.name = workload.stem
-        while workload.name in self._workloads:
-            self._repeats[name] = self._repeats.get(name, 1) + 1
-            workload.name = f"{name}#{self._repeats[name]}"
-        workload.sources = workload.sources or (name,)
-        workload.outputs = tuple(
-            self._new_value(f"{workload.name}:{number}" if number else workload.name, tensor)
-            for number, tensor in enumerate(types)
-        )
-        for value in workload.outputs:
+        name = stem = workload.stem
+        while name in self._workloads:
+            count = self._repeats[stem] = self._repeats.get(stem, 1) + 1
+            name = f"{stem}#{count}"
+        workload.name, workload.sources = name, workload.sources or (stem,)
+        outputs: list[Value] = []
+        for tensor in types:
+            value = self._new_value(f"{name}:{len(outputs)}" if outputs else name, tensor)
             value.producer = workload
-        self._workloads[workload.name] = workload
+            outputs.append(value)
+        workload.outputs = tuple(outputs)
+        self._workloads[name] = workload
         if isinstance(workload.op, DeferredOp):
             self._definers.update(dict.fromkeys(workload.op.defines, workload))
         return workload
@@ -279,6 +309,10 @@ def _infer(op: Op, inputs: Sequence[TensorType]) -> list[TensorType]:
     return outputs
 
 
+def _checked_types(op: Op, inputs: Sequence[TensorType]) -> list[TensorType]:
+    return list(map(_limited, _infer(op, inputs)))
+
+
 @lru_cache(maxsize=1024)
 def _guards_of_extents(dims: Dims) -> list[Guard]:
     """What `_infer` asks of a result, for named sizes."""
@@ -298,4 +332,4 @@ def _limited(tensor: TensorType) -> TensorType:
 
 def _fixed_elements(tensor: TensorType) -> int:
     """An empty axis does not excuse the others, since strides are still made of them."""
-    return math.prod(dim for dim in tensor.dims if isinstance(dim, int) and dim)
+    return math.prod([dim for dim in tensor.dims if isinstance(dim, int) and dim])

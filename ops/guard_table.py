@@ -1,9 +1,10 @@
 """Checks a request's sizes against all the type rules of some workloads, without running them."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from flowengine.ops.graph import Workload
 from flowengine.ops.guards import Guard
+from flowengine.ops.op import DeferredOp
 from flowengine.ops.size_table import SizeTable
 from flowengine.ops.sizes import Sizes
 
@@ -13,7 +14,13 @@ class GuardTable:
 
     def __init__(self, workloads: Iterable[Workload]) -> None:
         self.blamed: dict[Guard, Workload] = {}
+        # Layers repeat, and the same op on the same types has the same guards.
+        distinct: dict[Hashable, Workload] = {}
         for workload in workloads:
+            types = [value.type for value in workload.inputs + workload.outputs]
+            if not isinstance(workload.op, DeferredOp):  # which has none
+                distinct.setdefault((workload.op, *types), workload)
+        for workload in distinct.values():
             for guard in workload.guards():
                 self.blamed.setdefault(guard, workload)
         self._table = SizeTable()

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from flowengine.ops.sizes import Dim, Sizes, evaluate, map_sizes, names_in
 from flowengine.ops.types import Array, TensorType
 
 
 @dataclass(frozen=True)
-class Op(ABC):
-    """A computation with its attributes: a rule for its result types, and a NumPy definition."""
+class Op:
+    """A computation with its attributes: a rule for its result types, and a NumPy definition.
+
+    It is abstract, but no `ABC`: that would make `isinstance` several times slower, and loading
+    asks each op for its class dozens of times.
+    """
 
     @property
     def name(self) -> str:
-        return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__name__).lower()
+        return _snake_case(type(self).__name__)
 
     @abstractmethod
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
@@ -62,3 +66,8 @@ class DeferredOp(Op):
     @abstractmethod
     def sizes_from(self, outputs: Sequence[Array]) -> dict[str, int]:
         """The value of each name in `defines`."""
+
+
+@cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()

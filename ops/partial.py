@@ -106,28 +106,31 @@ class PartialEvaluator:
 
     def partly_known(self, value: Value) -> Array | None:
         """Like `known`, but elements that depend on data may be None."""
-        pending = [value]
+        known, pending = self._known, [value]
         while pending:
             current = pending.pop()
             workload = current.producer
-            if current in self._known:
+            if workload is None or current in known:
                 continue
-            if workload is None:
-                self._known[current] = current.data
-            elif missing := [v for v in workload.inputs if v not in self._known]:
+            if missing := [x for x in workload.inputs if x.producer and x not in known]:
                 pending += [current, *missing]
             else:
-                results = self._evaluate(workload, [self._known[v] for v in workload.inputs])
+                results = self._evaluate(workload, [known.get(x, x.data) for x in workload.inputs])
                 for index, output in enumerate(workload.outputs):
-                    self._known[output] = results[index] if results else None
-        return self._known[value]
+                    known[output] = results[index] if results else None
+        return known.get(value, value.data)
+
+    def forget(self, value: Value) -> None:
+        """Frees the contents of a value that nothing will read again."""
+        del self._known[value]
 
     def _evaluate(self, workload: Workload, known: Sequence[Array | None]) -> list[Array] | None:
         op = workload.op
-        if any(array is not None for array in known) and isinstance(op, Concat | Elementwise):
+        inputs = [array for array in known if array is not None]
+        if 0 < len(inputs) < len(known) and isinstance(op, Concat | Elementwise):
             pairs = zip(workload.inputs, known, strict=True)
             known = [_gaps(value) if array is None else array for value, array in pairs]
-        inputs = [array for array in known if array is not None]
+            inputs = [array for array in known if array is not None]
         if len(inputs) < len(known) or isinstance(op, DeferredOp):
             return None
         if isinstance(op, HostFunction) and not op.is_pure:
@@ -188,9 +191,9 @@ def _evaluate_symbolic(
             or name in ("equal", "less", "less_equal")
             or (output.dtype == FLOAT32 and name in ("cast", "add", "sub", "mul"))
         )
-        if name not in arithmetic.functions or not exact:
+        if not exact or (on_sizes := arithmetic.functions.get(name)) is None:
             return None
-        function = partial(_on_whole_numbers, arithmetic.functions[name])
+        function = partial(_on_whole_numbers, on_sizes)
         result = np.asarray(np.frompyfunc(function, len(inputs), 1)(*inputs), object)
     elif isinstance(op, Reduce) and op.kind in ("sum", "product") and output.dtype.kind == "i":
         if _has_gaps(inputs[0]):

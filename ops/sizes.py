@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -52,6 +52,9 @@ class _Call:
     def __str__(self) -> str:
         return self.text
 
+    def __hash__(self) -> int:
+        return hash(self.text)  # a string remembers its hash, which saves a walk of the arguments
+
 
 @dataclass(frozen=True)
 class Size:
@@ -72,10 +75,19 @@ class Size:
         return frozenset(found)
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum([*self.terms, *_terms(other)])
+        if not isinstance(other, int):
+            return _sum(self.terms + _terms(other))
+        factors, first = self.terms[0]  # the constant term sorts first, if there is one
+        rest, constant = (self.terms, 0) if factors else (self.terms[1:], first)
+        constant += other
+        return Size((((), constant), *rest) if constant else rest)
 
     def __mul__(self, other: Dim) -> Dim:
-        return _sum((f + g, c * d) for f, c in self.terms for g, d in _terms(other))
+        if not isinstance(other, int):
+            return _sum([(f + g, c * d) for f, c in self.terms for g, d in _terms(other)])
+        if other == 1:
+            return self
+        return Size(tuple([(f, c * other) for f, c in self.terms])) if other else 0
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -84,7 +96,7 @@ class Size:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return 0 if self is other else self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -96,6 +108,10 @@ class Size:
         return _divide(other, self)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         parts = []
         for factors, coefficient in reversed(self.terms):
             shown = factors if coefficient == 1 and factors else (coefficient, *factors)
@@ -132,10 +148,14 @@ def evaluate(dim: Dim, sizes: Sizes) -> int:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    number = 1
     total: Dim = 1
     for dim in dims:
-        total = total * dim
-    return total
+        if isinstance(dim, Size):
+            total = dim * total
+        else:
+            number *= dim
+    return total * number
 
 
 def ceil_div(a: Dim, b: int) -> Dim:
@@ -170,13 +190,15 @@ def never_negative(dim: Dim) -> bool:
     if isinstance(dim, int):
         return dim >= 0
 
-    def holds(factor: Factor) -> bool:
-        if isinstance(factor, str):
-            return True
-        combine = any if factor.function == "max" else all
-        return combine(map(never_negative, factor.arguments))
-
-    return all(c >= 0 and all(map(holds, factors)) for factors, c in _terms(dim))
+    for factors, coefficient in _terms(dim):
+        if coefficient < 0:
+            return False
+        for factor in factors:
+            if not isinstance(factor, str):
+                combine = any if factor.function == "max" else all
+                if not combine(map(never_negative, factor.arguments)):
+                    return False
+    return True
 
 
 def known_divisor(dim: Dim) -> int:
@@ -184,32 +206,42 @@ def known_divisor(dim: Dim) -> int:
     return math.gcd(*(coefficient for _, coefficient in _terms(dim)))
 
 
+class WithoutSizes:
+    """Marks a dataclass that never holds a `Size`, so that a search for sizes can skip it."""
+
+
 def map_sizes(tree: T, function: Callable[[Size], Dim]) -> T:
     """Copies nested tuples and dataclasses, with `function` applied to every `Size` in them."""
-
-    def visit(node: Any) -> Any:
-        if isinstance(node, Size):
-            return function(node)
-        if isinstance(node, tuple):
-            return tuple(map(visit, node))
-        if dataclasses.is_dataclass(node) and not isinstance(node, type):
-            return type(node)(*(visit(getattr(node, f.name)) for f in dataclasses.fields(node)))
-        return node
-
-    result: T = visit(tree)
+    node: Any = tree
+    if isinstance(node, Size):
+        node = function(node)
+    elif isinstance(node, tuple):
+        node = tuple([map_sizes(item, function) for item in node])
+    elif fields := _searched_fields(node.__class__):
+        node = type(node)(*[map_sizes(getattr(node, name), function) for name in fields])
+    result: T = node
     return result
 
 
 def names_in(tree: object) -> set[str]:
     """The named sizes that nested tuples and dataclasses mention."""
     names: set[str] = set()
-
-    def note(size: Size) -> Size:
-        names.update(size.names)
-        return size
-
-    map_sizes(tree, note)
+    pending: list[Any] = [tree]
+    for node in pending:
+        if isinstance(node, Size):
+            names |= node.names
+        elif isinstance(node, tuple):
+            pending += node
+        elif fields := _searched_fields(node.__class__):
+            pending += [getattr(node, name) for name in fields]
     return names
+
+
+@cache
+def _searched_fields(kind: type) -> tuple[str, ...]:
+    if not dataclasses.is_dataclass(kind) or issubclass(kind, WithoutSizes):
+        return ()
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def _terms(dim: Dim) -> tuple[tuple[_Factors, int], ...]:
@@ -217,13 +249,17 @@ def _terms(dim: Dim) -> tuple[tuple[_Factors, int], ...]:
 
 
 def _sum(terms: Iterable[tuple[_Factors, int]]) -> Dim:
-    merged: Counter[_Factors] = Counter()
+    merged: dict[_Factors, int] = {}
     for factors, coefficient in terms:
-        merged[tuple(sorted(factors, key=str))] += coefficient
-    kept = [(factors, c) for factors, c in merged.items() if c]
-    if not any(factors for factors, _ in kept):
-        return merged[()]
-    return Size(tuple(sorted(kept, key=lambda term: [str(factor) for factor in term[0]])))
+        ordered = tuple(sorted(factors, key=str)) if len(factors) > 1 else factors
+        merged[ordered] = merged.get(ordered, 0) + coefficient
+    constant = merged.pop((), 0)
+    kept = [term for term in merged.items() if term[1]]
+    if not kept:
+        return constant
+    if len(kept) > 1:
+        kept.sort(key=lambda term: list(map(str, term[0])))
+    return Size((((), constant), *kept) if constant else tuple(kept))
 
 
 def _call(function: str, *arguments: Dim) -> Size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -87,12 +87,11 @@ class TensorType:
     ) -> TensorType:
         """Each axis is an integer, or the name of a size that varies."""
         try:
-            element = np.dtype(dtype).newbyteorder("=")
+            element = _element_type(np.dtype(dtype))
         except TypeError:
             raise ModelError(f"{dtype!r} is not a dtype") from None
-        is_number = element.kind in "biufc" or is_small_type(element)
-        require(is_number, f"a tensor must hold numbers, got {element}")
-        return TensorType(element, tuple(map(_dim, shape))).with_quant(quant)
+        tensor = TensorType(element, tuple(map(_dim, shape)))
+        return tensor if quant is None else tensor.with_quant(quant)
 
     @cached_property
     def shape(self) -> tuple[int | str, ...]:
@@ -127,7 +126,8 @@ class TensorType:
         return TensorType(self.dtype, tuple(dims))
 
     def with_quant(self, quant: Quant | None) -> TensorType:
-        require(quant is None or isinstance(quant, Quant), f"quant must be a Quant, got {quant!r}")
+        if not (quant is None or isinstance(quant, Quant)):
+            raise ModelError(f"quant must be a Quant, got {quant!r}")
         return TensorType(self.dtype, self.dims, quant and quant.fitted(self.dtype, self.dims))
 
     def quantize(self, floats: ArrayLike) -> Array:
@@ -153,7 +153,16 @@ class TensorType:
         return f"{dtype_name(self.dtype)}{format_shape(self.dims)}{quant}"
 
 
+def _element_type(dtype: DType) -> DType:
+    element = dtype if dtype.isnative else dtype.newbyteorder("=")
+    if element.kind not in "biufc" and not is_small_type(element):
+        raise ModelError(f"a tensor must hold numbers, got {element}")
+    return element
+
+
 def _dim(axis: object) -> Dim:
+    if type(axis) is int and axis >= 0:
+        return axis
     if isinstance(axis, str | Size):
         return Size.named(axis) if isinstance(axis, str) else axis
     if not isinstance(axis, int | np.integer) or axis < 0:
@@ -161,6 +170,7 @@ def _dim(axis: object) -> Dim:
     return int(axis)
 
 
+@lru_cache(maxsize=64)  # NumPy is slow to spell a dtype
 def dtype_name(dtype: DType) -> str:
     return "text" if dtype.hasobject else str(dtype)
 
@@ -187,6 +197,8 @@ def may_equal(a: Dim, b: Dim) -> bool:
 
 def broadcast_dims(shapes: Sequence[Dims]) -> Dims:
     """NumPy's broadcasting rule."""
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     rank = max(map(len, shapes), default=0)
     result: list[Dim] = [1] * rank
     for shape in shapes:

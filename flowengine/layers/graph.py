@@ -21,7 +21,7 @@ from flowengine.ops.op import Op
 from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import evaluate
-from flowengine.ops.types import BOOL, FLOAT32, TensorType, require
+from flowengine.ops.types import BOOL, FLOAT32, Array, TensorType, require
 from flowengine.ops.value_types import ValueType
 
 P = ParamSpec("P")
@@ -165,12 +165,12 @@ class Graph(core.BaseGraph[Value]):
         converted at once, so that a layer can tell that they are constant.
         """
         arrays = [value.data for value in inputs if value.data is not None]
-        if isinstance(op, _FOLDED) and len(arrays) == len(inputs) and not op.size_names:
+        if len(arrays) == len(inputs) and isinstance(op, _FOLDED) and not op.size_names:
             [tensor] = op.infer([value.type for value in inputs])
             size, given = evaluate(tensor.size, {}), [array.size for array in arrays]
             if size <= sum(given) and self.evaluator.may_grow(size, given):
                 with np.errstate(all="ignore"):
-                    data = np.broadcast_to(op.evaluate(arrays)[0], tensor.shape_at({}))
+                    data = _read_only(op.evaluate(arrays)[0], tensor.shape_at({}))
                 return super().constant(data, quant=quant, name=inputs[0].name)
         [result] = self.emit_all(op, *inputs, part=part)
         if quant or result.quant:
@@ -183,7 +183,7 @@ class Graph(core.BaseGraph[Value]):
         node = graph.current_node
         assert node is not None
         workload = graph.add(op, inputs, f"{node}/{part}" if part else node, [node])
-        return cast(list[Value], list(workload.outputs))
+        return cast("list[Value]", list(workload.outputs))
 
     def fresh_sizes(self, count: int) -> tuple[str, ...]:
         """Names for the sizes that the current node is about to define."""
@@ -241,6 +241,15 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
 
     _LAYERS.setdefault(kind, apply)
     return apply
+
+
+def _read_only(array: Array, shape: tuple[int, ...]) -> Array:
+    """A read-only view, broadcast to this shape."""
+    if array.shape != shape:
+        return np.broadcast_to(array, shape)
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def _as_value(given: Any, like: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Portable optimisations. A pass is a function from a graph to a new, equivalent graph."""
+"""Portable optimisations. A pass changes a graph, in place, into an equivalent one."""
 
 from flowengine.ops.graph import Graph
 from flowengine.passes.absorb import fold_into_convolutions
@@ -7,8 +7,8 @@ from flowengine.passes.layout import absorb_transposes, sink_transposes, transpo
 from flowengine.passes.leftover_transposes import cancel_transposes, merge_transposes
 from flowengine.passes.patterns import recognise_patterns
 from flowengine.passes.pools import separate_pools
+from flowengine.passes.rewrite import drop_dead_nodes, renumbered
 from flowengine.passes.simplify import (
-    drop_dead_nodes,
     fold_constants,
     merge_duplicates,
     remove_identities,
@@ -38,8 +38,7 @@ PASSES = (
 
 def run_passes(graph: Graph, optimize: bool) -> Graph:
     """Returns the optimised graph. The given one is dismantled, and cannot be used afterwards."""
-    passes = (*PASSES, drop_dead_nodes) if optimize else (drop_dead_nodes,)
-    for run in passes:
-        old, graph = graph, run(graph)
-        old.dismantle()
-    return graph
+    drop_dead_nodes(graph)
+    for run in PASSES if optimize else ():
+        run(graph)
+    return renumbered(graph)

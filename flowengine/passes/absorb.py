@@ -15,7 +15,7 @@ from flowengine.ops.types import Array
 from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
 
-def fold_into_convolutions(graph: Graph) -> Graph:
+def fold_into_convolutions(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         if isinstance(workload.op, Conv):
             return _fold_padding(rewriter, workload, workload.op)
@@ -25,7 +25,7 @@ def fold_into_convolutions(graph: Graph) -> Graph:
             return _fold_affine(rewriter, workload, a, b) or _fold_affine(rewriter, workload, b, a)
         return None
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _fold_padding(rewriter: Rewriter, workload: Workload, conv: Conv) -> Value | None:
@@ -64,6 +64,7 @@ def _fold_affine(rewriter: Rewriter, step: Workload, result: Value, operand: Val
             return None
         weights = constant(scaled, name=weights.name)
         bias = constant(bias.data * numbers, name=bias.name)
+    conv.discard()  # so that its weights are freed before the next convolution's are scaled
     return rewriter.add(conv.op, [x, weights, bias], conv, step)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from flowengine.ops.composite import Composite
 from flowengine.ops.graph import Graph, Value, Workload
-from flowengine.passes.rewrite import Rewriter
+from flowengine.passes.rewrite import Rewriter, drop_dead_nodes, renumbered
 
 
 def expand_composites(graph: Graph, runs_whole: Callable[[Workload], bool]) -> Graph:
@@ -17,6 +17,6 @@ def expand_composites(graph: Graph, runs_whole: Callable[[Workload], bool]) -> G
 
     if all(runs_whole(w) for w in graph.workloads if isinstance(w.op, Composite)):
         return graph
-    expanded = Rewriter(graph).run(rule)
-    graph.dismantle()
-    return expanded
+    drop_dead_nodes(graph)
+    Rewriter(graph).run(rule)
+    return renumbered(graph)

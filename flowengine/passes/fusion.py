@@ -9,7 +9,7 @@ from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.movement import Broadcast
 from flowengine.ops.ordering import Scatter
 from flowengine.ops.reductions import MappedReduce, Reduce
-from flowengine.passes.rewrite import Rewriter, live_workloads, may_absorb, rewrite
+from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
 # Longer formulas save little more memory traffic, and cost registers and compile time.
 _MAX_STEPS = 48
@@ -18,25 +18,24 @@ _MAX_INPUTS = 8
 _MAX_ROUNDS = 4
 
 
-def fuse_elementwise(graph: Graph) -> Graph:
+def fuse_elementwise(graph: Graph) -> None:
     for _ in range(_MAX_ROUNDS):
-        before = len(live_workloads(graph))
-        graph = rewrite(graph, _fuse_producers)
-        if len(live_workloads(graph)) == before:
+        before = len(graph.workloads)
+        rewrite(graph, _fuse_producers)
+        if len(graph.workloads) == before:
             break
-    return graph
 
 
-def fuse_epilogues(graph: Graph) -> Graph:
-    return rewrite(graph, _fuse_into_producer)
+def fuse_epilogues(graph: Graph) -> None:
+    rewrite(graph, _fuse_into_producer)
 
 
-def fuse_prologues(graph: Graph) -> Graph:
+def fuse_prologues(graph: Graph) -> None:
     """Lets a reduction compute its own terms, and a scatter fill its own matrix."""
 
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op, inputs = workload.op, workload.inputs
-        if not isinstance(op, Reduce | Scatter):
+        if not isinstance(op, (Reduce, Scatter)):
             return None
         inner = rewriter.private_producer(inputs[0])
         if isinstance(op, Scatter) and inner and inner.is_view:
@@ -54,7 +53,7 @@ def fuse_prologues(graph: Graph) -> Graph:
                 return rewriter.add(MappedReduce(formula, op), [x], workload, inner)
         return None
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _fuse_producers(rewriter: Rewriter, workload: Workload) -> Value | None:
@@ -77,10 +76,12 @@ def _fuse_producers(rewriter: Rewriter, workload: Workload) -> Value | None:
     leaves = [v for x in workload.inputs for v in (inlined[x][1].inputs if x in inlined else [x])]
     rank = max((v.type.rank for v in leaves if not _is_scalar(v)), default=-1)
     inputs = list(dict.fromkeys(v for v in leaves if not _is_scalar(v) or v.type.rank > rank))
+    if not inlined and tuple(inputs) == workload.inputs and not output.quant:
+        return None
     recorder, positions = _start(inputs, leaves)
     for value, (inner_formula, inner) in inlined.items():
-        positions[value] = inner_formula.run(recorder, [positions[v] for v in inner.inputs])
-    formula.run(recorder, [positions[value] for value in workload.inputs])
+        positions[value] = recorder.include(inner_formula, [positions[v] for v in inner.inputs])
+    recorder.include(formula, [positions[value] for value in workload.inputs])
     absorbed = [inner for _, inner in inlined.values()]
     return rewriter.add(Elementwise(recorder.formula()), inputs, workload, *absorbed)
 
@@ -97,7 +98,7 @@ def _fuse_into_producer(rewriter: Rewriter, workload: Workload) -> Value | None:
         if fits and may_absorb(inner, workload):
             others = [other for other in workload.inputs if other is not value]
             recorder, positions = _start([value, *others], [])
-            formula.run(recorder, [positions[operand] for operand in workload.inputs])
+            recorder.include(formula, [positions[operand] for operand in workload.inputs])
             op = replace(inner.op, epilogue=recorder.formula())
             return rewriter.add(op, [*inner.inputs, *others], inner, workload)
     return None

@@ -12,7 +12,7 @@ from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 _FEW_CHANNELS = 4  # up to this many, reading a channels-first picture in place costs nothing
 
 
-def sink_transposes(graph: Graph) -> Graph:
+def sink_transposes(graph: Graph) -> None:
     """Moves each transpose past the ops that work in any layout, until it meets its inverse."""
 
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
@@ -28,14 +28,12 @@ def sink_transposes(graph: Graph) -> Graph:
             return None
         inputs = [_before(rewriter, value, order) for value in workload.inputs]
         result = rewriter.add(op, inputs, workload)
-        name = f"{workload.stem}/transpose"
-        moved = rewriter.graph.add(Transpose(order), [result], name, workload.sources, workload.pin)
-        return moved.outputs[0]
+        return rewriter.add(Transpose(order), [result], workload, part="transpose")
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
-def transposes_to_views(graph: Graph) -> Graph:
+def transposes_to_views(graph: Graph) -> None:
     """A transpose that moves only axes of extent 1 leaves every element where it is."""
 
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
@@ -46,7 +44,7 @@ def transposes_to_views(graph: Graph) -> Graph:
             return None
         return rewriter.add(Reshape(workload.outputs[0].dims), workload.inputs, workload)
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _may_move(value: Value, reader: Workload) -> bool:
@@ -94,7 +92,7 @@ def _merge(rewriter: Rewriter, workload: Workload, outer: Sequence[int]) -> Valu
     return rewriter.add(Transpose(order), x.producer.inputs, workload, x.producer)
 
 
-def absorb_transposes(graph: Graph) -> Graph:
+def absorb_transposes(graph: Graph) -> None:
     """Folds transposes into MatMul and Conv, which then read and write through strides.
 
     It must follow the passes that rewrite those ops, since they do not know of these orders.
@@ -102,7 +100,11 @@ def absorb_transposes(graph: Graph) -> Graph:
 
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op, inputs = workload.op, list(workload.inputs)
-        if not inputs or any(value.dtype != FLOAT32 for value in inputs[:2]):
+        if not isinstance(op, (Conv, MatMul, Transpose)):
+            return None
+        if not (isinstance(op, Transpose) or any(map(_order, inputs[:2]))):
+            return None
+        if any(value.dtype != FLOAT32 for value in inputs[:2]):
             return None
         producers = (rewriter.private_producer(value) for value in inputs[:2])
         first, *second = (p if p and may_absorb(workload, p) else None for p in producers)
@@ -129,7 +131,7 @@ def absorb_transposes(graph: Graph) -> Graph:
             )
         return rewriter.add(replace(op, orders=orders), inputs, workload, *absorbed)
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _written_in_order(

@@ -13,7 +13,7 @@ from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 _SHORTEST_ROW = 48  # of a pool's results. Shorter ones leave too many lanes idle
 
 
-def cancel_transposes(graph: Graph) -> Graph:
+def cancel_transposes(graph: Graph) -> None:
     """Resizes and pools in the model's own layout, where only they needed it channels-last."""
 
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
@@ -39,7 +39,7 @@ def cancel_transposes(graph: Graph) -> Graph:
                 x = rewriter.add(Reshape((*x.dims[:2], *y.dims[1:-1])), [y], each)
         return x
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _suits_either_layout(workload: Workload, order: tuple[int, ...]) -> bool:
@@ -49,7 +49,7 @@ def _suits_either_layout(workload: Workload, order: tuple[int, ...]) -> bool:
     return isinstance(op, Blend) or (isinstance(op, Gather) and workload.inputs[1].type.rank == 1)
 
 
-def merge_transposes(graph: Graph) -> Graph:
+def merge_transposes(graph: Graph) -> None:
     """Joins two transposes with a reshape between them that only splits axes, or only joins them.
 
     A pixel shuffle of a channels-first tensor is then one copy, not three.
@@ -77,7 +77,7 @@ def merge_transposes(graph: Graph) -> Graph:
             return rewriter.add(Reshape(workload.outputs[0].dims), [y], view)
         return None
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _parts(coarse: Dims, fine: Dims) -> Sequence[range]:

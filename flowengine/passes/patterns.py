@@ -53,7 +53,7 @@ class _Matcher:
         return workload.inputs[0]
 
 
-def recognise_patterns(graph: Graph) -> Graph:
+def recognise_patterns(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         for pattern in _PATTERNS.get(_name(workload), ()):
             matcher = _Matcher(workload)
@@ -65,7 +65,7 @@ def recognise_patterns(graph: Graph) -> Graph:
                 return rewriter.add(op, [x], workload, *reversed(matcher.passed))
         return None
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _gelu(matcher: _Matcher, nested: int) -> tuple[Elementwise, Value]:

@@ -19,7 +19,7 @@ _LANES = 16  # of the widest vectors
 _PASS_COST = 4  # of storing a cell and loading it again, relative to reading one in a window
 
 
-def separate_pools(graph: Graph) -> Graph:
+def separate_pools(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op, [y] = workload.op, workload.outputs
         if not isinstance(op, Pool) or op.epilogue or not op.window.is_compact:
@@ -32,7 +32,7 @@ def separate_pools(graph: Graph) -> Graph:
             x = _along(rewriter, workload, op, x, axis)
         return x
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _is_few(count: Dim) -> bool:

@@ -1,4 +1,4 @@
-"""Passes that remove work: dead nodes, constants, identities and duplicates."""
+"""Passes that remove work: constants, identities and duplicates."""
 
 from collections.abc import Hashable
 
@@ -13,13 +13,10 @@ from flowengine.passes.rewrite import Rewriter, rewrite
 
 # Constants up to this size are compared by content. Larger ones are weights, and rarely repeat.
 _SMALL_CONSTANT_BYTES = 256
+_MAYBE_IDENTITIES = Broadcast, Concat, Pad, Reshape, Slice
 
 
-def drop_dead_nodes(graph: Graph) -> Graph:
-    return rewrite(graph, lambda rewriter, workload: None)
-
-
-def fold_constants(graph: Graph) -> Graph:
+def fold_constants(graph: Graph) -> None:
     """Computes what depends only on constants, and collapses what depends only on shapes."""
     evaluator = PartialEvaluator()
 
@@ -29,19 +26,24 @@ def fold_constants(graph: Graph) -> Graph:
         if known is None:
             return None
         if known.dtype != object:
+            evaluator.forget(output)
             return rewriter.graph.constant(known, name=output.name)
         if output.dtype != INT64:
             return None
-        sizes = rewriter.add(Shape(tuple(known.flat)), [], workload)
-        return rewriter.add(Reshape(output.dims), [sizes], workload)
+        elements = tuple(known.flat)
+        result = rewriter.add(Shape(elements), [], workload)
+        if result.dims != output.dims:
+            result = rewriter.add(Reshape(output.dims), [result], workload)
+        evaluator.assume(result, elements)  # or it would take them for extents, and never negative
+        return result
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
-def remove_identities(graph: Graph) -> Graph:
+def remove_identities(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op, [output] = workload.op, workload.outputs
-        if not isinstance(op, Broadcast | Concat | Pad | Reshape | Slice):
+        if not isinstance(op, _MAYBE_IDENTITIES):
             return None
         x = workload.inputs[0]
         reverses = isinstance(op, Slice) and not all(map(never_negative, op.steps))
@@ -58,10 +60,10 @@ def remove_identities(graph: Graph) -> Graph:
             return rewriter.add(op, inner.inputs, workload, inner)
         return None
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
-def merge_duplicates(graph: Graph) -> Graph:
+def merge_duplicates(graph: Graph) -> None:
     seen: dict[Hashable, Value] = {}
 
     def identity(value: Value) -> Hashable:
@@ -75,8 +77,8 @@ def merge_duplicates(graph: Graph) -> Graph:
         # Equality does not tell a fill of -0.0 from one of 0.0.
         fill = repr(workload.op.fill) if isinstance(workload.op, Pad) else None
         key = (workload.op, fill, workload.pin, *map(identity, workload.inputs))
-        if key not in seen:
-            seen[key] = rewriter.graph.copy(workload).outputs[0]
-        return seen[key]
+        [output] = workload.outputs
+        first = seen.setdefault(key, output)
+        return None if first is output else first
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)

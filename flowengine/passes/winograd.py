@@ -10,7 +10,7 @@ from flowengine.ops.types import FLOAT32, Array
 from flowengine.passes.rewrite import Rewriter, rewrite
 
 
-def mark_winograd(graph: Graph) -> Graph:
+def mark_winograd(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op = workload.op
         if not (isinstance(op, Conv) and op.window.kernel == (3, 3) and op.groups == 1):
@@ -22,7 +22,7 @@ def mark_winograd(graph: Graph) -> Graph:
             return None
         return rewriter.add(replace(op, allow_winograd=True), workload.inputs, workload)
 
-    return rewrite(graph, rule)
+    rewrite(graph, rule)
 
 
 def _is_handcrafted(weights: Array) -> bool:

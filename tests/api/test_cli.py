@@ -14,7 +14,6 @@ from PIL import Image
 from flowengine import comparing, passes
 from flowengine.cli.app import main
 from flowengine.devices.kernels import functions
-from flowengine.passes.simplify import drop_dead_nodes
 from tests.support.nets import Net, assert_matches, chain, peer
 
 
@@ -143,7 +142,6 @@ def test_compare_finds_a_wrong_kernel_and_a_wrong_pass(command, monkeypatch, tmp
         for workload in graph.workloads:
             if workload.op.name == "matmul":
                 workload.op = replace(workload.op, epilogue=None)
-        return drop_dead_nodes(graph)
 
     monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, losing_epilogues))
     code, text = command("compare model.onnx --devices reference")
