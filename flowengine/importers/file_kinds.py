@@ -25,20 +25,20 @@ _SIGNS = {
     rb".{4}ORTM": "it is in ONNX Runtime's own .ort format, so use the .onnx file it came from",
     rb"[\t\n\r -~]+\Z": "it is text, perhaps a server's error message",
 }
-_HEAD = 512  # bytes
+HEAD = 512  # the bytes at the start of a file that tell its kind
 
 
-def not_a_model(data: bytes, subject: str) -> ModelError:
+def not_a_model(head: bytes, size: int, subject: str) -> ModelError:
     problem = f"{subject} is not an ONNX or TFLite model"
     for sign, cause in _SIGNS.items():
-        if re.match(sign, data[:_HEAD], re.DOTALL):
+        if re.match(sign, head, re.DOTALL):
             return ModelError(f"{problem}: {cause}")
-    return ModelError(f"{problem}, or is truncated ({len(data)} bytes)")
+    return ModelError(f"{problem}, or is truncated ({size} bytes)")
 
 
 def require_weights(path: Path, subject: str) -> None:
     with path.open("rb") as file:
-        head = file.read(_HEAD)
+        head = file.read(HEAD)
     for sign, cause in _FAILED_DOWNLOADS.items():
         if re.match(sign, head):
             raise ModelError(f"{subject} holds no weights: {cause}")

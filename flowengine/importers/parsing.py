@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from flowengine.importers.file_kinds import HEAD
 from flowengine.importers.interface import InputCase, Interface, OpenShapes
 from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.graph import Graph
@@ -22,12 +23,11 @@ class ParsedModel(NamedTuple):
 def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> ParsedModel:
     """`source` is a `ModelFile`, the bytes of one, an `onnx.ModelProto` or a `Graph`."""
     file = source if isinstance(source, ModelFile) else None
-    source = source if file is None else file.read()
-    if isinstance(source, bytes) and source[4:8] == b"TFL3":
+    if _head_of(source)[4:8] == b"TFL3":
         from flowengine.importers.tflite import flatbuffer
         from flowengine.importers.tflite.reader import build_graph, check_model
 
-        model = flatbuffer.parse(source, subject_of(file), signature)
+        model = flatbuffer.parse(file.read() if file else source, subject_of(file), signature)
         interface = check_model(model).with_shapes(shapes)
         return ParsedModel(interface, partial(build_graph, model, interface))
     if isinstance(source, Graph) and signature is None:
@@ -35,10 +35,19 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
             raise InputError("shapes cannot change a Graph: pass it to read_graph instead")
         return ParsedModel(Interface.of(source), lambda _: source)
 
-    from flowengine.importers.onnx import reader
+    from flowengine.importers.onnx import reader, wire
 
-    proto = reader.parse(source, file) if isinstance(source, bytes) else source
+    is_encoded = isinstance(source, ModelFile | bytes)
+    proto, data = wire.parse(source) if is_encoded else (source, wire.TensorData(None))
     if signature is not None:
         raise InputError("only TFLite models have signatures")
-    interface = reader.check_model(proto, file).with_shapes(shapes)
-    return ParsedModel(interface, partial(reader.build_graph, proto, file, interface))
+    checked = reader.check_model(proto, data)
+    interface = checked.interface.with_shapes(shapes)
+    return ParsedModel(interface, partial(reader.build_graph, checked, interface))
+
+
+def _head_of(source: object) -> bytes:
+    if isinstance(source, ModelFile):
+        with source.reading() as file:
+            return file.read(HEAD)
+    return source[:HEAD] if isinstance(source, bytes) else b""

@@ -14,7 +14,7 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 import flowengine as fe
 from benchmarks import models
 from flowengine.importers.onnx.node import CONVERTERS
-from flowengine.importers.onnx.structure import operator_of
+from flowengine.importers.onnx.views import views_of
 from tests.importers.test_onnx_quantized import Calibration, assert_within_a_step, classifier, typed
 from tests.support.nets import Net, assert_matches, ops_of, peer
 
@@ -41,7 +41,7 @@ def save(tmp_path):
 
 
 def operators_in(path):
-    return {operator_of(node) for node in onnx.load(path).graph.node}
+    return {node.operator for node in views_of(onnx.load(path).graph.node)}
 
 
 def check(engine, save, net, outputs, level, *operators):

@@ -14,11 +14,12 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import TensorProto, helper
 
 from flowengine.importers.onnx.protos import array_of
-from flowengine.importers.onnx.structure import in_order, name_of, operator_of, subgraphs_of
-from flowengine.importers.sources import ModelFile
+from flowengine.importers.onnx.structure import in_order
+from flowengine.importers.onnx.views import GraphView, NodeView
+from flowengine.importers.onnx.wire import TensorData
 from flowengine.ops.errors import UnsupportedError
 
 DOMAIN = "com.microsoft.nchwc"
@@ -30,26 +31,26 @@ _ORDERLESS = {
 }
 
 
-def with_block_size(model: ModelProto, file: ModelFile | None) -> ModelProto:
+def with_block_size(main: GraphView, data: TensorData) -> GraphView:
     """If it has NCHWc nodes, a copy in which each has the attribute `block_size`."""
-    if not any(node.domain == DOMAIN for graph in _graphs(model.graph) for node in graph.node):
-        return model
-    model = copy.deepcopy(model)
-    graphs = list(_graphs(model.graph))
-    sizes = [size for size in _BLOCK_SIZES if all(_fits(g, size, file) for g in graphs)]
-    nodes = [node for graph in graphs for node in graph.node if node.domain == DOMAIN]
+    if not any(node.domain == DOMAIN for graph in _graphs(main) for node in graph.nodes):
+        return main
+    changed = copy.deepcopy(main.proto)
+    graphs = list(_graphs(GraphView(changed)))
+    sizes = [size for size in _BLOCK_SIZES if all(_fits(g, size, data) for g in graphs)]
+    nodes = [node for graph in graphs for node in graph.nodes if node.domain == DOMAIN]
     if not sizes:
         raise _refusal("its channel counts fit blocks of neither 8 nor 16")
     if len(sizes) > 1 and any(node.op_type == "Conv" for node in nodes):
         sizes = [_own_block_size()]
     for node in nodes:
-        node.attribute.append(helper.make_attribute("block_size", sizes[0]))
+        node.proto.attribute.append(helper.make_attribute("block_size", sizes[0]))
     for graph in graphs:
-        for node in list(_blocked_nodes(graph)):
+        for node in _blocked_nodes(graph):
             if node.op_type == "Reshape":  # it only sets the blocks apart, for a broadcast
-                node.op_type = "Identity"
-                del node.input[1:], node.attribute[:]
-    return model
+                node.proto.op_type = "Identity"
+                del node.proto.input[1:], node.proto.attribute[:]
+    return GraphView(changed)
 
 
 def _own_block_size() -> int:
@@ -75,41 +76,39 @@ def _refusal(problem: str) -> UnsupportedError:
     )
 
 
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
+def _graphs(graph: GraphView) -> Iterator[GraphView]:
     yield graph
-    for node in graph.node:
-        for subgraph in subgraphs_of(node):
+    for node in graph.nodes:
+        for subgraph in node.subgraphs:
             yield from _graphs(subgraph)
 
 
-def _blocked_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+def _blocked_nodes(graph: GraphView) -> Iterator[NodeView]:
     """The nodes that read or write blocked tensors, in order."""
     blocked: set[str] = set()
-    scalars = {tensor.name for tensor in graph.initializer if set(tensor.dims) <= {1}}
-    for node in in_order(graph.node):
-        if node.domain != DOMAIN and blocked.isdisjoint(node.input):
+    scalars = {tensor.name for tensor in graph.proto.initializer if set(tensor.dims) <= {1}}
+    for node in in_order(graph.nodes):
+        if node.domain != DOMAIN and blocked.isdisjoint(node.inputs):
             continue
-        is_orderless = operator_of(node) in _ORDERLESS and set(node.input) <= blocked | scalars | {
-            ""
-        }
-        if not (is_orderless or node.domain == DOMAIN or operator_of(node) == "Reshape"):
-            raise _refusal(f"node {name_of(node)!r} ({node.op_type}) depends on that layout")
-        blocked.update(node.output if node.op_type != "ReorderOutput" else ())
+        is_orderless = node.operator in _ORDERLESS and set(node.inputs) <= {*blocked, *scalars, ""}
+        if not (is_orderless or node.domain == DOMAIN or node.operator == "Reshape"):
+            raise _refusal(f"node {node.name!r} ({node.op_type}) depends on that layout")
+        blocked.update(node.outputs if node.op_type != "ReorderOutput" else ())
         yield node
 
 
-def _fits(graph: GraphProto, size: int, file: ModelFile | None) -> bool:
+def _fits(graph: GraphView, size: int, data: TensorData) -> bool:
     """Whether a CPU with this block size could have written the graph."""
-    constants: dict[str, TensorProto] = {tensor.name: tensor for tensor in graph.initializer}
+    constants: dict[str, TensorProto] = {tensor.name: tensor for tensor in graph.proto.initializer}
     channels: dict[str, int | None] = {}  # of each blocked tensor, with the padding, if known
     for node in _blocked_nodes(graph):
-        numbers = {attribute.name: attribute.i for attribute in node.attribute}
-        counts = [channels.get(name) for name in node.input]
-        operand = constants.get(node.input[1]) if len(node.input) > 1 else None
+        numbers = {name: attribute.i for name, attribute in node.attributes.items()}
+        counts = [channels.get(name) for name in node.inputs]
+        operand = constants.get(node.inputs[1]) if len(node.inputs) > 1 else None
         count, fits = next(iter(counts), None), True
         if node.op_type == "Conv" and operand and len(operand.dims) == 4:
             count, depth = operand.dims[:2]
-            if node.input[0] in channels:
+            if node.inputs[0] in channels:
                 fits = depth % size == 0 or (depth == 1 and numbers.get("group") == count)
             else:  # with fewer channels than a block, it reads an ordinary tensor
                 fits = depth < size
@@ -117,13 +116,13 @@ def _fits(graph: GraphProto, size: int, file: ModelFile | None) -> bool:
         elif node.op_type == "ReorderOutput" and count is not None:
             fits = 0 <= count - numbers.get("channels", 0) < size
         elif node.op_type == "Reshape":
-            shape = array_of(operand, file).ravel().tolist() if operand else []
+            shape = array_of(operand, data).ravel().tolist() if operand else []
             fits = len(shape) == 4 or (len(shape) == 5 and shape[-1] == size)
         elif node.op_type == "Concat":
             count = None if None in counts else sum(filter(None, counts))
         if not fits:
             return False
         channels.update(
-            dict.fromkeys(node.output if node.op_type != "ReorderOutput" else (), count)
+            dict.fromkeys(node.outputs if node.op_type != "ReorderOutput" else (), count)
         )
     return True

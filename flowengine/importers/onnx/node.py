@@ -12,6 +12,7 @@ import itertools
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, TypeAlias, TypeVar
 
 from flowengine.importers.operands import SourceNode
@@ -36,7 +37,6 @@ C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
 _KINDS = {TensorSequence: "a sequence", Map: "a map", Text: "text", AnyTensor: "a tensor"}
-_signature = functools.cache(inspect.signature)
 
 
 def converts(*operators: str) -> Callable[[C], C]:
@@ -49,23 +49,31 @@ def converts(*operators: str) -> Callable[[C], C]:
 
 def check_call(converter: Converter, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
     """An input may be left out, or be text or a structure, only if the converter takes that."""
-    _, *parameters = _signature(converter).parameters.values()
+    _check_classes(converter, tuple(map(type, inputs)), tuple(attributes))
+
+
+@functools.lru_cache(maxsize=1024)  # since a model calls a converter in few ways
+def _check_classes(
+    converter: Converter, inputs: tuple[type, ...], attributes: tuple[str, ...]
+) -> None:
+    _, *parameters = inspect.signature(converter).parameters.values()
     passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)  # to one that does refuse them
-    if not passes_on and (unknown := attributes.keys() - {p.name for p in parameters}):
+    if not passes_on and (unknown := set(attributes) - {p.name for p in parameters}):
         raise UnsupportedError(f"attribute {min(unknown)!r} is not supported")
     positional = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+    rest = [p for p in parameters if p.kind is p.VAR_POSITIONAL]
+    if not rest:
         require(len(inputs) <= len(positional), f"it takes at most {len(positional)} inputs")
-    for parameter, x in zip(positional, itertools.chain(inputs, itertools.repeat(None))):  # noqa: B905
-        is_missing = x is None and parameter.annotation is Value
+    for parameter, x in zip(positional, itertools.chain(inputs, itertools.repeat(NoneType))):  # noqa: B905
+        is_missing = x is NoneType and parameter.annotation is Value
         require(not is_missing, f"input {parameter.name!r} is missing")
-    rest = [p for p in parameters if p.kind is p.VAR_POSITIONAL] * len(inputs)
-    for parameter, x in zip(positional + rest, inputs, strict=False):
-        if parameter.annotation in (Value, Value | None) and not isinstance(x, Value | None):
+    others = itertools.product(rest, dict.fromkeys(inputs[len(positional) :]))
+    for parameter, x in (*zip(positional, inputs, strict=False), *others):
+        if parameter.annotation in (Value, Value | None) and not issubclass(x, Value | None):
             raise UnsupportedError(f"input {parameter.name!r} must be a tensor of numbers")
         if kind := _KINDS.get(parameter.annotation):
-            require(isinstance(x, parameter.annotation), f"input {parameter.name!r} must be {kind}")
-        if isinstance(x, Text) and not _takes_text(parameter.annotation):
+            require(issubclass(x, parameter.annotation), f"input {parameter.name!r} must be {kind}")
+        if issubclass(x, Text) and not _takes_text(parameter.annotation):
             raise UnsupportedError(f"input {parameter.name!r} cannot be text")
 
 

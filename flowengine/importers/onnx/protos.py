@@ -1,6 +1,8 @@
 """Turns ONNX's tensors, types and attributes into NumPy and Python values."""
 
+import functools
 import math
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto
 
+from flowengine.importers.onnx.wire import TensorData
 from flowengine.importers.sources import ModelFile
 from flowengine.ops import limits
 from flowengine.ops.errors import ModelError, UnsupportedError
@@ -38,10 +41,10 @@ def code_of(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
-def array_of(tensor: TensorProto, file: ModelFile | None) -> Array:
-    """A read-only array. External data lies beside `file`, if the model came from a file."""
+def array_of(tensor: TensorProto, data: TensorData) -> Array:
+    """A read-only array."""
     try:
-        array = _decoded(tensor, file)
+        array = _decoded(tensor, data)
     except (ModelError, ValueError) as error:
         raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from None
     array.flags.writeable = False
@@ -71,27 +74,36 @@ def _external_path(location: str, file: ModelFile | None) -> Path:
     return file.data_file(location)
 
 
-def _decoded(tensor: TensorProto, file: ModelFile | None) -> Array:
-    dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
-    require(min(shape, default=0) >= 0, f"its shape {shape} has a negative extent")
-    if dtype == TEXT:
-        return np.array([string.decode() for string in tensor.string_data], TEXT).reshape(shape)
-    kind = TensorProto.DataType.Name(tensor.data_type)
+@functools.cache
+def _layout(code: int) -> tuple[DType, int]:
+    """The dtype of an element type's raw data, and the bits of one element."""
+    dtype, kind = dtype_of(code), TensorProto.DataType.Name(code)
     bits = next((n for part, n in _PACKED_BITS.items() if part in kind), 8 * dtype.itemsize)
+    return dtype if sys.byteorder == "little" else dtype.newbyteorder("<"), bits
+
+
+def _decoded(tensor: TensorProto, data: TensorData) -> Array:
+    code, shape = tensor.data_type, tuple(tensor.dims[:])
+    dtype, bits = (TEXT, 0) if code == TensorProto.STRING else _layout(code)
+    if shape and min(shape) < 0:
+        raise ModelError(f"its shape {shape} has a negative extent")
+    if dtype is TEXT:
+        return np.array([string.decode() for string in tensor.string_data], TEXT).reshape(shape)
     nbytes = -(-math.prod(shape) * bits // 8)
+    raw: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_bytes(tensor, file, nbytes)
+        raw = _external_bytes(tensor, data.file, nbytes)
     elif tensor.HasField("raw_data"):
-        data = tensor.raw_data
+        raw = data.raw_data(tensor)
     else:
         count = len(tensor.int32_data)  # each holds one byte of a type with 2 or 4 bits
         require(bits > 4 or count == nbytes, f"it takes {nbytes} bytes, but it has {count}")
         return onnx.numpy_helper.to_array(tensor)
-    require(len(data) == nbytes, f"{dtype}{shape} takes {nbytes} bytes, but it has {len(data)}")
+    if len(raw) != nbytes:
+        raise ModelError(f"{dtype}{shape} takes {nbytes} bytes, but it has {len(raw)}")
     if bits % 8 == 0:
-        return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
-    whole = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data)
-    return onnx.numpy_helper.to_array(whole)
+        return np.frombuffer(raw, dtype).reshape(shape)
+    return onnx.numpy_helper.to_array(TensorProto(data_type=code, dims=shape, raw_data=bytes(raw)))
 
 
 def _external_bytes(tensor: TensorProto, file: ModelFile | None, nbytes: int) -> bytes:
@@ -115,8 +127,8 @@ def require_dense_room(tensors: Iterable[SparseTensorProto]) -> None:
     limits.require_within(nbytes, limits.SPARSE_BYTES, "the sparse tensors' dense size in bytes")
 
 
-def dense_array_of(sparse: SparseTensorProto, file: ModelFile | None) -> Array:
-    values, places = array_of(sparse.values, file), array_of(sparse.indices, file)
+def dense_array_of(sparse: SparseTensorProto, data: TensorData) -> Array:
+    values, places = array_of(sparse.values, data), array_of(sparse.indices, data)
     require_dense_room([sparse])
     try:
         array = np.zeros(tuple(sparse.dims), values.dtype)
@@ -129,12 +141,12 @@ def dense_array_of(sparse: SparseTensorProto, file: ModelFile | None) -> Array:
     return array
 
 
-def attribute_value(attribute: AttributeProto, file: ModelFile | None) -> Any:
+def attribute_value(attribute: AttributeProto, data: TensorData) -> Any:
     match attribute.type:
         case AttributeProto.TENSOR:
-            return array_of(attribute.t, file)
+            return array_of(attribute.t, data)
         case AttributeProto.SPARSE_TENSOR:
-            return dense_array_of(attribute.sparse_tensor, file)
+            return dense_array_of(attribute.sparse_tensor, data)
         case AttributeProto.STRING:
             return attribute.s.decode(errors="replace")
         case AttributeProto.STRINGS:

@@ -8,33 +8,25 @@ import enum
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto
 
-from flowengine.importers.file_kinds import not_a_model
 from flowengine.importers.interface import InputCase, Interface, add_inputs
-from flowengine.importers.onnx import protos, schemas
+from flowengine.importers.onnx import protos, schemas, wire
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of
 from flowengine.importers.onnx.nchwc_layout import with_block_size
 from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
 from flowengine.importers.onnx.scope import Scope
-from flowengine.importers.onnx.structure import (
-    FunctionKey,
-    check_structure,
-    function_key,
-    in_order,
-    inner_tensors,
-    name_of,
-    operator_of,
-)
-from flowengine.importers.sources import ModelFile, subject_of
+from flowengine.importers.onnx.structure import check_structure, in_order, tensors_in
+from flowengine.importers.onnx.views import FunctionKey, GraphView, NodeView
+from flowengine.importers.onnx.wire import TensorData
+from flowengine.importers.sources import ModelFile
 from flowengine.layers.control import RankConflict
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.movement import view
@@ -54,38 +46,46 @@ _MOVERS = {
 _MOST_FORKS = 8  # each may double the work of loading
 
 
+class CheckedModel(NamedTuple):
+    """A model whose structure has been checked, as far as building its graph needs it."""
+
+    interface: Interface  # as the file declares it
+    graph: GraphView
+    functions: Mapping[FunctionKey, FunctionProto]
+    versions: Mapping[str, int]  # of each domain's opset
+    data: TensorData
+
+
 def parse(data: bytes, file: ModelFile | None) -> ModelProto:
-    with suppress(DecodeError):
-        model = onnx.load_model_from_string(data)
-        if model.HasField("graph") and model.opset_import:
-            return model
-    raise not_a_model(data, subject_of(file))
+    """For a model's notes and declarations: the result lacks its weights."""
+    return wire.parse(file or data)[0]
 
 
-def check_model(model: Any, file: ModelFile | None) -> Interface:
+def check_model(model: Any, data: TensorData) -> CheckedModel:
     """Makes the checks that hold for all inputs, and reads the declared types."""
     if not isinstance(model, ModelProto):
         kinds = "a path, bytes, an onnx.ModelProto or a Graph"
         raise ModelError(f"a model must be {kinds}, got {type(model).__name__}")
-    version = schemas.versions_of(model.opset_import).get("", 0)
-    if version > onnx.defs.onnx_opset_version():
+    versions = schemas.versions_of(model.opset_import)
+    if (version := versions.get("", 0)) > onnx.defs.onnx_opset_version():
         raise schemas.unsupported_opset(version)
     require(bool(model.graph.output), "the model has no outputs")
-    functions = _functions_of(model)
-    check_structure(model.graph, functions, _is_supported)
-    for tensor in inner_tensors(model.graph, functions):
-        with suppress(UnsupportedError):  # which matters only if its branch can be taken
-            protos.array_of(tensor, file)
-    protos.find_external_data(model.graph.initializer, file)
-    return interface_of(model)
+    graph = GraphView(model.graph)
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    for inner in check_structure(graph, functions, _is_supported):
+        for tensor in tensors_in(inner):
+            with suppress(UnsupportedError):  # which matters only if its branch can be taken
+                protos.array_of(tensor, data)
+    protos.find_external_data(model.graph.initializer, data.file)
+    return CheckedModel(interface_of(model), graph, functions, versions, data)
 
 
-def build_graph(model: Any, file: ModelFile | None, interface: Interface, case: InputCase) -> Graph:
+def build_graph(model: CheckedModel, interface: Interface, case: InputCase) -> Graph:
     """Where an If's branches differ in rank, it takes the first remedy that works."""
-    model = with_block_size(model, file)
+    model = model._replace(graph=with_block_size(model.graph, model.data))
     for remedy in _Remedy:
         try:
-            return _Reader(model, file, remedy).read(interface, case)
+            return _Reader(model, remedy).read(interface, case)
         except RankConflict as conflict:
             problem = str(conflict)
     raise UnsupportedError(problem)
@@ -99,10 +99,6 @@ class _Remedy(enum.IntEnum):
     FLATTEN = enum.auto()  # fork, and let the model's outputs have any rank
 
 
-def _functions_of(model: ModelProto) -> dict[FunctionKey, FunctionProto]:
-    return {(f.domain, f.name, f.overload): f for f in model.functions}
-
-
 class _Unforkable(RankConflict):
     """A conflict that converting the remaining nodes twice cannot settle."""
 
@@ -110,9 +106,8 @@ class _Unforkable(RankConflict):
 class _Reader:
     """Converts one ONNX model into a `Graph`, node by node."""
 
-    def __init__(self, model: ModelProto, file: ModelFile | None, remedy: _Remedy) -> None:
-        self._model, self._file, self._remedy = model, file, remedy
-        self._functions = _functions_of(model)
+    def __init__(self, model: CheckedModel, remedy: _Remedy) -> None:
+        self._model, self._remedy = model, remedy
         self._graph = Graph()
         self._node_names: dict[str, None] = {}
         self._origins = Origins()
@@ -120,13 +115,15 @@ class _Reader:
 
     def read(self, interface: Interface, case: InputCase) -> Graph:
         source, graph = self._model.graph, self._graph
-        scope = Scope(graph, ChainMap(), schemas.versions_of(self._model.opset_import))
-        self._define_constants(source, scope)
+        scope = Scope(graph, ChainMap(), self._model.versions)
+        self._define_constants(source.proto, scope)
         scope.names.update(add_inputs(graph, interface, case))
-        outputs = [info.name for info in source.output]
-        results = self._convert_all(source.node, outputs, scope)
-        for name, x in scope.names.items():
-            if isinstance(x, Structure):
+        outputs = [info.name for info in source.proto.output]
+        results = self._convert_all(source.nodes, outputs, scope)
+        for name, x in scope.names.maps[0].items():
+            if isinstance(x, Value):
+                graph.name_tensor(name, x)
+            elif isinstance(x, Structure):
                 add_name(graph, name, x)
         for name, result in zip(outputs, results, strict=True):
             graph.current_node = name
@@ -140,21 +137,21 @@ class _Reader:
 
     def _define_constants(self, source: GraphProto, scope: Scope) -> None:
         for tensor in source.initializer:
-            data = protos.array_of(tensor, self._file)
+            data = protos.array_of(tensor, self._model.data)
             scope.names[tensor.name] = any_constant(scope.graph, data, tensor.name)
         for sparse in source.sparse_initializer:
-            data, name = protos.dense_array_of(sparse, self._file), sparse.values.name
+            data, name = protos.dense_array_of(sparse, self._model.data), sparse.values.name
             scope.names[name] = scope.graph.constant(data, name=name)
 
     def _convert_all(
-        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope
+        self, nodes: list[NodeView], outputs: Sequence[str], scope: Scope
     ) -> list[Any]:
         ordered, graph = in_order(nodes), scope.graph
         before, graph.within = (graph.current_node, graph.within), scope.within
         try:
-            for position, proto in enumerate(ordered):
+            for position, source in enumerate(ordered):
                 try:
-                    self._convert_and_define(proto, scope)
+                    self._convert_and_define(source, scope)
                 except _Unforkable:
                     raise
                 except RankConflict as conflict:
@@ -166,7 +163,7 @@ class _Reader:
     def _fork(
         self,
         conflict: RankConflict,
-        nodes: Sequence[NodeProto],
+        nodes: list[NodeView],
         outputs: Sequence[str],
         scope: Scope,
     ) -> list[Any]:
@@ -199,25 +196,25 @@ class _Reader:
             raise conflict from None
         return [next(found) if name else None for name in outputs]
 
-    def _node(self, proto: NodeProto, scope: Scope) -> Node:
-        name = scope.graph.current_node = scope.owner or scope.prefix + name_of(proto)
+    def _node(self, source: NodeView, scope: Scope) -> Node:
+        name = scope.graph.current_node = scope.owner or scope.prefix + source.name
         opset = scope.versions.get("", schemas.OLDEST_OPSET)
         context = self._origins, scope.rounds, self._remedy >= _Remedy.ASSUME
-        return Node(scope.graph, name, opset, len(proto.output), *context)
+        return Node(scope.graph, name, opset, len(source.outputs), *context)
 
-    def _convert_and_define(self, proto: NodeProto, scope: Scope) -> None:
-        node, path = self._node(proto, scope), (*scope.path, *proto.output[:1])
-        where = f"its {proto.op_type}" if scope.owner else f"node {node.name!r} ({proto.op_type})"
+    def _convert_and_define(self, source: NodeView, scope: Scope) -> None:
+        node, kind = self._node(source, scope), source.op_type
+        where = f"its {kind}" if scope.owner else f"node {node.name!r} ({kind})"
         try:
-            results = self._convert(schemas.without_notes(proto), node, replace(scope, path=path))
+            results = self._convert(source, node, scope)
             results = results if isinstance(results, list) else [results]
-            for number, output in enumerate(proto.output):
+            for number, output in enumerate(source.outputs):
                 if output and number < len(results) and results[number] is not None:
                     scope.define(output, results[number])
                 elif output:
                     scope.define(output, UnsupportedError(f"{where} has no output {number}"))
         except RankConflict as conflict:
-            conflict.path = conflict.path or path
+            conflict.path = conflict.path or scope.path_of(source)
             raise
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"{where}: {error}") from None
@@ -228,34 +225,35 @@ class _Reader:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise ModelError(f"{where}: an operand or attribute does not fit ({error})") from error
 
-    def _convert(self, proto: NodeProto, node: Node, scope: Scope) -> Any:
-        name, inputs = node.name, [scope.find(each) if each else None for each in proto.input]
-        if proto.op_type == "If" and scope.path in scope.assumed:
-            inputs = [node.constant(scope.assumed[scope.path])]
+    def _convert(self, source: NodeView, node: Node, scope: Scope) -> Any:
+        name, inputs = node.name, [scope.find(each) if each else None for each in source.inputs]
+        if source.op_type == "If" and (path := scope.path_of(source)) in scope.assumed:
+            inputs = [node.constant(scope.assumed[path])]
         limits.require_within(next(self._converted), limits.NODES, "the number of nodes")
         self._node_names[name] = None
-        scope = replace(scope, within=(name, *scope.within))
-        if function := self._functions.get(function_key(proto)):
-            schemas.check_attributes(proto, function)
-            return self._call(function, proto, inputs, replace(scope, prefix=f"{name}/"))
-        schema = schemas.schema_of(proto, scope.versions)
+        if function := self._model.functions.get(source.function_key):
+            schemas.check_attributes(source, function)
+            inner = replace(scope.inside(source, name), prefix=f"{name}/")
+            return self._call(function, source, inputs, inner)
+        schema = schemas.schema_of(source, scope.versions)
         if schema and not scope.owner:
-            schemas.check_node(proto, schema, inputs)
-        if converter := CONVERTERS.get(operator_of(proto)):
-            attributes = {a.name: self._attribute(proto, a, scope) for a in proto.attribute}
+            schemas.check_node(source, schema, inputs)
+        if converter := CONVERTERS.get(source.operator):
+            attributes = self._attributes(source, name, scope)
 
             def call(*operands: Any) -> Any:
                 check_call(converter, operands, attributes)
                 return converter(node, *operands, **attributes)
 
-            return moved(call, *inputs) if operator_of(proto) in _MOVERS else call(*inputs)
+            return moved(call, *inputs) if source.operator in _MOVERS else call(*inputs)
         assert schema is not None
-        if function := schemas.function_of(proto, schema, scope.versions[schema.domain], inputs):
-            return self._call(function, proto, inputs, replace(scope, owner=name))
+        if function := schemas.function_of(source, schema, scope.versions[schema.domain], inputs):
+            inner = replace(scope.inside(source, name), owner=name)
+            return self._call(function, source, inputs, inner)
         raise UnsupportedError("this version of the operator is not supported")
 
     def _call(
-        self, function: FunctionProto, call: NodeProto, inputs: Sequence[Any], outer: Scope
+        self, function: FunctionProto, call: NodeView, inputs: Sequence[Any], outer: Scope
     ) -> list[Any]:
         require(
             len(inputs) <= len(function.input), f"it takes at most {len(function.input)} inputs"
@@ -264,25 +262,30 @@ class _Reader:
         versions = {**outer.versions, **schemas.versions_of(function.opset_import)}
         scope = replace(outer, names=names, versions=versions)
         wanted = [
-            name if used else "" for name, used in zip(function.output, call.output, strict=False)
+            name if used else "" for name, used in zip(function.output, call.outputs, strict=False)
         ]
         return self._convert_all(schemas.called_nodes(function, call), wanted, scope)
 
-    def _attribute(self, holder: NodeProto, attribute: AttributeProto, scope: Scope) -> Any:
-        if attribute.type == AttributeProto.GRAPH:
-            codes = [info.type.tensor_type.elem_type for info in attribute.g.output]
-            return Subgraph(functools.partial(self._subgraph, holder, attribute.g, scope), codes)
-        return protos.attribute_value(attribute, self._file)
+    def _attributes(self, holder: NodeView, name: str, scope: Scope) -> dict[str, Any]:
+        values = {}
+        for key, attribute in holder.attributes.items():
+            if attribute.type == AttributeProto.GRAPH:
+                codes = [info.type.tensor_type.elem_type for info in attribute.g.output]
+                context = holder, GraphView(attribute.g), scope.inside(holder, name)
+                values[key] = Subgraph(functools.partial(self._subgraph, *context), codes)
+            else:
+                values[key] = protos.attribute_value(attribute, self._model.data)
+        return values
 
     def _subgraph(
         self,
-        holder: NodeProto,
-        source: GraphProto,
+        holder: NodeView,
+        subgraph: GraphView,
         outer: Scope,
         inputs: Sequence[Any],
         *rounds: Value,
     ) -> list[Any]:
-        graph, names = outer.graph.innermost, outer.names.new_child()
+        source, graph, names = subgraph.proto, outer.graph.innermost, outer.names.new_child()
         scope = replace(outer, graph=graph, names=names, rounds=(*outer.rounds, *rounds))
         self._define_constants(source, scope)
         formals = [info.name for info in source.input if info.name not in scope.names.maps[0]]
@@ -292,8 +295,8 @@ class _Reader:
             for info in source.input[:2]:
                 rank = len(info.type.tensor_type.shape.dim)
                 scope.names[info.name] = view(scope.names[info.name], [1] * rank)
-        return self._convert_all(source.node, [info.name for info in source.output], scope)
+        return self._convert_all(subgraph.nodes, [info.name for info in source.output], scope)
 
 
-def _is_supported(node: NodeProto) -> bool:
-    return operator_of(node) in CONVERTERS or schemas.has_body(node)
+def _is_supported(node: NodeView) -> bool:
+    return node.operator in CONVERTERS or schemas.has_body(node)

@@ -1,25 +1,27 @@
 """What the standard says about one node: whether it is valid, and its function body."""
 
-import copy
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, TypeProto
+from onnx import AttributeProto, FunctionProto, TensorProto, TypeProto
 from onnx.defs import OpSchema
 
 from flowengine.importers.onnx.protos import code_of
-from flowengine.importers.onnx.structure import DEFAULT_DOMAINS, subgraphs_of
+from flowengine.importers.onnx.views import DEFAULT_DOMAINS, NodeView, views_of
 from flowengine.layers.text import AnyTensor
 from flowengine.ops.errors import ModelError, UnsupportedError
-from flowengine.ops.types import dtype_name, require
+from flowengine.ops.types import DType, dtype_name, require
 
 OLDEST_OPSET = 7
 # ONNX Runtime had these before the standard did, and its optimiser writes them into older models.
 _EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 # Before these opsets they were experiments with other attributes, which their converters check.
 _REDESIGNED = {"MeanVarianceNormalization": 9}
+
+# All that the standard asks about an operand: a tensor's dtype, or else whether there is one.
+_Operand: TypeAlias = DType | bool
 
 
 def versions_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -30,33 +32,35 @@ def _domain(name: str) -> str:
     return "" if name in DEFAULT_DOMAINS else name
 
 
-def is_standard(node: NodeProto) -> bool:
-    return bool(onnx.defs.has(node.op_type, _domain(node.domain)))
-
-
-def has_body(node: NodeProto) -> bool:
+def has_body(node: NodeView) -> bool:
     """Whether the standard defines the operator in terms of others."""
-    if not is_standard(node):
+    if not onnx.defs.has(node.op_type, _domain(node.domain)):
         return False
     newest: Any = onnx.defs.get_schema(node.op_type, domain=_domain(node.domain))
     return bool(newest.has_function or newest.has_context_dependent_function)
 
 
-def schema_of(node: NodeProto, versions: Mapping[str, int]) -> OpSchema | None:
+def schema_of(node: NodeView, versions: Mapping[str, int]) -> OpSchema | None:
     """None for an operator that the standard does not define, such as a vendor's own."""
     domain = _domain(node.domain)
-    if not is_standard(node):
+    return _schema_in_opset(node.op_type, domain, versions.get(domain))
+
+
+@functools.lru_cache(maxsize=1024)
+def _schema_in_opset(operator: str, domain: str, version: int | None) -> OpSchema | None:
+    if not onnx.defs.has(operator, domain):
         return None
-    require(domain in versions, f"the model does not say which {domain or 'ONNX'} opset it uses")
-    if not domain and versions[""] < _REDESIGNED.get(node.op_type, 0):
+    if version is None:
+        raise ModelError(f"the model does not say which {domain or 'ONNX'} opset it uses")
+    if not domain and version < _REDESIGNED.get(operator, 0):
         return None
-    if not domain and versions[""] < _EARLY.get(node.op_type, 0):
-        return _schema(node.op_type, _EARLY[node.op_type], "")
-    schema = _schema(node.op_type, versions[domain], domain)
+    if not domain and version < _EARLY.get(operator, 0):
+        return _schema(operator, _EARLY[operator], "")
+    schema = _schema(operator, version, domain)
     # An older opset does no harm where the operator has not changed since.
-    if not domain and versions[""] < OLDEST_OPSET:  # noqa: SIM102
-        if schema.since_version != _schema(node.op_type, OLDEST_OPSET, "").since_version:
-            raise unsupported_opset(versions[""])
+    if not domain and version < OLDEST_OPSET:  # noqa: SIM102
+        if schema.since_version != _schema(operator, OLDEST_OPSET, "").since_version:
+            raise unsupported_opset(version)
     return schema
 
 
@@ -65,52 +69,55 @@ def unsupported_opset(version: int) -> UnsupportedError:
     return UnsupportedError(f"opset {version} is not supported: use one from {usable}")
 
 
-@functools.cache
 def _schema(operator: str, version: int, domain: str) -> OpSchema:
     if not onnx.defs.has(operator, version, domain):
         raise ModelError(f"opset {version} does not have this operator")
     return onnx.defs.get_schema(operator, version, domain)
 
 
-def without_notes(node: NodeProto) -> NodeProto:
-    """An attribute whose name starts with two underscores is a tool's note, and means nothing."""
-    notes = [n for n, attribute in enumerate(node.attribute) if attribute.name[:2] == "__"]
-    if notes:
-        node = copy.deepcopy(node)
-    for number in reversed(notes):
-        del node.attribute[number]
-    return node
-
-
-def check_node(node: NodeProto, schema: OpSchema, inputs: Sequence[object]) -> None:
+def check_node(node: NodeView, schema: OpSchema, inputs: Sequence[object]) -> None:
     """The counts of inputs and outputs, the attributes' names and kinds, and the dtypes."""
+    attributes = [(name, attribute.type) for name, attribute in node.attributes.items()]
+    operands = [x.dtype if isinstance(x, AnyTensor) else x is not None for x in inputs]
+    _check_use(schema, tuple(attributes), len(node.outputs), *operands)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)  # since a model uses an operator in few ways
+def _check_use(
+    schema: OpSchema, attributes: tuple[tuple[str, int], ...], outputs: int, *operands: _Operand
+) -> None:
     for what, count, least, most in (
-        ("inputs", len(node.input), schema.min_input, schema.max_input),
-        ("outputs", len(node.output), schema.min_output, schema.max_output),
+        ("inputs", len(operands), schema.min_input, schema.max_input),
+        ("outputs", outputs, schema.min_output, schema.max_output),
     ):
         require(count >= least, f"it needs at least {least} {what}, got {count}")
         require(count <= most, f"it takes at most {most} {what}, got {count}")
-    allowed, given = schema.attributes, {attribute.name: attribute for attribute in node.attribute}
-    for name, attribute in given.items():
+    allowed, given = schema.attributes, dict(attributes)
+    for name, kind in attributes:
         if name not in allowed:
             raise UnsupportedError(f"attribute {name!r} is not one that this opset gives it")
         wanted: Any = allowed[name].type
-        require(attribute.type == int(wanted), f"attribute {name!r} must be of type {wanted.name}")
+        require(kind == int(wanted), f"attribute {name!r} must be of type {wanted.name}")
     for name, rule in allowed.items():
         require(name in given or not rule.required, f"attribute {name!r} is missing")
+    _check_operands(schema.inputs, operands)
 
-    formals, firsts = schema.inputs, dict[str, AnyTensor]()
-    for position, x in enumerate(inputs):
-        formal = formals[min(position, len(formals) - 1)]
+
+def _check_operands(
+    formals: Sequence[OpSchema.FormalParameter], operands: Sequence[_Operand]
+) -> None:
+    firsts: dict[str, DType] = {}
+    last = len(formals) - 1  # which may take any number of operands
+    for position, x in dict.fromkeys((min(n, last), x) for n, x in enumerate(operands)):
+        formal = formals[position]
         is_optional = formal.option == OpSchema.FormalParameterOption.Optional
-        require(x is not None or is_optional, f"input {formal.name!r} is missing")
-        if isinstance(x, AnyTensor):
-            kind = f"tensor({TensorProto.DataType.Name(code_of(x.dtype)).lower()})"
-            require(kind in formal.types, f"input {formal.name!r} cannot be {dtype_name(x.dtype)}")
+        require(x is not False or is_optional, f"input {formal.name!r} is missing")
+        if not isinstance(x, bool):
+            kind = f"tensor({TensorProto.DataType.Name(code_of(x)).lower()})"
+            require(kind in formal.types, f"input {formal.name!r} cannot be {dtype_name(x)}")
             first = firsts.setdefault(formal.type_str, x) if formal.is_homogeneous else x
-            problem = f"it needs operands of one dtype, got {first.dtype} and {x.dtype}"
-            require(first.dtype == x.dtype, problem)
-        elif x is not None:
+            require(first == x, f"it needs operands of one dtype, got {first} and {x}")
+        elif x:
             holds = any(not kind.startswith("tensor") for kind in formal.types)
             require(holds, f"input {formal.name!r} must be a tensor")
 
@@ -122,7 +129,7 @@ def type_of(x: object) -> TypeProto:
 
 
 def function_of(
-    node: NodeProto, schema: OpSchema, version: int, inputs: Sequence[object]
+    node: NodeView, schema: OpSchema, version: int, inputs: Sequence[object]
 ) -> FunctionProto | None:
     """The operator as the standard defines it in terms of others, if it does."""
 
@@ -132,7 +139,7 @@ def function_of(
     if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
         types = [type_of(x).SerializeToString() for x in inputs]
         data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            nearest(versions), node.SerializeToString(), types
+            nearest(versions), node.proto.SerializeToString(), types
         )
     elif versions := schema.function_opset_versions:  # type: ignore[attr-defined]
         data = schema.get_function_with_opset_version(nearest(versions))  # type: ignore[attr-defined]
@@ -145,28 +152,28 @@ def function_of(
     return function
 
 
-def check_attributes(call: NodeProto, function: FunctionProto) -> None:
+def check_attributes(call: NodeView, function: FunctionProto) -> None:
     declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
-    for attribute in call.attribute:
-        require(attribute.name in declared, f"its function has no attribute {attribute.name!r}")
+    for name in call.attributes:
+        require(name in declared, f"its function has no attribute {name!r}")
 
 
-def called_nodes(function: FunctionProto, call: NodeProto) -> list[NodeProto]:
+def called_nodes(function: FunctionProto, call: NodeView) -> list[NodeView]:
     """The function's nodes, with the call's attributes in place of the references to them."""
-    values = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
+    values = {default.name: default for default in function.attribute_proto} | call.attributes
     body = FunctionProto(node=function.node)
-    _substitute(body.node, values)
-    return list(body.node)
+    _substitute(views_of(body.node), values)
+    return views_of(body.node)
 
 
-def _substitute(nodes: Sequence[NodeProto], values: Mapping[str, AttributeProto]) -> None:
+def _substitute(nodes: Sequence[NodeView], values: Mapping[str, AttributeProto]) -> None:
     for node in nodes:
-        for subgraph in subgraphs_of(node):
-            _substitute(subgraph.node, values)
-        for attribute in [each for each in node.attribute if each.ref_attr_name]:
+        for subgraph in node.subgraphs:
+            _substitute(subgraph.nodes, values)
+        for attribute in [each for each in node.proto.attribute if each.ref_attr_name]:
             name, value = attribute.name, values.get(attribute.ref_attr_name)
             if value is None:
-                node.attribute.remove(attribute)
+                node.proto.attribute.remove(attribute)
             else:
                 attribute.CopyFrom(value)
                 attribute.name = name

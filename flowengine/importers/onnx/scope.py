@@ -2,13 +2,13 @@
 
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+from flowengine.importers.onnx.views import NodeView
 from flowengine.layers.bodies import Body
 from flowengine.layers.graph import Graph, Value
-from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.types import require
+from flowengine.ops.errors import ModelError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,24 @@ class Scope:
     assumed: Mapping[tuple[str, ...], bool] = field(default_factory=dict)
 
     def find(self, name: str) -> Any:
-        require(name in self.names, f"nothing produces tensor {name!r}")
-        found = self.names[name]
+        try:
+            found = self.names[name]
+        except KeyError:
+            raise ModelError(f"nothing produces tensor {name!r}") from None
         if isinstance(found, UnsupportedError):  # an output that matters only if it is read
             raise found
         is_foreign = isinstance(self.graph, Body) and isinstance(found, Value)
         return cast(Body, self.graph).own(found) if is_foreign else found
 
     def define(self, name: str, value: Any) -> None:
-        require(name not in self.names.maps[0], f"tensor {name!r} is defined twice")
-        self.names[name] = value
+        own = self.names.maps[0]
+        if name in own:
+            raise ModelError(f"tensor {name!r} is defined twice")
+        own[name] = value
+
+    def path_of(self, node: NodeView) -> tuple[str, ...]:
+        return (*self.path, *node.outputs[:1])
+
+    def inside(self, node: NodeView, name: str) -> "Scope":
+        """The start of a scope for a subgraph or the function of a node, which has this name."""
+        return replace(self, within=(name, *self.within), path=self.path_of(node))
