@@ -6,8 +6,8 @@ tensors that most often leave that range, which are probabilities and those on e
 reduction.
 """
 
-import functools
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -41,13 +41,16 @@ def store_halves(graph: Graph) -> None:
     kept = {value.storage for value in graph.outputs.values()}
     _view_float16_as_halves(graph, kept)
     kept |= _kept_for_their_range(graph)
-    halved_weights = functools.cache(_halved)
+    # Weak, so that float32 weights are freed as soon as their last reader has the halves.
+    halved: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()
     computed: set[Value] = set()  # the halves that come from products
     for workload in graph.workloads:
         is_product = _is_product(workload)
         if is_product:
             x, weights, *others = workload.inputs
-            workload.inputs = (x, halved_weights(weights), *others)
+            if weights not in halved:
+                halved[weights] = _halved(weights)
+            workload.inputs = (x, halved[weights], *others)
         if workload.is_view:
             if workload.inputs[0].type.is_halved:
                 _halve(workload.outputs[0])
@@ -90,8 +93,8 @@ def _halved(weights: Value) -> Value:
     data = weights.storage.data
     if data is None or not weights.type.is_static:
         return weights
-    limits = np.finfo(FLOAT16)
-    if not float(limits.smallest_normal) <= np.abs(data).max(initial=0) <= float(limits.max):
+    limits, largest = np.finfo(FLOAT16), max(data.max(initial=0), -data.min(initial=0))
+    if not float(limits.smallest_normal) <= largest <= float(limits.max):
         return weights
     halves = data.astype(FLOAT16).reshape(weights.type.shape_at({}))
     return Value(weights.name, replace(weights.type, is_halved=True), halves)

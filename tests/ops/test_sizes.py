@@ -45,3 +45,11 @@ def test_equal_expressions_compare_equal():
     assert a - a == 0
     assert ((a + 1) // 2 + 1) // 2 == (a + 3) // 4
     assert sizes.broadcast(a, sizes.minimum(a, 512)) == a
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(trees, st.integers(-3, 3))
+def test_arithmetic_with_a_number_gives_the_canonical_form(tree, number):
+    size, other = fold(tree, 0, Size.named), Size.named("c")
+    assert size + number == (size + (other + number)) - other
+    assert size * number == size * (other + number) - size * other
