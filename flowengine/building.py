@@ -32,10 +32,10 @@ def build_usual(
     source: ModelSource,
     options: LoadOptions,
     devices: Sequence[Device],
-    once_parsed: Callable[[], object],
+    once_parsed: Callable[[Interface], object],
 ) -> Built:
     interface, build = source.parse()
-    once_parsed()
+    once_parsed(interface)
     graph = _usual_graph(interface, build)
     del build  # which holds the whole file
     if graph is None:

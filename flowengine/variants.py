@@ -203,7 +203,7 @@ class Variants:
         from flowengine.building import build_usual
 
         interface, prepared, is_final = build_usual(
-            source, self._options, self.runtime.devices, cache.note_data_files
+            source, self._options, self.runtime.devices, cache.note_parsed
         )
         first = None
         if prepared:

@@ -19,6 +19,7 @@ from flowengine.devices.cache import CacheWarning, cache_key, version
 from flowengine.devices.cache_writer import Job
 from flowengine.devices.errors import DeviceError, OutOfMemoryError
 from flowengine.importers import ModelSource
+from flowengine.importers.interface import Interface
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError
 from flowengine.options import LoadOptions
@@ -73,9 +74,7 @@ class ModelCache:
             return None
         try:
             stored = decode(entry, self._live)
-        except (
-            Exception
-        ) as error:  # as when flowengine was upgraded under the process that wrote it
+        except Exception as error:  # as when flowengine was upgraded under the entry's writer
             warnings.warn(f"{self._subject} is compiled again: {error!r}", stacklevel=1)
             return None
         try:
@@ -85,8 +84,10 @@ class ModelCache:
         except DeviceError:  # a driver may change, and not its version
             return None
 
-    def note_data_files(self) -> None:
+    def note_parsed(self, interface: Interface) -> None:
         """Call it once the source has been parsed, and before its weights are read."""
+        if interface.is_for_one_cpu:  # each load has to make its own guess, and warn of it
+            self._digest = None
         locations = self._source.data_locations
         if self._digest is not None and (self._data is None or list(self._data) != locations):
             self._data = self._digests(locations)

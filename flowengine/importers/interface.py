@@ -45,6 +45,7 @@ class Interface:
     optional_inputs: Mapping[str, ValueType]
     outputs: Mapping[str, ValueType]
     callers_names: frozenset[str] = field(default_factory=frozenset)  # of sizes, from `shapes=`
+    is_for_one_cpu: bool = False  # whether its weights are in a layout that may have to be guessed
 
     @property
     def all_inputs(self) -> dict[str, ValueType]:

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 import flowengine as fe
-from flowengine import variants
+from flowengine import building, variants
 from flowengine.testing import SimulatedDevice
 from tests.support.nets import assert_matches, parsed, peer, ramp
 
@@ -299,19 +299,21 @@ def test_no_pins_may_be_given_in_any_empty_form(cpu, pins):
     check(cpu, with_default(), {"x": ramp(3)}, pins=pins)
 
 
-def test_a_file_stays_open_only_while_it_may_be_needed(cpu, tmp_path):
+def test_a_file_stays_open_only_while_it_may_be_needed(tmp_path):
     def open_files():
         links = map(os.path.realpath, Path("/proc/self/fd").iterdir())
         return sum(link.startswith(str(tmp_path)) for link in links)
 
     onnx.save(parsed("(float[n] x) => (float[n] y)", "y = Neg(x)"), tmp_path / "plain.onnx")
     onnx.save(with_default(), tmp_path / "default.onnx")
-    models = [cpu.load(tmp_path / name) for name in ("plain.onnx", "default.onnx")]
-    gc.collect()
-    assert open_files() == 1
-    models[1].close()
-    gc.collect()
-    assert open_files() == 0
+    with fe.Engine(["cpu"]) as engine:
+        models = [engine.load(tmp_path / name) for name in ("plain.onnx", "default.onnx")]
+        engine._runtime.writer.close()  # a file is hashed again just before its entry is written
+        gc.collect()
+        assert open_files() == 1
+        models[1].close()
+        gc.collect()
+        assert open_files() == 0
 
 
 # Many variants, and many callers
@@ -486,27 +488,27 @@ def test_external_data_is_found_at_load(cpu, tmp_path, monkeypatch):
 
 
 def test_closing_during_a_compile_raises_closed_error(monkeypatch):
-    engine, prepare = fe.Engine(["cpu"]), variants.prepare_graph
+    engine, prepare = fe.Engine(["cpu"]), building.prepare_graph
     model = engine.load(of_any_rank())
 
     def closing(*arguments, **options):
         engine.close()
         return prepare(*arguments, **options)
 
-    monkeypatch.setattr(variants, "prepare_graph", closing)
+    monkeypatch.setattr(building, "prepare_graph", closing)
     with ThreadPoolExecutor(1) as pool, pytest.raises(fe.ClosedError):
         pool.submit(model.run, ramp(3)).result()
 
 
 async def test_a_cancelled_request_leaves_its_variant_for_the_next(monkeypatch):
-    scope, prepare = trio.CancelScope(), variants.prepare_graph
+    scope, prepare = trio.CancelScope(), building.prepare_graph
     token = trio.lowlevel.current_trio_token()
 
     def cancelling(*arguments, **options):
         trio.from_thread.run_sync(scope.cancel, trio_token=token)
         return prepare(*arguments, **options)
 
-    monkeypatch.setattr(variants, "prepare_graph", cancelling)
+    monkeypatch.setattr(building, "prepare_graph", cancelling)
     async with fe.AsyncEngine(["cpu"]) as engine:
         model = await engine.load(of_any_rank())
         with scope:

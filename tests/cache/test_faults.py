@@ -92,7 +92,7 @@ def test_a_hit_does_not_hide_missing_weights(starts, tmp_path):
 @pytest.mark.parametrize("name", ["model.onnx", "weights"])
 def test_a_file_that_changes_between_hashing_and_reading(starts, tmp_path, monkeypatch, name):
     old, new = (with_data_file(tmp_path / str(seed), seed).with_name(name) for seed in range(2))
-    hook = "note_data_files" if name == "weights" else "find"
+    hook = "note_parsed" if name == "weights" else "find"
     if name == "model.onnx":
         saved(old, dense(0)[0]), saved(new, dense(1)[0])
     original, function = old.read_bytes(), getattr(models.ModelCache, hook)

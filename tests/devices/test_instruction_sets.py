@@ -8,9 +8,10 @@ import llvmlite.binding as llvm
 import pytest
 
 import flowengine as fe
-from flowengine.devices.cpu import jit, runner
+from flowengine.devices.cpu import jit
 from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.cpu.printer import print_kernel
+from flowengine.devices.cpu.runner_code import print_help, print_lead
 from flowengine.devices.kernels.lowered import LoweredModel
 from flowengine.devices.kernels.lowering import refusal
 from flowengine.devices.kernels.tiles import core_tiles
@@ -83,7 +84,7 @@ def test_kernels_compile_to_the_right_instructions(name):
         for family in SAMPLE
         for signature in {type(s.kernel): s for s in kernels_of(family, target)}.values()
     ]
-    sources += [each(instructions, "f") for each in (runner.print_lead, runner.print_help)]
+    sources += [each(instructions, "f") for each in (print_lead, print_help)]
     code = "\n".join(assembly_of(source, machine) for source in sources)
     assert re.search(for_floats, code) and re.search(for_bytes, code)
     assert "pmaddubsw" not in code  # which saturates

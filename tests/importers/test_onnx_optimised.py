@@ -280,6 +280,14 @@ def test_a_file_that_does_not_show_its_block_size_is_read_as_for_this_cpu(cpu, s
         check(cpu, save, net, [y], "ALL", f"{NCHWC}.Conv")
 
 
+def test_the_warning_about_the_block_size_comes_at_each_load(save):
+    net = Net()
+    path = save(net.model(convolved(net, net.input([1, 16, 4, 4]), 16, 32)), "ALL")
+    for _ in range(2):
+        with fe.Engine(["cpu"]) as engine, pytest.warns(UserWarning, match="like this one"):
+            engine.load(path)
+
+
 def test_an_operator_that_would_see_the_blocks_is_refused(cpu):
     net = Net()
     y = net.Flatten(net.ReorderInput(net.input([1, 16, 2, 2]), domain=NCHWC), name="flat")

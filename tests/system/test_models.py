@@ -61,7 +61,7 @@ def test_minilm_at_any_shape_without_compiling(engine, downloads, monkeypatch):
     assert model.outputs["last_hidden_state"].shape == ("batch_size", "sequence_length", 384)
     assert ops_of(model, models.tokens(1, 8)).count("layer_norm") == 13
 
-    monkeypatch.delattr(Jit, "load")
+    monkeypatch.delattr(Jit, "compile")
     monkeypatch.delattr(Compiler, "build")
     for batch, length in [(1, 128), (1, 1), (3, 17), (8, 5), (2, 64), (1, 512)]:
         feed = models.tokens(batch, length)
@@ -92,7 +92,7 @@ def test_minilm_in_8_bits(engine, downloads):
 )
 def test_pp_ocr_at_any_size_without_compiling(engine, downloads, monkeypatch, fetch, sizes):
     model = engine.load(fetch(), fallback=False)
-    monkeypatch.delattr(Jit, "load")
+    monkeypatch.delattr(Jit, "compile")
     monkeypatch.delattr(Compiler, "build")
     for size in sizes:
         expected = peer(fetch(), models.picture(*size))

@@ -31,9 +31,13 @@ _ORDERLESS = {
 }
 
 
+def has_blocks(main: GraphView) -> bool:
+    return any(node.domain == DOMAIN for graph in _graphs(main) for node in graph.nodes)
+
+
 def with_block_size(main: GraphView, data: TensorData) -> GraphView:
     """If it has NCHWc nodes, a copy in which each has the attribute `block_size`."""
-    if not any(node.domain == DOMAIN for graph in _graphs(main) for node in graph.nodes):
+    if not has_blocks(main):
         return main
     changed = copy.deepcopy(main.proto)
     graphs = list(_graphs(GraphView(changed)))

@@ -21,7 +21,7 @@ from flowengine.importers.interface import InputCase, Interface
 from flowengine.importers.onnx import protos, schemas, wire
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of
-from flowengine.importers.onnx.nchwc_layout import with_block_size
+from flowengine.importers.onnx.nchwc_layout import has_blocks, with_block_size
 from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
 from flowengine.importers.onnx.scope import Scope
 from flowengine.importers.onnx.structure import check_structure, in_order, tensors_in
@@ -78,7 +78,8 @@ def check_model(model: Any, data: TensorData) -> CheckedModel:
             with suppress(UnsupportedError):  # which matters only if its branch can be taken
                 protos.array_of(tensor, data)
     protos.find_external_data(model.graph.initializer, data.file)
-    return CheckedModel(interface_of(model), graph, functions, versions, data)
+    interface = replace(interface_of(model), is_for_one_cpu=has_blocks(graph))
+    return CheckedModel(interface, graph, functions, versions, data)
 
 
 def build_graph(model: CheckedModel, interface: Interface, case: InputCase) -> Graph:
