@@ -39,7 +39,7 @@ def return_free_memory() -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Loading makes many objects that last, which Python's collector would walk again and again."""
+    """Imports and loads make many lasting objects, which the collector would walk many times."""
     was_on = gc.isenabled()
     try:
         if was_on:

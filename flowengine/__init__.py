@@ -88,11 +88,15 @@ _MODULES = {
 if not TYPE_CHECKING:  # or a misspelt name would pass
 
     def __getattr__(name: str) -> object:
+        from flowengine.devices.host import collector_paused
+
         if name == "layers":
             return importlib.import_module("flowengine.layers")
         for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"flowengine.{module}"), name)
+                with collector_paused():
+                    found = importlib.import_module(f"flowengine.{module}")
+                globals()[name] = getattr(found, name)
                 return globals()[name]
         raise AttributeError(f"module 'flowengine' has no attribute {name!r}")
 

@@ -58,7 +58,8 @@ class Runtime:
         wanted = options.wanted_devices()
         discrete = options.discrete_names(wanted)
         self.cache = cache = open_cache(options.cache_dir, options.cache_limit)
-        self.devices = discovery.open_devices(wanted, threads, cache, discrete)
+        with host.collector_paused():  # a device imports its library
+            self.devices = discovery.open_devices(wanted, threads, cache, discrete)
         self.named = self.devices[: len(wanted)]
         self.budget = MemoryBudget([device.memory for device in self.devices], memory_limit)
         self.handles = Handles(self.devices, self.budget)
