@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from flowengine.ops.assumptions import NeedsExample, Squeezed
 from flowengine.ops.errors import InputError
 from flowengine.ops.sizes import Size, Sizes, names_in
-from flowengine.ops.types import TensorType
+from flowengine.ops.types import Array, TensorType
 from flowengine.ops.value_types import (
     OptionalType,
     SequenceType,
@@ -37,6 +37,18 @@ class InputCase:
     squeezed: Squeezed = ()
 
 
+class Variable(NamedTuple):
+    """A tensor that a file itself keeps from one run to the next.
+
+    If a case has the variable's name among its parts, the graph has that input, and gives the next
+    value as `output`. Otherwise the graph starts from `initial`, and has neither.
+    """
+
+    type: TensorType
+    output: str
+    initial: Array
+
+
 @dataclass(frozen=True)
 class Interface:
     """The types of a model's inputs and outputs. An optional input may be left out."""
@@ -46,6 +58,7 @@ class Interface:
     outputs: Mapping[str, ValueType]
     callers_names: frozenset[str] = field(default_factory=frozenset)  # of sizes, from `shapes=`
     is_for_one_cpu: bool = False  # whether its weights are in a layout that may have to be guessed
+    variables: Mapping[str, Variable] = field(default_factory=dict)  # not among the inputs
 
     @property
     def all_inputs(self) -> dict[str, ValueType]:
@@ -76,6 +89,12 @@ class Interface:
         given = tuple((name, 0) for name in inputs)
         parts = self.parts(given).items()
         return InputCase(given, {n: part for n, part in parts if isinstance(part, TensorType)})
+
+    def with_variables(self) -> "Interface":
+        """With each variable as one more input, and its next value as one more output."""
+        inputs = {name: variable.type for name, variable in self.variables.items()}
+        outputs = {variable.output: variable.type for variable in self.variables.values()}
+        return replace(self, inputs={**self.inputs, **inputs}, outputs={**self.outputs, **outputs})
 
     def with_shapes(self, shapes: OpenShapes | None) -> "Interface":
         """With these shapes in place of the declared ones."""
