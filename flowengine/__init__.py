@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from flowengine.schedulers.inspection.plan import Plan
     from flowengine.schedulers.tracing.spans import Span
     from flowengine.schedulers.tracing.trace import Trace
+    from flowengine.state import State
 
 __all__ = [
     "AsyncEngine",
@@ -52,6 +53,7 @@ __all__ = [
     "RecordsType",
     "SequenceType",
     "Span",
+    "State",
     "Tensor",
     "TensorType",
     "Trace",
@@ -83,6 +85,7 @@ _MODULES = {
     "schedulers.inspection.plan": ("Plan",),
     "schedulers.tracing.spans": ("Span",),
     "schedulers.tracing.trace": ("Trace",),
+    "state": ("State",),
 }
 
 if not TYPE_CHECKING:  # or a misspelt name would pass

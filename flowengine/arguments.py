@@ -27,7 +27,7 @@ from flowengine.ops.value_types import (
     members_of,
 )
 from flowengine.schedulers.execution.life import Outputs
-from flowengine.schedulers.execution.port_binding import Tensors
+from flowengine.schedulers.execution.port_binding import CarriedTensors, Tensors
 
 
 class Signature:
@@ -88,6 +88,7 @@ class Signature:
         keep_on_device: bool,
         outputs: Mapping[str, ValueType],
         leases: list[Lease],
+        carried: CarriedTensors | None = None,
     ) -> Tensors:
         """All that a request reads and writes, given the output types of its variant."""
         if keep_on_device:
@@ -95,7 +96,7 @@ class Signature:
                 if not is_numeric(kind):
                     raise InputError(f"output {name!r} is {kind}, which cannot stay on a device")
         targets = {} if into is None else self._targets(into, inputs, outputs, leases)
-        return Tensors(inputs, targets, bool(keep_on_device))
+        return Tensors(inputs, targets, bool(keep_on_device), carried)
 
     def results(self, outputs: Outputs, into: Any, keep_on_device: bool) -> dict[str, Any]:
         """Each output as the caller asked for it: its own target, a handle, or an array."""

@@ -32,6 +32,7 @@ from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import awaiting
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
+from flowengine.state import State, Turn
 from flowengine.variants import Variants
 
 T = TypeVar("T")
@@ -49,20 +50,44 @@ class AsyncModel(LoadedModel):
         keep_on_device: bool = False,
         priority: float = 0,
         timeout: float | None = None,
+        state: State | None = None,
     ) -> dict[str, Any]:
         """As `Model.run`.
 
         Cancelling it stops the request. It returns once the devices have finished with the
         caller's memory.
         """
+        if state is None and not self.carried:
+            return await self._run(inputs, into, keep_on_device, priority, timeout, None)
+        turn = self._turn(state)
+        try:
+            return await self._run(inputs, into, keep_on_device, priority, timeout, turn)
+        finally:
+            turn.end()
+
+    async def _run(
+        self,
+        inputs: Any,
+        into: Mapping[str, Any] | None,
+        keep_on_device: bool,
+        priority: float,
+        timeout: float | None,
+        turn: Turn | None,
+    ) -> dict[str, Any]:
         squeezed: Squeezed = ()
         while True:
-            request, life = self._request(inputs, into, keep_on_device, priority, timeout, squeezed)
+            request, life = self._request(
+                inputs, into, keep_on_device, priority, timeout, squeezed, turn
+            )
             try:
                 outputs = await awaiting.run(request, life)
-                return self._signature.results(outputs, into, keep_on_device)
             except RankChanged as change:
                 timeout, squeezed = self._next_attempt(request, squeezed, change)
+                continue
+            results = self._signature.results(outputs, into, keep_on_device)
+            if turn:
+                turn.commit()
+            return results
 
     async def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """As `Model.prepare`."""
@@ -89,10 +114,11 @@ class AsyncModel(LoadedModel):
         return_exceptions: bool = False,
         priority: float = 0,
         timeout: float | None = None,
+        state: State | None = None,
     ) -> AsyncStream[T]:
         """`AsyncEngine.stream`, with `run` as the function. It yields (inputs, outputs)."""
-        run = partial(self.run, priority=priority, timeout=timeout)
-        window = self._runtime.window(max_in_flight)
+        run = partial(self.run, priority=priority, timeout=timeout, state=state)
+        window = self._window(max_in_flight, state)
         return open_stream(run, items, window, ordered, drops_oldest(when_full), return_exceptions)
 
 
@@ -127,10 +153,21 @@ class AsyncEngine:
         precision: str = "exact",
         signature: str | None = None,
         shapes: OpenShapes | None = None,
+        constants: Mapping[str, Any] | None = None,
+        carry: Mapping[str, str] | None = None,
     ) -> AsyncModel:
         """As `Engine.load`. If it is cancelled, the load finishes unseen and is dropped."""
         options = LoadOptions(
-            placement, pins, fallback, outputs, optimize, precision, signature, shapes
+            placement,
+            pins,
+            fallback,
+            outputs,
+            optimize,
+            precision,
+            signature,
+            shapes,
+            constants,
+            carry,
         )
         return AsyncModel(await self._call(Variants, self._runtime, source, options, abandon=True))
 

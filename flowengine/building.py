@@ -5,8 +5,10 @@ A model that comes from the cache needs none of this, nor the importers, layers 
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
+from flowengine.carrying import with_carry, with_constants
 from flowengine.devices.device import Device
 from flowengine.forms import Form, blame_axis_names, key_of, unusual_cases, with_fixed_axes
 from flowengine.importers import ModelSource
@@ -34,13 +36,12 @@ def build_usual(
     devices: Sequence[Device],
     once_parsed: Callable[[Interface], object],
 ) -> Built:
-    interface, build = source.parse()
-    once_parsed(interface)
+    interface, build = _parsed(source, options, once_parsed)
     graph = _usual_graph(interface, build)
     del build  # which holds the whole file
     if graph is None:
         return Built(interface, None, False)
-    prepared = prepare_graph(graph, options, devices, not source.is_graph)
+    prepared = prepare_graph(graph, options, devices, not source.is_graph, interface)
     has_cases = interface.optional_inputs or interface.repeats_names
     has_others = has_cases or graph.assumptions.checks_data or prepared.assumptions
     return Built(interface, prepared, not has_others)
@@ -54,7 +55,30 @@ def build_case(
     case: InputCase,
 ) -> Prepared:
     """`case` is that of the request whose form is given."""
-    return prepare_graph(_graph_for(form, case, *source.parse()), options, devices, is_ours=True)
+    interface, build = _parsed(source, options)
+    graph = _graph_for(form, case, interface, build)
+    del build
+    return prepare_graph(graph, options, devices, True, interface)
+
+
+def _parsed(
+    source: ModelSource,
+    options: LoadOptions,
+    once_parsed: Callable[[Interface], object] = lambda _: None,
+) -> tuple[Interface, Builder]:
+    """With `constants=` and `carry=` applied."""
+    declared, build_as_declared, default_of = source.parse()
+    once_parsed(declared)
+    fixed = with_constants(declared, options.constants or {})
+    interface = with_carry(fixed, options.carry or {})
+
+    def build(case: InputCase) -> Graph:
+        return build_as_declared(replace(case, constants=fixed.constants))
+
+    if defaulted := interface.carried.keys() & declared.optional_inputs.keys():
+        defaults = {name: default_of(name) for name in sorted(defaulted)}
+        interface = replace(interface, initial={**interface.initial, **defaults})
+    return interface, build
 
 
 def _graph_for(form: Form, case: InputCase, interface: Interface, build: Builder) -> Graph:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from flowengine.devices.simulated import SimulatedDevice
+from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
@@ -23,6 +24,7 @@ from flowengine.variants import Variants
 
 if TYPE_CHECKING:
     from flowengine.schedulers.inspection.plan import Plan
+    from flowengine.state import State, Turn
 
 T = TypeVar("T")
 
@@ -38,22 +40,45 @@ class Model(LoadedModel):
         keep_on_device: bool = False,
         priority: float = 0,
         timeout: float | None = None,
+        state: "State | None" = None,
     ) -> dict[str, Any]:
         """Runs one request, and returns arrays that belong to the caller.
 
         `inputs` is a dict of arrays or handles, or a bare one if the model has one input. `into`
         gives outputs the handles or arrays to which they are written. With `keep_on_device` the
         other outputs are handles, for the caller to release. Higher `priority` goes first.
-        `timeout` is in seconds, includes queueing, and raises TimeoutError.
+        `timeout` is in seconds, includes queueing, and raises TimeoutError. `state` comes from
+        `new_state`, and takes on the carried outputs if the run succeeds.
         """
+        if state is None and not self.carried:
+            return self._run(inputs, into, keep_on_device, priority, timeout, None)
+        turn = self._turn(state)
+        run = partial(self._run, inputs, into, keep_on_device, priority, timeout, turn)
+        return call_with_cleanup(run, turn.end)
+
+    def _run(
+        self,
+        inputs: Any,
+        into: Mapping[str, Any] | None,
+        keep_on_device: bool,
+        priority: float,
+        timeout: float | None,
+        turn: "Turn | None",
+    ) -> dict[str, Any]:
         squeezed: Squeezed = ()
         while True:
-            request, life = self._request(inputs, into, keep_on_device, priority, timeout, squeezed)
+            request, life = self._request(
+                inputs, into, keep_on_device, priority, timeout, squeezed, turn
+            )
             try:
                 outputs = blocking.run(request, life)
-                return self._signature.results(outputs, into, keep_on_device)
             except RankChanged as change:
                 timeout, squeezed = self._next_attempt(request, squeezed, change)
+                continue
+            results = self._signature.results(outputs, into, keep_on_device)
+            if turn:
+                turn.commit()
+            return results
 
     def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """Waits until the model has been compiled, measured and placed on all its devices.
@@ -78,13 +103,14 @@ class Model(LoadedModel):
         return_exceptions: bool = False,
         priority: float = 0,
         timeout: float | None = None,
+        state: "State | None" = None,
     ) -> Stream[T]:
         """`Engine.stream`, with `run` as the function. It yields (inputs, outputs)."""
-        run = partial(self.run, priority=priority, timeout=timeout)
+        run = partial(self.run, priority=priority, timeout=timeout, state=state)
         return Stream(
             run,
             items,
-            self._runtime.window(max_in_flight),
+            self._window(max_in_flight, state),
             ordered,
             drops_oldest(when_full),
             return_exceptions,
@@ -130,16 +156,28 @@ class Engine:
         precision: str = "exact",
         signature: str | None = None,
         shapes: OpenShapes | None = None,
+        constants: Mapping[str, Any] | None = None,
+        carry: Mapping[str, str] | None = None,
     ) -> Model:
         """Reads, optimises and compiles a model, once for all its input shapes.
 
         `pins` maps globs on node names to devices. `fallback=False` refuses a model that would need
         the reference device. `outputs` may name intermediate tensors. `precision="fp16"` stores
         weights and activations as float16. `shapes` replaces the shapes that the file declares for
-        its inputs: an axis is an extent, or a name to leave it open.
+        its inputs: an axis is an extent, or a name to leave it open. `constants` fixes inputs.
+        `carry` maps outputs to the inputs that they feed in the next run on a state.
         """
         options = LoadOptions(
-            placement, pins, fallback, outputs, optimize, precision, signature, shapes
+            placement,
+            pins,
+            fallback,
+            outputs,
+            optimize,
+            precision,
+            signature,
+            shapes,
+            constants,
+            carry,
         )
         return Model(Variants(self._runtime, source, options))
 

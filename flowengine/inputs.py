@@ -35,8 +35,11 @@ def sizes_of(
     _require_names(shapes, expected, {})
     sizes: dict[str, int] = {}
     deciders: dict[str, str] = {}
+    checked = None
     for name, tensor in expected.items():
         shape = shapes[name]
+        if type(shape) is tuple and checked == (checked := (shape, tensor.shape)):
+            continue  # a decoder's cache is dozens of inputs like the one before
         require_shape(name, shape, tensor)
         for axis, extent in zip(tensor.shape, shape, strict=True):
             if isinstance(axis, str) and sizes.setdefault(axis, int(extent)) != extent:
@@ -74,6 +77,17 @@ def as_names(option: str, value: object) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"{option} must be a list of names, got {value!r}")
     return list(map(str, names))
+
+
+def chosen_names(
+    outputs: Iterable[str], asked: Sequence[str] | None, carried: Mapping[str, str]
+) -> Sequence[str]:
+    """The outputs that a model returns: those asked for, or else all that are not carried."""
+    hidden = set(carried.values())
+    names = [name for name in outputs if name not in hidden] if asked is None else asked
+    if not (names or carried):
+        raise InputError("a model needs at least one output")
+    return names
 
 
 def listed(names: Iterable[object]) -> str:

@@ -8,16 +8,20 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple, cast
 
+from flowengine import carrying
 from flowengine.devices.device import Device
 from flowengine.devices.discovery import canonical_name
 from flowengine.devices.errors import DeviceError
 from flowengine.importers.graph_ends import output_types
+from flowengine.importers.interface import Carry, Interface, next_of
+from flowengine.inputs import chosen_names
 from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.control import Body, ControlOp, bodies_of
 from flowengine.ops.errors import InputError, ModelError
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.sizes import Dim
+from flowengine.ops.types import TensorType
 from flowengine.ops.value_types import ValueType, output_parts
 from flowengine.options import LoadOptions
 from flowengine.passes import run_passes
@@ -31,17 +35,34 @@ class Prepared(NamedTuple):
     """The graph that is ready to be placed."""
 
     graph: Graph
-    outputs: dict[str, ValueType]  # as the caller sees them
+    parts: Mapping[str, TensorType]  # its inputs, as the caller sees them
+    outputs: dict[str, ValueType]  # likewise
     assumptions: Mapping[Dim, int]
+    carry: Carry
 
 
 def prepare_graph(
-    model: SourceGraph, options: LoadOptions, devices: Sequence[Device], is_ours: bool = False
+    model: SourceGraph,
+    options: LoadOptions,
+    devices: Sequence[Device],
+    is_ours: bool = False,
+    interface: Interface | None = None,
 ) -> Prepared:
-    """`model` stays as it is, unless it `is_ours`: then it is emptied, to save memory."""
+    """`model` stays as it is, unless it `is_ours`: then it is emptied, to save memory.
+
+    `interface` says which inputs are constant or carried, if any are.
+    """
+    carried, constants = (interface.carried, interface.constants) if interface else ({}, {})
     pins = _match_pins(model, options.pins or {}, [device.name for device in devices])
-    outputs, types = _chosen_outputs(model, options.outputs)
-    graph = _optimised(model, outputs, pins, options, devices, is_ours)
+    outputs, types = _chosen_outputs(model, options.outputs, carried)
+    graph = _copied(model, outputs, pins, is_ours)
+    carrying.fix_constants(graph, constants)
+    parts = {name: x.type for name, x in graph.inputs.items()}
+    next_types = {name: graph.outputs[next_of(name)].type for name in carried}
+    for name, output in carried.items():
+        carrying.require_fit(name, parts[name], output, next_types[name])
+    first_axes = carrying.store_growing_axes_first(graph, carried)
+    graph = _optimised(graph, pins, options, devices, is_ours)
     if options.returns_everything:
         folded = {name: value for name, value in graph.outputs.items() if not value.producer}
         graph.outputs = folded | {y.name: y for w in graph.workloads for y in w.outputs}
@@ -50,7 +71,9 @@ def prepare_graph(
         _store_halves(graph)
     if not any(device.is_simulated for device in devices):  # which time the model's own nodes
         inline_control(graph, partial(_suits_one_device, devices))
-    return Prepared(graph, types, dict(model.assumptions.values))
+    carrying.note_appends(graph, first_axes)
+    assumptions = dict(model.assumptions.values)
+    return Prepared(graph, parts, types, assumptions, Carry(first_axes, next_types))
 
 
 def _suits_every_device(devices: Sequence[Device], workload: Workload) -> bool:
@@ -72,12 +95,10 @@ def _suits_one_device(devices: Sequence[Device], control: Workload) -> bool:
 
 
 def _chosen_outputs(
-    graph: SourceGraph, names: Sequence[str] | None
+    graph: SourceGraph, names: Sequence[str] | None, carried: Mapping[str, str]
 ) -> tuple[dict[str, Value], dict[str, ValueType]]:
-    """The outputs' parts, and the outputs' types."""
-    names = list(output_types(graph)) if names is None else names
-    if not names:
-        raise InputError("a model needs at least one output")
+    """The outputs' parts with the carried inputs' next values, and the outputs' types."""
+    names = chosen_names(output_types(graph), names, carried)
     tensors = graph.outputs if graph.outputs.keys() >= set(names) else _named_tensors(graph)
     parts, types = dict[str, Value](), dict[str, ValueType]()
     for name in names:
@@ -87,6 +108,11 @@ def _chosen_outputs(
         if not tensors.keys() >= set(output_parts(name, kind)):
             raise InputError(f"{name!r} is a {kind}, which only the model's own outputs can be")
         parts |= {part: tensors[part] for part in output_parts(name, kind)}
+    for name, output in carried.items():
+        if output not in graph.outputs:
+            kind = graph.structured_results[output]
+            raise InputError(f"output {output!r} is {kind}, which cannot be carried")
+        parts[next_of(name)] = graph.outputs[output]
     return parts, types
 
 
@@ -120,24 +146,30 @@ def _match_pins(
     return {node: device for node, (_, device) in matched.items()}
 
 
+def _copied(
+    source: Body, outputs: Mapping[str, Value], pins: Mapping[str, str], is_ours: bool
+) -> Graph:
+    graph = copy_graph(source, outputs, partial(_pin_of, pins))
+    if is_ours:
+        source.dismantle()
+    return graph
+
+
 def _optimised(
-    source: Body,
-    outputs: Mapping[str, Value],
+    graph: Graph,
     pins: Mapping[str, str],
     options: LoadOptions,
     devices: Sequence[Device],
     is_ours: bool,
 ) -> Graph:
-    """The same is done to the bodies in it."""
-    graph = copy_graph(source, outputs, partial(_pin_of, pins))
-    if is_ours:
-        source.dismantle()
+    """The same is done to copies of the bodies in it."""
     graph = expand_composites(graph, partial(_suits_every_device, devices))
     graph = run_passes(graph, options.optimize)
     _require_declared_inputs(graph)
     for workload in graph.workloads:
         if isinstance(op := workload.op, ControlOp):
-            bodies = (_optimised(b, b.outputs, pins, options, devices, is_ours) for b in op.bodies)
+            copies = (_copied(body, body.outputs, pins, is_ours) for body in op.bodies)
+            bodies = (_optimised(body, pins, options, devices, is_ours) for body in copies)
             workload.op = replace(op, bodies=tuple(bodies))
     return graph
 

@@ -1,6 +1,10 @@
 """What the blocking and async models share: their types, plans, requests, and closing."""
 
+import itertools
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -11,6 +15,7 @@ from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.forms import Form, form_of
+from flowengine.inputs import as_shape, listed
 from flowengine.ops.assumptions import Squeezed
 from flowengine.ops.errors import InputError, RankChanged
 from flowengine.ops.sizes import Sizes
@@ -26,6 +31,7 @@ from flowengine.variants import Variants
 
 if TYPE_CHECKING:
     from flowengine.schedulers.inspection.plan import Plan
+    from flowengine.state import CarriedInputs, State, Turn
 
 T = TypeVar("T")
 Shapes: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None
@@ -35,23 +41,69 @@ _NUMBERS = int, float, np.number
 class LoadedModel:
     """A loaded model, apart from how its callers wait.
 
-    `inputs`, `optional_inputs` and `outputs` map names to types, which are nearly always tensors'.
+    `inputs`, `optional_inputs`, `outputs` and `carried` map names to types, which are nearly always
+    tensors'.
     """
 
     def __init__(self, variants: Variants) -> None:
-        interface = variants.interface
-        self.inputs: Mapping[str, Any] = MappingProxyType(dict(interface.inputs))
+        whole = variants.interface
+        inputs = {name: kind for name, kind in whole.inputs.items() if name not in whole.carried}
+        self._interface = interface = replace(whole, inputs=inputs)
+        self.inputs: Mapping[str, Any] = MappingProxyType(inputs)
         self.optional_inputs: Mapping[str, Any] = MappingProxyType(dict(interface.optional_inputs))
         self.outputs: Mapping[str, Any] = MappingProxyType(dict(variants.outputs))
+        self.carried: Mapping[str, Any] = MappingProxyType(
+            {name: whole.inputs[name] for name in whole.carried}
+        )
         self._variants, self._runtime = variants, variants.runtime
         self._signature = Signature(self._runtime.handles, interface, list(self.outputs))
+        self._stateless_runs = itertools.count(1)
         self._runtime.adopt(self)
+
+    def new_state(self, initial: Mapping[str, Any] | None = None) -> "State":
+        """A state for `run`, which starts from `initial`, the file's own values, or zeros.
+
+        An axis that the model lengthens starts empty. Another open axis follows the first run.
+        """
+        return self._carried_inputs.new_state(initial)
 
     def close(self) -> None:
         """Frees the model's memory once its running requests end. It does not wait for them."""
         self._variants.close()
 
+    @cached_property
+    def _carried_inputs(self) -> "CarriedInputs":
+        from flowengine.state import CarriedInputs  # which most models do not need
+
+        return CarriedInputs(self._variants)
+
+    def _turn(self, state: object) -> "Turn":
+        """For a run that has a state, or whose model carries something."""
+        if state is None:
+            state = self.new_state()
+            if next(self._stateless_runs) == 2 and self._variants.options.carry != {}:
+                warnings.warn(
+                    f"the model carries {listed(self.carried)} from run to run, but these runs "
+                    "each start from the beginning: pass state=model.new_state(). "
+                    "If that is meant, load it with carry={}",
+                    stacklevel=3,
+                )
+        return self._carried_inputs.turn(state)
+
+    def _window(self, max_in_flight: int | None, state: object) -> int:
+        """With a state, an item starts only when the result before it has been taken."""
+        window = self._runtime.window(max_in_flight)
+        return window if state is None else 1
+
     def _form(self, shapes: Shapes) -> Form:
+        """A carried input that is left out has the shape with which it starts."""
+        if self.carried and isinstance(shapes, Mapping | None):
+            shapes = dict(shapes or {})
+            held = {
+                name: as_shape(name, shapes.pop(name)) for name in [*shapes] if name in self.carried
+            }
+            others = form_of(self._interface, shapes).shapes
+            shapes |= self._carried_inputs.shapes(held, others)
         return form_of(self._variants.interface, shapes)
 
     def _preparation(self, shapes: Shapes, measure: bool) -> tuple[Work, Steps[None]]:
@@ -95,6 +147,7 @@ class LoadedModel:
         priority: float,
         timeout: float | None,
         squeezed: Squeezed,
+        turn: "Turn | None",
     ) -> tuple[Request, Steps[Outputs]]:
         """A request that holds nothing yet, and its life."""
         variants, signature = self._variants, self._signature
@@ -111,13 +164,13 @@ class LoadedModel:
         request = Request(context, float(priority), timeout, leases, variants.require_open)
 
         key = (squeezed, key) if squeezed else key
-        if usual := variants.usual(key):  # `_life` would do the same, a few microseconds slower
+        if not turn and (usual := variants.usual(key)):  # as `_life`, a few microseconds sooner
             (variant, sizes), router = usual
             leases.append(variant.lease)
             tensors = signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
             return request, life(request, router, sizes, tensors)
         form = Form(names, {name: data.shape for name, data in inputs.items()}, squeezed)
-        return request, self._life(request, leases, form, key, inputs, into, keep_on_device)
+        return request, self._life(request, leases, form, key, inputs, into, keep_on_device, turn)
 
     def _life(
         self,
@@ -128,10 +181,18 @@ class LoadedModel:
         inputs: dict[str, Data],
         into: Any,
         keep_on_device: bool,
+        turn: "Turn | None",
     ) -> Steps[Outputs]:
         """A request's life, after finding its variant and before joining its outputs' parts."""
+        if turn:
+            held = yield from turn.wait(request, form.shapes)
+            form = Form(turn.given + form.given, {**held, **form.shapes}, form.squeezed)
+            key = key, *held.values()
         (variant, sizes), router = yield from self._variants.acquire(request, leases, form, key)
-        tensors = self._signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
+        carried = turn.tensors(variant, form.shapes) if turn else None
+        tensors = self._signature.tensors(
+            inputs, into, keep_on_device, variant.outputs, leases, carried
+        )
         outputs = yield from life(request, router, sizes, tensors)
         variant.has_answered = True
         return outputs if variant.gives_numbers else joined(outputs, variant.outputs)

@@ -1,10 +1,12 @@
 """The arguments with which an engine is opened and a model is loaded, and the checks on them."""
 
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -96,6 +98,8 @@ class LoadOptions:
     precision: str = "exact"
     signature: str | None = None
     shapes: OpenShapes | None = None
+    constants: Mapping[str, Any] | None = None
+    carry: Mapping[str, str] | None = None
     returns_everything: bool = False  # each result in the optimised graph, by its workload's name
 
     def __post_init__(self) -> None:
@@ -107,7 +111,19 @@ class LoadOptions:
         if not isinstance(pins, Mapping) or not all(isinstance(pattern, str) for pattern in pins):
             problem = "pins must be a dict from globs on node names to devices"
             raise InputError(f"{problem}, got {self.pins!r}")
+        if not isinstance(self.constants, Mapping | None):
+            problem = "constants must be a dict from input names to values"
+            raise InputError(f"{problem}, got {type(self.constants).__name__}")
+        carry = {} if self.carry is None else self.carry
+        if not isinstance(carry, Mapping) or not all(
+            isinstance(name, str) for pair in carry.items() for name in pair
+        ):
+            raise InputError(
+                f"carry must be a dict from output names to input names, got {carry!r}"
+            )
         # Copies, since a later variant of the model is loaded with these options too.
         object.__setattr__(self, "pins", dict(pins))
+        object.__setattr__(self, "constants", copy.deepcopy(dict(self.constants or {})))
+        object.__setattr__(self, "carry", None if self.carry is None else dict(carry))
         if self.outputs is not None:
             object.__setattr__(self, "outputs", as_names("outputs", self.outputs))

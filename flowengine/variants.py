@@ -22,8 +22,8 @@ from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.forms import Form, blame_axis_names, case_of, declared_parts, key_of
 from flowengine.importers import ModelSource, Source
-from flowengine.importers.interface import Given, InputCase, Interface
-from flowengine.inputs import sizes_of
+from flowengine.importers.interface import Carry, Given, InputCase, Interface
+from flowengine.inputs import chosen_names, sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.guards import Guard, fails
 from flowengine.ops.sizes import Dim, Sizes, evaluate
@@ -53,6 +53,7 @@ class Variant:
     parts: Mapping[str, TensorType]
     assumptions: Mapping[Dim, int]
     outputs: Mapping[str, ValueType]
+    carry: Carry
     router: Router | None  # until it is closed
     lease: Lease  # on the weights
     background: Cancellation  # of what the variant does by itself
@@ -84,6 +85,7 @@ class StoredVariant(NamedTuple):
     parts: Mapping[str, TensorType]
     assumptions: Mapping[Dim, int]
     outputs: Mapping[str, ValueType]
+    carry: Carry
     guards: list[Guard]  # of all its workloads, if it sets apart axes that share a name
     image: Image
 
@@ -109,7 +111,7 @@ class Variants:
     interface: Interface
 
     def __init__(self, runtime: Runtime, source: Source, options: LoadOptions) -> None:
-        self.runtime, self._options = runtime, options
+        self.runtime, self.options = runtime, options
         self.first: Variant | None = None  # unless nothing can be compiled before a request comes
         self._recent: dict[Hashable, Choice] = {}  # by any key that tells forms apart
         self._others: list[Variant] = []
@@ -124,9 +126,7 @@ class Variants:
 
     @property
     def outputs(self) -> Mapping[str, ValueType]:
-        return (
-            self.first.outputs if self.first else _declared_outputs(self.interface, self._options)
-        )
+        return self.first.outputs if self.first else _declared_outputs(self.interface, self.options)
 
     def require_open(self) -> None:
         self._closing.check()
@@ -183,8 +183,8 @@ class Variants:
 
     def _load(self, given: Source, work: Work) -> None:
         work.begin()
-        source = ModelSource(given, self._options.signature, self._options.shapes)
-        cache = ModelCache(self.runtime, source, self._options)
+        source = ModelSource(given, self.options.signature, self.options.shapes)
+        cache = ModelCache(self.runtime, source, self.options)
         with collector_paused():
             stored = cache.find(None, partial(self._restore_first, work.cancellation))
             stored = stored or self._compile_first(source, cache, work.cancellation)
@@ -203,7 +203,7 @@ class Variants:
         from flowengine.building import build_usual
 
         interface, prepared, is_final = build_usual(
-            source, self._options, self.runtime.devices, cache.note_parsed
+            source, self.options, self.runtime.devices, cache.note_parsed
         )
         first = None
         if prepared:
@@ -286,7 +286,7 @@ class Variants:
 
         from flowengine.building import build_case
 
-        prepared = build_case(source, self._options, self.runtime.devices, form, case)
+        prepared = build_case(source, self.options, self.runtime.devices, form, case)
         guards = []
         if case.parts != declared_parts(self.interface, form):
             guards = list({g: None for w in prepared.graph.workloads for g in w.guards()})
@@ -303,18 +303,17 @@ class Variants:
         guards: list[Guard],
         cancellation: Cancellation,
     ) -> tuple[Variant, StoredVariant]:
-        graph, outputs, assumptions = prepared
-        parts = {name: value.type for name, value in graph.inputs.items()}
-        compiled, image = self.runtime.compile(graph, self._options, cancellation)
-        stored = StoredVariant(given, parts, assumptions, outputs, guards, image)
-        return Variant(given, parts, assumptions, outputs, *compiled, form), stored
+        graph, parts, outputs, assumptions, carry = prepared
+        compiled, image = self.runtime.compile(graph, self.options, cancellation)
+        stored = StoredVariant(given, parts, assumptions, outputs, carry, guards, image)
+        return Variant(given, parts, assumptions, outputs, carry, *compiled, form), stored
 
     def _restored(
         self, stored: StoredVariant, form: Form | None, cancellation: Cancellation
     ) -> Variant:
-        given, parts, assumptions, outputs, _, image = stored
-        compiled = self.runtime.restore(image, self._options, cancellation)
-        return Variant(given, parts, assumptions, outputs, *compiled, form)
+        given, parts, assumptions, outputs, carry, _, image = stored
+        compiled = self.runtime.restore(image, self.options, cancellation)
+        return Variant(given, parts, assumptions, outputs, carry, *compiled, form)
 
 
 def _sizes_for(
@@ -336,9 +335,7 @@ def _awaiting_answer(variant: Variant | None) -> Callable[[], bool]:
 
 def _declared_outputs(interface: Interface, options: LoadOptions) -> dict[str, ValueType]:
     """For a model that has no graph yet."""
-    names = interface.outputs if options.outputs is None else options.outputs
-    if not names:
-        raise InputError("a model needs at least one output")
+    names = chosen_names(interface.outputs, options.outputs, interface.carried)
     return {name: interface.outputs.get(name, UnrankedType(None)) for name in names}
 
 

@@ -295,6 +295,11 @@ class BaseGraph(ABC, Generic[V]):
 class Graph(BaseGraph[Value]):
     """The graph that passes and schedulers work on."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # The outputs that begin with all the bytes of an input, and may share its buffer.
+        self.appends: dict[str, str] = {}
+
     def _new_value(self, name: str, tensor: TensorType) -> Value:
         return Value(name, tensor)
 

@@ -55,6 +55,11 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def to_front(axis: int, rank: int) -> tuple[int, ...]:
+    """The order that moves one axis to the start."""
+    return tuple(sorted(range(rank), key=lambda each: each != axis))
+
+
 def axis_last(rank: int, axis: int) -> tuple[int, ...]:
     """The order that moves one axis to the end."""
     return (*range(axis), *range(axis + 1, rank), axis)

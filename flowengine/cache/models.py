@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from blake3 import blake3
 
 from flowengine.cache.decoding import decode
 from flowengine.devices.cache import CacheWarning, cache_key, version
@@ -154,11 +155,13 @@ def _plain(option: object) -> object:
     """The same in Python's own types, whose `repr` tells all. Raises TypeError if it has none."""
     match option:
         case np.ndarray() | np.generic():
-            return _plain(option.tolist())
+            if option.dtype.hasobject:
+                raise TypeError(option)
+            return str(option.dtype), option.shape, blake3(option.tobytes()).hexdigest()
         case Mapping():
             return {_plain(name): _plain(value) for name, value in option.items()}
         case list() | tuple():
             return list(map(_plain, option))
-    if option is None or type(option) in (bool, int, str):
+    if option is None or type(option) in (bool, int, float, str):
         return option
     raise TypeError(option)

@@ -84,7 +84,7 @@ def read_graph(
     `signature` selects one of a TFLite model's signatures, and gives the inputs and outputs that
     signature's names. `shapes` replaces the shapes that the file declares for its inputs.
     """
-    interface, build = ModelSource(source, signature, shapes).parse()
+    interface, build, _ = ModelSource(source, signature, shapes).parse()
     try:
         return build(interface.usual_case())
     except NeedsExample as error:

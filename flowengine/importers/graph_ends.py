@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from flowengine.importers.interface import InputCase, Interface
 from flowengine.layers.graph import Graph
 from flowengine.layers.structures import Optional, Structure, add_input
+from flowengine.ops.types import TensorType
 from flowengine.ops.value_types import OptionalType, ValueType, input_parts, output_parts
 
 
@@ -16,7 +17,7 @@ def interface_of_graph(graph: Graph) -> Interface:
 
 
 def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str, Structure]:
-    """Declares the inputs that are given. The result also has each absent `OptionalType`."""
+    """Declares the given and constant inputs. The result also has each absent `OptionalType`."""
     graph.assumptions.example, graph.assumptions.squeezed = case.example, case.squeezed
     types = interface.all_inputs
     values: dict[str, Structure] = {
@@ -24,8 +25,14 @@ def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str,
         for name, kind in types.items()
         if isinstance(kind, OptionalType)
     }
-    for name, length in case.given:
-        values[name] = add_input(graph, name, types[name], length, case.parts)
+    given = dict(case.given)
+    for name, kind in types.items():
+        if name in given:
+            values[name] = add_input(graph, name, kind, given[name], case.parts)
+        elif (array := case.constants.get(name)) is not None:
+            quant = kind.quant if isinstance(kind, TensorType) else None
+            values[name] = constant = graph.input(name, array.shape, array.dtype, quant=quant)
+            constant.data = array
     return values
 
 

@@ -35,6 +35,7 @@ class InputCase:
     parts: Mapping[str, TensorType]
     example: Sizes | None = None
     squeezed: Squeezed = ()
+    constants: Mapping[str, Array] = field(default_factory=dict)  # inputs that are not given
 
 
 class Variable(NamedTuple):
@@ -59,6 +60,9 @@ class Interface:
     callers_names: frozenset[str] = field(default_factory=frozenset)  # of sizes, from `shapes=`
     is_for_one_cpu: bool = False  # whether its weights are in a layout that may have to be guessed
     variables: Mapping[str, Variable] = field(default_factory=dict)  # not among the inputs
+    constants: Mapping[str, Array] = field(default_factory=dict)  # no longer among the inputs
+    carried: Mapping[str, str] = field(default_factory=dict)  # inputs, each with its output
+    initial: Mapping[str, Array] = field(default_factory=dict)  # the file's, of carried inputs
 
     @property
     def all_inputs(self) -> dict[str, ValueType]:
@@ -115,6 +119,18 @@ class Interface:
         return replace(
             self, inputs=required, optional_inputs=optional, callers_names=frozenset(names)
         )
+
+
+class Carry(NamedTuple):
+    """How one graph treats the carried inputs, by name."""
+
+    first_axes: Mapping[str, int]  # of those that it appends to, which are stored with that first
+    next_types: Mapping[str, TensorType]  # of their next values, with the axes as declared
+
+
+def next_of(name: str) -> str:
+    """The name of the graph's output that has a carried input's next value."""
+    return f"{name} (next)"
 
 
 def axis_size(name: str, axis: int) -> Size:

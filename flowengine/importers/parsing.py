@@ -10,6 +10,7 @@ from flowengine.importers.interface import InputCase, Interface, OpenShapes
 from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.graph import Graph
 from flowengine.ops.errors import InputError
+from flowengine.ops.types import Array
 
 Builder: TypeAlias = Callable[[InputCase], Graph]
 
@@ -19,6 +20,7 @@ class ParsedModel(NamedTuple):
 
     interface: Interface
     build: Builder
+    default_of: Callable[[str], Array] = dict[str, Array]().__getitem__  # an optional tensor input
 
 
 def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> ParsedModel:
@@ -30,7 +32,7 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
 
         model = flatbuffer.parse(file.read() if file else source, subject_of(file), signature)
         interface = check_model(model).with_shapes(shapes)
-        return ParsedModel(interface, partial(build_graph, model, interface))
+        return ParsedModel(interface, partial(build_graph, model, interface.with_variables()))
     if isinstance(source, Graph) and signature is None:
         if shapes is not None:
             raise InputError("shapes cannot change a Graph: pass it to read_graph instead")
@@ -44,7 +46,8 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
         raise InputError("only TFLite models have signatures")
     checked = reader.check_model(proto, data)
     interface = checked.interface.with_shapes(shapes)
-    return ParsedModel(interface, partial(reader.build_graph, checked, interface))
+    build = partial(reader.build_graph, checked, interface)
+    return ParsedModel(interface, build, partial(reader.default_of, checked))
 
 
 def _head_of(source: object) -> bytes:

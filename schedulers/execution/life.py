@@ -61,7 +61,10 @@ def _run_graph(
         yield Call(
             partial(router.prepare, sizes, reservation.rank, cancellation, reservation.outer)
         )
-    route, forecast = router.choose(sizes, run, request.priority, tensors.inputs, tensors.into)
+    carried = tensors.carried
+    state = carried.on_devices if carried and request.engine.backlog else {}
+    given = tensors.inputs, tensors.into, state
+    route, forecast = router.choose(sizes, run, request.priority, *given)
     if forecast:
         run.busy = {}
     plan, binding = route.planner.plan(sizes), None
@@ -95,6 +98,12 @@ def _run_graph(
         if tensors.keep_on_device:
             lease = budget.keep(reservation, device.memory, buffer.nbytes)
             outputs[name] = DeviceOutput(data, device, lease)
+    if carried:
+        carried.output_shapes = plan.output_shapes
+        for name, key, device, _, _ in binding.carried_results:
+            name = carried.by_output[name]
+            buffer = carried.new_buffers[name] = reservation.buffers[key]
+            carried.new_leases[name] = budget.keep(reservation, device.memory, buffer.nbytes)
     return outputs
 
 

@@ -8,12 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
 
 from flowengine.devices.device import Device
 from flowengine.devices.errors import HandleError
-from flowengine.devices.memory.buffers import Buffer, Buffers, Data, DeviceArray, layout_problem
+from flowengine.devices.memory.buffers import (
+    Buffer,
+    Buffers,
+    Data,
+    DeviceArray,
+    Memory,
+    layout_problem,
+)
 from flowengine.devices.memory.copies import copy
+from flowengine.devices.memory.pool import Lease
 from flowengine.devices.memory.reservation import BufferSpec, Demand
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import DType, format_shape
@@ -25,24 +36,64 @@ from flowengine.schedulers.planning.task import Task, transfer_task
 
 _CACHED_BINDINGS = 16  # for each plan
 _SHORT_SECONDS = 1e-4  # about what it costs to hand work to a thread, and to hear back
+_GROWTH = 1.5  # the room for a tensor that grows, over its size, so that it is seldom copied
+_LEAST_ROOM = 1 << 14  # bytes
+_place_and_room = attrgetter("owner", "nbytes")
+
+
+class CarriedTensors:
+    """The buffers of a state, by input name, and a record of the next ones that a run has made.
+
+    Each tensor lies at the start of its buffer. One that was appended to in place gets no new one.
+    """
+
+    def __init__(
+        self, buffers: Mapping[str, Buffer], by_output: Mapping[str, str], may_append: bool
+    ) -> None:
+        """`by_output` names the input that each of the carried outputs feeds."""
+        self.buffers, self.by_output, self.may_append = buffers, by_output, may_append
+        self.new_buffers: dict[str, Buffer] = {}
+        self.new_leases: dict[str, Lease] = {}
+        self.output_shapes: Mapping[str, tuple[int, ...]] = {}
+
+    @property
+    def on_devices(self) -> dict[str, Data]:
+        """The bytes that are not in host memory."""
+        return {n: b.data((b.nbytes,), np.dtype("u1")) for n, b in self.buffers.items() if b.owner}
+
+    def clear(self) -> None:
+        self.buffers, self.new_buffers, self.new_leases = {}, {}, {}
 
 
 class Tensors:
-    """The caller's inputs, and the memory that it gave for outputs."""
+    """The caller's inputs, the memory that it gave for outputs, and its state if it has one."""
 
-    __slots__ = ("binding_key", "inputs", "into", "keep_on_device")
+    __slots__ = ("binding_key", "carried", "inputs", "into", "keep_on_device")
 
     def __init__(
-        self, inputs: Mapping[str, Data], into: Mapping[str, Data], keep_on_device: bool
+        self,
+        inputs: Mapping[str, Data],
+        into: Mapping[str, Data],
+        keep_on_device: bool,
+        carried: CarriedTensors | None = None,
     ) -> None:
         self.inputs, self.into, self.keep_on_device = inputs, into, keep_on_device
+        self.carried = carried
         # All about them that a binding depends on, apart from what the plan already says.
         key: list[Hashable] = [keep_on_device]
         for data in inputs.values():
             key.append(_where(data))
         for name, data in into.items():
             key += name, _where(data), data.shape
+        if carried:
+            key += carried.may_append, *map(_place_and_room, carried.buffers.values())
         self.binding_key = tuple(key)
+
+    def input(self, name: str, plan: StagePlan) -> Data:
+        if name in self.inputs or not self.carried:
+            return self.inputs[name]
+        kind = plan.schedule.inputs[name].type
+        return self.carried.buffers[name].data(kind.shape_at(plan.sizes), kind.dtype)
 
 
 def _where(data: Data) -> Hashable:
@@ -102,7 +153,8 @@ class PortBinding:
     def __init__(self, plan: StagePlan, tensors: Tensors, earlier: PortBinding | None) -> None:
         _require_shapes(plan, tensors.into)
         self._schedule = schedule = plan.schedule
-        self._keep_on_device = tensors.keep_on_device
+        self._keep_on_device, carried = tensors.keep_on_device, tensors.carried
+        self._carried_outputs = carried.by_output if carried else {}
         self._ports: list[Port] = [
             *(earlier._ports if earlier else ()),
             *(p for p, _ in plan.ports),
@@ -114,9 +166,12 @@ class PortBinding:
         self._needs = list(plan.arenas)
         self._shared_inputs: dict[int, str] = {}  # by the port's key
         self._shared_targets: dict[int, str] = {}
+        self._shared_carried: dict[int, str] = {}
         self._copied_in: list[Port] = []
         for port, nbytes in plan.ports:
-            if port.input_name is not None:
+            if carried and port.input_name is not None and port.input_name in carried.buffers:
+                self._carry_in(port.input_name, carried, port, nbytes)
+            elif port.input_name is not None:
                 self._bring_in(port.input_name, tensors.inputs[port.input_name], port)
             elif not any(self._place(n, tensors.into, port, nbytes) for n in port.output_names):
                 self._needs.append(BufferSpec(port.key, port.device.memory, nbytes))
@@ -127,11 +182,13 @@ class PortBinding:
             if name not in tensors.into:
                 nbytes = evaluate(outputs[name].type.nbytes, plan.sizes)
                 self._allocate(name, schedule.result_keys[name], nbytes)
-        self.results = [
+        results = [
             Result(name, *self._result_buffers[name], plan.output_shapes[name], value.dtype)
             for name, value in outputs.items()
             if name in self._result_buffers
         ]
+        self.results = [each for each in results if each.name not in self._carried_outputs]
+        self.carried_results = [each for each in results if each.name in self._carried_outputs]
         self.demand = Demand(self._needs)
         has_copies = self._copied_in or self._copied_out
         self._tasks = None if has_copies else _stage_tasks(plan, {}, {})
@@ -142,11 +199,14 @@ class PortBinding:
             buffers[key] = Buffer.of(tensors.inputs[name])
         for key, name in self._shared_targets.items():
             buffers[key] = Buffer.of(tensors.into[name])
+        if carried := tensors.carried:
+            for key, name in self._shared_carried.items():
+                buffers[key] = carried.buffers[name]
 
     def tasks(self, plan: StagePlan, tensors: Tensors) -> StageTasks:
         return self._tasks or _stage_tasks(
             plan,
-            {port.key: _copy_in(port, tensors) for port in self._copied_in},
+            {port.key: _copy_in(port, plan, tensors) for port in self._copied_in},
             dict(self._copy_out(name, plan, tensors) for name in self._copied_out),
         )
 
@@ -155,6 +215,23 @@ class PortBinding:
             self._shared_inputs[port.key] = name
         else:
             self._needs.append(BufferSpec(port.key, port.device.memory, source.nbytes))
+            self._copied_in.append(port)
+
+    def _carry_in(self, name: str, carried: CarriedTensors, port: Port, nbytes: int) -> None:
+        """If the port is also the tensor's next value, that is appended in place or given room."""
+        buffer = carried.buffers[name]
+        fits = self._reaches(buffer.owner, port)
+        for output in port.output_names:
+            if self._carried_outputs.get(output) == name and port.value.producer:
+                self._unplaced.remove(output)
+                if not (fits and carried.may_append and nbytes <= buffer.nbytes):
+                    room = min(max(int(nbytes * _GROWTH), _LEAST_ROOM), port.device.memory.largest)
+                    self._allocate(output, port.key, max(room, nbytes))
+                    return self._copied_in.append(port)
+        if fits:
+            self._shared_carried[port.key] = name
+        else:
+            self._needs.append(BufferSpec(port.key, port.device.memory, nbytes))
             self._copied_in.append(port)
 
     def _place(self, name: str, into: Mapping[str, Data], port: Port, nbytes: int) -> bool:
@@ -202,15 +279,22 @@ class PortBinding:
 
     def _destination(self, name: str) -> Device:
         device = self._schedule.device_of(self._schedule.outputs[name])
-        return device if self._keep_on_device or not memory_of(device) else self._schedule.host
+        stays = self._keep_on_device or name in self._carried_outputs or not memory_of(device)
+        return device if stays else self._schedule.host
 
     def _fits(self, data: Data, port: Port) -> bool:
         """Whether all who use the port can use the memory as it is."""
-        if not isinstance(data, DeviceArray):
-            return not memory_of(port.device) and not layout_problem(data)
+        if isinstance(data, DeviceArray):
+            return self._reaches(data.owner, port)
+        return self._reaches(None, port) and not layout_problem(data)
+
+    def _reaches(self, owner: Memory | None, port: Port) -> bool:
+        """`owner` is that of a buffer, or None for host memory."""
+        if owner is None:
+            return not memory_of(port.device)
         # A device that shares host memory can hold a driver's buffer too, which no other can read.
         is_alone = len(self._schedule.devices) == len(self._schedule.stages) == 1
-        return data.owner is port.device.memory and (is_alone or bool(memory_of(port.device)))
+        return owner is port.device.memory and (is_alone or bool(memory_of(port.device)))
 
 
 def _require_shapes(plan: StagePlan, into: Mapping[str, Data]) -> None:
@@ -223,9 +307,9 @@ def _require_shapes(plan: StagePlan, into: Mapping[str, Data]) -> None:
             )
 
 
-def _copy_in(port: Port, tensors: Tensors) -> Task:
+def _copy_in(port: Port, plan: StagePlan, tensors: Tensors) -> Task:
     assert port.input_name is not None
-    source = tensors.inputs[port.input_name]
+    source = tensors.input(port.input_name, plan)
 
     def job(buffers: Buffers) -> None:
         copy(source, buffers[port.key].data(source.shape, port.value.dtype), port.device.memory)
@@ -240,7 +324,7 @@ def _source(
     value, shape = plan.schedule.outputs[name], plan.output_shapes[name]
     for input_name, each in plan.schedule.inputs.items():
         if each is value.storage:
-            return tensors.inputs[input_name].reshape(shape)
+            return tensors.input(input_name, plan).reshape(shape)
     return buffers[port.key].data(shape, value.dtype) if port else plan.host_view(value, buffers)
 
 

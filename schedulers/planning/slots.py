@@ -15,7 +15,10 @@ from flowengine.schedulers.planning.stages import Segment, Stage, Step, memory_o
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    """An input or output in one memory. It has a buffer to itself, which may be the caller's."""
+    """An input or output in one memory. It has a buffer to itself, which may be the caller's.
+
+    An output that appends to an input has one port with it, whose value is the output.
+    """
 
     key: int
     value: Value
@@ -68,11 +71,12 @@ class Slots:
         self._outputs: dict[Value, tuple[str, ...]] = defaultdict(tuple)
         for name, value in graph.outputs.items():
             self._outputs[value.storage] += (name,)
+        self._appends = {graph.outputs[y]: graph.inputs[x] for y, x in graph.appends.items()}
         self._homes: dict[tuple[Value, Memory | None], tuple[Stage, Slot]] = {}
         for stage in stages:
             for access in _accesses(stage, programs, host):
                 self._note(stage, access)
-        del self._keys, self._inputs, self._outputs, self._homes
+        del self._keys, self._inputs, self._outputs, self._appends, self._homes
 
     def _note(self, stage: Stage, access: Access) -> None:
         value, device, use, writer = access
@@ -87,13 +91,24 @@ class Slots:
         else:
             slot = Slot(value, [use], writer)
             if value in self._inputs or value in self._outputs:
-                slot.port = next(self._keys)
-                names = self._inputs.get(value), self._outputs.get(value, ())
-                self.ports[stage].append(Port(slot.port, value, device, *names, step))
+                slot.port = self._add_port(stage, access, step)
             self._homes[value, memory] = stage, slot
             self.of_stage[stage].setdefault(device, []).append(slot)
         if step and slot.port is not None:
             self.ports_used[step].add(slot.port)
+
+    def _add_port(self, stage: Stage, access: Access, step: Step | None) -> int:
+        value, device, _, writer = access
+        ports, outputs = self.ports[stage], self._outputs.get(value, ())
+        if writer and value in self._appends:
+            home, start = self._homes[self._appends[value], memory_of(device)]
+            for number, port in enumerate(ports):
+                if home is stage and port.key == start.port:
+                    ports[number] = Port(port.key, value, device, port.input_name, outputs, step)
+                    return port.key
+        key = next(self._keys)
+        ports.append(Port(key, value, device, self._inputs.get(value), outputs, step))
+        return key
 
 
 def _accesses(stage: Stage, programs: Mapping[Segment, Program], host: Device) -> Iterator[Access]:

@@ -48,7 +48,7 @@ def test_a_large_tensor_must_match_its_shape(cpu, tmp_path):
 
 def test_a_file_that_changes_after_it_is_parsed_is_refused(tmp_path):
     path = saved(tmp_path, large())
-    interface, build = ModelSource(path).parse()
+    interface, build, _ = ModelSource(path).parse()
     path.write_bytes(path.read_bytes()[:10000])
     with pytest.raises(fe.ModelError, match="has changed"):
         build(interface.usual_case())

@@ -35,7 +35,7 @@ from flowengine.layers.structures import Structure, VaryingRank, add_name, add_o
 from flowengine.layers.text import any_constant, moved
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
-from flowengine.ops.types import require
+from flowengine.ops.types import Array, require
 
 _REPEATING = ("Loop", "Scan", "SequenceMap")
 # These only move elements, so they can move text by its codes.
@@ -91,6 +91,15 @@ def build_graph(model: CheckedModel, interface: Interface, case: InputCase) -> G
         except RankConflict as conflict:
             problem = str(conflict)
     raise UnsupportedError(problem)
+
+
+def default_of(model: CheckedModel, name: str) -> Array:
+    """The value of an input that may be left out."""
+    graph = model.graph.proto
+    if dense := [tensor for tensor in graph.initializer if tensor.name == name]:
+        return protos.array_of(dense[0], model.data)
+    sparse = next(each for each in graph.sparse_initializer if each.values.name == name)
+    return protos.dense_array_of(sparse, model.data)
 
 
 class _Remedy(enum.IntEnum):
