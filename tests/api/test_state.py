@@ -139,12 +139,12 @@ def test_constants_leave_the_inputs_and_are_folded(engine):
         """,
     )
     x = np.float32([1, -2, 3, -4])
-    for rate, expected in (16000, -x), (8000, abs(x)):
+    for rate, expected, op in (16000, -x, "neg"), (8000, abs(x), "abs"):
         model = engine.load(source, constants={"rate": rate, "shape": [2, -1]})
         assert list(model.inputs) == ["x"]
         assert_close(model.run(x)["y"], expected.reshape(2, 2))
         plan = model.plan({"x": (4,)}).to_dict()
-        assert [w["op"] for w in plan["workloads"] if w["op"] != "reshape"] == ["elementwise"]
+        assert [w["op"] for w in plan["workloads"] if w["op"] != "reshape"] == [op]
 
 
 def test_constants_are_copied_and_are_part_of_the_cache_key(tmp_path):
