@@ -1,6 +1,7 @@
 """Fetches or exports the benchmark models, once, into the user's cache folder, and makes inputs."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import platformdirs
 FOLDER = Path(
     os.environ.get("FLOWENGINE_BENCH_MODELS") or platformdirs.user_cache_path("flowengine-models")
 )
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROSE = """The ferry left the harbour an hour late, because the fog had not lifted. Most of the
 passengers stayed inside, drinking tea and reading the morning papers, while a few stood at the rail
 and watched the gulls. By noon the wind had turned to the west, and the island came into view: first
@@ -100,11 +102,44 @@ def smollm2() -> Path:
             python = Path(environment, "bin/python")
             needed = ["optimum-onnx[onnxruntime]==0.1.0", "transformers==4.57.*", "torch==2.13.0"]
             _run_module(python, "pip", "install", "-q", "--no-compile", *needed)
-            what = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-            what += ["--task", "text-generation-with-past"]
+            what = ["--model", _SMOLLM2, "--task", "text-generation-with-past"]
             _run_module(python, "optimum.commands.optimum_cli", "export", "onnx", *what, folder)
 
     return _cached_folder("smollm2", export) / "model.onnx"
+
+
+def smollm2_4bit() -> Path:
+    """`smollm2` with its products as MatMulNBits, in blocks of 32. Its embeddings stay float32."""
+
+    def quantize(folder: Path) -> None:
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantizer = MatMulNBitsQuantizer(str(smollm2()), block_size=32, is_symmetric=True)
+        quantizer.process()
+        folder.mkdir()
+        quantizer.model.save_model_to_file(str(folder / "model.onnx"))
+        shutil.copy(smollm2().with_name("tokenizer.json"), folder)
+
+    return _cached_folder("smollm2_4bit", quantize) / "model.onnx"
+
+
+def smollm2_built() -> Path:
+    """In 4 bits with fused operators, as onnxruntime-genai's model builder writes it for a CPU.
+
+    That package's native library holds telemetry. So it is not installed, and the builder runs as
+    a script, from where it cannot import the library.
+    """
+
+    def build(folder: Path) -> None:
+        wheel = _unpacked_wheel("onnxruntime_genai", "onnxruntime-genai==0.18.0")
+        what = ["--model_name", _SMOLLM2, "--precision", "int4", "--execution_provider", "cpu"]
+        what += ["--output", str(folder), "--cache_dir", str(folder.with_name("downloads"))]
+        script = wheel / "onnxruntime_genai/models/builder.py"
+        subprocess.run(
+            [sys.executable, script, *what, "--extra_options", "hf_token=false"], check=True
+        )
+
+    return _cached_folder("smollm2_built", build) / "model.onnx"
 
 
 def _unpacked_wheel(name: str, requirement: str) -> Path:
