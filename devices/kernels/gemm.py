@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from flowengine.devices.kernels.functions import length_of
@@ -25,6 +25,7 @@ LINE = 16  # floats in a cache line
 _FEW_ROWS = 64
 _SHALLOW = 36  # a convolution of at most this depth is unrolled, as its loops would be too short
 _SHORT_EPILOGUE = 12  # instructions. A longer one is not repeated for each vector of a tile
+_SHORT_HEIGHTS = 1, 2, 4  # of the tiles for the last few rows. Each takes time to compile
 
 
 class Block(NamedTuple):
@@ -97,7 +98,7 @@ class Gemm(Kernel):
 
         top = first + block.top
         count = k.minimum(rows - top, tile.height)
-        sums = self._multiply(k, block)
+        sums = self._multiply_rows(k, block, count)
         self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
 
     def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
@@ -139,6 +140,26 @@ class Gemm(Kernel):
         panel, row_tile = unravel(within, [k.minimum(row_tiles - number * block, block)])
         return [number * block + row_tile, panel]
 
+    def _multiply_rows(self, k: Builder, block: Block, count: Var) -> list[list[Cell]]:
+        """The tile's sums, of which only the first `count` rows are wanted.
+
+        An open number of rows may be very few, as in a decoder's step. On a CPU those take a
+        shorter tile, on the same panel. A row's sum has the same order in tiles of any height.
+        """
+        tile = self.tile
+        if isinstance(self.rows.size, int) or self.taps or not k.target.unrolls:
+            return self._multiply(k, block)
+        dtype = self.writer.formula.inputs[0]
+        sums = [[k.cell(0, dtype, k.lanes) for _ in tile.columns] for _ in range(tile.height)]
+        heights = [height for height in _SHORT_HEIGHTS if height < tile.height]
+        for shorter, height in itertools.pairwise([0, *heights, tile.height]):
+            with k.when((count > shorter) & (count <= height)):
+                found = replace(self, tile=replace(tile, height=height))._multiply(k, block)
+                totals = itertools.chain(*sums[:height])
+                for total, each in zip(totals, itertools.chain(*found), strict=True):
+                    total.set(each.get())
+        return sums
+
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
         a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
         sums = [[k.cell(0, block.b.dtype, k.lanes) for _ in self.tile.columns] for _ in a_rows]
@@ -174,7 +195,7 @@ class Gemm(Kernel):
 
         A product of one row has no arithmetic to hide that behind, and is 15% faster without it.
         """
-        is_useful = self._block(k.target) > 1 and self.rows.size != 1
+        is_useful = self._block(k.target) > 1 and self.tile.height > 1
         for line in range(self._fetches * is_useful):
             k.prefetch(block.ahead + (step * self._fetches + line) * LINE)
 
