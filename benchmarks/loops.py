@@ -27,18 +27,15 @@ CHUNKS = 100
 CHUNK = 512  # new samples in each run of Silero VAD
 CONTEXT = 64  # samples that it is given again, from the end of the chunk before
 
-Task = Callable[[peers.ByName], Sequence[Any]]  # uses either engine's `run`, and gives results
+Task = Callable[[], Sequence[Any]]  # runs one engine, and gives its results
 
 
-def beside_peer(label: str, path: Path, task: Task, threads: int, rounds: int) -> None:
-    with fe.Engine(["cpu"], threads=threads) as engine:
-        ours = partial(task, engine.load(path).run)
-        theirs = partial(task, peers.onnx_runtime_at_any_shape(path, threads))
-        if not agrees(ours(), theirs(), is_8_bit=False):
-            raise SystemExit(f"the outputs of {label} differ from the peer's")
-        turn = partial(brief_turn, pause=PAUSE if threads > 1 else 0)  # one thread leaves none idle
-        rivals = {"ONNX Runtime": partial(turn, theirs)}
-        paired(f"{label}, {threads}", partial(turn, ours), rivals, rounds)
+def beside_peer(label: str, ours: Task, theirs: Task, threads: int, rounds: int) -> None:
+    if not agrees(ours(), theirs(), is_8_bit=False):
+        raise SystemExit(f"the outputs of {label} differ from the peer's")
+    turn = partial(brief_turn, pause=PAUSE if threads > 1 else 0)  # one thread leaves none idle
+    rivals = {"ONNX Runtime": partial(turn, theirs)}
+    paired(f"{label}, {threads}", partial(turn, ours), rivals, rounds)
 
 
 def run_once(inputs: peers.Arrays, run: peers.ByName) -> list[Any]:
@@ -51,7 +48,10 @@ def cells(lengths: Sequence[int], threads: int, rounds: int) -> None:
         for cell, steps, is_open in itertools.product(recurrent.CELLS, lengths, (False, True)):
             path.write_bytes(recurrent.model(cell, "steps" if is_open else steps))
             label = f"{cell}, {steps} {'open' if is_open else 'fixed'}"
-            beside_peer(label, path, partial(run_once, recurrent.sequence(steps)), threads, rounds)
+            with fe.Engine(["cpu"], threads=threads) as engine:
+                runs = engine.load(path).run, peers.onnx_runtime_at_any_shape(path, threads)
+                ours, theirs = (partial(run_once, recurrent.sequence(steps), run) for run in runs)
+                beside_peer(label, ours, theirs, threads, rounds)
 
 
 def sound() -> list[Any]:
@@ -74,6 +74,21 @@ def listen(chunks: Sequence[Any], run: peers.ByName) -> list[Any]:
     return [np.concatenate(speech), state]
 
 
+def listen_with_state(chunks: Sequence[Any], vad: fe.Model) -> list[Any]:
+    with vad.new_state({"state": np.zeros((2, 1, 128), np.float32)}) as state:
+        speech = [vad.run({"input": chunk}, state=state)["output"] for chunk in chunks]
+        return [np.concatenate(speech), state.read()["state"]]
+
+
+def silero(threads: int, rounds: int) -> None:
+    path, chunks = models.silero_vad(), sound()
+    with fe.Engine(["cpu"], threads=threads) as engine:
+        vad = engine.load(path, carry={"stateN": "state"}, constants={"sr": SAMPLE_RATE})
+        ours = partial(listen_with_state, chunks, vad)
+        theirs = partial(listen, chunks, peers.onnx_runtime_at_any_shape(path, threads))
+        beside_peer(f"Silero VAD, {CHUNKS} chunks", ours, theirs, threads, rounds)
+
+
 def main() -> None:
     parts = ["cells", "silero", "cancelling", "urgency"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.loops", description=__doc__)
@@ -92,8 +107,7 @@ def main() -> None:
         if "cells" in options.parts:
             cells(options.steps, threads, options.rounds)
         if "silero" in options.parts:
-            label, task = f"Silero VAD, {CHUNKS} chunks", partial(listen, sound())
-            beside_peer(label, models.silero_vad(), task, threads, options.rounds)
+            silero(threads, options.rounds)
     for threads, heavy in itertools.product(options.threads, (lstm, scheduler.RESNET)):
         if "cancelling" in options.parts:
             scheduler.cancelling(heavy, threads, trials=10 * options.rounds)

@@ -76,6 +76,7 @@ class BatchPredictor:
                 options = self._options | {"threads": self._threads()}
                 engine = Engine(**{n: x for n, x in options.items() if n in _ENGINE_OPTIONS})
                 loading = {n: x for n, x in options.items() if n in _LOAD_OPTIONS}
+                loading.setdefault("carry", {})  # each batch stands alone
                 self._opened[host.process_id()] = engine, engine.load(self._path, **loading)
             return self._opened[host.process_id()][1]
 

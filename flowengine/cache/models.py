@@ -139,25 +139,33 @@ def _settings(runtime: Runtime, options: LoadOptions) -> object:
     if any(identity is None for *_, identity in devices):
         return None
     try:
-        chosen = _plain(vars(options) | {"shapes": _by_name(options.shapes)})
+        constants = {name: _digested(x) for name, x in (options.constants or {}).items()}
+        alike = {"shapes": _by_name(options.shapes), "constants": _by_name(constants)}
+        chosen = _plain(vars(options) | alike | {"carry": options.carry or None})
     except TypeError:
         return None
     bounds = [(name, value) for name, value in vars(limits).items() if name.isupper()]
     return devices, chosen, bounds
 
 
-def _by_name(shapes: object) -> object:
+def _digested(constant: object) -> object:
+    """An array may be large, and unlike a list it is refused if its dtype is wrong."""
+    if isinstance(constant, np.ndarray | np.generic) and not constant.dtype.hasobject:
+        digest = blake3(constant.tobytes()).hexdigest()
+        return {"dtype": str(constant.dtype), "shape": constant.shape, "bytes": digest}
+    return constant
+
+
+def _by_name(values: object) -> object:
     """Their order changes nothing, and neither does an empty dict."""
-    return dict(sorted(shapes.items())) or None if isinstance(shapes, Mapping) else shapes
+    return dict(sorted(values.items())) or None if isinstance(values, Mapping) else values
 
 
 def _plain(option: object) -> object:
     """The same in Python's own types, whose `repr` tells all. Raises TypeError if it has none."""
     match option:
         case np.ndarray() | np.generic():
-            if option.dtype.hasobject:
-                raise TypeError(option)
-            return str(option.dtype), option.shape, blake3(option.tobytes()).hexdigest()
+            return _plain(option.tolist())
         case Mapping():
             return {_plain(name): _plain(value) for name, value in option.items()}
         case list() | tuple():

@@ -80,7 +80,7 @@ def run(
     normalisation = pictures.Normalisation.parse(mean, std, white)
     names = [] if labels is None else read_labels(labels)
     with Engine(device_names(devices), threads=threads) as engine:
-        model = engine.load(path, placement=placement, precision=precision)
+        model = engine.load(path, placement=placement, precision=precision, carry={})
         arrays = _inputs(model, inputs, shapes, seed, normalisation)
         with engine.trace(per_workload=True) as trace:
             outputs = model.run(arrays)
@@ -146,7 +146,7 @@ def inspect(
 ) -> None:
     """Show where a model's workloads run and why, with their times, transfers and memory."""
     with Engine(device_names(devices), threads=threads) as engine:
-        model = engine.load(path, placement=placement, precision=precision)
+        model = engine.load(path, placement=placement, precision=precision, carry={})
         arrays = _inputs(model, inputs, shapes, 0, pictures.Normalisation(), quietly=True)
         extents = {name: array.shape for name, array in arrays.items()}
         model.prepare(extents, measure=True)

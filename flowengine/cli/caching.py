@@ -1,5 +1,6 @@
 """The `compile` command, which fills the cache, and the `cache` command, which shows it."""
 
+import json
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -60,6 +61,16 @@ def compile_models(
             help="Replaces an input's declared shape. May be repeated.",
         ),
     ] = None,
+    constants: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--constant", metavar="NAME=JSON", help="Fixes an input's value. May be repeated."
+        ),
+    ] = None,
+    carry: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OUTPUT=INPUT", help="Feeds an output back. May be repeated."),
+    ] = None,
     cache_dir: CacheDir = None,
 ) -> None:
     """Compile models into the cache, so that a load with the same options starts at once."""
@@ -68,6 +79,8 @@ def compile_models(
         raise InputError("the cache's limit is 0, so it would keep nothing")
     pinned = _pairs("--pin", pins)
     declared = {name: _axes(text) for name, text in _pairs("--shape", shapes).items()}
+    fixed = {name: _json(name, text) for name, text in _pairs("--constant", constants).items()}
+    carried = _pairs("--carry", carry)
     for path in paths:
         start = time.perf_counter()
         with warnings.catch_warnings(record=True) as caught:
@@ -83,8 +96,11 @@ def compile_models(
                     precision=precision,
                     signature=signature,
                     shapes=declared or None,
+                    constants=fixed,
+                    carry=carried,
                 )
-                if all(isinstance(x, TensorType) and x.is_static for x in model.inputs.values()):
+                types = *model.inputs.values(), *model.carried.values()
+                if all(isinstance(x, TensorType) and x.is_static for x in types):
                     model.prepare()  # which compiles and measures it on the other devices too
                 is_compiled = model._variants.first is not None
         for problem in dict.fromkeys(str(warning.message) for warning in caught):
@@ -152,6 +168,13 @@ def _pairs(option: str, given: Sequence[str] | None) -> dict[str, str]:
             raise InputError(f"{option} takes NAME=VALUE, got {text!r}")
         pairs[name] = value
     return pairs
+
+
+def _json(name: str, text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise InputError(f"--constant {name} takes a number or a JSON list, got {text!r}") from None
 
 
 def _axes(text: str) -> list[int | str | None]:

@@ -60,7 +60,7 @@ def serve(
     engine = AsyncEngine(names, threads=threads, memory_limit=memory)
 
     async def load() -> dict[str, AsyncModel]:
-        one = partial(engine.load, placement=placement, precision=precision)
+        one = partial(engine.load, placement=placement, precision=precision, carry={})
         return {name: await one(source) for name, source in sources.items()}
 
     limits = Limits(

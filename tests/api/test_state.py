@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import trio
@@ -15,14 +14,9 @@ import trio
 import flowengine as fe
 from flowengine import layers
 from flowengine.testing import SimulatedDevice
+from tests.support.nets import parsed
 
 CARRY = {"present.*": "past.*"}
-
-
-def parsed(signature, body):
-    return onnx.parser.parse_model(
-        f'<ir_version: 9, opset_import: ["": 18]> model {signature} {{ {body} }}'
-    )
 
 
 def summing():

@@ -1,7 +1,8 @@
 """Months of use in minutes: mixed models, shapes, priorities, cancellations and device faults.
 
 Threads and a trio loop each have an engine with cpu and a discrete OpenCL device. Every answer is
-checked against ONNX Runtime's. What the process holds is sampled after each tenth of the requests.
+checked against ONNX Runtime's, and each caller's states against the runs of theirs that succeeded.
+What the process holds is sampled after each tenth of the requests.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -25,7 +26,7 @@ from flowengine.devices.host import return_free_memory
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.queue import ComputeQueue
 from flowengine.testing import assert_no_leaks
-from tests.support.nets import Net, chain, peer
+from tests.support.nets import Net, chain, parsed, peer
 
 OPTIONS = {"devices": ["cpu", "opencl"], "threads": 2, "discrete": ["opencl"]}
 FAULTY = [
@@ -49,6 +50,55 @@ def selection():
     net = Net()
     x = net.input([("rows", 1), 16], name="x")
     return net.model(net.Exp(net.Compress(x, net.Reshape(net.Greater(x, 0.0), [-1])), name="side"))
+
+
+def remembering():
+    """One tensor that grows along its last axis, and one that is replaced."""
+    signature = "(float[2, n] x, float[2, m] log, float[2, 1] total) => "
+    signature += "(float[2, 1] y, float[2, k] longer, float[2, 1] next)"
+    body = """
+        last = Constant<value = int64[1] {1}>()
+        longer = Concat<axis = 1>(log, x)
+        added = ReduceSum(x, last)
+        next = Add(total, added)
+        whole = ReduceSum(longer, last)
+        y = Add(whole, next)
+    """
+    return parsed(signature, body)
+
+
+REMEMBERING = [
+    {"carry": {"longer": "log", "next": "total"}, **options}
+    for options in (
+        {"placement": "replicas"},
+        {"placement": "ordered", "pins": {"longer": "opencl", "whole": "opencl"}},
+    )
+]
+
+
+class Conversation:
+    """A state, and all that its runs have been given, apart from those that failed."""
+
+    def __init__(self, model):
+        self.model, self.state, self.log = model, model.new_state(), np.zeros((2, 0), "f")
+
+    def case(self):
+        if self.log.shape[1] > 5000:
+            self.state.reset()
+            self.log = self.log[:, :0]
+        x = np.random.default_rng().integers(-9, 9, (2, random.randrange(1, 300))).astype("f")
+        return {"x": x}, {"y": 2 * (self.log.sum(1, keepdims=True) + x.sum(1, keepdims=True))}
+
+    def is_right_after(self, feed, has_answered):
+        if has_answered:
+            self.log = np.concatenate([self.log, feed["x"]], 1)
+            return True
+        while True:
+            with suppress(fe.DeviceError):  # a download may be made to fail too
+                held = self.state.read()
+                break
+        total = self.log.sum(1, keepdims=True)
+        return np.array_equal(held["log"], self.log) and np.array_equal(held["total"], total)
 
 
 def workloads():
@@ -86,18 +136,19 @@ class Soak:
         self.workloads, self.outcomes, self._lock = workloads(), Counter(), threading.Lock()
 
     @contextmanager
-    def request(self, models):
+    def request(self, models, conversations):
         """Gives a model, its arguments, and a dict for the outputs, which are then judged."""
-        number, outputs = random.randrange(len(models)), {}
-        feed, expected = random.choice(self.workloads[number][2])
         timeout = random.random() / 200 if random.random() < 0.1 else None
+        options, outputs = {"priority": random.randrange(3), "timeout": timeout}, {}
+        conversation = random.choice([*conversations, *[None] * len(self.workloads)])
+        if conversation:
+            model, options["state"] = conversation.model, conversation.state
+            feed, expected = conversation.case()
+        else:
+            model, (_, _, cases) = random.choice(list(zip(models, self.workloads, strict=False)))
+            feed, expected = random.choice(cases)
         try:
-            yield (
-                models[number],
-                feed,
-                {"priority": random.randrange(3), "timeout": timeout},
-                outputs,
-            )
+            yield model, feed, options, outputs
             outcome = "right" if outputs else "cancelled"
         except TimeoutError:
             outcome = "timed out"
@@ -107,17 +158,21 @@ class Soak:
             is_alike = array.shape == expected[name].shape
             if not (is_alike and np.allclose(array, expected[name], 1e-4, 1e-4)):
                 outcome = "wrong"
+        if conversation and not conversation.is_right_after(feed, bool(outputs)):
+            outcome = "wrong state"
         with self._lock:
             self.outcomes[outcome] += 1
 
     def call(self, models, count):
+        conversations = [Conversation(model) for model in models if model.carried]
         for _ in range(count):
-            with self.request(models) as (model, feed, options, outputs):
+            with self.request(models, conversations) as (model, feed, options, outputs):
                 outputs |= model.run(feed, **options)
 
     async def await_calls(self, models, count):
+        conversations = [Conversation(model) for model in models if model.carried]
         for _ in range(count):
-            with self.request(models) as (model, feed, options, outputs):
+            with self.request(models, conversations) as (model, feed, options, outputs):
                 patience = random.random() / 200 if random.random() < 0.1 else np.inf
                 with trio.move_on_after(patience):
                     outputs |= await model.run(feed, **options)
@@ -130,6 +185,12 @@ class Soak:
             shapes = {"x": cases[9][0]["x"].shape}
             await a.prepare(shapes)
             b.prepare(shapes)
+        for options in REMEMBERING:
+            mine.append(await engine.load(remembering(), **options))
+            theirs.append(blocking.load(remembering(), **options))
+            shapes = {"x": (2, 100), "log": (2, 1000)}
+            await mine[-1].prepare(shapes)
+            theirs[-1].prepare(shapes)
         with assert_no_leaks(engine), assert_no_leaks(blocking), faults(0.01):
             with ThreadPoolExecutor(CALLERS) as pool:
                 threads = [pool.submit(self.call, theirs, count) for _ in range(CALLERS)]

@@ -15,7 +15,7 @@ from PIL import Image
 
 import flowengine as fe
 from flowengine.cli.app import main
-from tests.support.nets import Net
+from tests.support.nets import Net, parsed
 from tests.support.serving import serving
 from tests.support.tflite_cases import Maker
 from tests.support.tflite_files import constant, describe, serialise
@@ -55,6 +55,13 @@ def folder(tmp_path, monkeypatch, opencl):
     m = Maker("float32")
     model, _ = describe("MEAN", [m.x(1, 8, 8, 3), constant([1, 2])], [m.y()])
     Path("mobilenet.tflite").write_bytes(serialise(model))
+    vad = "(float[1, n] input, float[2, 1, 128] state, int64 sr) => "
+    vad += "(float[1, n] output, float[2, 1, 128] stateN)"
+    onnx.save(parsed(vad, "output = Neg(input)  stateN = Exp(state)"), "vad.onnx")
+    past, present = '"past_key_values.0"', '"present.0"'
+    decoder = f"(float[n] x, float[m] {past}) => (float[k] logits, float[k] {present})"
+    body = f"{present} = Concat<axis = 0>({past}, x)  logits = Neg({present})"
+    onnx.save(parsed(decoder, body), "decoder.onnx")
     Path("labels.txt").write_text("red\ngreen\nblue\n")
     Image.new("RGB", (9, 9)).save("cat.jpg")
     np.save("input.npy", IMAGE)
@@ -75,7 +82,7 @@ async def test_a_python_example_runs(folder, page, code):
             **{"fe": fe, "layers": fe.layers, "onnx": onnx, "engine": engine, "model": model},
             **{"image": IMAGE, "alarm": IMAGE, "frames": [IMAGE] * 3, "scores": scores},
             **{"backbone": engine.load(classifier("x", "features")), "head": engine.load(graph)},
-            **{"trace": trace},
+            **{"trace": trace, "np": np, "microphone": [[[1, 2]]] * 2, "prompt": [1, 2]},
         }
         code = re.sub(r"timeout=[\d.]+", "timeout=60", code)  # a test may share its core
         result = eval(compile(code, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), given)
