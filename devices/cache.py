@@ -34,6 +34,10 @@ _LEAST_MAPPED = 1 << 20  # smaller entries are read, since a mapping keeps a fil
 _UNCHECKED_SHARE = 1 / 16  # of the limit, which a process may write before it lists the folder
 _ABANDONED_SECONDS = 600  # without a change, after which a half-written entry has lost its writer
 _PARTIAL = ".partial"
+# An empty file beside a large entry has the time of its last use. Touching the entry itself would
+# make a container copy it out of its image.
+_USED = ".used"
+_SOURCES = ".py", ".pyc", ".toml"
 # The folder may hold the user's own files too. Earlier releases began some names with an f.
 _ENTRY_NAME = re.compile(r"f?[0-9a-f]{32}(\.[0-9a-f]+\.partial)?")
 
@@ -54,6 +58,10 @@ class Entry(NamedTuple):
     def is_partial(self) -> bool:
         return self.path.endswith(_PARTIAL)
 
+    def remove(self) -> None:
+        for path in self.path, self.path + _USED:
+            Path(path).unlink(missing_ok=True)
+
 
 class DiskCache:
     """Keeps at most `limit` bytes in a folder, and drops the least recently used entries."""
@@ -71,7 +79,10 @@ class DiskCache:
         except (OSError, ValueError):
             return None
         with suppress(OSError):  # the cache may be read-only
-            os.utime(path)
+            if len(contents) < _LEAST_MAPPED:
+                os.utime(path)
+            else:
+                path.with_suffix(_USED).touch()
         return contents
 
     def put(self, kind: Kind, key: str, *parts: Any) -> None:
@@ -98,8 +109,7 @@ class DiskCache:
                 for file in files:
                     with suppress(OSError):  # another process has just removed it
                         if _ENTRY_NAME.fullmatch(file.name):
-                            status = file.stat()
-                            yield Entry(kind, file.path, status.st_size, status.st_mtime)
+                            yield _entry(kind, file)
 
     def trim(self, room: int = 0) -> None:
         """Brings the cache so many bytes under its limit, if this process has added to it."""
@@ -111,7 +121,7 @@ class DiskCache:
             room += 0 if is_abandoned else entry.nbytes
             if is_abandoned or room > self.limit:
                 with suppress(OSError):
-                    Path(entry.path).unlink()
+                    entry.remove()
 
     def _warn(self, kind: Kind, cause: str | None) -> None:
         what = "model" if kind in ("models", "sources") else "kernel"
@@ -128,13 +138,28 @@ def cache_key(*parts: object) -> str:
 
 @functools.cache
 def version() -> str:
-    """A hash of flowengine's source files, and of the versions of Python and NumPy."""
+    """The `source_hash` as it was when this process first used a cache."""
+    return source_hash()
+
+
+def source_hash() -> str:
+    """A hash of flowengine's source files, and of the versions of Python and NumPy.
+
+    If a file has changed since flowengine was imported, nobody knows which code this process runs.
+    Then the result is random, so that it shares no entry with another process.
+    """
+    package = sys.modules["flowengine"]
     digest = xxh3_128(f"{sys.version_info[:2]} {np.__version__} {sys.byteorder}".encode())
-    for folder, inner, names in os.walk(sys.modules["flowengine"].__path__[0], followlinks=True):
+    paths: list[str] = []
+    for folder, inner, names in os.walk(package.__path__[0], followlinks=True):
         inner[:] = sorted(set(inner) - {"__pycache__"})
-        for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".toml"))):
-            with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 - it is quicker
-                digest.update(file.readall())
+        paths += (f"{folder}/{name}" for name in sorted(names) if name.endswith(_SOURCES))
+    # With no files of its own, the code is in a zip archive or is frozen into the program.
+    for path in paths or [getattr(package.__loader__, "archive", sys.executable)]:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - it is quicker
+            digest.update(file.readall())
+            if package._IMPORT_TIME < os.fstat(file.fileno()).st_ctime <= time.time():
+                return os.urandom(16).hex()
     return digest.hexdigest()
 
 
@@ -150,6 +175,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _entry(kind: Kind, file: os.DirEntry[str]) -> Entry:
+    status, last_hit = file.stat(), 0.0
+    if status.st_size >= _LEAST_MAPPED:
+        with suppress(FileNotFoundError):
+            last_hit = Path(file.path + _USED).stat().st_mtime
+    return Entry(kind, file.path, status.st_size, max(status.st_mtime, last_hit))
 
 
 def _checked_contents(file: BinaryIO, key: str) -> Array:

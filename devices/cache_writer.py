@@ -35,7 +35,8 @@ class EntryWriter:
             self._last_busy = time.monotonic()
             self._jobs.append(job)
             if not (self._thread and self._thread.is_alive()):
-                thread = threading.Thread(target=self._run, name="flowengine-cache", daemon=True)
+                # It is no daemon, since a worker of multiprocessing waits for nothing else.
+                thread = threading.Thread(target=self._run, name="flowengine-cache", daemon=False)
                 thread.start()
                 self._thread = thread
 
@@ -49,17 +50,22 @@ class EntryWriter:
     def _run(self) -> None:
         while True:
             while self._jobs:
-                self._wait_for_answer(self._jobs[0])
-                self._jobs.popleft().write()
+                self._take_next().write()
             self._cache.trim()
             with self._lock:
                 if not self._jobs:
                     self._thread = None
                     return
 
-    def _wait_for_answer(self, job: Job) -> None:
-        while job.awaits_answer() and time.monotonic() < self._last_busy + _PATIENCE:
-            if self._closing.wait(_POLL):
-                return
+    def _take_next(self) -> Job:
+        """One whose model has answered, or any once the engine is idle or the program ends."""
+        while True:
+            is_idle = time.monotonic() >= self._last_busy + _PATIENCE
+            is_due = is_idle or self._closing.is_set() or not threading.main_thread().is_alive()
+            for job in self._jobs.copy():
+                if is_due or not job.awaits_answer():
+                    self._jobs.remove(job)
+                    return job
+            self._closing.wait(_POLL)
             if self._is_busy():
                 self._last_busy = time.monotonic()

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_pauses: set[object] = set()  # of the collector
 
 
 def cores() -> int:
@@ -40,14 +41,23 @@ def return_free_memory() -> None:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Imports and loads make many lasting objects, which the collector would walk many times."""
-    was_on = gc.isenabled()
+    pause = object()
     try:
-        if was_on:
+        if gc.isenabled():
+            _pauses.add(pause)
             gc.disable()
         yield
     finally:
-        if was_on:
+        if pause in _pauses:
             gc.enable()
+            _pauses.discard(pause)
+
+
+def _resume_collector() -> None:
+    """In the child of a fork, which lacks the thread that would have done so."""
+    if _pauses:
+        gc.enable()
+        _pauses.clear()
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
@@ -75,3 +85,4 @@ def _groups(controller: str) -> Iterator[Path]:
 process_id = functools.cache(os.getpid)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=process_id.cache_clear)
+    os.register_at_fork(after_in_child=_resume_collector)

@@ -1,6 +1,7 @@
 """Neural-network inference on the CPU and OpenCL devices at once, pipelined by trio."""
 
 import importlib
+import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ __all__ = [
     "read_graph",
     "write_report",
 ]
+
+_IMPORT_TIME = time.time()  # by which the cache notices an upgrade under a running process
 
 # Each name's module is imported when the name is first used, so that a program starts sooner.
 _MODULES = {

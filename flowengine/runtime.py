@@ -205,8 +205,10 @@ def _release(
     for thread in threads:  # a driver must not be compiling while the process exits
         if thread is not threading.current_thread():
             thread.join()
-    if host.process_id() == context.process:
-        writer.close()
-    for device in devices:
-        device.close()
-        context.budget.empty_pool(device.memory)
+    try:
+        if host.process_id() == context.process:
+            writer.close()
+    finally:  # even if Ctrl-C ends that wait
+        for device in devices:
+            device.close()
+            context.budget.empty_pool(device.memory)

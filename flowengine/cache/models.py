@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from flowengine.cache.decoding import decode
-from flowengine.devices.cache import CacheWarning, cache_key, version
+from flowengine.devices.cache import CacheWarning, cache_key, source_hash, version
 from flowengine.devices.cache_writer import Job
 from flowengine.devices.errors import DeviceError, OutOfMemoryError
 from flowengine.importers import ModelSource
@@ -100,7 +100,7 @@ class ModelCache:
     def _write(self, key: str, contents: object) -> None:
         from flowengine.cache.encoding import NotStorable, encode
 
-        if not self._is_source_unchanged():
+        if source_hash() != version() or not self._is_source_unchanged():
             return
         try:
             parts = encode(self._label, contents, self._live)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+import flowengine as fe
 from flowengine.cli import benchmarking, caching, files, pictures, serving
 from flowengine.cli.label_files import read_labels
 from flowengine.cli.labels import top_classes
@@ -28,17 +29,14 @@ from flowengine.cli.options import (
     device_names,
     say,
 )
-from flowengine.comparing import compare_devices, compare_passes
 from flowengine.devices import discovery
 from flowengine.engine import Engine, Model
 from flowengine.importers import ModelSource
 from flowengine.importers.interface import Interface
-from flowengine.layers.graph import Graph
 from flowengine.ops.errors import FlowError, InputError
 from flowengine.ops.text import TEXT
 from flowengine.ops.types import Array, TensorType, format_shape, widened
 from flowengine.ops.value_types import is_numeric
-from flowengine.report import write_report
 from flowengine.schedulers.saving import save_text
 
 app = typer.Typer(
@@ -159,7 +157,7 @@ def inspect(
     if dot:
         save_text(dot, plan.to_dot())
     if html:
-        write_report(html, plan, trace, title=Path(path).name)
+        fe.write_report(html, plan, trace, title=Path(path).name)
     if trace_path:
         trace.save(trace_path)
     for written in filter(None, (dot, html, trace_path)):
@@ -181,6 +179,8 @@ def compare(
     tolerance: Annotated[float, typer.Option(min=0, help="Of a tensor's largest value.")] = 1e-3,
 ) -> None:
     """Find the first workload at which two runs of a model disagree, or give NaN."""
+    from flowengine.comparing import compare_devices, compare_passes  # `run` needs no layers
+
     names = device_names(devices)
     if len(names) > 2 or len(names) <= devices.count(","):
         raise InputError(f"compare takes one device, or two different ones, got {devices!r}")
@@ -245,7 +245,7 @@ def main() -> None:
 
 def _graph_and_inputs(
     path: str, given: Sequence[str] | None, shapes: Sequence[str] | None, seed: int
-) -> tuple[Graph, dict[str, Array]]:
+) -> tuple["fe.Graph", dict[str, Array]]:
     model = ModelSource(path).parse()
     arrays = _inputs(model.interface, given, shapes, seed, pictures.Normalisation())
     return model.build(files.case_for(model.interface, arrays)), arrays

@@ -86,6 +86,9 @@ def compile_models(
                 )
                 if all(isinstance(x, TensorType) and x.is_static for x in model.inputs.values()):
                     model.prepare()  # which compiles and measures it on the other devices too
+                if model._variants.interface.is_for_one_cpu:
+                    problem = "ONNX Runtime saved it for one kind of CPU"
+                    raise InputError(f"{path} cannot be cached: {problem}")
                 is_compiled = model._variants.first is not None
         for problem in dict.fromkeys(str(warning.message) for warning in caught):
             say(problem, error=True)
@@ -109,11 +112,13 @@ def show_cache(
         for line in _listing(cache, entries, tunings):
             say(line)
         return
-    for path in [*(Path(entry.path) for entry in entries), *tunings]:
-        try:
+    try:
+        for entry in entries:
+            entry.remove()
+        for path in tunings:
             path.unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot remove {str(path)!r}: {error.strerror}") from None
+    except OSError as error:
+        raise InputError(f"cannot remove {error.filename!r}: {error.strerror}") from None
     say(f"Removed {len(entries) + len(tunings)} files, {_size(entries)}, from {cache.folder}")
 
 

@@ -7,10 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import trio
 import typer
 
-from flowengine.async_engine import AsyncEngine, AsyncModel
 from flowengine.cli.options import Devices, Placement, Precision, Threads, device_names, say
 from flowengine.ops.errors import InputError, missing_extra
 
@@ -57,6 +55,10 @@ def serve(
             f"{server.TOKEN_VARIABLE} must be printable ASCII with no spaces, or unset"
         )
     memory = memory_limit and memory_limit * _MIB
+    import trio  # which the other commands do not need
+
+    from flowengine.async_engine import AsyncEngine, AsyncModel
+
     engine = AsyncEngine(names, threads=threads, memory_limit=memory)
 
     async def load() -> dict[str, AsyncModel]:

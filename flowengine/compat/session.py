@@ -14,7 +14,7 @@ from flowengine.compat.providers import Options, Providers, choose, devices_of
 from flowengine.devices import host
 from flowengine.engine import Engine
 from flowengine.importers.onnx.protos import code_of
-from flowengine.importers.onnx.reader import parse
+from flowengine.importers.onnx.wire import parse
 from flowengine.importers.sources import ModelFile
 from flowengine.inputs import listed
 from flowengine.ops.errors import InputError
@@ -179,10 +179,7 @@ def _read_header(source: str | bytes | os.PathLike[str]) -> tuple[ModelMetadata,
     """What a graph does not keep: the model's notes, and the shapes as they are declared."""
     if not isinstance(source, str | bytes | os.PathLike):
         raise InputError(f"a session takes a path or bytes, got {type(source).__name__}")
-    if isinstance(source, bytes):
-        model = parse(source, None)
-    else:
-        model = parse((file := ModelFile.find(source)).read(), file)
+    model, _ = parse(source if isinstance(source, bytes) else ModelFile.find(source))
     metadata = ModelMetadata(
         model.producer_name,
         model.graph.name,

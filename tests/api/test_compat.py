@@ -117,7 +117,7 @@ def test_threads_share_a_session_whose_own_end_with_it():
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda x: sessions[0].run(["side:0"], {"x": x})[0], rows)
         assert [result[0, 0] for result in results] == [-n for n in range(50)]
-    assert len(set(threading.enumerate()) - before) == 2
+    assert [t.name for t in set(threading.enumerate()) - before].count("flowengine-cpu") == 2
     sessions.clear()
     gc.collect()
     wait_until(lambda: not set(threading.enumerate()) - before)

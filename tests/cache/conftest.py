@@ -58,7 +58,7 @@ class Starts:
 
     @property
     def entries(self):
-        return sorted(self.folder.glob("models/*"))
+        return sorted(path for path in self.folder.glob("models/*") if path.suffix != ".used")
 
     @property
     def nbytes(self):

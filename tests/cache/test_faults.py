@@ -8,6 +8,7 @@ import signal
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -122,6 +123,40 @@ def test_each_option_and_device_list_has_its_own_entry(starts):
     assert not any(starts.hits(data, FEED, **options) for options in choices)
     assert all(starts.hits(data, FEED, **options) for options in choices)
     assert starts.hits(data, FEED, {"threads": 1}, shapes={"x": np.array([2, 16])})
+
+
+def test_a_data_file_that_only_a_constant_node_uses(starts, tmp_path):
+    for seed, is_hit in (0, False), (0, True), (1, False):
+        source, on_disk = dense(seed)[0], dense(seed)[0]
+        weights = on_disk.graph.initializer.pop()
+        node = onnx.helper.make_node("Constant", [], [weights.name], value=weights)
+        on_disk.graph.node.insert(0, node)
+        options = {"location": "weights", "size_threshold": 0, "convert_attribute": True}
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(on_disk, tmp_path / "model.onnx", save_as_external_data=True, **options)
+        check(starts, tmp_path / "model.onnx", source, is_hit)
+
+
+def test_the_version_follows_an_archive_and_notices_an_upgrade(tmp_path, monkeypatch):
+    archive, file = tmp_path / "app.zip", tmp_path / "package/module.py"
+    monkeypatch.setattr(fe, "__loader__", SimpleNamespace(archive=archive))
+    file.parent.mkdir()
+    for folder, path in (archive / "flowengine", archive), (file.parent, file):
+        monkeypatch.setattr(fe, "__path__", [str(folder)])
+        hashes = []
+        for code in "old", "new", "old":
+            path.write_text(code)
+            monkeypatch.setattr(fe, "_IMPORT_TIME", time.time())
+            hashes.append(cache.source_hash())
+        assert hashes[0] == hashes[2] != hashes[1]
+        monkeypatch.setattr(fe, "_IMPORT_TIME", time.time() - 60)
+        assert cache.source_hash() not in hashes
+
+
+def test_nothing_is_written_after_an_upgrade(starts, monkeypatch):
+    monkeypatch.setattr(models, "source_hash", lambda: "upgraded")
+    starts.run(dense()[0].SerializeToString(), FEED)
+    assert not starts.entries
 
 
 @pytest.mark.parametrize("change", ["cpu", "features", "version"])
@@ -310,6 +345,7 @@ def test_the_least_recently_used_entries_are_dropped(starts):
     assert [hits(seed) for seed in (0, 1, 2, 0, 3)] == [False, False, False, True, False]
     assert 3 * 2**20 < starts.nbytes <= 3_500_000 and own.exists()
     assert [hits(seed) for seed in (0, 2, 3, 1)] == [True, True, True, False]
+    assert all(used.with_suffix("").exists() for used in starts.folder.glob("models/*.used"))
 
 
 def test_a_model_over_the_limit_warns_and_evicts_nothing(starts):

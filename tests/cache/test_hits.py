@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -259,6 +260,40 @@ model.run(numpy.ones((2, 512), "f"))
 print(*sys.modules, flush=True)
 sys.stdin.readline()
 """
+
+
+def test_a_model_that_waits_for_its_first_run_holds_up_no_other(starts, monkeypatch):
+    monkeypatch.setattr(cache_writer, "_PATIENCE", 3600)
+    with starts.engine() as engine:
+        _, used = (engine.load(dense(seed)[0].SerializeToString()) for seed in range(2))
+        used.run(dense()[1])
+        while not list(starts.folder.glob("models/" + "?" * 32)):
+            time.sleep(0.01)
+        assert len(starts.entries) == 1
+
+
+FORKING = """
+import gc, multiprocessing, sys, flowengine as fe
+from flowengine.devices.host import collector_paused
+def work():
+    global model
+    assert gc.isenabled()
+    model = fe.Engine(["cpu"], cache_dir=sys.argv[1]).load(sys.argv[2])
+with collector_paused():
+    (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+worker.join()
+"""
+
+
+@linux_only
+def test_a_worker_forked_during_a_load_collects_garbage_and_writes_its_entry(starts, tmp_path):
+    output_of(python(FORKING, starts.folder, saved(tmp_path / "model.onnx", dense()[0])))
+    assert len(starts.entries) == 1
+
+
+def test_the_command_line_imports_no_more_than_a_run_needs():
+    imported = output_of(python("import sys, flowengine.cli.app; print(*sys.modules)")).split()
+    assert not {"onnx", "trio", "networkx", "flowengine.layers"} & set(imported)
 
 
 def test_a_warm_run_imports_only_what_it_needs(starts, tmp_path):

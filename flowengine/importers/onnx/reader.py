@@ -18,7 +18,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto
 
 from flowengine.importers.graph_ends import add_inputs
 from flowengine.importers.interface import InputCase, Interface
-from flowengine.importers.onnx import protos, schemas, wire
+from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of
 from flowengine.importers.onnx.nchwc_layout import has_blocks, with_block_size
@@ -27,7 +27,6 @@ from flowengine.importers.onnx.scope import Scope
 from flowengine.importers.onnx.structure import check_structure, in_order, tensors_in
 from flowengine.importers.onnx.views import FunctionKey, GraphView, NodeView
 from flowengine.importers.onnx.wire import TensorData
-from flowengine.importers.sources import ModelFile
 from flowengine.layers.control import RankConflict
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.movement import view
@@ -57,11 +56,6 @@ class CheckedModel(NamedTuple):
     data: TensorData
 
 
-def parse(data: bytes, file: ModelFile | None) -> ModelProto:
-    """For a model's notes and declarations: the result lacks its weights."""
-    return wire.parse(file or data)[0]
-
-
 def check_model(model: Any, data: TensorData) -> CheckedModel:
     """Makes the checks that hold for all inputs, and reads the declared types."""
     if not isinstance(model, ModelProto):
@@ -77,7 +71,7 @@ def check_model(model: Any, data: TensorData) -> CheckedModel:
         for tensor in tensors_in(inner):
             with suppress(UnsupportedError):  # which matters only if its branch can be taken
                 protos.array_of(tensor, data)
-    protos.find_external_data(model.graph.initializer, data.file)
+    protos.find_external_data(tensors_in(graph), data.file)
     interface = replace(interface_of(model), is_for_one_cpu=has_blocks(graph))
     return CheckedModel(interface, graph, functions, versions, data)
 

@@ -88,7 +88,11 @@ def _require_text(graph: GraphView) -> None:
 def tensors_in(graph: GraphView) -> Iterator[TensorProto]:
     """Its initializers, and the tensors in its own nodes' attributes."""
     yield from graph.proto.initializer
-    yield from (a.t for node in graph.nodes for a in node.attributes.values() if a.HasField("t"))
+    attributes = [each for node in graph.nodes for each in node.attributes.values()]
+    yield from (each.t for each in attributes if each.HasField("t"))
+    in_nodes = (each.sparse_tensor for each in attributes if each.HasField("sparse_tensor"))
+    for sparse in (*graph.proto.sparse_initializer, *in_nodes):
+        yield from (sparse.values, sparse.indices)
 
 
 def _as_graph(function: FunctionProto) -> GraphView:
