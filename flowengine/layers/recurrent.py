@@ -35,7 +35,7 @@ from flowengine.ops.recurrent import LstmCell
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import INT64, require
 
-_LAYER_NORM_EPSILON = 1e-8
+LAYER_NORM_EPSILON = 1e-8
 
 Activation: TypeAlias = Callable[[Value], Value]
 
@@ -209,7 +209,7 @@ class Lstm:
         gate, y = self.gates[name], operands[list(self.gates).index(name)]
         y = y + real(gate.peephole) * operands[-1] if gate.peephole else y
         if gate.layer_norm:
-            y = standardised(y, [y.rank - 1], _LAYER_NORM_EPSILON) * real(gate.layer_norm)
+            y = standardised(y, [y.rank - 1], LAYER_NORM_EPSILON) * real(gate.layer_norm)
             y = y + real(gate.bias) if gate.bias else y
         return self.functions[name == "cell"](y)
 

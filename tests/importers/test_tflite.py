@@ -47,8 +47,8 @@ def test_operator(engine, kind, dtype, make):
 
 
 def test_every_operator_has_a_case():
-    """Those whose results LiteRT's plain kernels cannot tell have tests of their own."""
-    others = {
+    """Those that LiteRT's plain kernels cannot tell, or that cannot run alone, have other tests."""
+    others = {"ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"} | {
         "Convolution2DTransposeBias",
         "MULTINOMIAL",
         "RANDOM_STANDARD_NORMAL",
@@ -193,7 +193,7 @@ def test_the_format_is_told_by_content(cpu, tmp_path):
     [
         ("FlexErf", None, "FlexErf: 'y0'\n.*SELECT_TF_OPS"),
         ("edgetpu-custom-op", None, "compiled for an Edge TPU"),
-        ("SVDF", None, "SVDF: 'y0'\nSVDF: It keeps state"),
+        ("SKIP_GRAM", None, "SKIP_GRAM: 'y0'\nSKIP_GRAM: It needs text"),
         (
             "L2_NORMALIZATION",
             options("L2Norm", fusedActivationFunction=1),

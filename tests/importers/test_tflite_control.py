@@ -5,7 +5,7 @@ import pytest
 import flowengine as fe
 from flowengine.ops import limits
 from tests.support.nets import assert_matches, plan_of
-from tests.support.tflite_cases import Maker, branches, given, lstm_operands, powers, subgraph_of
+from tests.support.tflite_cases import Maker, branches, given, powers, subgraph_of
 from tests.support.tflite_files import (
     Subgraph,
     assemble,
@@ -172,17 +172,6 @@ def test_branches_of_two_ranks_are_refused():
     sides = then.giving(then.one("EXPAND_DIMS", 0, constant(0))), subgraph_of("NEG", m.x(2))
     description, _ = describe("IF", [given([1], "bool"), m.x(2)], [m.y()], if_table(1, 2), *sides)
     with pytest.raises(fe.UnsupportedError, match="a rank depends on the branch"):
-        fe.read_graph(serialise(description))
-
-
-def test_a_variable_that_two_operators_share_is_refused():
-    """In LiteRT the second would start from the state that the first has left."""
-    m, main = Maker("float32"), Subgraph()
-    table = options("LSTM", fusedActivationFunction=4)
-    main.add("LSTM", lstm_operands(m, (2, 5), 2), [m.y()], table)
-    same = [None if number == -1 else number for number in main.operators[0][1]]
-    description, _ = assemble(main.giving(main.one("LSTM", *same, table=table)))
-    with pytest.raises(fe.UnsupportedError, match="is used more than once in a run"):
         fe.read_graph(serialise(description))
 
 

@@ -547,12 +547,34 @@ def two_way_lstm(m, has_second, is_weighted, **flags):
 for flag in (False, True):
     table = options("SequenceRNN", timeMajor=flag, fusedActivationFunction=4)
     one("UNIDIRECTIONAL_SEQUENCE_RNN", F, lambda m: [m.x(3, 3, 5), *rnn_operands(m)], table)
+one("RNN", F, lambda m: [m.x(3, 5), *rnn_operands(m)], options("RNN", fusedActivationFunction=4))
 for kind, make in ("RNN", two_way_rnn), ("LSTM", two_way_lstm):
     for inputs, flag in ((False, False), False), ((True, False), True), ((True, True), True):
         flags = {"timeMajor": flag, "mergeOutputs": inputs[1]}
         case(
             f"BIDIRECTIONAL_SEQUENCE_{kind}", F, lambda m, f=make, i=inputs, k=flags: f(m, *i, **k)
         )
+
+
+def svdf(m, rank, function=1, has_bias=True, batch=3):
+    """Six filters with a memory of four frames."""
+    x, features = m.x(batch, 5), m.x(6, 5, scale=0.004, zero=0, role="constant")
+    if m.is_code:
+        times = constant(m.random.integers(-900, 900, (6, 4)).astype("int16"), scale=0.001)
+        bias = constant(m.random.integers(-9e5, 9e5, 6 // rank).astype("int32"), scale=3e-7)
+        state = Operand(np.zeros((batch, 24), "int16"), 0.0003, role="variable")
+    else:
+        times, bias = m.x(6, 4, role="constant"), m.x(6 // rank, role="constant")
+        state = m.x(batch, 24, role="variable")
+    table = options("SVDF", rank=rank, fusedActivationFunction=function)
+    return [x, features, times, bias if has_bias else None, state], [m.y(0.04)], table
+
+
+case("SVDF", SIGNED, lambda m: svdf(m, 2))
+case("SVDF", SIGNED, lambda m: svdf(m, 1, has_bias=False))
+case("SVDF", F, lambda m: svdf(m, 3, function=4))
+case("SOFTMAX", ["int8"], lambda m: ([m.x(3, 1)], [result("int16", 2**-16, -(2**15))], options("Softmax", beta=1.0)))
+case("QUANTIZE", ["int16"], lambda m: ([m.x(3, 7)], [result("int32", 3e-6)], None))
 
 
 def sparse(dense, order, compressed, block=(), index_type="Int32", **quant):

@@ -31,6 +31,11 @@ def result(dtype, scale=None, zero_point=0):
     return Operand(np.zeros((), dtype), scale, zero_point)
 
 
+def handle():
+    """A tensor that refers to a resource variable."""
+    return Operand(np.zeros((), "int32"), fields={"type": schema.TensorType.RESOURCE})
+
+
 def options(kind, **fields):
     table = getattr(schema, f"{kind}OptionsT")()
     for name, value in fields.items():
@@ -86,6 +91,14 @@ class Subgraph:
 
     def one(self, kind, *inputs, dtype="float32", table=None):
         return self.add(kind, inputs, [result(dtype)], table)[0]
+
+    def handle(self, name, container=""):
+        table = options("VarHandle", sharedName=name, container=container)
+        return self.add("VAR_HANDLE", [], [handle()], table)[0]
+
+    def assign(self, variable, value):
+        self.add("ASSIGN_VARIABLE", [variable, value], [])
+        return self
 
     def giving(self, *outputs):
         self.outputs = list(outputs)
@@ -151,6 +164,29 @@ def litert(data, feed, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
         interpreter.set_tensor(entry["index"], feed[entry["name"]])
     interpreter.invoke()
     return {entry["name"]: interpreter.get_tensor(entry["index"]) for entry in outputs}
+
+
+class Session:
+    """One LiteRT interpreter, which carries its variables from each call to the next."""
+
+    def __init__(self, data):
+        self.interpreter = Interpreter(
+            model_content=data,
+            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        )
+        self.interpreter.allocate_tensors()
+        details = self.interpreter.get_tensor_details()
+        self.places = {each["name"] or f"tensor{each['index']}": each["index"] for each in details}
+
+    def run(self, feed):
+        for name, array in feed.items():
+            self.interpreter.set_tensor(self.places[name], array)
+        self.interpreter.invoke()
+        outputs = self.interpreter.get_output_details()
+        return self.read(name for name, n in self.places.items() if n in [y["index"] for y in outputs])
+
+    def read(self, names):
+        return {name: self.interpreter.get_tensor(self.places[name]) for name in names}
 
 
 def assert_as_in_litert(engine, description, feed):

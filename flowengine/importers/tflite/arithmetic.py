@@ -9,10 +9,10 @@ from flowengine import layers
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, activation, converts
 from flowengine.layers.from_data import reduce_by_data
 from flowengine.layers.graph import Value
-from flowengine.layers.numbers import pointwise, real, relabelled, stored
+from flowengine.layers.numbers import centred, pointwise, real, relabelled, scale_of, stored
 from flowengine.layers.reduction import cumulative
 from flowengine.layers.terms import Term, apply, compute, trace
-from flowengine.ops.types import require
+from flowengine.ops.types import FLOAT32, INT32, require
 
 Layer = Callable[..., Value]
 
@@ -175,7 +175,10 @@ def gelu(node: Node, x: Value, *, approximate: bool = False) -> Value:
 
 @converts("SOFTMAX")
 def softmax(node: Node, x: Value, *, beta: float) -> Value:
-    return layers.softmax(x, beta=beta, quant=node.quant)
+    """The probabilities of int8 scores may be int16."""
+    if not (x.quant and node.quant):
+        return layers.softmax(x, beta=beta, quant=node.quant)
+    return layers.quantize(layers.softmax(real(x), beta=beta), node.quant, node.outputs[0].dtype)
 
 
 @converts("SELECT_V2")
@@ -210,7 +213,11 @@ def cast(node: Node, x: Value) -> Value:
 def quantize(node: Node, x: Value) -> Value:
     require(node.quant is not None, "the output has no scale")
     assert node.quant is not None
-    return layers.quantize(x, node.quant, node.outputs[0].dtype)
+    if node.outputs[0].dtype != INT32 or not x.quant:
+        return layers.quantize(x, node.quant, node.outputs[0].dtype)
+    ratio = scale_of(x.quant) / scale_of(node.quant)
+    steps = trace(lambda codes: (centred(codes, x.quant, FLOAT32) * ratio).call("rint"), x)
+    return cast(node, steps)
 
 
 @converts("DEQUANTIZE")

@@ -25,31 +25,34 @@ def while_(
     """All that the body reads is an operand. One that it only passes on is not made a state, so
     that weights stay constants."""
     body = node.model.subgraphs[body_subgraph_index]
-    fits = len(body.inputs) == len(body.outputs) == len(inputs)
-    require(fits, f"its body must take and give {len(inputs)} tensors")
-    changing = [n for n in range(len(inputs)) if body.inputs[n][1] != body.outputs[n][1]]
+    count = len(node.inputs)  # variables follow
+    fits = len(body.inputs) == len(body.outputs) == count
+    require(fits, f"its body must take and give {count} tensors")
+    flags = len(node.model.subgraphs[cond_subgraph_index].outputs)
+    require(flags == 1, f"its condition must give one bool, got {flags} tensors")
+    changing = [n for n in range(count) if body.inputs[n][1] != body.outputs[n][1]]
+    tensors = len(changing)
+    changing += range(count, len(inputs))
 
     def operands(states: Sequence[Value]) -> list[Value]:
         current = dict(zip(changing, states, strict=True))
         return [current.get(position, x) for position, x in enumerate(inputs)]
 
-    def holds(states: Sequence[Value], *rounds: Value) -> Value:
-        flags = node.call(cond_subgraph_index, operands(states), *rounds)
-        require(len(flags) == 1, f"its condition must give one bool, got {len(flags)} tensors")
-        control.require_flag(flags[0])
-        return flags[0]
+    def check(states: Sequence[Value], *rounds: Value) -> tuple[Value, list[Value]]:
+        """Whether the condition holds, and the states after it, since it may assign variables."""
+        flag, *variables = node.call(cond_subgraph_index, operands(states), *rounds)
+        control.require_flag(flag)
+        return flag, [*states[:tensors], *variables]
 
     def step(number: Value, states: Sequence[Value], _: Sequence[Value]) -> control.Round:
         results = node.call(body_subgraph_index, operands(states), number)
-        states = [results[position] for position in changing]
-        goes_on = holds(states, number)
+        goes_on, states = check([results[position] for position in changing], number)
         require(bool(changing) and not known_number(goes_on), "its loop would never end")
         return control.Round(states, (), goes_on)
 
-    firsts = [inputs[position] for position in changing]
-    starts = holds(firsts)
+    starts, firsts = check([inputs[position] for position in changing])
     if known_number(starts) == 0:
-        return list(inputs)
+        return operands(firsts)
     return operands(control.loop(node.graph, step, firsts, None, starts))
 
 

@@ -68,7 +68,7 @@ def _parse(data: bytes, signature: str | None) -> Model:
         limits.require_within(len(callers), limits.DEPTH, "the depth of subgraphs")
         if number not in subgraphs:
             subgraphs[number] = _subgraph(
-                graphs[number], None if callers else chosen, buffers, codes
+                number, graphs[number], None if callers else chosen, buffers, codes
             )
         if (call := (number, len(callers))) not in counts:
             operators = subgraphs[number].operators
@@ -86,28 +86,31 @@ def _parse(data: bytes, signature: str | None) -> Model:
 
 
 def _subgraph(
-    graph: Any, signature: Any, buffers: list[bytes | memoryview], codes: list[tuple[str, int]]
+    number: int,
+    graph: Any,
+    signature: Any,
+    buffers: list[bytes | memoryview],
+    codes: list[tuple[str, int]],
 ) -> Subgraph:
     limits.require_within(graph.OperatorsLength(), limits.NODES, "the number of nodes")
-    tensors = [
-        _tensor(tensor, number, buffers) for number, tensor in enumerate(_vector(graph, "Tensors"))
-    ]
+    tensors = [_tensor(tensor, n, buffers) for n, tensor in enumerate(_vector(graph, "Tensors"))]
     operators = [_operator(operator, codes) for operator in _vector(graph, "Operators")]
 
     def named(side: str) -> list[tuple[str, int]]:
         if signature:
             return [(_text(each.Name()), each.TensorIndex()) for each in _vector(signature, side)]
         ends, seen = [], set()
-        for position, number in enumerate(_vector(graph, side)):
-            name = tensors[number].name
-            ends.append((f"{name}:{position}" if name in seen else name, number))
+        for position, n in enumerate(_vector(graph, side)):
+            name = tensors[n].name
+            ends.append((f"{name}:{position}" if name in seen else name, n))
             seen.add(name)
         return ends
 
-    result = Subgraph(tensors, operators, named("Inputs"), named("Outputs"))
-    used = [number for _, number in result.inputs + result.outputs]
+    result = Subgraph(number, tensors, operators, named("Inputs"), named("Outputs"))
+    used = [n for _, n in result.inputs + result.outputs]
     used += [n for op in operators for n in (*op.outputs, *(n for n in op.inputs if n != -1))]
-    require(all(0 <= number < len(tensors) for number in used), "it uses a tensor that it lacks")
+    used += [n for op in operators for n in op.intermediates]
+    require(all(0 <= n < len(tensors) for n in used), "it uses a tensor that it lacks")
     return result
 
 
@@ -196,8 +199,9 @@ def _operator(operator: Any, codes: list[tuple[str, int]]) -> Operator:
     elif operator.CustomOptionsLength():
         options = {"custom": operator.CustomOptionsAsNumpy().tobytes()}
     inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
+    intermediates = _vector(operator, "Intermediates")
     name, version = codes[operator.OpcodeIndex()]
-    return Operator(name, version, inputs, outputs, options, defaults)
+    return Operator(name, version, inputs, outputs, options, defaults, intermediates)
 
 
 def _fields(kind: str, data: bytes | bytearray, position: int) -> dict[str, Any]:

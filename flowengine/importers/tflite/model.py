@@ -38,6 +38,11 @@ class Tensor:
         return bool(self.raw or self.sparsity) or 0 in self.shape
 
     @property
+    def is_handle(self) -> bool:
+        """Whether it refers to a resource variable. It then holds no data of its own."""
+        return self.type_name == "resource"
+
+    @property
     def dtype(self) -> DType:
         if self.type_name in _PACKED_BITS and self.is_constant:
             return np.dtype("int8")
@@ -75,6 +80,7 @@ class Operator:
     outputs: list[int]
     options: dict[str, Any]
     defaults: dict[str, Any]
+    intermediates: list[int]  # tensors that only tell how an integer LSTM scales its inner results
 
     @property
     def callees(self) -> list[int]:
@@ -86,6 +92,7 @@ class Operator:
 class Subgraph:
     """A TFLite subgraph. `inputs` and `outputs` have names, and positions in `tensors`."""
 
+    number: int
     tensors: list[Tensor]
     operators: list[Operator]
     inputs: list[tuple[str, int]]

@@ -50,7 +50,9 @@ def converts(*operators: str) -> Callable[[C], C]:
 class Call(Protocol):
     """Converts a subgraph on these inputs, and gives its outputs.
 
-    `rounds` are the iteration numbers of the loops that the node itself puts around it.
+    The variables that the node's subgraphs may assign follow both, as they follow the node's own
+    operands and results. `rounds` are the iteration numbers of the loops that the node itself puts
+    around it.
     """
 
     def __call__(self, number: int, inputs: Sequence[Value], *rounds: Value) -> list[Value]: ...
@@ -65,10 +67,21 @@ class Node(SourceNode):
     model: Model
     call: Call
     rounds: Sequence[Value]  # the iteration numbers of the loops around it
+    intermediates: Sequence[Tensor]
+    variables: dict[str, Value]  # the current value of each of the model's variables
+    variable_names: Sequence[str | None]  # for each input, the variable that it is or refers to
 
     @property
     def quant(self) -> Quant | None:
         return self.outputs[0].quant
+
+    def assign(self, position: int, value: Value) -> None:
+        """Gives a new value to the variable of this input. Any other tensor stays as it is."""
+        if name := self.variable_names[position]:
+            old = self.variables[name]
+            fits = value.dtype == old.dtype
+            require(fits, f"variable {name!r} holds {old.dtype}, and is given {value.dtype}")
+            self.variables[name] = relabelled(value, old.quant)
 
     def same_codes(self, x: Value) -> Value:
         """For operators that work on an input's codes as if they were the output's."""

@@ -2,25 +2,24 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from flowengine.importers.graph_ends import add_inputs
-from flowengine.importers.interface import InputCase, Interface, axis_size
+from flowengine.importers.interface import InputCase, Interface, OpenShapes, axis_size
 from flowengine.importers.tflite.coverage import require_supported
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
 from flowengine.importers.tflite.node import CONVERTERS, Node
+from flowengine.importers.tflite.variable_table import VariableTable
+from flowengine.importers.tflite.variables import as_constant, blank, carried_variables, require_fit
 from flowengine.layers.bodies import Body
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.numbers import relabelled
 from flowengine.ops import limits
 from flowengine.ops.assumptions import NeedsExample
 from flowengine.ops.errors import FlowError, ModelError, UnsupportedError
-from flowengine.ops.types import TensorType, require
+from flowengine.ops.types import INT32, DType, TensorType, require
 from flowengine.ops.value_types import UnrankedType, ValueType
 
 # Options that do not change the numbers: they choose between ways of computing them, promise
@@ -37,11 +36,14 @@ _HINTS = (
     "validate_indices",
 )
 # The operators whose quantized result may have another dtype than their quantized operands.
-_CHANGING_CODES = ("CAST", "IF", "QUANTIZE", "STABLEHLO_COMPOSITE")
+_CHANGING_CODES = ("CAST", "IF", "QUANTIZE", "SOFTMAX", "STABLEHLO_COMPOSITE")
 
 
-def check_model(model: Model) -> Interface:
-    """Makes the checks that hold for all inputs, and reads the declared types."""
+def check_model(model: Model, shapes: OpenShapes | None = None) -> Interface:
+    """Makes the checks that hold for all inputs, and reads the declared types.
+
+    `shapes` replace those of the inputs. The shapes of the variables may follow from them.
+    """
     require_supported(model)
     main = model.main
     require(bool(main.outputs), "the model has no outputs")
@@ -51,17 +53,53 @@ def check_model(model: Model) -> Interface:
         tensor = main.tensors[number]
         shape = [axis_size(name, axis) if n == -1 else n for axis, n in enumerate(tensor.shape)]
         inputs[name] = TensorType.of(shape, tensor.dtype, tensor.quant)
-    return Interface(inputs, {}, {n: UnrankedType(main.tensors[k].dtype) for n, k in main.outputs})
+    outputs = {name: UnrankedType(main.tensors[number].dtype) for name, number in main.outputs}
+    interface = Interface(inputs, {}, outputs).with_shapes(shapes)
+
+    table = VariableTable(model)
+    initial = _initial_values(model, table, Graph())
+
+    def next_types(given: Mapping[str, TensorType]) -> dict[str, TensorType]:
+        graph = Graph()
+        add_inputs(graph, interface, interface.usual_case())
+        for name, kind in given.items():
+            graph.input(name, kind.dims, kind.dtype, quant=kind.quant)
+        return {name: y.type for name, y in _add_run(model, table, graph)[1].items()}
+
+    return replace(interface, variables=carried_variables(table, initial, next_types))
 
 
 def build_graph(model: Model, interface: Interface, case: InputCase) -> Graph:
-    graph = Graph()
-    add_inputs(graph, interface, case)
-    reader = _Reader(model, model.main, graph, graph, itertools.count(1))
-    outputs = reader.read(list(graph.inputs.values()))
+    """A variable that is among the case's parts is an input, and its next value an output."""
+    graph, table = Graph(), VariableTable(model)
+    add_inputs(graph, interface.with_variables(), case)
+    outputs, variables = _add_run(model, table, graph)
     for (name, _), value in zip(model.main.outputs, outputs, strict=True):
         graph.output(name, value)
+    for name, variable in interface.variables.items():
+        if name in graph.inputs:
+            require_fit(name, variable, variables[name].type)
+            graph.output(variable.output, variables[name])
     return graph
+
+
+def _add_run(
+    model: Model, table: VariableTable, graph: Graph
+) -> tuple[list[Value], dict[str, Value]]:
+    """Converts the main subgraph on the graph's inputs. Gives its outputs, and the variables."""
+    initial = _initial_values(model, table, graph)
+    variables = {name: graph.inputs.get(name, value) for name, value in initial.items()}
+    reader = _Reader(model, table, model.main, graph, graph, itertools.count(1), variables)
+    return reader.read([graph.inputs[name] for name, _ in model.main.inputs]), variables
+
+
+def _initial_values(model: Model, table: VariableTable, graph: Graph) -> dict[str, Value]:
+    """Each variable as a constant of `graph`, as it is once the CALL_ONCE subgraphs have run."""
+    scratch, converted = Graph(), itertools.count(1)
+    variables = {name: blank(scratch, name, tensor) for name, tensor in table.tensors.items()}
+    for source in table.initialisers:
+        _Reader(model, table, source, scratch, scratch, converted, variables).read([])
+    return {name: as_constant(graph, name, value) for name, value in variables.items()}
 
 
 @dataclass
@@ -69,10 +107,12 @@ class _Reader:
     """Converts one use of a subgraph, operator by operator."""
 
     model: Model
+    table: VariableTable
     source: Subgraph
     root: Graph
     graph: Graph  # the root, or the body of an If or a Loop in it
     converted: Iterator[int]  # counts all the nodes, since a loop's body may be built many times
+    variables: dict[str, Value]  # their current values, which operators replace
     within: tuple[str, ...] = ()  # the nodes that run it, nearest first
     rounds: tuple[Value, ...] = ()
     values: dict[int, Value] = field(default_factory=dict)
@@ -89,17 +129,27 @@ class _Reader:
         return [self._value(number) for _, number in source.outputs]
 
     def _call(
-        self, caller: str, number: int, inputs: Sequence[Value], *rounds: Value
+        self,
+        caller: str,
+        assigned: Sequence[str],
+        number: int,
+        inputs: Sequence[Value],
+        *rounds: Value,
     ) -> list[Value]:
+        """The values of the `assigned` variables follow the inputs, and then the outputs."""
         source, graph = self.model.subgraphs[number], self.graph.innermost
         formals = [source.tensors[each] for _, each in source.inputs]
-        wanted, given = [x.dtype.name for x in formals], [x.dtype.name for x in inputs]
+        count = len(inputs) - len(assigned)
+        wanted, given = [_dtype(x).name for x in formals], [x.dtype.name for x in inputs[:count]]
         require(wanted == given, f"subgraph {number} takes {wanted}, and is given {given}")
         within, rounds = (caller, *self.within), (*self.rounds, *rounds)
         inner = replace(self, source=source, graph=graph, within=within, rounds=rounds)
         if isinstance(graph, Body):  # so that names which it gives to their elements stay inside it
             inputs = list(map(graph.own, inputs))
-        return inner.read([relabelled(x, t.quant) for x, t in zip(inputs, formals, strict=True)])
+        inner.variables = self.variables | dict(zip(assigned, inputs[count:], strict=True))
+        operands = zip(inputs[:count], formals, strict=True)
+        outputs = inner.read([relabelled(x, tensor.quant) for x, tensor in operands])
+        return [*outputs, *(inner.variables[name] for name in assigned)]
 
     def _add_node(self, operator: Operator) -> None:
         name = self.source.name_of(operator)
@@ -124,55 +174,59 @@ class _Reader:
     def _convert(self, operator: Operator, name: str) -> None:
         tensors = self.source.tensors
         declared = [tensors[number] for number in operator.outputs]
-        require(bool(declared), "it has no outputs")
+        assigned = self.table.assigned_by(operator)
+        has_effect = declared or operator.callees or operator.kind == "ASSIGN_VARIABLE"
+        require(bool(has_effect), "it has no outputs")
         operands = [None if number == -1 else tensors[number] for number in operator.inputs]
-        call = partial(self._call, name)
-        node = Node(self.graph, name, operands, declared, self.model, call, self.rounds)
+        node = Node(
+            self.graph,
+            name,
+            operands,
+            declared,
+            self.model,
+            partial(self._call, name, assigned),
+            self.rounds,
+            [tensors[number] for number in operator.intermediates],
+            self.variables,
+            [self.table.name_at(self.source, number) for number in operator.inputs],
+        )
         inputs = [None if number == -1 else self._value(number) for number in operator.inputs]
         codes = {x.dtype for x in inputs if x is not None and x.quant}
-        is_changed = codes and node.quant and declared[0].dtype not in codes
+        is_changed = codes and declared and node.quant and declared[0].dtype not in codes
         if is_changed and operator.kind not in _CHANGING_CODES:
             raise UnsupportedError(
                 f"a result of {declared[0].dtype} from other codes is not supported"
             )
 
+        inputs += [self.variables[variable] for variable in assigned]
         results = _apply_converter(operator, node, inputs)
-        require(
-            len(results) == len(declared), f"it has {len(results)} outputs, not {len(declared)}"
-        )
-        for number, tensor, value in zip(operator.outputs, declared, results, strict=True):
-            if value.dtype != tensor.dtype:
-                raise UnsupportedError(f"a result of {tensor.dtype} is not supported here")
+        count = len(results) - len(assigned)
+        require(count == len(declared), f"it has {count} outputs, not {len(declared)}")
+        for variable, value in zip(assigned, results[count:], strict=True):
+            if self.table.is_resource(variable):
+                self.variables[variable] = value
+        for number, tensor, value in zip(operator.outputs, declared, results[:count], strict=True):
+            if value.dtype != _dtype(tensor):
+                raise UnsupportedError(f"a result of {tensor.type_name} is not supported here")
             # An operator that only moves codes keeps them, whatever scale its output declares.
             self.values[number] = relabelled(value, tensor.quant)
-            if not self.within:
+            if not (self.within or tensor.is_handle):
                 self.graph.name_tensor(tensor.name, self.values[number])
 
     def _value(self, number: int) -> Value:
         tensor = self.source.tensors[number]
-        if tensor.is_variable:
-            self._require_unshared(number)
-        if number not in self.values:
-            data = _initial_state(tensor) if tensor.is_variable else None
-            require(
-                data is not None or tensor.is_constant, f"nothing produces tensor {tensor.name!r}"
-            )
-            self.values[number] = self.graph.constant(
-                tensor.data if data is None else data, quant=tensor.quant, name=tensor.name
-            )
+        if number in self.values:
+            return self.values[number]
+        if tensor.is_variable and (name := self.table.name_at(self.source, number)):
+            return self.variables[name]
+        require(tensor.is_constant, f"nothing produces tensor {tensor.name!r}")
+        self.values[number] = self.graph.constant(tensor.data, quant=tensor.quant, name=tensor.name)
         return self.values[number]
 
-    def _require_unshared(self, number: int) -> None:
-        """A recurrent operator changes its variables in place, which a later reader would see."""
-        if number in self.values or self.rounds:
-            name = self.source.tensors[number].name
-            raise UnsupportedError(f"variable {name!r} is used more than once in a run")
 
-
-def _initial_state(tensor: Tensor) -> Any:
-    require(min(tensor.shape, default=0) >= 0, f"variable {tensor.name!r} has shape {tensor.shape}")
-    zero = np.array(tensor.quant.zero_point if tensor.quant else 0).astype(tensor.dtype)
-    return np.broadcast_to(zero, tensor.shape)
+def _dtype(tensor: Tensor) -> DType:
+    """A handle's value is a placeholder: the `VariableTable` knows what it refers to."""
+    return INT32 if tensor.is_handle else tensor.dtype
 
 
 def _apply_converter(
