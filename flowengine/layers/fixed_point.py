@@ -15,7 +15,7 @@ from flowengine.layers.graph import Value
 from flowengine.layers.numbers import scale_of
 from flowengine.layers.terms import Term, trace
 from flowengine.ops.quant import Quant
-from flowengine.ops.types import INT32, INT64, Array, DType, require
+from flowengine.ops.types import FLOAT32, INT32, INT64, Array, DType, require
 
 ONE = 2**15 - 1  # as near as an int16 with no integer bits comes
 _CODES = np.arange(-(2**15), 2**15)  # in the order of a table's entries
@@ -25,13 +25,15 @@ def shifted(x: Term, bits: int) -> Term:
     """x / 2**bits, to the nearest integer, with ties away from zero."""
     if bits == 0:
         return x
-    return (x + 2 ** (bits - 1) - (x < 0).cast(x.dtype)).call("shift_right", bits)
+    return (x + (1 << bits - 1) - (x < 0).cast(x.dtype)).call("shift_right", bits)
 
 
-def scale_ratio(a: Quant | None, b: Quant | None, result: Quant | None) -> float:
-    """What takes a product of two codes to the result's scale. It is worked out in float32."""
+def scale_ratio(
+    a: Quant | None, b: Quant | None, result: Quant | None, dtype: DType = FLOAT32
+) -> float:
+    """What takes a product of two codes to the result's scale, worked out in this dtype."""
     require(bool(a and b and result), "an operand or an inner result has no scale")
-    first, second, divisor = (np.float32(scale_of(quant)) for quant in (a, b, result))
+    first, second, divisor = np.array([scale_of(quant) for quant in (a, b, result)], dtype)
     with np.errstate(all="ignore"):
         return float(first * second / divisor)
 
@@ -84,12 +86,13 @@ def _table(codes: Array) -> Array:
 
 
 def _code(number: float, integer_bits: int = 0) -> int:
-    return round(number * 2 ** (15 - integer_bits))
+    return round(math.ldexp(number, 15 - integer_bits))
 
 
 def _times(a: Array, b: Array | int) -> Array:
     """The product has the integer bits of both factors."""
-    return (a * b + 2**14) >> 15
+    product: Array = a * b + 2**14
+    return product >> 15
 
 
 def _halved(x: Array, times: int) -> Array:
@@ -98,7 +101,8 @@ def _halved(x: Array, times: int) -> Array:
 
 
 def _doubled(x: Array, times: int) -> Array:
-    return np.clip(x << times, -ONE - 1, ONE)
+    doubled: Array = np.clip(x << times, -ONE - 1, ONE)
+    return doubled
 
 
 def _exp(x: Array, integer_bits: int) -> Array:

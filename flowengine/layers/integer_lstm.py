@@ -60,7 +60,7 @@ class IntegerLstm:
         The states broadcast to the batch.
         """
         gates, graph = self.gates.values(), x.graph
-        require(min(self.cell_clip, self.projection_clip) >= 0, "a clip must not be negative")
+        require(self.cell_clip >= 0 and self.projection_clip >= 0, "a clip must not be negative")
         fits = output_state.dtype == _INT8 and output_state.quant is not None
         require(fits, f"the output state must be quantized int8, got {output_state.type}")
         from_state = _matrix([gate.recurrent_weights for gate in gates])
@@ -193,9 +193,8 @@ def _looked_up(table: Value, codes: Value) -> Value:
 def _limit(clip: float, like: Value) -> int:
     """A clip in codes. As in LiteRT, it takes no account of a zero point."""
     with np.errstate(over="ignore"):
-        return int(
-            min(np.float32(clip) / np.float32(scale_of(like.quant)), np.iinfo(like.dtype).max)
-        )
+        steps = float(np.float32(clip) / np.float32(scale_of(like.quant)))
+    return int(min(steps, np.iinfo(like.dtype).max))
 
 
 def _clipped(x: Term, limit: int) -> Term:

@@ -3,6 +3,8 @@
 It takes one frame a run. Its state holds each feature filter's latest results, oldest first.
 """
 
+import numpy as np
+
 from flowengine.layers.fixed_point import codes_of, scale_ratio
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import broadcast_to, concat, cut, transpose, view
@@ -12,6 +14,8 @@ from flowengine.layers.reduction import reduce_sum
 from flowengine.layers.terms import Term, trace
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import INT32, require
+
+_RATIOS = np.dtype("float64")  # what LiteRT divides this operator's scales in
 
 
 def svdf(
@@ -32,7 +36,10 @@ def svdf(
     require(fits, "the input and both weights must be matrices")
     batch, (filters, memory) = x.dims[0], time_weights.dims
     require(feature_weights.dims[0] == filters, f"both weights must have {filters} filters")
-    require(rank > 0 and filters % rank == 0, f"rank {rank} does not divide {filters} filters")
+    require(
+        rank > 0 and filters // rank * rank == filters,
+        f"rank {rank} does not divide {filters} filters",
+    )
     require(memory != 0, "the filters over time are empty")
     units = filters // rank
     require(bias is None or bias.dims == (units,), f"the bias must have {units} elements")
@@ -41,7 +48,7 @@ def svdf(
     product = operands_of(x, transpose(feature_weights, (1, 0)), None, 1)
     if x.quant:
         require(product.unit is not None, "a quantized input and its weights must have 8 bits")
-        ratio = scale_ratio(x.quant, feature_weights.quant, state.quant)
+        ratio = scale_ratio(x.quant, feature_weights.quant, state.quant, _RATIOS)
         newest = codes_of(product.matrix_sums(), ratio, state.dtype, state.quant)
     else:
         newest = stored(product.matrix_sums(), state, None)
@@ -56,7 +63,7 @@ def svdf(
 
     if x.quant:
         require(bias is None or bias.dtype == INT32, "the bias of a quantized SVDF must be int32")
-        ratio = scale_ratio(state.quant, time_weights.quant, quant)
+        ratio = scale_ratio(state.quant, time_weights.quant, quant, _RATIOS)
         sums = unit_sums(trace(times, window, time_weights))
         y = codes_of(sums + relabelled(bias, None) if bias else sums, ratio, x.dtype, quant)
     else:

@@ -573,7 +573,11 @@ def svdf(m, rank, function=1, has_bias=True, batch=3):
 case("SVDF", SIGNED, lambda m: svdf(m, 2))
 case("SVDF", SIGNED, lambda m: svdf(m, 1, has_bias=False))
 case("SVDF", F, lambda m: svdf(m, 3, function=4))
-case("SOFTMAX", ["int8"], lambda m: ([m.x(3, 1)], [result("int16", 2**-16, -(2**15))], options("Softmax", beta=1.0)))
+case(
+    "SOFTMAX",
+    ["int8"],
+    lambda m: ([m.x(3, 1)], [result("int16", 2**-16, -(2**15))], options("Softmax", beta=1.0)),
+)
 case("QUANTIZE", ["int16"], lambda m: ([m.x(3, 7)], [result("int32", 3e-6)], None))
 
 

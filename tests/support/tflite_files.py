@@ -183,7 +183,7 @@ class Session:
             self.interpreter.set_tensor(self.places[name], array)
         self.interpreter.invoke()
         outputs = self.interpreter.get_output_details()
-        return self.read(name for name, n in self.places.items() if n in [y["index"] for y in outputs])
+        return self.read(y["name"] or f"tensor{y['index']}" for y in outputs)
 
     def read(self, names):
         return {name: self.interpreter.get_tensor(self.places[name]) for name in names}

@@ -28,17 +28,29 @@ def with_byte_weights(kind, make):
     """A hybrid model, and the float model whose weights are the same numbers."""
     operands, *rest = make(maker_for("float32"))
     hybrid, twin = list(operands), list(operands)
-    peepholes = (9, 10, 11, 26, 27, 28) if "LSTM" in kind else ()
+    peepholes = (9, 10, 11) if "LSTM" in kind else ()
     for n, x in enumerate(operands):
-        if x and x.role == "constant" and (x.data.ndim == 2 or (n in peepholes and (n < 12 or "BI" in kind))):
+        if x and x.role == "constant" and (x.data.ndim == 2 or n in peepholes):
             scale = np.abs(x.data).max() / 127
             hybrid[n] = constant(np.rint(x.data / scale).astype("int8"), scale=scale)
             twin[n] = constant(hybrid[n].data * scale)
     return describe(kind, hybrid, *rest)[0], describe(kind, twin, *rest)[0]
 
 
-def integer_lstm(kind, shape, cifg=False, extras=False, weight_scale=0.004, cell_scale=2**-11):
-    """int8 with an int16 cell state. With `extras`: peepholes, layer norm and a projection."""
+def integer_lstm(
+    kind,
+    shape,
+    *,
+    cifg=False,
+    peepholes=False,
+    layer_norm=False,
+    projection=False,
+    cell_clip=0,
+    projection_clip=0,
+    weight_scale=0.004,
+    cell_scale=2**-11,
+):
+    """int8 with an int16 cell state."""
     m, cells, size = Maker("int8"), 8, 8
     y = m.y(1 / 128, 3)
 
@@ -51,18 +63,27 @@ def integer_lstm(kind, shape, cifg=False, extras=False, weight_scale=0.004, cell
         m.x(*shape),
         *each((cells, shape[-1]), "int8", -127, 128, weight_scale),
         *each((cells, size), "int8", -127, 128, weight_scale),
-        *each(cells, "int16", -9000, 9000, 2**-15, 3, extras),
-        *(each(cells, "int32", -(2**23), 2**23, 2**-24) if extras else each(cells, "int32", -9000, 9000, 0.02 * weight_scale)),
-        *each((size, cells), "int8", -127, 128, 0.004, 1, extras),
-        *each(size, "int32", -900, 900, 0.004 / 120, 1, extras),
+        *each(cells, "int16", -9000, 9000, 2**-15, 3, peepholes),
+        *(
+            each(cells, "int32", -(2**23), 2**23, 2**-24)
+            if layer_norm
+            else each(cells, "int32", -9000, 9000, 0.02 * weight_scale)
+        ),
+        *each((size, cells), "int8", -127, 128, 0.004, 1, projection),
+        *each(size, "int32", -900, 900, 0.004 / 120, 1, projection),
         replace(y, data=np.zeros((shape[0], size), "int8"), role="variable"),
         Operand(np.zeros((shape[0], cells), "int16"), cell_scale, role="variable"),
-        *each(cells, "int16", 8000, 20000, 2**-14, wanted=extras),
+        *each(cells, "int16", 8000, 20000, 2**-14, wanted=layer_norm),
     ]
     main = Subgraph()
-    table = options("LSTM" if kind == "LSTM" else "UnidirectionalSequenceLSTM", fusedActivationFunction=4)
+    table = options(
+        "LSTM" if kind == "LSTM" else "UnidirectionalSequenceLSTM",
+        fusedActivationFunction=4,
+        cellClip=cell_clip,
+        projClip=projection_clip,
+    )
     main.giving(*main.add(kind, operands, [y], table))
-    inner = [result("int16", 2**-12)] * 4 + [result("int8", 1 / 120, 2) if extras else y]
+    inner = [result("int16", 2**-12)] * 4 + [result("int8", 1 / 120, 2) if projection else y]
     intermediates = [main.tensor(operand) for operand in inner]
     model, _ = assemble(main)
     model.subgraphs[0].operators[0].intermediates = intermediates
@@ -81,7 +102,9 @@ def shared_state():
 def initialiser(**values):
     graph = Subgraph()
     for name, value in values.items():
-        graph.assign(graph.handle(name), value if isinstance(value, Operand) else constant(np.float32(value)))
+        graph.assign(
+            graph.handle(name), value if isinstance(value, Operand) else constant(np.float32(value))
+        )
     return graph
 
 
@@ -121,19 +144,26 @@ def swap():
 def computed_start():
     start, main = Subgraph(), initialised(floats(2, 3))
     filled = start.one("FILL", constant([2, 3]), constant(np.float32(1.5)))
-    accumulate(start.assign(v := start.handle("v"), filled), v, constant(np.float32([1, 2, 3])), "MUL")
+    accumulate(
+        start.assign(v := start.handle("v"), filled), v, constant(np.float32([1, 2, 3])), "MUL"
+    )
     return assemble(main.giving(accumulate(main, main.handle("v"), 0)), start)[0]
 
 
 def growing():
     main = initialised(floats(1, 2))
     history = main.handle("history")
-    joined = main.one("CONCATENATION", main.one("READ_VARIABLE", history), 0, table=options("Concatenation", axis=0))
+    joined = main.one(
+        "CONCATENATION",
+        main.one("READ_VARIABLE", history),
+        0,
+        table=options("Concatenation", axis=0),
+    )
     return assemble(main.assign(history, joined).giving(joined), initialiser(history=[[1, 2]]))[0]
 
 
 def in_branches():
-    """One side is given a handle and assigns through it. The other makes its own, and only reads."""
+    """One side assigns through a handle that it is given. The other makes its own, and reads."""
     main = initialised(floats(1))
     then, otherwise = Subgraph(handle(), floats(1)), Subgraph(handle(), floats(1))
     then.giving(accumulate(then, 0, 1))
@@ -154,7 +184,7 @@ def counted_loop(main, operands, condition, body, *results):
 
 
 def in_a_loop():
-    """The body assigns one variable through a handle that the loop passes on, the condition another."""
+    """The body assigns through a handle that the loop passes on. The condition assigns too."""
     main = initialised(floats(2))
     condition, body = (Subgraph(given(0), handle(), floats(2)) for _ in range(2))
     accumulate(condition, condition.handle("checks"), constant(np.float32([1])))
@@ -179,16 +209,24 @@ def rnn_in_a_loop():
 
 
 def rnn_in_a_branch():
-    main, then, otherwise = Subgraph(floats(3, 6), floats(1)), Subgraph(floats(3, 6)), Subgraph(floats(3, 6))
+    main, then, otherwise = (
+        Subgraph(floats(3, 6), floats(1)),
+        Subgraph(floats(3, 6)),
+        Subgraph(floats(3, 6)),
+    )
     flag = main.one("GREATER", 1, constant(np.float32([-0.5])), dtype="bool")
     table = options("If", thenSubgraphIndex=1, elseSubgraphIndex=2)
     main.giving(main.one("IF", flag, 0, table=table))
-    return assemble(main, then.giving(_rnn_step(then, 0)), otherwise.giving(otherwise.one("NEG", 0)))[0]
+    return assemble(
+        main, then.giving(_rnn_step(then, 0)), otherwise.giving(otherwise.one("NEG", 0))
+    )[0]
 
 
 def rnn_in_a_composite():
     main, body = Subgraph(floats(3, 6)), Subgraph(floats(3, 6))
-    table = schema.StableHLOCompositeOptionsT(name="step", decompositionSubgraphIndex=1, compositeAttributes=[0])
+    table = schema.StableHLOCompositeOptionsT(
+        name="step", decompositionSubgraphIndex=1, compositeAttributes=[0]
+    )
     main.giving(main.one("STABLEHLO_COMPOSITE", 0, table=table))
     return assemble(main, body.giving(_rnn_step(body, 0)))[0]
 

@@ -71,18 +71,8 @@ def _lstm(
     if x.dtype == "int8" and len(node.intermediates) == len(_GATES) + 1:
         if function != _TANH:
             raise UnsupportedError("an integer LSTM must have TANH as its activation")
-        require(
-            x.quant is not None and x.rank in (2, 3), f"needs codes of rank 2 or 3, got {x.type}"
-        )
-        *sums, hidden = (tensor.quant for tensor in node.intermediates)
-        gates = {
-            n: gate for n, gate in zip(_GATES, (admit, forget, cell, output), strict=True) if gate
-        }
-        network = IntegerLstm(
-            gates, dict(zip(_GATES, sums, strict=True)), hidden, weights[15], weights[16], *clips
-        )
-        y, h, c = network.run(_swapped(x, True) if x.rank == 3 else layers.expand_dims(x, 0), h, c)
-        y = _swapped(y, True) if x.rank == 3 else layers.squeeze(y, [0])
+        gates = admit, forget, cell, output
+        y, h, c = _integer_lstm(node, x, h, c, gates, weights[15:], clips)
     else:
         y, h, real_c = layers.lstm(
             x,
@@ -103,6 +93,27 @@ def _lstm(
     node.assign(states[0], h)
     node.assign(states[1], c)
     return y
+
+
+def _integer_lstm(
+    node: Node,
+    x: Value,
+    h: Value,
+    c: Value,
+    gates: Sequence[layers.LstmGate | None],
+    projection: Operands,
+    clips: tuple[float, float],
+) -> tuple[Value, Value, Value]:
+    """Its intermediate tensors have the scales of its gates' sums, and of its hidden result."""
+    require(x.quant is not None and x.rank in (2, 3), f"needs codes of rank 2 or 3, got {x.type}")
+    *sums, hidden = (tensor.quant for tensor in node.intermediates)
+    present = {name: gate for name, gate in zip(_GATES, gates, strict=True) if gate}
+    weights, bias = projection
+    network = IntegerLstm(
+        present, dict(zip(_GATES, sums, strict=True)), hidden, weights, bias, *clips
+    )
+    y, h, c = network.run(_swapped(x, True) if x.rank == 3 else layers.expand_dims(x, 0), h, c)
+    return _swapped(y, True) if x.rank == 3 else layers.squeeze(y, [0]), h, c
 
 
 def _rnn(

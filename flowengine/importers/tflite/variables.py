@@ -1,5 +1,6 @@
 """The initial values of a TFLite model's variables, and the types that they are carried in."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from flowengine.importers.tflite.model import Tensor
 from flowengine.importers.tflite.variable_table import VariableTable
 from flowengine.layers.graph import Graph, Value
 from flowengine.layers.known import known_array, known_fill
+from flowengine.ops import limits
 from flowengine.ops.assumptions import NeedsExample
 from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.types import Array, TensorType, may_equal, require
@@ -24,9 +26,12 @@ def blank(graph: Graph, name: str, tensor: Tensor) -> Value:
     """A variable that nothing has assigned yet holds zeros, or the code for zero."""
     fits = not tensor.is_variable or min(tensor.shape, default=0) >= 0
     require(fits, f"variable {name!r} has shape {tensor.shape}")
-    zero = np.array(tensor.quant.zero_point if tensor.quant else 0).astype(tensor.dtype)
-    kind = TensorType.of([max(n, 0) for n in tensor.shape], tensor.dtype)
-    return graph.constant(np.broadcast_to(zero, kind.shape_at({})), quant=tensor.quant, name=name)
+    shape = [max(n, 0) for n in tensor.shape]
+    limits.require_within(len(shape), limits.RANK, "a variable's rank")
+    nbytes = math.prod(filter(None, shape)) * tensor.dtype.itemsize
+    limits.require_within(nbytes, limits.TENSOR_BYTES, "a variable's size in bytes")
+    kind = TensorType.of(shape, tensor.dtype, tensor.quant)
+    return graph.constant(_zeros(kind), quant=kind.quant, name=name)
 
 
 def as_constant(graph: Graph, name: str, value: Value) -> Value:
@@ -82,9 +87,12 @@ def _following(name: str, variable: Variable, result: TensorType) -> Variable:
     if variable.type == result:
         return variable
     dims = tuple(n if isinstance(n, int) else axis_size(name, a) for a, n in enumerate(result.dims))
-    zero = np.asarray(result.quant.zero_point if result.quant else 0, result.dtype)
-    initial = np.broadcast_to(zero, [n if isinstance(n, int) else 1 for n in dims])
-    return Variable(replace(result, dims=dims), variable.output, initial)
+    return Variable(replace(result, dims=dims), variable.output, _zeros(result))
+
+
+def _zeros(kind: TensorType) -> Array:
+    zero = np.asarray(kind.quant.zero_point if kind.quant else 0, kind.dtype)
+    return np.broadcast_to(zero, [n if isinstance(n, int) else 1 for n in kind.dims])
 
 
 def _contents(name: str, value: Value) -> Array:
