@@ -51,7 +51,8 @@ class Quant:
             raise ModelError(f"a tensor of {dtype} cannot be quantized")
         if not np.iinfo(dtype).min <= self.zero_point <= np.iinfo(dtype).max:
             raise ModelError(f"zero point {self.zero_point} is out of range for {dtype}")
-        if self.zero_point and dtype.itemsize > 1:
+        is_probability = dtype == np.int16 and self.zero_point == -(2**15)  # as TFLite stores one
+        if self.zero_point and dtype.itemsize > 1 and not is_probability:
             raise ModelError(f"quantized {dtype} is symmetric: its zero point must be 0")
 
     def fitted(self, dtype: np.dtype[Any], dims: Sequence[object]) -> Quant:

@@ -31,7 +31,7 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
         from flowengine.importers.tflite.reader import build_graph, check_model
 
         model = flatbuffer.parse(file.read() if file else source, subject_of(file), signature)
-        interface = check_model(model).with_shapes(shapes)
+        interface = check_model(model, shapes)
         return ParsedModel(interface, partial(build_graph, model, interface.with_variables()))
     if isinstance(source, Graph) and signature is None:
         if shapes is not None:

@@ -96,7 +96,8 @@ def test_an_lstm_has_one_plan(cpu, steps):
     described, _ = lite.describe(
         "UNIDIRECTIONAL_SEQUENCE_LSTM", operands, [lite.result("float32")], table
     )
-    sources = [from_onnx, lite.serialise(described), layers_lstm(gates, x.shape)]
+    stateless = fe.read_graph(lite.serialise(described))  # a loaded file would carry its states
+    sources = [from_onnx, stateless, layers_lstm(gates, x.shape)]
     assert_one_plan(cpu, sources, x, expected)
 
 

@@ -48,7 +48,9 @@ may work too: `plan.to_dict()` says where each workload of your model runs.
 """
 TFLITE_OTHERS = """
 MediaPipe's Convolution2DTransposeBias runs as TRANSPOSE_CONV does. MULTINOMIAL, RANDOM_UNIFORM and
-RANDOM_STANDARD_NORMAL run on `reference`. Every other builtin operator is refused at load:
+RANDOM_STANDARD_NORMAL run on `reference`. VAR_HANDLE, READ_VARIABLE, ASSIGN_VARIABLE and
+CALL_ONCE become [a model's state](tflite.md#variables), and need no kernel. Every other builtin
+operator is refused at load:
 
 """
 
