@@ -192,6 +192,8 @@ class MemoryBudget:
             del self._returned[0]
             if returned.empties_pool:
                 returned.pool.idle.clear()
+        if not self._may_have_waiters:
+            return
         # Later claims of running requests go first, since all others may be waiting for those.
         is_held_back = False
         for claim in sorted(self._waiting, key=self._is_first_claim):

@@ -100,10 +100,13 @@ def _run_graph(
             outputs[name] = DeviceOutput(data, device, lease)
     if carried:
         carried.output_shapes = plan.output_shapes
-        for name, key, device, _, _ in binding.carried_results:
-            name = carried.by_output[name]
-            buffer = carried.new_buffers[name] = reservation.buffers[key]
-            carried.new_leases[name] = budget.keep(reservation, device.memory, buffer.nbytes)
+        for (memory, _), keys in binding.next_values.items():
+            buffers = {name: reservation.buffers[key] for name, key in keys.items()}
+            lease = budget.keep(
+                reservation, memory, sum([each.nbytes for each in buffers.values()])
+            )
+            carried.new_buffers |= buffers
+            carried.new_leases |= dict.fromkeys(buffers, lease)
     return outputs
 
 

@@ -182,13 +182,18 @@ class PortBinding:
             if name not in tensors.into:
                 nbytes = evaluate(outputs[name].type.nbytes, plan.sizes)
                 self._allocate(name, schedule.result_keys[name], nbytes)
-        results = [
-            Result(name, *self._result_buffers[name], plan.output_shapes[name], value.dtype)
-            for name, value in outputs.items()
-            if name in self._result_buffers
-        ]
-        self.results = [each for each in results if each.name not in self._carried_outputs]
-        self.carried_results = [each for each in results if each.name in self._carried_outputs]
+        self.results: list[Result] = []
+        # The keys of the state's new buffers, by input name, in groups that are freed together: the
+        # next run replaces them all, apart from those that it appends to.
+        self.next_values: dict[tuple[Memory, str | None], dict[str, int]] = {}
+        for name in [name for name in outputs if name in self._result_buffers]:
+            key, device = self._result_buffers[name]
+            if name in self._carried_outputs:
+                group = device.memory, schedule.appends.get(name)
+                self.next_values.setdefault(group, {})[self._carried_outputs[name]] = key
+            else:
+                shape, dtype = plan.output_shapes[name], outputs[name].dtype
+                self.results.append(Result(name, key, device, shape, dtype))
         self.demand = Demand(self._needs)
         has_copies = self._copied_in or self._copied_out
         self._tasks = None if has_copies else _stage_tasks(plan, {}, {})
@@ -221,13 +226,12 @@ class PortBinding:
         """If the port is also the tensor's next value, that is appended in place or given room."""
         buffer = carried.buffers[name]
         fits = self._reaches(buffer.owner, port)
-        for output in port.output_names:
-            if self._carried_outputs.get(output) == name and port.value.producer:
-                self._unplaced.remove(output)
-                if not (fits and carried.may_append and nbytes <= buffer.nbytes):
-                    room = min(max(int(nbytes * _GROWTH), _LEAST_ROOM), port.device.memory.largest)
-                    self._allocate(output, port.key, max(room, nbytes))
-                    return self._copied_in.append(port)
+        if output := port.appended_output:
+            self._unplaced.remove(output)
+            if not (fits and carried.may_append and nbytes <= buffer.nbytes):
+                room = min(max(int(nbytes * _GROWTH), _LEAST_ROOM), port.device.memory.largest)
+                self._allocate(output, port.key, max(room, nbytes))
+                return self._copied_in.append(port)
         if fits:
             self._shared_carried[port.key] = name
         else:

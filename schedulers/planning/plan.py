@@ -55,10 +55,9 @@ class StagePlan:
             if (layout.locations.buffers == layout.arena.key).any()
         ]
         self.ports = [(port, numbers[nbytes]) for port, nbytes in tables.ports]
-        self.output_shapes = {
-            name: tuple([numbers[dim] for dim in dims])
-            for name, dims in tables.output_shapes.items()
-        }
+        self.output_shapes: dict[str, tuple[int, ...]] = {}
+        for dims, names in tables.output_shapes.items():
+            self.output_shapes |= dict.fromkeys(names, tuple([numbers[dim] for dim in dims]))
 
         earlier = parent.locations if parent else Locations.apart(schedule.slots.decided.values())
         parts = earlier, *(layout.locations for layout in self.layouts.values())

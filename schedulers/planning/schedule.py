@@ -32,7 +32,7 @@ class Schedule:
 
     def __init__(self, compiled: CompiledModel, placement: Placement) -> None:
         graph, keys = compiled.graph, itertools.count()
-        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self.inputs, self.outputs, self.appends = graph.inputs, graph.outputs, graph.appends
         self.placement, self.host = placement, compiled.host
         self.host_constants = compiled.host_constants
         self.stages = cut_into_stages(graph, placement)
@@ -73,11 +73,11 @@ class StageTables:
 
         later = (w.op for each in schedule.stages[depth:] for w in each.deferred)
         unknown = {name for op in later if isinstance(op, DeferredOp) for name in op.defines}
-        self.output_shapes = {  # those that are known by this stage
-            name: [sizes.add(dim) for dim in value.dims]
-            for name, value in schedule.outputs.items()
-            if unknown.isdisjoint(names_in(value.dims))
-        }
+        # The outputs whose shapes are known by this stage, by the registers of their extents.
+        self.output_shapes: dict[tuple[int, ...], list[str]] = {}
+        for name, value in schedule.outputs.items():
+            if unknown.isdisjoint(names_in(value.dims)):
+                self.output_shapes.setdefault(tuple(map(sizes.add, value.dims)), []).append(name)
         self.segments = {
             step: SegmentTables(schedule, step, sizes)
             for step in stage.steps

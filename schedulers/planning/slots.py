@@ -26,6 +26,7 @@ class Port:
     input_name: str | None
     output_names: tuple[str, ...]
     first_step: Step | None
+    appended_output: str | None = None  # the one that begins with the input's bytes
 
 
 class Access(NamedTuple):
@@ -71,7 +72,7 @@ class Slots:
         self._outputs: dict[Value, tuple[str, ...]] = defaultdict(tuple)
         for name, value in graph.outputs.items():
             self._outputs[value.storage] += (name,)
-        self._appends = {graph.outputs[y]: graph.inputs[x] for y, x in graph.appends.items()}
+        self._appends = {graph.outputs[y]: (graph.inputs[x], y) for y, x in graph.appends.items()}
         self._homes: dict[tuple[Value, Memory | None], tuple[Stage, Slot]] = {}
         for stage in stages:
             for access in _accesses(stage, programs, host):
@@ -101,10 +102,11 @@ class Slots:
         value, device, _, writer = access
         ports, outputs = self.ports[stage], self._outputs.get(value, ())
         if writer and value in self._appends:
-            home, start = self._homes[self._appends[value], memory_of(device)]
+            start, output = self._appends[value]
             for number, port in enumerate(ports):
-                if home is stage and port.key == start.port:
-                    ports[number] = Port(port.key, value, device, port.input_name, outputs, step)
+                if port.value is start and memory_of(port.device) is memory_of(device):
+                    names = port.input_name, outputs
+                    ports[number] = Port(port.key, value, device, *names, step, output)
                     return port.key
         key = next(self._keys)
         ports.append(Port(key, value, device, self._inputs.get(value), outputs, step))
