@@ -13,6 +13,7 @@ import numpy as np
 from flowengine.ops.elementwise import EpilogueOp
 from flowengine.ops.sizes import Dim, product
 from flowengine.ops.types import (
+    FLOAT32,
     INT32,
     Array,
     DType,
@@ -22,6 +23,7 @@ from flowengine.ops.types import (
     may_equal,
     require,
 )
+from flowengine.ops.weight_formats import WeightFormat
 from flowengine.ops.window import Window
 
 Order: TypeAlias = tuple[int, ...]  # empty if the axes stay as they are
@@ -93,12 +95,16 @@ class Conv(EpilogueOp):
 
 @dataclass(frozen=True)
 class MatMul(EpilogueOp):
-    """(..., M, K) times (..., K, N), with the leading axes broadcast."""
+    """(..., M, K) times (..., K, N), with the leading axes broadcast.
+
+    With a `b_format`, A is float32, and B is one matrix of integers that stand for float weights.
+    """
 
     arity = 2
     zero_points: tuple[int, int] = (0, 0)
     orders: tuple[Order, Order] = ((), ())
     result_order: Order = ()  # applied to the product, before the epilogue
+    b_format: WeightFormat | None = None
 
     @property
     def name(self) -> str:
@@ -106,6 +112,10 @@ class MatMul(EpilogueOp):
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         a, b = map(_turned, inputs, self.orders)
+        if form := self.b_format:
+            fits = b.dtype == form.dtype and b.dims[:-1] == (form.stored_depth,)
+            require(fits, f"{b} does not hold weights of {form}")
+            b = TensorType(FLOAT32, (form.depth, b.dims[-1]))
         fits = min(a.rank, b.rank) >= 2 and may_equal(a.dims[-1], b.dims[-2])
         require(fits, f"cannot multiply {a} by {b}")
         batch = broadcast_dims([a.dims[:-2], b.dims[:-2]])
@@ -114,7 +124,8 @@ class MatMul(EpilogueOp):
 
     def evaluate_core(self, inputs: Sequence[Array]) -> Array:
         a, b = map(widened, map(_turned_array, inputs, self.orders), self.zero_points)
-        return _turned_array(a @ b, self.result_order)
+        y = self.b_format.multiply(a, b) if self.b_format else a @ b
+        return _turned_array(y, self.result_order)
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return 2 * outputs[0].size * in_order(inputs[0].dims, self.orders[0])[-1]

@@ -14,6 +14,13 @@ from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
 from flowengine.devices.kernels.movement import Map, PadKernel
+from flowengine.devices.kernels.narrow_gemm import (
+    BFloatGemm,
+    ByteBlockGemm,
+    FloatBlockGemm,
+    QuantizeBlocks,
+    quantized_words,
+)
 from flowengine.devices.kernels.packing import Pack, pack, packed_shape
 from flowengine.devices.kernels.staged_gemm import StagedGemm
 from flowengine.devices.kernels.target import Target
@@ -27,6 +34,7 @@ from flowengine.ops.graph import Value
 from flowengine.ops.movement import inverse
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, product
 from flowengine.ops.types import FLOAT16, FLOAT32, INT32, Array, DType, TensorType, is_byte
+from flowengine.ops.weight_formats import Blocks, WeightFormat
 from flowengine.ops.window import Window
 
 
@@ -55,6 +63,13 @@ def constant_of(value: Value) -> Array | None:
     if data is None or not value.type.is_static:
         return None
     return data.reshape(value.type.shape_at({}))
+
+
+def _quantized(a: Value, form: Blocks) -> tuple[list[Call], Value]:
+    """A in 8 bits, with the same rows."""
+    dims = (*a.dims[:-1], form.count * quantized_words(form))
+    codes = Value("scratch", TensorType(INT32, dims))
+    return [Call(QuantizeBlocks(product(a.dims[:-1]), form), codes, a)], codes
 
 
 class _RightOperand(NamedTuple):
@@ -101,8 +116,14 @@ class DenseLowering:
         # With one B for the whole batch, the batch is just more rows.
         split, depth = 0 if product(b_dims[:-2]) == 1 else len(dims) - 2, b_dims[-2]
         extents = product(dims[:split]), product(dims[split:-1])
-        right = self._right(a, b, op.zero_points, *extents, (depth,), op.orders[1])
-        widening, a = self._widened(a)
+        if form := op.b_format:
+            right, depth = self._narrow_right(b, form, extents[1]), form.depth
+        else:
+            right = self._right(a, b, op.zero_points, *extents, (depth,), op.orders[1])
+        if isinstance(form, Blocks) and form.quantizes_input:
+            preparing, a = _quantized(a, form)
+        else:
+            preparing, a = self._widened(a)
 
         a_dims, own = (in_order(each, op.orders[0]) for each in (a.dims, strides_of(a.dims)))
         a_strides = broadcast_strides(a_dims, (*dims[:-1], a_dims[-1]), own)
@@ -112,7 +133,7 @@ class DenseLowering:
         strides = (in_order(each, undone) for each in _writer_strides(y, operands))
         writer = Writer.over(op.epilogue or Formula((y.dtype,)), dims, *strides)
         kernel = right.kernel(batch, rows, (), (), depth, writer)
-        return [*widening, *right.calls, Call(kernel, a, right.packed, y, *operands)]
+        return [*preparing, *right.calls, Call(kernel, a, right.packed, y, *operands)]
 
     def conv(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x = inputs[0]
@@ -249,6 +270,23 @@ class DenseLowering:
         )
         packing = Call(Pack(*layout, is_transposed, tile.width, tile.lanes), packed, b)
         return _RightOperand([packing], packed, kernel)
+
+    def _narrow_right(self, b: Value, form: WeightFormat, rows: Dim) -> _RightOperand:
+        """Like `_right`, for a constant B of 16 bits or fewer."""
+        data = constant_of(b)
+        assert data is not None
+        shape = Product(FLOAT32, 1, rows, (form.depth,), b.dims[-1], b_format=form)
+        kernel: Callable[..., Gemm] = BFloatGemm
+        dtype, matrix = form.dtype, lambda: data
+        if isinstance(form, Blocks):
+            kernel = partial(ByteBlockGemm if form.quantizes_input else FloatBlockGemm, form=form)
+        elif form.kind == "float16" and FLOAT16 in self._target.narrow_dtypes:
+            kernel, dtype, matrix = Gemm, FLOAT16, partial(data.view, FLOAT16)
+        elif form.kind == "float16":  # which this target cannot convert
+            kernel, dtype, matrix = Gemm, FLOAT32, partial(form.decode, data)
+        tile = self._tile(shape, b)
+        packed = self._packed((b, form), data.shape, dtype, tile.width, matrix)
+        return _RightOperand([], packed, partial(kernel, tile))
 
     def _tile(self, shape: Product, b: Value) -> Tile:
         """The best tile, or the best that can read B as it has been packed for another reader."""

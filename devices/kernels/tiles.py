@@ -10,6 +10,7 @@ from typing import TypeAlias
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, Dims, Size, known_divisor, map_sizes
 from flowengine.ops.types import DType, format_shape, is_byte
+from flowengine.ops.weight_formats import WeightFormat
 
 _MAX_HEIGHT = 8  # each row of a tile holds a pointer in a general register
 _MAX_VECTORS = 4
@@ -67,6 +68,7 @@ class Product:
     depth: Dims  # a convolution's taps, then the contiguous run
     columns: Dim
     sums_rows: bool = False  # whether each row needs one more accumulator
+    b_format: WeightFormat | None = None
 
     def blocks(self, tile: Tile) -> int:
         """Roughly how many groups it takes."""
@@ -84,7 +86,8 @@ class Product:
 
     def __str__(self) -> str:
         extents = format_shape((self.batch, self.rows, self.columns))
-        return f"{self.dtype}{'+' * self.sums_rows}{extents} over {format_shape(self.depth)}"
+        text = f"{self.dtype}{'+' * self.sums_rows}{extents} over {format_shape(self.depth)}"
+        return f"{text}, {self.b_format}" if self.b_format else text
 
 
 # The tiles that can compute a product, best first.

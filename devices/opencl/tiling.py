@@ -73,7 +73,7 @@ class Tiling:
 
     def _ranked(self, product: Product, tiles: tuple[Tile, ...]) -> list[Tile]:
         def fits(tile: Tile) -> bool:
-            if tile.staging and is_byte(product.dtype):
+            if tile.staging and (is_byte(product.dtype) or product.b_format):
                 return False
             return tile.members <= self.max_group and local_bytes(tile) <= self.local_memory
 

@@ -9,7 +9,7 @@ from flowengine.layers import numbers
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.host import on_host
 from flowengine.layers.movement import view
-from flowengine.layers.terms import trace
+from flowengine.layers.terms import trace, trace_later
 from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import product
 from flowengine.ops.types import (
@@ -32,7 +32,19 @@ def cast(x: Value, dtype: DTypeLike, *, name: str | None = None) -> Value:
         return x
     if is_small_type(wanted) and is_small_type(x.dtype):  # NumPy has no direct way
         x = wide(x)
-    return trace(lambda term: term.cast(wanted), x)
+    return _converted(x, wanted)
+
+
+def is_half_matrix(x: Value) -> bool:
+    """Whether it is a constant matrix of 16-bit floats, which a product can read as it is."""
+    is_matrix = x.data is not None and x.rank == 2 and min(x.data.shape) > 1
+    return is_matrix and x.dtype.name in ("float16", "bfloat16")
+
+
+def _converted(x: Value, dtype: DType) -> Value:
+    """A constant is converted at once, unless a product may go on to read it as it is."""
+    is_deferred = dtype == FLOAT32 and is_half_matrix(x)
+    return (trace_later if is_deferred else trace)(lambda term: term.cast(dtype), x)
 
 
 def bit_cast(x: Value, dtype: DType) -> Value:
@@ -74,7 +86,7 @@ def _round_to_power(dtype: DType, saturates: bool, rounding: str, x: Array) -> l
 def wide(x: Value) -> Value:
     """What is stored, in a dtype that arithmetic is done in."""
     dtype = arithmetic_dtype(x.dtype)
-    return x if dtype == x.dtype else trace(lambda term: term.cast(dtype), x)
+    return x if dtype == x.dtype else _converted(x, dtype)
 
 
 @layer

@@ -91,7 +91,7 @@ def _kept_for_their_range(graph: Graph) -> set[Value]:
 
 def _halved(weights: Value) -> Value:
     data = weights.storage.data
-    if data is None or not weights.type.is_static:
+    if data is None or not weights.type.is_static or weights.dtype != FLOAT32:
         return weights
     limits, largest = np.finfo(FLOAT16), max(data.max(initial=0), -data.min(initial=0))
     if not float(limits.smallest_normal) <= largest <= float(limits.max):

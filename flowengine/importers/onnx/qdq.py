@@ -1,10 +1,12 @@
-"""Computes a product or a convolution from 8-bit codes, where both operands were dequantized."""
+"""Computes a product or a convolution from the codes that its operands were dequantized from."""
 
 from collections.abc import Sequence
 
 from flowengine.importers.onnx.node import Codes, Node
+from flowengine.importers.onnx.weight_only import narrow_matrix
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import along_last_axis, transposed, view
+from flowengine.layers.narrow_weights import narrow_matmul
 from flowengine.layers.products import integer_convolution, matrix_sums
 from flowengine.layers.terms import trace
 from flowengine.ops.movement import axis_last
@@ -13,9 +15,10 @@ from flowengine.ops.window import Window
 
 
 def dequantized_product(node: Node, a: Value, b: Value) -> Value | None:
-    """None if the operands have no codes, or their scales do not allow it."""
+    """From the codes of both operands, or else from narrow weights. None if neither is possible."""
     if b.rank < 2 or not (pair := _operands(node, a, b, b.rank - 1)):
-        return None
+        matrix = narrow_matrix(node, b) if a.dtype == b.dtype == FLOAT32 and a.rank else None
+        return narrow_matmul(a, matrix) if matrix else None
     x, w = pair
     sums = matrix_sums(x.codes, x.zero_point, w.codes, w.zero_point)
     return _real(sums, x.scale * view(w.scale, w.scale.dims[-1:]))

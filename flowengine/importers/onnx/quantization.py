@@ -12,6 +12,7 @@ from flowengine import layers
 from flowengine.importers.onnx.casts import converted
 from flowengine.importers.onnx.node import Codes, Node, converts, is_narrow_float
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.importers.onnx.weight_only import code_bits
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.gguf import dequantize_blocks
 from flowengine.layers.graph import Value
@@ -33,7 +34,7 @@ from flowengine.ops.types import (
 )
 
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits for a fraction
-_UINT8 = np.dtype("uint8")
+_INT8, _UINT8 = np.dtype("int8"), np.dtype("uint8")
 _REAL = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -66,7 +67,7 @@ def encoded(steps: Value, zero_point: Value) -> Value:
     return converted(codes, dtype, saturate=0)
 
 
-def _scaled(
+def scaled(
     function: Callable[[Value, Value, Value], Value],
     operands: Sequence[Value],
     axis: int,
@@ -114,7 +115,7 @@ def quantize_linear(
             return encoded(steps, zero)
         return converted(steps + wide(zero) if zero_point else steps, dtype, saturate)
 
-    return _scaled(quantize, (x, scale, zero_of(node, zero_point, dtype)), axis, block_size)
+    return scaled(quantize, (x, scale, zero_of(node, zero_point, dtype)), axis, block_size)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -132,7 +133,17 @@ def dequantize_linear(
         y = real_numbers(node, Codes(codes, cast(wide(step), FLOAT32), zero))
         return cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
-    return _scaled(dequantize, (x, scale, zero_of(node, zero_point, x.dtype)), axis, block_size)
+    zero, bits = zero_of(node, zero_point, x.dtype), code_bits(x.dtype)
+    if x.data is None or x.rank != 2 or bits is None:
+        return scaled(dequantize, (x, scale, zero), axis, block_size)
+    # These may be a product's weights, which it reads as they are. So nothing is widened yet.
+    codes = x
+    if bits < 8:
+        codes, zero = trace_later(lambda t: t.cast(_INT8), x), cast(zero, _INT8)
+    y = scaled(dequantize, (codes, scale, zero), axis, block_size)
+    numbers = (each if block_size else along(each, x, axis) for each in (scale, zero))
+    node.origins.weights[y] = Codes(x, *numbers), block_size
+    return y
 
 
 @converts("DequantizePacked")

@@ -1,0 +1,238 @@
+"""Matrix products of floats with weights of 16 bits or fewer, which are widened as they are loaded.
+
+Each replaces only `Gemm`'s inner loop. With weights in blocks, a tile sums one block at a time, and
+then adds that sum, times the block's scale, to its totals. ops/weight_formats.py has the layouts.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from flowengine.devices.kernels.gemm import LINE, Block, Gemm
+from flowengine.devices.kernels.indexing import unravel
+from flowengine.devices.kernels.kernel import Kernel
+from flowengine.devices.kernels.language import BYTE, Builder, Cell, Index, Pointer, Var
+from flowengine.devices.kernels.target import Target
+from flowengine.ops.sizes import Dim
+from flowengine.ops.types import FLOAT32, INT32
+from flowengine.ops.weight_formats import LARGEST_CODE, LEAST_PEAK, WORD_BYTES, Blocks
+
+_EACH_BYTE = 0x01010101
+_MAGNITUDE = 0x7FFFFFFF  # all the bits of a float32 but its sign
+_INPUT_HEADER = 2  # the words of a quantized block of A before its codes: its scale, and their sum
+_AHEAD = 1024  # words of B to prefetch ahead. Fewer would not cover the memory's latency
+
+
+@dataclass(frozen=True)
+class BFloatGemm(Gemm):
+    """The GEMM for bfloat16 weights. Each is the upper half of a float32."""
+
+    def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
+        a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
+        sums = _zeros(k, self)
+        for step in k.range(k.size(self.run)):
+            self._prefetch(k, block, step)
+            b_row = block.b + (step * self.tile.width + block.left)
+            halves = [k.widen(b_row.load(j, k.lanes)) for j in self.tile.columns]
+            _add_outer(k, sums, a_rows, step, [k.reinterpret(h << 16, FLOAT32) for h in halves])
+        return sums
+
+
+@dataclass(frozen=True)
+class _BlockGemm(Gemm):
+    """The loop over the blocks of B, which the products with such weights share."""
+
+    form: Blocks
+
+    def _panel_depth(self, k: Builder) -> Index:
+        return self.form.stored_depth
+
+    def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
+        a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
+        totals = _zeros(k, self)
+        for number, length in self._blocks(k):
+            b = block.b + (number * (self.form.words * self.tile.width) + block.left)
+            self._add_block(k, totals, a_rows, b, number, length)
+        return totals
+
+    def _blocks(self, k: Builder) -> Iterator[tuple[Index, int]]:
+        """Loops over the blocks: the number of each, and its length."""
+        return _pieces(k, self.form.depth, self.form.size)
+
+    def _words(self, k: Builder, b: Pointer, number: Index) -> list[Var]:
+        """One word of a block for each of the tile's columns."""
+        row = b + number * self.tile.width
+        for line in range(0, self.tile.width, LINE):
+            k.prefetch(row + (_AHEAD + line))
+        return [row.load(j, k.lanes) for j in self.tile.columns]
+
+    def _floats(self, k: Builder, b: Pointer, number: int) -> list[Var]:
+        """A block's scales, which are its word 0, or its zero points, which are word 1."""
+        return [k.reinterpret(word, FLOAT32) for word in self._words(k, b, number)]
+
+    def _zero_points(self, k: Builder, b: Pointer) -> list[Var]:
+        if self.form.has_zero_points:
+            return self._floats(k, b, 1)
+        return [k.var(self.form.middle, FLOAT32)] * self.tile.vectors
+
+    @abstractmethod
+    def _add_block(
+        self,
+        k: Builder,
+        totals: Sequence[Sequence[Cell]],
+        a_rows: Sequence[Pointer],
+        b: Pointer,
+        number: Index,
+        length: int,
+    ) -> None:
+        """Adds the products of block `number`, which starts at `b`."""
+
+
+@dataclass(frozen=True)
+class FloatBlockGemm(_BlockGemm):
+    """The GEMM for float activations and weights in blocks. Codes become floats in registers."""
+
+    def _add_block(
+        self,
+        k: Builder,
+        totals: Sequence[Sequence[Cell]],
+        a_rows: Sequence[Pointer],
+        b: Pointer,
+        number: Index,
+        length: int,
+    ) -> None:
+        form, sums = self.form, _zeros(k, self)
+        zero_points = self._zero_points(k, b)
+        for word, steps in _pieces(k, length, len(form.shifts)):
+            words = self._words(k, b, form.header + word)
+            first = number * form.size + word * len(form.shifts)
+            for step, shift in enumerate(form.shifts[:steps]):
+                codes = [k.apply("shift_right", each, shift) & form.mask for each in words]
+                pairs = zip(codes, zero_points, strict=True)
+                centred = [k.convert(code, FLOAT32) - zero_point for code, zero_point in pairs]
+                _add_outer(k, sums, a_rows, first + step, centred)
+        scales = self._floats(k, b, 0)
+        for row_totals, row_sums in zip(totals, sums, strict=True):
+            for total, part, scale in zip(row_totals, row_sums, scales, strict=True):
+                total.set(k.fma(part.get(), scale, total.get()))
+
+
+@dataclass(frozen=True)
+class ByteBlockGemm(_BlockGemm):
+    """The GEMM for weights in blocks, and activations from `QuantizeBlocks`.
+
+    Within a block the sums are integers, and Σ a·(b - zero point) = Σ a·b - zero point · Σ a.
+    """
+
+    element_bytes: ClassVar[int] = 1
+
+    def _blocks(self, k: Builder) -> Iterator[tuple[Index, int]]:
+        """The last block of A is padded with zeros, so it needs no code of its own."""
+        return _pieces(k, self.form.count * self.form.size, self.form.size)
+
+    def _add_block(
+        self,
+        k: Builder,
+        totals: Sequence[Sequence[Cell]],
+        a_rows: Sequence[Pointer],
+        b: Pointer,
+        number: Index,
+        length: int,
+    ) -> None:
+        form, lows = self.form, self.form.shifts[::WORD_BYTES]
+        a_blocks = [row + number * quantized_words(form) for row in a_rows]
+        sums = [[k.cell(0, INT32, k.lanes) for _ in self.tile.columns] for _ in a_rows]
+        for word in k.range(length // len(form.shifts)):
+            words = self._words(k, b, form.header + word)
+            for step, low in enumerate(lows):
+                codes = words
+                if form.bits < 8:
+                    codes = [k.apply("shift_right", w, low) & form.mask * _EACH_BYTE for w in words]
+                for a, row_sums in zip(a_blocks, sums, strict=True):
+                    a_word = k.var(a.load(_INPUT_HEADER + word * len(lows) + step), lanes=k.lanes)
+                    for b_vector, part in zip(codes, row_sums, strict=True):
+                        part.set(k.dot_bytes(part.get(), b_vector, a_word))
+
+        scales = self._floats(k, b, 0)
+        zero_points = self._zero_points(k, b)
+        for a, row_totals, row_sums in zip(a_blocks, totals, sums, strict=True):
+            a_scale, a_sum = (k.reinterpret(a.load(n), FLOAT32) for n in range(_INPUT_HEADER))
+            for total, part, scale, zero_point in zip(
+                row_totals, row_sums, scales, zero_points, strict=True
+            ):
+                centred = k.convert(part.get(), FLOAT32) - a_sum * zero_point
+                total.set(k.fma(centred, scale * a_scale, total.get()))
+
+
+def quantized_words(form: Blocks) -> int:
+    """The int32 words of one block of quantized activations."""
+    return _INPUT_HEADER + form.size // WORD_BYTES
+
+
+@dataclass(frozen=True)
+class QuantizeBlocks(Kernel):
+    """Rounds each block of each row of A to signed bytes. An item does one block.
+
+    It stores the block's scale and the sum of its codes, both as float32, and then the codes.
+    """
+
+    rows: Dim
+    form: Blocks
+
+    def items(self, target: Target) -> Dim:
+        return self.rows * self.form.count
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        output, a = pointers
+        form = self.form
+        row, number = unravel(item, [form.count])
+        output += item * quantized_words(form)
+        a += row * form.depth + number * form.size
+
+        def load(at: Var) -> Var:
+            left = k.maximum(form.depth - number * form.size - at, 0)
+            return a.load(at, k.lanes, k.minimum(left, k.lanes) if form.depth % form.size else None)
+
+        # Magnitudes are compared as integers, among which a NaN is the largest, and so is kept.
+        largest = k.cell(0, INT32, k.lanes)
+        for at in k.range(0, form.size, k.lanes):
+            largest.set(k.maximum(largest.get(), k.reinterpret(load(at), INT32) & _MAGNITUDE))
+        peak = k.maximum(k.reinterpret(k.fold(largest.get(), k.maximum), FLOAT32), LEAST_PEAK)
+
+        total, factor = k.cell(0, FLOAT32, k.lanes), LARGEST_CODE / peak
+        for at in k.range(0, form.size, k.lanes):
+            steps = k.apply("rint", load(at) * factor)
+            total.set(total.get() + steps)
+            codes = k.convert(k.convert(steps, INT32), BYTE)
+            output.store(_INPUT_HEADER + at // WORD_BYTES, k.reinterpret(codes, INT32))
+        output.store(0, k.reinterpret(peak / LARGEST_CODE, INT32))
+        output.store(1, k.reinterpret(k.fold(total.get(), lambda x, y: x + y), INT32))
+
+
+def _zeros(k: Builder, gemm: Gemm) -> list[list[Cell]]:
+    tile = gemm.tile
+    return [[k.cell(0, FLOAT32, k.lanes) for _ in tile.columns] for _ in range(tile.height)]
+
+
+def _add_outer(
+    k: Builder,
+    sums: Sequence[Sequence[Cell]],
+    a_rows: Sequence[Pointer],
+    step: Index,
+    b_row: Sequence[Var],
+) -> None:
+    """One step of the depth: adds a column of A times a row of B."""
+    for a, row_sums in zip(a_rows, sums, strict=True):
+        a_element = k.var(a.load(step), lanes=k.lanes)
+        for b_vector, total in zip(b_row, row_sums, strict=True):
+            total.set(k.fma(a_element, b_vector, total.get()))
+
+
+def _pieces(k: Builder, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+    """Covers an extent with a loop over whole pieces, then the rest: each one's number and size."""
+    if extent >= size:
+        for number in k.range(extent // size):
+            yield number, size
+    if extent % size:
+        yield extent // size, extent % size
