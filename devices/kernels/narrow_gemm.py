@@ -20,8 +20,10 @@ from flowengine.ops.weight_formats import LARGEST_CODE, LEAST_PEAK, WORD_BYTES, 
 
 _EACH_BYTE = 0x01010101
 _MAGNITUDE = 0x7FFFFFFF  # all the bits of a float32 but its sign
+_FRACTION_BITS = 23  # of a float32
+_SHORT = 2  # rows of a tile
 _INPUT_HEADER = 2  # the words of a quantized block of A before its codes: its scale, and their sum
-_AHEAD = 1024  # words of B to prefetch ahead. Fewer would not cover the memory's latency
+_AHEAD = 2048  # words of B to prefetch ahead. Fewer would not cover the memory's latency
 
 
 @dataclass(frozen=True)
@@ -108,14 +110,31 @@ class FloatBlockGemm(_BlockGemm):
             words = self._words(k, b, form.header + word)
             first = number * form.size + word * len(form.shifts)
             for step, shift in enumerate(form.shifts[:steps]):
-                codes = [k.apply("shift_right", each, shift) & form.mask for each in words]
-                pairs = zip(codes, zero_points, strict=True)
-                centred = [k.convert(code, FLOAT32) - zero_point for code, zero_point in pairs]
+                pairs = zip(words, zero_points, strict=True)
+                centred = [self._centred(each, shift, zero_point) for each, zero_point in pairs]
                 _add_outer(k, sums, a_rows, first + step, centred)
         scales = self._floats(k, b, 0)
         for row_totals, row_sums in zip(totals, sums, strict=True):
             for total, part, scale in zip(row_totals, row_sums, scales, strict=True):
                 total.set(k.fma(part.get(), scale, total.get()))
+
+    def _centred(self, word: Var, shift: int, zero_point: Var) -> Var:
+        """The code that starts at bit `shift`, less its zero point. Both ways give the same float.
+
+        A short tile spends most of its time here. It leaves the code where it is in its half of
+        the word, and sets the exponent at which that bit is worth 1, which gives a power of two
+        plus the code. A tall tile has no registers for so many constants, and converts the code.
+        """
+        k, form, low = word.k, self.form, shift % 16
+        if self.tile.height > _SHORT:
+            return k.convert(k.apply("shift_right", word, shift) & form.mask, FLOAT32) - zero_point
+        half = word if shift == low else k.apply("shift_right", word, 16)
+        power = 2.0 ** (_FRACTION_BITS - low)
+        exponent = k.reinterpret(k.var(power, FLOAT32), INT32)
+        raised = k.reinterpret(half & form.mask << low | exponent, FLOAT32)
+        if form.has_zero_points:
+            return raised - power - zero_point
+        return raised - (power + form.middle)
 
 
 @dataclass(frozen=True)

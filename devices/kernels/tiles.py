@@ -10,12 +10,14 @@ from typing import TypeAlias
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, Dims, Size, known_divisor, map_sizes
 from flowengine.ops.types import DType, format_shape, is_byte
-from flowengine.ops.weight_formats import WeightFormat
+from flowengine.ops.weight_formats import Blocks, WeightFormat
 
 _MAX_HEIGHT = 8  # each row of a tile holds a pointer in a general register
 _MAX_VECTORS = 4
 _BUSY_ACCUMULATORS = 8  # with fewer, a multiply-add waits for the one before
 _LOAD_COST = 0.25  # relative to a multiply-add
+_UNPACKING_COST = 1.5  # of a vector of weights, likewise
+_UNPACKING_REGISTERS = 2
 _TYPICAL_EXTENT = 128  # stands in for an extent about which too little is known
 
 
@@ -105,11 +107,19 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
     if is_byte(product.dtype):  # without a dot product, both operands are held in pieces
         registers -= {None: 5, "sdot": 1 + _MAX_VECTORS}.get(target.byte_dot, 1)
 
+    # Weights in blocks are unpacked from one more register for each vector, with a few constants.
+    unpacks = isinstance(product.b_format, Blocks)
+    registers -= _UNPACKING_REGISTERS * unpacks
+
     def accumulators(tile: Tile) -> int:
         return tile.height * (tile.vectors + product.sums_rows)
 
     def cycles(tile: Tile) -> float:
-        return product.blocks(tile) * step_cycles(target, tile, accumulators(tile))
+        unpacking = _UNPACKING_COST * tile.vectors * unpacks
+        return product.blocks(tile) * (step_cycles(target, tile, accumulators(tile)) + unpacking)
+
+    def fits(tile: Tile) -> bool:
+        return accumulators(tile) + tile.vectors * (1 + unpacks) < registers
 
     widths = (
         (*widths, target.lanes // 2)
@@ -118,7 +128,7 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
     )
     shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))
     tiles = [Tile(*shape, n) for n, shape in itertools.product((target.lanes, *widths), shapes)]
-    return tuple(sorted((t for t in tiles if accumulators(t) + t.vectors < registers), key=cycles))
+    return tuple(sorted(filter(fits, tiles), key=cycles))
 
 
 def step_cycles(target: Target, tile: Tile, accumulators: int) -> float:
