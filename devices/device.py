@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from flowengine.devices.memory.buffers import Buffer, Buffers, Locations, Memory
+from flowengine.devices.sync.cancellation import Flag
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Value, Workload
@@ -70,6 +71,42 @@ class Program(ABC):
         An output may lie on top of one of the op's `pointwise_inputs`. A Concat's inputs may lie
         within its output. A Slice's output may lie within its input, and then must not be written.
         """
+
+
+class LockstepJob(ABC):
+    """A job that is bound by reading weights, and can share that with its program's other jobs.
+
+    It can also be called like any job. A request's position is in its context's `state`.
+    """
+
+    program: Program
+    load: float  # its share of the most that one group should take on
+
+    @abstractmethod
+    def __call__(self, buffers: Buffers, context: JobContext) -> None: ...
+
+    @abstractmethod
+    def begin(self, buffers: Buffers, context: JobContext) -> None:
+        """Puts a request at the first step."""
+
+    @abstractmethod
+    def lead(self, group: Sequence[JobContext], stop: Flag) -> None:
+        """Runs the requests together. The first is this job's, and holds a slot of the queue.
+
+        It returns soon after any is over or cancelled, the first is outranked, or `stop` goes up.
+        It raises only for the first.
+        """
+
+    @abstractmethod
+    def progress(self, context: JobContext) -> float:
+        """The share of the weights that a request is past. Any thread may ask at any time."""
+
+    @abstractmethod
+    def is_over(self, context: JobContext) -> bool: ...
+
+    @abstractmethod
+    def conclude(self, context: JobContext) -> None:
+        """Raises the error that a request has met, if any."""
 
 
 class Device(ABC):

@@ -73,6 +73,7 @@ class Runtime:
             cache,
             any(options.simulated),
             all(options.simulated),
+            counts_groups_as_one=max_requests is None,
         )
         self.writer = EntryWriter(cache, partial(_is_busy, self.context))
         self._models: weakref.WeakSet[_Closable] = weakref.WeakSet()

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 
 from flowengine.devices.cpu.jit import CpuLibrary, Jit, ObjectFile
 from flowengine.devices.cpu.printer import print_kernel
+from flowengine.devices.cpu.shared_product import print_shared_product
 from flowengine.devices.device import Compilation, Store
 from flowengine.devices.kernels import lowering
 from flowengine.devices.kernels.kernel import Signature
@@ -28,9 +29,11 @@ class Compiler:
 
     def compile(self, workloads: Sequence[Workload], store: Store) -> Compilation:
         model = LoweredModel(workloads, self._target, partial(core_tiles, self._target))
+        model.share_products()
         library = CpuLibrary(self._jit, list(map(self._object_file, model.signatures)))
         return model.compilation(library, store)
 
 
 def _object_file(jit: Jit, target: Target, signature: Signature) -> ObjectFile:
-    return jit.compile(repr((signature, target)), partial(print_kernel, signature, target))
+    printer = print_shared_product if signature.is_shared else print_kernel
+    return jit.compile(repr((signature, target)), partial(printer, signature, target))

@@ -1,6 +1,7 @@
 """The Python side of the native runner: its threads, and the state that they share."""
 
 import ctypes
+import importlib
 import threading
 import weakref
 from array import array
@@ -14,7 +15,14 @@ from flowengine.devices.memory.buffers import Buffer
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.types import INT64
 
-_RUNNER = "print_lead", "print_help", "print_close"  # each function takes the state's address first
+# The runner's functions, with the modules that print them. All but the last take the state first.
+_RUNNER = {
+    "print_lead": "runner_code",
+    "print_help": "runner_code",
+    "print_close": "runner_code",
+    "print_lead_group": "lockstep_code",
+    "print_small_steps": "lockstep_code",
+}
 _UNARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _BINARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
@@ -36,7 +44,8 @@ class Pool:
         self._library = CpuLibrary(
             jit, [jit.compile(name, partial(_print_runner, jit, name)) for name in _RUNNER]
         )
-        lead, run_helper, close = self._library.kernels
+        lead, run_helper, close, lead_group, small_steps = self._library.kernels
+        self._lead_group = _BINARY(lead_group)
         self._lead, self._close, run_helper = _BINARY(lead), _UNARY(close), _BINARY(run_helper)
 
         words = runner.state_words(threads)
@@ -44,6 +53,7 @@ class Pool:
         lines = self._state.array(0, (words // runner.LINE, runner.LINE), INT64)
         lines[:] = 0
         lines[0, runner.THREADS] = threads
+        lines[0, runner.SMALL_STEPS] = small_steps
         lines[0, runner.LEADERS] = self._leaders.buffer_info()[0]
         self._workspaces = Buffer.on_host(
             2 * threads * runner.workspace_bytes(jit.instructions.target)
@@ -63,15 +73,23 @@ class Pool:
             helper.start()
             self._helpers.append(helper)
 
-    def lead(self, frame: "array[int]", is_long: bool) -> bool:
-        """Runs the frame's program on this thread. Says whether it stopped at a failed check."""
-        if not is_long:
-            return bool(self._lead(self._state.address, frame.buffer_info()[0]))
+    def lead(self, frame: "array[int]", is_long: bool) -> None:
+        """Runs the frame's program on this thread."""
+        if is_long:
+            self._on_own_core(self._lead, frame)
+        else:
+            self._lead(self._state.address, frame.buffer_info()[0])
+
+    def lead_group(self, group: "array[int]") -> bool:
+        """Runs a group on this thread. Says whether it stopped only for its allowance."""
+        return bool(self._on_own_core(self._lead_group, group))
+
+    def _on_own_core(self, lead: Callable[[int, int], int], record: "array[int]") -> int:
         thread = threading.get_ident()
         try:
             others = [core for other, core in self._cores.copy().items() if other != thread]
             self._cores[thread] = step_aside(others)
-            return bool(self._lead(self._state.address, frame.buffer_info()[0]))
+            return lead(self._state.address, record.buffer_info()[0])
         finally:
             self._cores.pop(thread, None)
 
@@ -85,7 +103,7 @@ class Pool:
 
 
 def _print_runner(jit: Jit, function: str, name: str) -> str:
-    from flowengine.devices.cpu import runner_code  # which a warm start does not need
-
-    source: str = getattr(runner_code, function)(jit.instructions, name)
+    """A warm start does not import the modules that do this."""
+    module = importlib.import_module(f"flowengine.devices.cpu.{_RUNNER[function]}")
+    source: str = getattr(module, function)(jit.instructions, name)
     return source

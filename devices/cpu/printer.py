@@ -330,11 +330,19 @@ def print_kernel(signature: Signature, target: Target, name: str) -> str:
     So the words are fixed for a shape, and only the few bases differ between requests.
     """
     k = LlvmPrinter(target, name, 5)
-    words, bases = map(k.pointer, k.parameters[:2])
+    pointers, arguments = read_operands(k, signature, *k.parameters[:2])
+    signature.emit(k, pointers, arguments, k.range(k.parameters[2], k.parameters[3]))
+    return k.finish()
+
+
+def read_operands(
+    k: LlvmPrinter, signature: Signature, words_address: Var, bases_address: Var
+) -> tuple[list[Pointer], list[Var]]:
+    """A call's pointers and arguments."""
+    words, bases = k.pointer(words_address), k.pointer(bases_address)
     pointers = [
         k.pointer(bases.load(words.load(2 * number)) + words.load(2 * number + 1), *element)
         for number, element in enumerate(zip(signature.dtypes, signature.halved, strict=True))
     ]
     arguments = [words.load(2 * len(pointers) + n) for n in range(signature.argument_count)]
-    signature.emit(k, pointers, arguments, k.range(k.parameters[2], k.parameters[3]))
-    return k.finish()
+    return pointers, arguments

@@ -9,22 +9,22 @@ import numpy as np
 
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.pool import Pool
-from flowengine.devices.device import Job
+from flowengine.devices.device import Job, LockstepJob
 from flowengine.devices.kernels.program import STATUS_KEY, KernelProgram, Operands
-from flowengine.devices.kernels.routines import KernelRoutine
+from flowengine.devices.kernels.routines import LEAST_SHARED_BYTES, KernelRoutine
 from flowengine.devices.memory.buffers import Buffer, Buffers, Locations
-from flowengine.devices.sync.cancellation import on_main_thread
+from flowengine.devices.sync.cancellation import Flag, on_main_thread
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.ops.graph import Workload
 from flowengine.ops.inline import Marker
+from flowengine.ops.size_table import SizeTable
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import INT64, Array
 
-_CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core
-_CHUNKS_PER_THREAD = 16  # more even out the threads' ends, and cost more claims
-_PART_WORK = 64_000_000  # under 1 ms: a longer call is cut up, since only a part's end can stop it
 _MAX_PARTS = 4096
 _SLICE_WORK = 1_000_000_000  # about 10 ms between chances to notice Ctrl-C or a timeout
+_GROUP_ROWS = 128  # more would gain nothing, and would make each request wait longer
+_LARGE_CHUNKS = 4  # for each thread. In a group, a step with fewer stays on one thread
 _ENDLESS = 2**63 - 1
 
 
@@ -48,15 +48,46 @@ class CpuProgram(KernelProgram):
         self._table[:, fixed] = np.array(rows, INT64).reshape(-1, len(fixed))
         self.word_order = np.array(order, np.intp)
 
+        shared = {n: each.shared for n, each in enumerate(self.instructions) if each.shared}
+        self.shared_positions = np.array(list(shared), np.intp)
+        self._table[self.shared_positions, runner.PANELS] = [x.panels for x in shared.values()]
+        self._table[self.shared_positions, runner.HEIGHT] = [x.height for x in shared.values()]
+        self._row_sizes = SizeTable()
+        self._shared_rows = self._row_sizes.add_all(each.rows for each in shared.values())
+        # In a loop, one request could keep the others of its group waiting without end.
+        weight_bytes = sum(each.weight_bytes for each in shared.values())
+        can_share = weight_bytes >= LEAST_SHARED_BYTES and not self.has_loops
+        self._row_work = sum(each.row_work for each in shared.values()) if can_share else 0
+
     def bind(self, sizes: Sizes, locations: Locations) -> Job:
-        return _Job(self, sizes, self.operands(sizes, locations)).run
+        operands = self.operands(sizes, locations)
+        if self._row_work:  # all of the job's work, counted in rows that go through every product
+            rows = float(operands.work.sum(dtype=float)) / self._row_work
+            if rows <= runner.MAX_ROWS:
+                return _LockstepJob(self, sizes, operands, rows)
+        return _Job(self, sizes, operands).run
+
+    def shared_rows(self, sizes: Sizes) -> Array:
+        """For each of `shared_positions`, a request's rows, or 0 if it has too many to share."""
+        rows: Array = self._row_sizes.evaluate(sizes)[self._shared_rows]
+        return np.where(rows <= runner.MAX_ROWS, rows, 0)
 
     @cached_property
     def table(self) -> Array:
         """With the kernels' addresses, which differ from process to process."""
         table = self._table.copy()
         table[:, runner.FUNCTION] = [each.code or 0 for each in self.instructions]
+        for row, each in zip(table, self.instructions, strict=True):
+            if each.shared:
+                row[runner.SHARED] = each.library.kernels[each.shared.kernel]
         return table
+
+    @cached_property
+    def progress(self) -> list[float]:
+        """For each position, the share of the shared products' weights that comes before it."""
+        each_bytes = (each.shared.weight_bytes if each.shared else 0 for each in self.instructions)
+        before = list(itertools.accumulate(each_bytes, initial=0))
+        return [each / before[-1] for each in before]
 
     @cached_property
     def spans(self) -> dict[bool, list[tuple[Workload, range]]]:
@@ -97,28 +128,24 @@ class _Job:
         self._words = words[program.word_order]
 
         items, threads = operands.items, program.pool.threads
-        parts = np.minimum(operands.work // _PART_WORK, items // threads)
+        parts = np.minimum(operands.work // runner.PART_WORK, items // threads)
         parts = np.maximum(np.minimum(parts, _MAX_PARTS), 1)
         work = operands.work // parts
-        chunks = np.minimum(items // parts, work // _CHUNK_WORK)
+        chunks = np.minimum(items // parts, work // runner.CHUNK_WORK)
         self._table = table = program.table.copy()
         table[:, runner.WORDS] += Buffer.of(self._words).address
         table[:, runner.ITEMS], table[:, runner.PARTS], table[:, runner.WORK] = items, parts, work
-        table[:, runner.CHUNKS] = np.minimum(chunks, threads * _CHUNKS_PER_THREAD)
+        table[:, runner.CHUNKS] = np.minimum(chunks, threads * runner.CHUNKS_PER_THREAD)
 
-        self._is_long = program.has_loops or sum(operands.work.tolist()) > _PART_WORK
+        self._is_long = program.has_loops or sum(operands.work.tolist()) > runner.PART_WORK
         self._blank = blank = array("q", bytes(8 * self._status.stop))
         blank[runner.TABLE], blank[runner.END] = Buffer.of(table).address, self._length
         blank[runner.ALLOWANCE] = _ENDLESS
 
     def run(self, buffers: Buffers, context: JobContext) -> None:
+        if context.state is None:
+            self.begin(buffers, context)
         frame = context.state
-        if frame is None:
-            frame = context.state = self._blank[:]
-            for key in self._keys:
-                frame.append(buffers[key].address)
-            frame[runner.CANCELLED] = context.cancellation.flag.buffer_info()[0]
-            frame[runner.OUTRANKED] = context.outranked.buffer_info()[0]
         if self._is_long:
             frame[runner.ALLOWANCE] = _SLICE_WORK if self._must_pause(context) else _ENDLESS
         while frame[runner.POSITION] < self._length:
@@ -129,6 +156,21 @@ class _Job:
             if context.outranked[0]:
                 break
         context.is_finished = frame[runner.POSITION] == self._length
+
+    def begin(self, buffers: Buffers, context: JobContext) -> None:
+        frame = context.state = self._blank[:]
+        for key in self._keys:
+            frame.append(buffers[key].address)
+        frame[runner.CANCELLED] = context.cancellation.flag.buffer_info()[0]
+        frame[runner.OUTRANKED] = context.outranked.buffer_info()[0]
+
+    def conclude(self, context: JobContext) -> None:
+        frame = context.state
+        if self._program.status_words:
+            self._program.raise_reported(frame[self._status], self._sizes)
+        if frame[runner.FAILED]:
+            self._program.raise_failed_check(frame[runner.POSITION], self._sizes)
+        context.cancellation.check()
 
     def _base_of(self, key: int) -> tuple[int, int]:
         """For one of the program's own buffers: a position in the frame, and what to add to it."""
@@ -145,12 +187,8 @@ class _Job:
         return bool(may_hide_error) or context.cancellation.timeout is not None or on_main_thread()
 
     def _lead(self, frame: "array[int]", context: JobContext) -> None:
-        has_failed = self._program.pool.lead(frame, self._is_long)
-        if self._program.status_words:
-            self._program.raise_reported(frame[self._status], self._sizes)
-        if has_failed:
-            self._program.raise_failed_check(frame[runner.POSITION], self._sizes)
-        context.cancellation.check()
+        self._program.pool.lead(frame, self._is_long)
+        self.conclude(context)
 
     def _lead_one_workload(
         self, frame: "array[int]", context: JobContext, timings: list[Timing]
@@ -164,3 +202,33 @@ class _Job:
         has_worked = self._table[span.start : span.stop, runner.ITEMS].any()
         if has_worked and not isinstance(workload.op, Marker):
             timings.append(Timing(workload, began, context.clock()))
+
+
+class _LockstepJob(_Job, LockstepJob):
+    """A job with so few rows that it should join others."""
+
+    def __init__(self, program: CpuProgram, sizes: Sizes, operands: Operands, rows: float) -> None:
+        super().__init__(program, sizes, operands)
+        self.program, self.load = program, max(rows / _GROUP_ROWS, 1 / runner.MAX_MEMBERS)
+        self._table[program.shared_positions, runner.ROWS] = program.shared_rows(sizes)
+        self._blank[runner.LARGE_CHUNKS] = _LARGE_CHUNKS * program.pool.threads
+
+    def __call__(self, buffers: Buffers, context: JobContext) -> None:
+        self.run(buffers, context)
+
+    def lead(self, group: Sequence[JobContext], stop: Flag) -> None:
+        assert len(group) <= runner.MAX_MEMBERS
+        own = group[0]
+        own.state[runner.ALLOWANCE] = _SLICE_WORK if self._must_pause(own) else _ENDLESS
+        frames = [each.state.buffer_info()[0] for each in group]
+        record = array("q", [len(group), stop.buffer_info()[0], *frames])
+        while self._program.pool.lead_group(record):
+            own.cancellation.check()
+        own.cancellation.check()
+
+    def progress(self, context: JobContext) -> float:
+        position: int = context.state[runner.POSITION]
+        return self._program.progress[position]
+
+    def is_over(self, context: JobContext) -> bool:
+        return bool(context.state[runner.POSITION] == self._length or context.state[runner.FAILED])

@@ -10,23 +10,46 @@ threads speed up a lone request, and take one request each under load.
 A claim is one compare-and-swap, and a part cannot end before its claimed chunks have. So whoever
 has claimed a chunk may read the lane, and the request's memory is still there.
 
-This module has the layout of what the runner reads. `runner_code.py` writes the runner itself.
+A leader can also take a *group* of requests through one program together.
+
+This module has the layout of what the runner reads. `runner_code.py` writes the runner itself, and
+`lockstep_code.py` the part for groups.
 """
 
+from flowengine.devices.kernels.routines import MAX_SHARED_ROWS
 from flowengine.devices.kernels.target import Target
 
-# An instruction in the table. WORK and CHUNKS are for each of its PARTS.
-OPCODE, FUNCTION, WORDS, ITEMS, PARTS, CHUNKS, WORK, TARGET, COUNTER = range(INSTRUCTION_WORDS := 9)
+CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core
+CHUNKS_PER_THREAD = 16  # more even out the threads' ends, and cost more claims
+PART_WORK = 64_000_000  # under 1 ms: a longer call is cut up, since only a part's end can stop it
+
+# An instruction in the table. WORK and CHUNKS are for each of its PARTS. If it has ROWS, a group
+# may call the function SHARED in its place, which has PANELS of weights and tiles of this HEIGHT.
+INSTRUCTION_WORDS = 13
+OPCODE, FUNCTION, WORDS, ITEMS, PARTS, CHUNKS, WORK, TARGET, COUNTER = range(9)
+ROWS, SHARED, PANELS, HEIGHT = range(9, INSTRUCTION_WORDS)
 
 # The start of a job's frame. The leader goes on from POSITION and PART while that is from BEGIN up
 # to END, the flags at the addresses CANCELLED and OUTRANKED are down, and it has done less work
-# than its ALLOWANCE. NULL is 0 and SELF is the frame's address, as bases for pointers.
-FRAME_HEADER = 10
-NULL, SELF, TABLE, POSITION, PART, BEGIN, END, ALLOWANCE, CANCELLED, OUTRANKED = range(FRAME_HEADER)
+# than its ALLOWANCE. NULL is 0 and SELF is the frame's address, as bases for pointers. FAILED is
+# set by a check. In a group, PANEL is where a shared product goes on, and a step that has
+# LARGE_CHUNKS is given all the threads.
+FRAME_HEADER = 13
+NULL, SELF, TABLE, POSITION, PART, BEGIN, END, ALLOWANCE, CANCELLED, OUTRANKED = range(10)
+FAILED, PANEL, LARGE_CHUNKS = range(10, FRAME_HEADER)
+
+# A group: how many MEMBERS it has, and the address of a flag that stops it. Their frames'
+# addresses follow, with the leader's first.
+MEMBERS, NEWCOMER = range(GROUP_HEADER := 2)
+MAX_MEMBERS, MAX_ROWS = 32, MAX_SHARED_ROWS  # the rows are each member's, in one product
+
+# A row of a shared product: its request's words for that call, its frame, and which row it is.
+ROW_OPERANDS, ROW_FRAME, ROW_NUMBER = range(ROW_WORDS := 3)
 
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
-THREADS, LEADERS, CLOSING, WORKSPACES = range(4)  # in the header; LEADERS is an address
+# In the header, LEADERS is the address of a count, and SMALL_STEPS that of a function.
+THREADS, LEADERS, CLOSING, WORKSPACES, SMALL_STEPS = range(5)
 ASLEEP, LOCK = range(2)  # in a helper's line
 
 

@@ -13,6 +13,7 @@ from flowengine.devices.cpu.runner import (
     CLOSING,
     COUNTER,
     END,
+    FAILED,
     FUNCTION,
     INSTRUCTION_WORDS,
     ITEMS,
@@ -37,7 +38,7 @@ from flowengine.devices.kernels.language import Cell, Index, Pointer, Var
 from flowengine.devices.kernels.program import Opcode
 from flowengine.ops.types import BOOL
 
-_INSTRUCTION_WORK = 10_000  # counted for each, so that a loop of tiny calls uses its allowance too
+INSTRUCTION_WORK = 10_000  # counted for each, so that a loop of tiny calls uses its allowance too
 
 # A lane has one line for these, and then a line for each thread's range.
 _IS_TAKEN, _INSTRUCTION, _FRAME, _FIRST, _COUNT, _UNFINISHED = range(6)
@@ -49,7 +50,7 @@ _SPINS = 1000
 _YIELDS = 400
 
 
-class _Printer(LlvmPrinter):
+class RunnerPrinter(LlvmPrinter):
     """Adds the atomic operations and the routines that leaders and helpers share."""
 
     own_workspace: Var
@@ -57,8 +58,25 @@ class _Printer(LlvmPrinter):
     def __init__(self, instructions: InstructionSet, name: str, parameter_count: int) -> None:
         super().__init__(instructions.target, name, parameter_count)
         self._is_x86 = instructions.is_x86
-        self.state = self.pointer(self.parameters[0])
-        self.threads = self.state.load(THREADS)
+
+    @property
+    def state(self) -> Pointer:
+        return self.pointer(self.parameters[0])
+
+    @property
+    def threads(self) -> Var:
+        return self.state.load(THREADS)
+
+    def address(self, pointer: Pointer) -> Var:
+        return self.emit(f"ptrtoint {typed(pointer)} to i64")
+
+    def instruction(self, frame: Pointer) -> Pointer:
+        """The one at the frame's position."""
+        return self.pointer(frame.load(TABLE)) + frame.load(POSITION) * INSTRUCTION_WORDS
+
+    def is_up(self, record: Pointer, word: int) -> Var:
+        """Reads the flag whose address is in that word."""
+        return self.read(self.pointer(record.load(word))) > 0
 
     def read(self, word: Pointer) -> Var:
         return self.emit(f"load atomic i64, {typed(word)} seq_cst, align 8")
@@ -75,6 +93,19 @@ class _Printer(LlvmPrinter):
 
     def lane(self, number: Var) -> Pointer:
         return self.state + LINE * (self.threads + number * (self.threads + 1))
+
+    def take_lane(self) -> Pointer:
+        """One is free, since the device's queue admits no more leaders than there are lanes."""
+        number = self.cell(0)
+        with self.forever():
+            with self.when(self.update("xchg", self.lane(number.get()) + _IS_TAKEN, 1).equals(0)):
+                self.leave()
+            number.set((number.get() + 1) % self.threads)
+        self.take_workspace(number.get())
+        return self.lane(number.get())
+
+    def free_lane(self, lane: Pointer) -> None:
+        self.update("xchg", lane + _IS_TAKEN, 0)
 
     def take_workspace(self, number: Var) -> None:
         """The lanes have the first ones, and the helpers the rest."""
@@ -137,66 +168,63 @@ class _Printer(LlvmPrinter):
 
 
 def print_lead(instructions: InstructionSet, name: str) -> str:
-    """Follows instructions for as long as their frame allows. Returns 1 if a check fails."""
-    k = _Printer(instructions, name, 2)
-    frame, lane = k.pointer(k.parameters[1]), _take_lane(k)
+    """Follows instructions for as long as their frame allows."""
+    k = RunnerPrinter(instructions, name, 2)
+    frame, lane = k.pointer(k.parameters[1]), k.take_lane()
     frame.store(SELF, k.parameters[1])
-    lane.store(_FRAME, k.parameters[1])
-    spent, has_failed = k.cell(0), k.cell(0)
+    spent = k.cell(0)
     with k.forever():
         position = frame.load(POSITION)
-        cancelled, outranked = (
-            k.read(k.pointer(frame.load(n))) > 0 for n in (CANCELLED, OUTRANKED)
-        )
         is_outside = (position < frame.load(BEGIN)) | (position >= frame.load(END))
-        should_pause = outranked | (spent.get() >= frame.load(ALLOWANCE))
+        must_stop = is_outside | (frame.load(FAILED) > 0) | k.is_up(frame, CANCELLED)
+        should_pause = k.is_up(frame, OUTRANKED) | (spent.get() >= frame.load(ALLOWANCE))
         # Some progress is always made, or a run of short urgent requests would allow none.
-        with k.when(is_outside | cancelled | (should_pause & (spent.get() > 0))):
+        with k.when(must_stop | (should_pause & (spent.get() > 0))):
             k.leave()
-        address = frame.load(TABLE) + position * (8 * INSTRUCTION_WORDS)
-        instruction = k.pointer(address)
-        opcode, has_items = instruction.load(OPCODE), instruction.load(ITEMS) > 0
-        with k.when(opcode.equals(Opcode.CHECK) & has_items):
-            has_failed.set(1)
-            k.leave()
-        frame.store(POSITION, position + 1)
-        with k.when(opcode.equals(Opcode.CALL) & has_items):
-            lane.store(_INSTRUCTION, address)
-            _run_part(k, lane, frame, instruction)
-            frame.store(POSITION, k.select(frame.load(PART) > 0, position, position + 1))
-        with k.when(~opcode.equals(Opcode.CALL)):
-            _follow_jump(k, frame, instruction)
-        spent.set(spent.get() + instruction.load(WORK) + _INSTRUCTION_WORK)
-    k.update("xchg", lane + _IS_TAKEN, 0)
-    return k.finish(has_failed.get())
+        spent.set(spent.get() + k.instruction(frame).load(WORK) + INSTRUCTION_WORK)
+        take_step(k, frame, lambda call: run_part(k, lane, frame, call))
+    k.free_lane(lane)
+    return k.finish()
 
 
-def _take_lane(k: _Printer) -> Pointer:
-    """One is free, since the device's queue admits no more leaders than there are lanes."""
-    number = k.cell(0)
-    with k.forever():
-        with k.when(k.update("xchg", k.lane(number.get()) + _IS_TAKEN, 1).equals(0)):
-            k.leave()
-        number.set((number.get() + 1) % k.threads)
-    k.take_workspace(number.get())
-    return k.lane(number.get())
+def take_step(k: RunnerPrinter, frame: Pointer, run: Callable[[Pointer], None]) -> None:
+    """Follows one instruction. `run` runs a call, or its next part. A failed check stays put."""
+    position, instruction = frame.load(POSITION), k.instruction(frame)
+    opcode, has_items = instruction.load(OPCODE), instruction.load(ITEMS) > 0
+    with k.when(opcode.equals(Opcode.CALL) & has_items):
+        run(instruction)
+    with k.when(opcode.equals(Opcode.CHECK) & has_items):
+        frame.store(FAILED, k.var(1))
+    stays = (frame.load(PART) > 0) | (frame.load(FAILED) > 0)
+    frame.store(POSITION, k.select(stays, position, position + 1))
+    with k.when(~opcode.equals(Opcode.CALL)):
+        _follow_jump(k, frame, instruction)
 
 
-def _run_part(k: _Printer, lane: Pointer, frame: Pointer, call: Pointer) -> None:
-    """Runs the frame's next part of a call, with the helpers if it is worth sharing."""
+def run_part(k: RunnerPrinter, lane: Pointer, frame: Pointer, call: Pointer) -> None:
+    """Runs the frame's next part of a call."""
     items, parts, part = call.load(ITEMS), call.load(PARTS), frame.load(PART)
     first, end = k.cell(0), k.cell(items)
     with k.when(parts > 1):
         first.set(part * items // parts)
         end.set((part + 1) * items // parts)
         frame.store(PART, (part + 1) % parts)
+    run_items(k, lane, call, frame.load(SELF), first.get(), end.get())
+
+
+def run_items(
+    k: RunnerPrinter, lane: Pointer, call: Pointer, frame: Var, first: Var, end: Var
+) -> None:
+    """Runs some of a call's items, with the helpers if they are worth sharing."""
     chunks, active = call.load(CHUNKS), k.active_threads()
     is_shared = (chunks > 1) & (active > 1)
     with k.when(~is_shared):
-        k.call_kernel(call, frame.load(SELF), first.get(), end.get())
+        k.call_kernel(call, frame, first, end)
     with k.when(is_shared):
-        lane.store(_FIRST, first.get())
-        lane.store(_COUNT, end.get() - first.get())
+        lane.store(_INSTRUCTION, k.address(call))
+        lane.store(_FRAME, frame)
+        lane.store(_FIRST, first)
+        lane.store(_COUNT, end - first)
         k.update("xchg", lane + _UNFINISHED, chunks)
         for thread in k.range(active):
             low, high = thread * chunks // active, (thread + 1) * chunks // active
@@ -210,7 +238,7 @@ def _run_part(k: _Printer, lane: Pointer, frame: Pointer, call: Pointer) -> None
             k.idle(rounds)
 
 
-def _follow_jump(k: _Printer, frame: Pointer, instruction: Pointer) -> None:
+def _follow_jump(k: RunnerPrinter, frame: Pointer, instruction: Pointer) -> None:
     opcode, counter = instruction.load(OPCODE), frame + instruction.load(COUNTER)
     jumps = k.cell(opcode.equals(Opcode.JUMP), BOOL)
     with k.when(opcode.equals(Opcode.SET_COUNTER)):
@@ -227,7 +255,7 @@ def _follow_jump(k: _Printer, frame: Pointer, instruction: Pointer) -> None:
 
 def print_help(instructions: InstructionSet, name: str) -> str:
     """The whole life of a helper, until the pool closes."""
-    k = _Printer(instructions, name, 2)
+    k = RunnerPrinter(instructions, name, 2)
     helper = k.parameters[1]
     k.take_workspace(k.threads + helper)
     line, rounds = k.state + LINE * helper, k.cell(_SPINS + _YIELDS)
@@ -254,7 +282,7 @@ def print_help(instructions: InstructionSet, name: str) -> str:
 
 
 def print_close(instructions: InstructionSet, name: str) -> str:
-    k = _Printer(instructions, name, 1)
+    k = RunnerPrinter(instructions, name, 1)
     k.update("xchg", k.state + CLOSING, 1)
     k.wake(k.threads)
     return k.finish()

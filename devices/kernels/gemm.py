@@ -18,13 +18,16 @@ from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Tile, estimate
-from flowengine.devices.kernels.writer import Writer
+from flowengine.devices.kernels.writer import Row, Writer
 from flowengine.ops.sizes import Dim, Dims, ceil_div, known_divisor, product
 
 LINE = 16  # floats in a cache line
 _FEW_ROWS = 64
 _SHALLOW = 36  # a convolution of at most this depth is unrolled, as its loops would be too short
 _SHORT_EPILOGUE = 12  # instructions. A longer one is not repeated for each vector of a tile
+_TALLEST = 8  # each row of a tile holds a pointer in a general register
+_SPARE_REGISTERS = 4  # for an element of A, and for whatever else an inner loop needs
+_SHARED_FETCHES = 2  # a shared product often has only two row tiles, so each prefetches a half
 _SHORT_HEIGHTS = 1, 2, 4  # of the tiles for the last few rows. Each takes time to compile
 
 
@@ -37,6 +40,7 @@ class Block(NamedTuple):
     member: Index  # the item's number in its group
     top: Index  # its first row in the block
     left: Index  # its first column in the panel
+    fetches: int  # lines to prefetch at each step of the depth
 
 
 @dataclass(frozen=True)
@@ -91,14 +95,14 @@ class Gemm(Kernel):
             return a + (a_start + self.rows.offsets(k, k.minimum(first + i, rows - 1))[0])
 
         b += b_start + panel * depth * width
-        # While a block's tiles use this panel, they take turns to fetch a part of the next.
-        shares = math.ceil(width / LINE / self._fetches)
-        ahead = b + depth * width + row_tile % shares * depth * (LINE * self._fetches)
-        block = Block(row, b, ahead, member, down * tile.height, across * tile.lanes)
+        ahead = self._ahead(k, b, row_tile, self._fetches)
+        fetches = self._fetches if self._block(k.target) > 1 else 0
+        block = Block(row, b, ahead, member, down * tile.height, across * tile.lanes, fetches)
 
         top = first + block.top
         count = k.minimum(rows - top, tile.height)
-        sums = self._multiply_rows(k, block, count)
+        may_be_few = k.target.unrolls and not (isinstance(rows, int) or self.taps)
+        sums = self._multiply_few(k, block, count) if may_be_few else self._multiply(k, block)
         self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
 
     def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
@@ -107,6 +111,59 @@ class Gemm(Kernel):
         for item in k.range(k.size(self.items(k.target))):
             self.emit(k, item, pointers)
         k.lanes = lanes
+
+    @property
+    def can_be_shared(self) -> bool:
+        """Whether it is one plain product, in which only the rows can differ between requests."""
+        is_fixed = isinstance(self.run, int) and isinstance(self.writer.width, int)
+        return is_fixed and self.batch.size == 1 and not self.taps
+
+    def shared_height(self, target: Target) -> int:
+        """A tile that was chosen for a fixed few rows is too short for those of many requests."""
+        tile = self.tile
+        if not isinstance(self.rows.size, int):
+            return tile.height
+        tallest = (target.registers - _SPARE_REGISTERS) // tile.vectors - 1
+        return max(tile.height, min(tallest, _TALLEST))
+
+    def emit_shared(
+        self,
+        k: Builder,
+        item: Var,
+        rows: Var,
+        enter: Callable[[Var], tuple[Sequence[Pointer], Var]],
+    ) -> None:
+        """One tile of a product whose `rows` come from several requests, which have the same B.
+
+        `enter` gives `k` the sizes of the request that a row is from. It returns that request's
+        pointers, and the row's number there. The items take the panels in turn.
+        """
+        tile = replace(self.tile, height=self.shared_height(k.target))
+        product, tiles = replace(self, tile=tile), (rows + (tile.height - 1)) // tile.height
+        panel, row_tile = unravel(item, [tiles])
+        top = row_tile * tile.height
+        count = k.minimum(rows - top, tile.height)
+
+        def a_row(i: Index) -> Pointer:
+            (a, *_), number = enter(k.minimum(top + i, rows - 1))
+            return a + self.rows.offsets(k, number)[0]
+
+        def result_row(i: Var) -> Row:
+            (_, _, *outputs), number = enter(top + i)
+            return self.writer.row(k, outputs, number)
+
+        (_, b, *_), _ = enter(top)
+        b += panel * self._panel_depth(k) * tile.width
+        fetches = math.ceil(tile.width / LINE / _SHARED_FETCHES)
+        block = Block(a_row, b, self._ahead(k, b, row_tile, fetches), 0, 0, 0, fetches)
+        sums = product._multiply_few(k, block, count)
+        product._store_by_rows(k, sums, result_row, count, panel * tile.width)
+
+    def _ahead(self, k: Builder, panel: Pointer, row_tile: Var, fetches: int) -> Pointer:
+        """While the row tiles use a panel, they take turns to fetch a part of the next."""
+        depth, width = self._panel_depth(k), self.tile.width
+        shares = math.ceil(width / LINE / fetches)
+        return panel + depth * width + row_tile % shares * depth * (LINE * fetches)
 
     def _panel_depth(self, k: Builder) -> Index:
         return math.prod(map(k.size, (*self.taps, self.run)))
@@ -140,16 +197,13 @@ class Gemm(Kernel):
         panel, row_tile = unravel(within, [k.minimum(row_tiles - number * block, block)])
         return [number * block + row_tile, panel]
 
-    def _multiply_rows(self, k: Builder, block: Block, count: Var) -> list[list[Cell]]:
+    def _multiply_few(self, k: Builder, block: Block, count: Var) -> list[list[Cell]]:
         """The tile's sums, of which only the first `count` rows are wanted.
 
         An open number of rows may be very few, as in a decoder's step. On a CPU those take a
         shorter tile, on the same panel. A row's sum has the same order in tiles of any height.
         """
-        tile = self.tile
-        if isinstance(self.rows.size, int) or self.taps or not k.target.unrolls:
-            return self._multiply(k, block)
-        dtype = self.writer.formula.inputs[0]
+        tile, dtype = self.tile, self.writer.formula.inputs[0]
         sums = [[k.cell(0, dtype, k.lanes) for _ in tile.columns] for _ in range(tile.height)]
         heights = [height for height in _SHORT_HEIGHTS if height < tile.height]
         for shorter, height in itertools.pairwise([0, *heights, tile.height]):
@@ -195,9 +249,8 @@ class Gemm(Kernel):
 
         A product of one row has no arithmetic to hide that behind, and is 15% faster without it.
         """
-        is_useful = self._block(k.target) > 1 and self.tile.height > 1
-        for line in range(self._fetches * is_useful):
-            k.prefetch(block.ahead + (step * self._fetches + line) * LINE)
+        for line in range(block.fetches if self.tile.height > 1 else 0):
+            k.prefetch(block.ahead + (step * block.fetches + line) * LINE)
 
     def _add_products(
         self, k: Builder, sums: Sequence[Sequence[Cell]], a_column: Sequence[Pointer], b: Pointer
@@ -220,12 +273,16 @@ class Gemm(Kernel):
     ) -> None:
         """Stores the sums. A full tile with a short epilogue goes straight from the registers."""
         tile, columns = self.tile, k.size(self.writer.width)
+
+        def result_row(i: Index) -> Row:
+            return self.writer.row(k, outputs, top + i)
+
         if not k.target.unrolls or length_of(self.writer.formula) > _SHORT_EPILOGUE:
-            return self._store_by_rows(k, sums, outputs, top, rows, left)
+            return self._store_by_rows(k, sums, result_row, rows, left)
         is_whole = (left + (tile.columns[-1] + k.lanes) <= columns) & rows.equals(tile.height)
         with k.when(is_whole):
             for i, row_sums in enumerate(sums):
-                row = self.writer.row(k, outputs, top + i)
+                row = result_row(i)
                 for offset, total in zip(tile.columns, row_sums, strict=True):
                     row.write(left + offset, None, total.get())
         if (
@@ -233,14 +290,13 @@ class Gemm(Kernel):
             or known_divisor(self.rows.size) % tile.rows
         ):
             with k.when(~is_whole):
-                self._store_by_rows(k, sums, outputs, top, rows, left)
+                self._store_by_rows(k, sums, result_row, rows, left)
 
     def _store_by_rows(
         self,
         k: Builder,
         sums: Sequence[Sequence[Cell]],
-        outputs: Sequence[Pointer],
-        top: Var,
+        result_row: Callable[[Var], Row],
         rows: Var,
         left: Var,
     ) -> None:
@@ -256,13 +312,13 @@ class Gemm(Kernel):
         whole = left + (tile.columns[-1] + k.lanes) <= columns
         with k.when(whole):
             for i in k.range(rows):
-                row = self.writer.row(k, outputs, top + i)
+                row = result_row(i)
                 for j, offset in enumerate(tile.columns):
                     row.write(left + offset, None, result(i, j))
         if columns % tile.width != 0:
             with k.when(~whole):
                 for i, vector in k.nested([(0, rows), (0, tile.vectors)]):
-                    row = self.writer.row(k, outputs, top + i)
+                    row = result_row(i)
                     column = left + vector * tile.columns.step
                     for count in k.vector_at(column, columns):
                         row.write(column, count, result(i, vector))

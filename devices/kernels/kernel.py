@@ -47,6 +47,10 @@ class Signature:
     dtypes: tuple[DType, ...]
     halved: tuple[bool, ...]  # for each pointer, as are the dtypes
     argument_count: int
+    is_shared: bool = False  # whether it is the form of a product that takes many requests' rows
+
+    def set_arguments(self, k: Builder, arguments: Sequence[Var]) -> None:
+        k.arguments = {_placeholder(number): value for number, value in enumerate(arguments)}
 
     def emit(
         self,
@@ -56,7 +60,7 @@ class Signature:
         items: Iterable[Var],
     ) -> None:
         """`items` is the loop over the items, or just one."""
-        k.arguments = {_placeholder(number): value for number, value in enumerate(arguments)}
+        self.set_arguments(k, arguments)
         k.lanes = self.kernel.lanes(k.target)
         for item in items:
             self.kernel.emit(k, item, pointers)

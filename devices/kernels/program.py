@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from flowengine.devices.device import Library, Program
-from flowengine.devices.kernels.routines import KernelRoutine, Place, Status
+from flowengine.devices.kernels.routines import KernelRoutine, Place, SharedProduct, Status
 from flowengine.devices.memory.buffers import Buffer, Locations
 from flowengine.ops import inline
 from flowengine.ops.graph import Value, Workload
@@ -51,6 +51,7 @@ class Instruction:
     target: int = 0  # the position of the instruction that it jumps to
     counter: int = 0
     kernel: int | None = None  # its number in the library
+    shared: SharedProduct | None = None
 
     @property
     def code(self) -> Any:
@@ -148,9 +149,9 @@ class _Linker:
     def _add_calls(self, workload: Workload) -> None:
         if isinstance(workload.op, Lookup):
             self.lookups.append(workload)
-        for kernel, places, arguments, items, work in self._routine.calls[workload]:
+        for kernel, places, arguments, items, work, shared in self._routine.calls[workload]:
             position = self._add(Opcode.CALL, workload, places, arguments, items, work)
-            self.instructions[position].kernel = kernel
+            self.instructions[position].kernel, self.instructions[position].shared = kernel, shared
             if isinstance(workload.op, Concat | Slice):
                 self.moves.append(position)
 

@@ -9,6 +9,11 @@ from flowengine.devices.device import Constants, Library
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.sizes import Dim, Dims
 
+# Requests run in lock-step only if they read more weights than a core's caches would keep anyway,
+# and only if each has so few rows that reading is a good part of its time.
+LEAST_SHARED_BYTES = 8 << 20
+MAX_SHARED_ROWS = 48
+
 
 class Place(NamedTuple):
     """A kernel's operand: a tensor, and an offset into it."""
@@ -21,6 +26,17 @@ class Status(Value):
     """Stands for the request's status words in a call. The program gives each call its own two."""
 
 
+class SharedProduct(NamedTuple):
+    """The form of a call that multiplies its weights by the rows of several requests at once."""
+
+    kernel: int  # its number in the library
+    rows: Dim  # that one request brings
+    panels: int
+    height: int  # of its tiles
+    weight_bytes: int
+    row_work: int
+
+
 class CompiledCall(NamedTuple):
     """A call of one of a library's kernels."""
 
@@ -29,6 +45,7 @@ class CompiledCall(NamedTuple):
     arguments: Dims
     items: Dim
     work: Dim
+    shared: SharedProduct | None = None
 
 
 class KernelRoutine(NamedTuple):

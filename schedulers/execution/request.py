@@ -13,6 +13,7 @@ from flowengine.schedulers.execution import nesting
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.planning.task import Task
 from flowengine.schedulers.routing.engine_context import EngineContext
+from flowengine.schedulers.routing.groups import Member, on_following
 from flowengine.schedulers.routing.router import Router
 from flowengine.schedulers.tracing.trace import Owner
 
@@ -23,7 +24,15 @@ class Request(Work):
     Each is noted here before it is taken, so it does not matter where the request's life stopped.
     """
 
-    __slots__ = ("callers", "context", "outer_reservation", "runs", "slots")
+    __slots__ = (
+        "callers",
+        "context",
+        "memberships",
+        "on_following",
+        "outer_reservation",
+        "runs",
+        "slots",
+    )
 
     def __init__(
         self,
@@ -41,6 +50,8 @@ class Request(Work):
         self.callers = nesting.callers.get()
         self.outer_reservation: Reservation | None = None  # if a custom layer started this request
         self.slots: dict[JobContext, PrioritySemaphore] = {}  # held, or waited for
+        self.memberships: list[Member] = []  # of groups that run in lock-step
+        self.on_following = on_following.get()
         self.runs: list[GraphRun] = []
 
     @property
@@ -59,6 +70,9 @@ class Request(Work):
             task.queue.leave(task.context)  # which this request may need
 
     def release(self) -> None:
+        if self.memberships:
+            for member in self.memberships.copy():
+                self.engine.groups.leave(member)
         if self.slots:
             for context, queue in self.slots.copy().items():
                 queue.leave(context)

@@ -1,14 +1,15 @@
 """Runs one stage's tasks: each waits for a slot of its device's queue, and then does its job."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
+from flowengine.devices.device import LockstepJob
 from flowengine.devices.sync.cancellation import Interrupted
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.wait import Wait
-from flowengine.schedulers.execution import nesting
+from flowengine.schedulers.execution import lockstep, nesting
 from flowengine.schedulers.execution.effects import Branch, OnThread, Parallel, Steps
 from flowengine.schedulers.execution.port_binding import StageTasks
 from flowengine.schedulers.execution.request import GraphRun, Request
@@ -29,18 +30,24 @@ def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]
 
 
 def in_order(
-    request: Request, run: GraphRun, tasks: Iterable[Task], context: JobContext
+    request: Request, run: GraphRun, tasks: Collection[Task], context: JobContext
 ) -> Steps[None]:
     """Runs the tasks one after another. A job that is outranked stops early, and queues again."""
     tracer, buffers = request.engine.tracer, run.reservation.buffers
     for task in tasks:
         queue = request.slots[context] = task.queue
         context.state = None
+        is_long = task.seconds >= lockstep.LEAST_SECONDS
+        if is_long and isinstance(task.job, LockstepJob) and not tracer.per_workload:
+            is_only = context is request.context and sum(t.kind == "compute" for t in tasks) == 1
+            enter = partial(_enter_queue, run, task, context)
+            yield from lockstep.run_in_group(request, run, task, context, enter, is_only)
+            del request.slots[context]
+            continue
         while True:
             try:
                 if wait := queue.try_enter(context):
-                    again = partial(queue.try_enter, context)
-                    yield from waiting(run, wait, again, task.name, task.device.name, queue.name)
+                    yield from _wait_in_queue(run, task, context, wait)
                 if tracer.is_on or run.busy is not None or task.is_simulated or task.calls_python:
                     yield from _timed_job(request, run, task, context)
                 else:
@@ -62,6 +69,16 @@ def waiting(
     while wait := again():
         yield wait
     tracer.record(name, "wait", device, queue, run.owner, since)
+
+
+def _enter_queue(run: GraphRun, task: Task, context: JobContext) -> Steps[None]:
+    if wait := task.queue.try_enter(context):
+        yield from _wait_in_queue(run, task, context, wait)
+
+
+def _wait_in_queue(run: GraphRun, task: Task, context: JobContext, first: Wait) -> Steps[None]:
+    again = partial(task.queue.try_enter, context)
+    return waiting(run, first, again, task.name, task.device.name, task.queue.name)
 
 
 def _on_thread(steps: Steps[None]) -> Steps[None]:

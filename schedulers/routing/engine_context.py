@@ -11,6 +11,7 @@ from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.routing.backlog import Backlog
+from flowengine.schedulers.routing.groups import Groups
 from flowengine.schedulers.tracing.trace import Tracer
 
 
@@ -25,6 +26,8 @@ class EngineContext:
     cache: DiskCache
     has_simulation: bool
     is_threadless: bool  # all its devices are simulated
+    counts_groups_as_one: bool  # for admission
+    groups: Groups = field(default_factory=Groups)
     # The cancellation of each thing that the engine is doing. Closing stops them, and waits.
     activity: WorkGroup[Cancellation] = field(default_factory=WorkGroup)
     request_numbers: Iterator[int] = field(default_factory=itertools.count)

@@ -26,6 +26,7 @@ class Span:
     task: int | None = None  # numbered within the request; the parts of one segment share it
     after: tuple[int, ...] = ()  # the request's tasks that had to end before this one began
     sizes: tuple[tuple[str, int], ...] = ()  # the request's extent for each open axis
+    company: tuple[int, ...] = ()  # the other requests with which it ran in lock-step
 
 
 class Lane(NamedTuple):
@@ -103,7 +104,8 @@ def chrome_events(spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
         for span in lane.spans:
             places[id(span)] = place
             times = {"ts": 1e6 * span.start, "dur": 1e6 * (span.end - span.start)}
-            owners = {"request": span.request, "model": span.model}
+            owners: dict[str, Any] = {"request": span.request, "model": span.model}
+            owners |= {"company": span.company} if span.company else {}
             yield {"ph": "X", "name": span.name, "cat": span.kind, **place, **times, "args": owners}
     for number, pair in enumerate(arrows_of(spans)):
         for phase, span in zip("sf", pair, strict=True):  # each binds to the span around its time

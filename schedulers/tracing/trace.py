@@ -85,6 +85,7 @@ class Owner(NamedTuple):
     task: int | None = None
     after: tuple[int, ...] = ()
     sizes: tuple[tuple[str, int], ...] = ()
+    company: tuple[int, ...] = ()
 
 
 class Tracer:
@@ -126,10 +127,9 @@ class Tracer:
                     workload.name if workload else name,
                     (first - trace._origin, last - trace._origin),
                 )
-                model, request, task, after, sizes = owner
-                trace._add(
-                    Span(label, kind, device, queue, request, *times, model, task, after, sizes)
-                )
+                model, request, task, after, sizes, company = owner
+                place = label, kind, device, queue, request
+                trace._add(Span(*place, *times, model, task, after, sizes, company))
 
     def _refresh(self) -> None:
         self.is_on = bool(self._open)

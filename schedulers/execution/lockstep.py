@@ -1,0 +1,108 @@
+"""Runs a task in a group of requests that share their passes over the weights.
+
+`routing/groups.py` says who joins which group. A request that finds none leads a group of one, and
+starts at once.
+"""
+
+from collections.abc import Callable
+
+from flowengine.devices.device import LockstepJob
+from flowengine.devices.sync.job_context import JobContext, Timing
+from flowengine.devices.sync.work_group import WorkGroup
+from flowengine.schedulers.execution.effects import Steps
+from flowengine.schedulers.execution.request import GraphRun, Request
+from flowengine.schedulers.planning.task import Task
+from flowengine.schedulers.routing.groups import Group, Groups, Member, Stretch
+
+LEAST_SECONDS = 1e-4  # a shorter task would gain less than waking its thread costs
+
+
+def run_in_group(
+    request: Request,
+    run: GraphRun,
+    task: Task,
+    context: JobContext,
+    enter_queue: Callable[[], Steps[None]],
+    is_only_task: bool,
+) -> Steps[None]:
+    """If a leader stops early, its followers form a new group, and go on from where they were."""
+    job, engine = task.job, request.engine
+    assert isinstance(job, LockstepJob)
+    job.begin(run.reservation.buffers, context)
+    workers = request.workers = request.workers or WorkGroup()
+    while not job.is_over(context):
+        member, followed_since = Member(job, context, workers), None
+        request.memberships.append(member)
+        try:
+            group = engine.groups.join(member)
+            if group.leader is member:
+                yield from _lead(engine.groups, group, task, enter_queue)
+            else:
+                followed_since = context.clock()
+                if is_only_task:
+                    _make_room(request, run)
+                yield member.freed
+                context.cancellation.check()
+        finally:
+            engine.groups.leave(member)
+            request.memberships.remove(member)
+            _record(run, task, member, followed_since)
+    job.conclude(context)
+
+
+def _lead(
+    groups: Groups, group: Group, task: Task, enter_queue: Callable[[], Steps[None]]
+) -> Steps[None]:
+    """If it is outranked, the whole group queues again."""
+    job, context = group.leader.job, group.leader.context
+    while not job.is_over(context):
+        try:
+            yield from enter_queue()
+            _compute(groups, group)
+            while not (job.is_over(context) or context.outranked[0]):
+                _compute(groups, group)
+        finally:
+            task.queue.leave(context)
+
+
+def _compute(groups: Groups, group: Group) -> None:
+    job, context = group.leader.job, group.leader.context
+    held, start = groups.hold(group), context.clock()
+    try:
+        job.lead([each.context for each in held], group.has_newcomer)
+    finally:
+        end, requests = context.clock(), tuple([each.context.rank[1] for each in held])
+        stretch = Stretch(start, end, requests, (end - start) / context.most_holders / len(held))
+        for each in held:
+            each.stretches.append(stretch)
+    groups.let_go(group, held)
+
+
+def _make_room(request: Request, run: GraphRun) -> None:
+    """Under the default limits a group counts as one request, so a follower lets another in.
+
+    A whole group has about the work, and so the memory, of one request of middling size. That says
+    nothing of a request with more to compute afterwards, which therefore keeps its place.
+    """
+    if run.is_body or run.reservation.claims_again:
+        return
+    if request.engine.counts_groups_as_one:
+        request.engine.admission.leave(request.context)
+    if request.on_following:
+        request.on_following()
+
+
+def _record(run: GraphRun, task: Task, member: Member, followed_since: float | None) -> None:
+    tracer, stretches = run.router.engine.tracer, member.stretches.copy()
+    if run.busy is not None:
+        seconds = sum(each.seconds_each for each in stretches)
+        run.busy[task.device] = run.busy.get(task.device, 0) + seconds
+    if not (tracer.is_on and stretches):
+        return
+    place, owner = (task.device.name, task.queue.name), run.owners.get(task) or run.owner
+    if followed_since is not None and followed_since < stretches[0].start:
+        waited = Timing(None, followed_since, stretches[0].start)
+        tracer.record(task.name, "wait", *place, run.owner, followed_since, [waited])
+    for start, end, requests, _ in stretches:
+        together = owner._replace(company=tuple(sorted(set(requests) - {owner.request})))
+        tracer.record(task.name, task.kind, *place, together, start, [Timing(None, start, end)])

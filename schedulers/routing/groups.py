@@ -1,0 +1,129 @@
+"""Groups of requests that run in lock-step, and the rules for who joins which.
+
+A group's first request is its *leader*. It queues for the device as any request does, and its
+thread runs the whole group. The others are *followers*: they wait until the leader frees them.
+Each request has its own position in the program, so one that is freed early goes on elsewhere.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from flowengine.devices.device import LockstepJob
+from flowengine.devices.sync.cancellation import new_flag
+from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.wait import Wait
+from flowengine.devices.sync.work_group import WorkGroup
+
+# A group stands still while a newcomer catches up. These bound that, in passes over the weights:
+# for one newcomer, and for all. The first is over a half, so that two groups of requests that keep
+# coming back will merge, whatever their phases.
+_MAX_DISTANCE = 0.6
+_MAX_DELAY = 1.0
+
+# A request that was made in this context calls it, from any thread, when it becomes a follower.
+on_following: ContextVar[Callable[[], object] | None] = ContextVar("on_following", default=None)
+
+
+class Stretch(NamedTuple):
+    """A time in which a group computed without a change."""
+
+    start: float
+    end: float
+    requests: tuple[int, ...]
+    seconds_each: float  # of the whole device's time
+
+
+class Member:
+    """One request's place in one group."""
+
+    def __init__(self, job: LockstepJob, context: JobContext, workers: WorkGroup[object]) -> None:
+        """The request gives nothing back while `workers` has members. A leader can be one."""
+        self.job, self.context, self.workers = job, context, workers
+        self.thread = threading.get_ident()
+        self.freed = Wait(context.cancellation)
+        self.stretches: list[Stretch] = []
+
+    def free(self) -> None:
+        self.workers.leave(self)
+        self.freed.wake()
+
+
+class Group:
+    """Requests of one program and one priority. Only its leader removes members."""
+
+    def __init__(self, leader: Member) -> None:
+        self.leader, self.members = leader, [leader]
+        self.has_newcomer, self.is_open = new_flag(), True
+        self._delay = 0.0
+
+    def admit(self, new: Member) -> bool:
+        """Adds a follower, if it suits the group and is near enough."""
+        leader, members = self.leader, self.members.copy()
+        if new.job.program is not leader.job.program or new.thread == leader.thread:
+            return False  # on the leader's own thread, such as in a signal handler, it cannot wait
+        if new.context.rank[0] != leader.context.rank[0]:
+            return False
+        if new.job.load + sum([each.job.load for each in members]) > 1:
+            return False
+        own = new.job.progress(new.context)
+        others = [each.job.progress(each.context) for each in members]
+        delay = self._delay + max(min(others) - own, 0)
+        if abs(max(others) - own) > _MAX_DISTANCE or delay > _MAX_DELAY:
+            return False
+        self._delay, self.has_newcomer[0] = delay, 1
+        self.members.append(new)
+        return True
+
+    def free(self, follower: Member) -> None:
+        follower.free()
+        self.members.remove(follower)
+
+
+class Groups:
+    """An engine's groups. Each method may be repeated, as `devices/sync/cleanup.py` requires."""
+
+    def __init__(self) -> None:
+        self._groups: dict[Member, Group] = {}  # by leader, the oldest first
+        self._lock = threading.Lock()
+
+    def join(self, member: Member) -> Group:
+        """The first group that admits it, or else a new one that it leads. `leave` must follow."""
+        with self._lock:
+            for group in self._groups.copy().values():
+                if group.is_open and group.admit(member):
+                    return group
+            group = self._groups[member] = Group(member)
+            return group
+
+    def hold(self, group: Group) -> list[Member]:
+        """The members to run next, the leader first. Their memory stays until they are freed."""
+        with self._lock:
+            group.has_newcomer[0] = 0
+            leader, *followers = group.members
+        held = [leader]
+        for each in followers:
+            if each.workers.join(each) and not each.context.cancellation.flag[0]:
+                held.append(each)
+            else:
+                group.free(each)
+        return held
+
+    def let_go(self, group: Group, held: list[Member]) -> None:
+        """Ends a hold, and frees the followers that have no more to do."""
+        for each in held[1:]:
+            each.workers.leave(each)
+            if each.job.is_over(each.context) or each.context.cancellation.flag[0]:
+                group.free(each)
+
+    def leave(self, member: Member) -> None:
+        """A leader ends its group. A follower is dropped by its leader, at the next `hold`."""
+        if group := self._groups.get(member):
+            with self._lock:
+                group.is_open = False
+            for each in group.members[1:]:
+                each.free()
+            self._groups.pop(member, None)
