@@ -309,6 +309,12 @@ class Builder(ABC):
         lanes = max([lanes] + [value.lanes for value in values])
         return [self.var(operand, dtype, lanes) for operand in operands]
 
+    def dot_nibbles(self, total: Var, unsigned: Sequence[Var], signed: Sequence[Var]) -> Var:
+        """`dot_bytes` of up to eight pairs of operands, whose unsigned bytes are all below 16."""
+        for pair in zip(unsigned, signed, strict=True):
+            total = self.dot_bytes(total, *pair)
+        return total
+
     def prefetch(self, pointer: Pointer) -> None:  # noqa: B027
         """A hint that the cache line will be read soon. The address need not be valid."""
 

@@ -18,7 +18,6 @@ from flowengine.ops.sizes import Dim
 from flowengine.ops.types import FLOAT32, INT32
 from flowengine.ops.weight_formats import LARGEST_CODE, LEAST_PEAK, WORD_BYTES, Blocks
 
-_EACH_BYTE = 0x01010101
 _MAGNITUDE = 0x7FFFFFFF  # all the bits of a float32 but its sign
 _FRACTION_BITS = 23  # of a float32
 _SHORT = 2  # rows of a tile
@@ -160,18 +159,20 @@ class ByteBlockGemm(_BlockGemm):
         length: int,
     ) -> None:
         form, lows = self.form, self.form.shifts[::WORD_BYTES]
+        mask = k.reinterpret(k.var(form.mask, BYTE, WORD_BYTES), INT32)
         a_blocks = [row + number * quantized_words(form) for row in a_rows]
         sums = [[k.cell(0, INT32, k.lanes) for _ in self.tile.columns] for _ in a_rows]
         for word in k.range(length // len(form.shifts)):
             words = self._words(k, b, form.header + word)
-            for step, low in enumerate(lows):
-                codes = words
-                if form.bits < 8:
-                    codes = [k.apply("shift_right", w, low) & form.mask * _EACH_BYTE for w in words]
-                for a, row_sums in zip(a_blocks, sums, strict=True):
-                    a_word = k.var(a.load(_INPUT_HEADER + word * len(lows) + step), lanes=k.lanes)
-                    for b_vector, part in zip(codes, row_sums, strict=True):
-                        part.set(k.dot_bytes(part.get(), b_vector, a_word))
+            codes = [[k.apply("shift_right", each, low) & mask for low in lows] for each in words]
+            for a, row_sums in zip(a_blocks, sums, strict=True):
+                a += _INPUT_HEADER + word * len(lows)
+                a_words = [k.var(a.load(step), lanes=k.lanes) for step in range(len(lows))]
+                for b_words, part in zip(codes, row_sums, strict=True):
+                    if form.bits == 8:
+                        part.set(k.dot_bytes(part.get(), b_words[0], a_words[0]))
+                    else:
+                        part.set(k.dot_nibbles(part.get(), b_words, a_words))
 
         scales = self._floats(k, b, 0)
         zero_points = self._zero_points(k, b)

@@ -19,6 +19,7 @@ class Target:
     cache_bytes: int  # what one core can keep close while it streams through something else
     narrow_dtypes: tuple[DType, ...] = ()  # the 8 and 16-bit types that it can load, store, convert
     byte_dot: Literal["vnni", "usdot", "sdot"] | None = None  # the instruction for `dot_bytes`
+    has_pmaddubsw: bool = False  # x86's products of bytes, which suit `dot_nibbles`
     widens_first: bool = False  # whether a GEMM converts a float16 A up front, not per load
     workspace: int = 0  # bytes of scratch memory that each thread has
     unrolls: bool = False  # whether unrolled code is worth the extra compile time

@@ -115,7 +115,8 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
         return tile.height * (tile.vectors + product.sums_rows)
 
     def cycles(tile: Tile) -> float:
-        unpacking = _UNPACKING_COST * tile.vectors * unpacks
+        # A lone row would wait for each of its sums, if its panel had only one vector.
+        unpacking = _UNPACKING_COST * max(tile.vectors, 2) * unpacks
         return product.blocks(tile) * (step_cycles(target, tile, accumulators(tile)) + unpacking)
 
     def fits(tile: Tile) -> bool:
