@@ -20,7 +20,7 @@ from flowengine.ops.weight_formats import LARGEST_CODE, LEAST_PEAK, WORD_BYTES, 
 
 _MAGNITUDE = 0x7FFFFFFF  # all the bits of a float32 but its sign
 _FRACTION_BITS = 23  # of a float32
-_SHORT = 2  # rows of a tile
+_SHORT = 2  # with up to so many rows, unpacking the weights costs a tile more than multiplying
 _INPUT_HEADER = 2  # the words of a quantized block of A before its codes: its scale, and their sum
 _AHEAD = 2048  # words of B to prefetch ahead. Fewer would not cover the memory's latency
 

@@ -252,3 +252,12 @@ def test_attributes_that_do_not_fit_are_refused(cpu, attribute, value, problem):
     next(each for each in net.nodes[0].attribute if each.name == attribute).i = value
     with pytest.raises(fe.FlowError, match=problem):
         cpu.load(net.model(y))
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("rows, depth, columns", [(0, 32, 4), (2, 0, 4), (2, 32, 0)])
+def test_empty_axes(engine, rows, depth, columns, level):
+    net = Net()
+    y = n_bits(net, net.input([("rows", rows), depth]), depth, columns, level=level)
+    expected = {y: np.zeros((rows, columns), "float32")}
+    assert_matches(engine.load(net.model(y), fallback=False).run(net.feed), expected)
