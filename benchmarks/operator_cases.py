@@ -438,6 +438,11 @@ for rows in (1, 128):
         *(normal(rows, 2048), codes(2048, 64, 16).constant, weights(2048 * 64)),
         **{"K": 2048, "N": 2048, "block_size": 32, "note": f"{rows} x 2048"},
     )
+case(
+    vendor("GatherBlockQuantized"),
+    *(codes(8192, 384).constant, integers(0, 8192, 1, 128), weights(8192, 24)),
+    block_size=32,
+)
 CODES = codes(*MAP), *AT
 case(vendor("QLinearAdd QLinearMul"), *CODES, *CODES, 0.2, AT[1], check="codes")
 case(vendor("QLinearLeakyRelu QLinearGlobalAveragePool"), *CODES, *AT, check="codes")

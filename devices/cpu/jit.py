@@ -93,6 +93,7 @@ class InstructionSet:
             Target.for_cpu(lanes, self.is_x86),
             narrow_dtypes=tuple(d for d in NARROW_DTYPES if has_halves or d.kind != "f"),
             byte_dot=next((dot for name, dot in _BYTE_DOTS[lanes] if name in features), None),
+            has_pmaddubsw={16: "+avx512bw", 8: "+avx2", 4: "+ssse3"}[lanes] in features,
             workspace=_WORKSPACE,
             unrolls=True,
             pairs_halves=self.cpu == "znver4" and lanes == 16,

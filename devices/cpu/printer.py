@@ -40,6 +40,12 @@ _INSTRUCTIONS = {
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"} | {
     name: name for name in ("sqrt", "floor", "ceil", "rint", "log", "pow", "sin", "cos")
 }
+# `pmaddubsw` and `pmaddwd`, by the lanes of a vector.
+_PAIR_SUMS = {
+    4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+}
 
 
 @functools.cache  # NumPy is slow to spell a name
@@ -187,6 +193,24 @@ class LlvmPrinter(Builder):
             even, odd = (self._shuffle(products, range(n, products.lanes, 2)) for n in (0, 1))
             total = total + (even + odd)
         return total
+
+    def dot_nibbles(self, total: Var, unsigned: Sequence[Var], signed: Sequence[Var]) -> Var:
+        """Such small products can be summed in 16 bits, and `pmaddubsw` does not saturate."""
+        if self.target.byte_dot or not self.target.has_pmaddubsw:
+            return super().dot_nibbles(total, unsigned, signed)
+
+        def pair_sums(function: str, a: Var, b: Var, dtype: DType) -> Var:
+            kind = _type(dtype, a.lanes // 2)
+            call = self.external(kind, f"llvm.x86.{function}", typed(a), typed(b))
+            return self.emit(call, dtype, a.lanes // 2)
+
+        (of_bytes, of_shorts), short = _PAIR_SUMS[total.lanes], np.dtype("int16")
+        first, *others = (
+            pair_sums(of_bytes, self.reinterpret(a, BYTE), self.reinterpret(b, BYTE), short)
+            for a, b in zip(unsigned, signed, strict=True)
+        )
+        ones = self.var(1, short, first.lanes)
+        return total + pair_sums(of_shorts, sum(others, first), ones, INT32)
 
     def _high_bytes(self, shift: str, pairs: Var) -> Var:
         eight = self.var(8, pairs.dtype, pairs.lanes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from flowengine.devices.device import Device
 from flowengine.devices.memory.buffers import Memory
 from flowengine.ops.control import ControlOp
+from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
@@ -116,6 +117,7 @@ class Description:
             "after": _producers(workload),
             "shape": self._shape(workload.outputs[0]),
             "stored_as": str(workload.outputs[0].type.stored),
+            "weights_stored_as": _weight_format(workload),
             "shares": "view" if workload.is_view else self._shared.get(workload),
             "operations": 0 if workload.is_view else self._known(workload.op.cost(*types)),
             "seconds": self._seconds(workload),
@@ -215,6 +217,14 @@ def _inner(workload: Workload, candidates: Candidates) -> Iterator[dict[str, Any
         for each in body.workloads:
             yield _choice(each, candidates.bodies[body])
             yield from _inner(each, candidates.bodies[body])
+
+
+def _weight_format(workload: Workload) -> str | None:
+    """How a product's constant weights are stored."""
+    op = workload.op
+    if not (isinstance(op, Conv | MatMul) and workload.inputs[1].storage.is_constant):
+        return None
+    return str((isinstance(op, MatMul) and op.b_format) or workload.inputs[1].type.stored)
 
 
 def _producers(workload: Workload) -> list[str]:

@@ -152,7 +152,9 @@ def test_a_product_with_weights_in_blocks(cpu, save, dtype):
     codes = net.random.integers(0, 8, (64, 6)).astype(dtype)
     weights = net.DequantizeLinear(codes, net.weights(2, 6), axis=0, block_size=32)
     y = net.Add(net.MatMul(net.input([3, 64]), weights), net.weights(6))
-    check(cpu, save, net, [y], "EXTENDED", "com.microsoft.MatMulNBits")
+    path = save(net.model(y), "EXTENDED")  # which asks for 8-bit activations, unlike the original
+    assert "com.microsoft.MatMulNBits" in operators_in(path)
+    assert_matches(cpu.load(path, fallback=False).run(net.feed), peer(str(path), net.feed))
 
 
 def test_slices_that_become_space_to_depth(cpu, save):

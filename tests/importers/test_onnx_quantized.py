@@ -490,6 +490,7 @@ def test_every_microsoft_operator_has_a_case():
         "BiasSoftmax",
         "QLinearReduceMean",
         "DynamicQuantizeLSTM",
+        "GatherBlockQuantized",  # in test_onnx_narrow_weights.py
         "CDist",  # in test_ml_operators.py
         "MurmurHash3",  # in test_text_operators.py, as is the next
         "Tokenizer",

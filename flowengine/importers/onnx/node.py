@@ -19,6 +19,7 @@ from flowengine.importers.operands import SourceNode
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import constant
 from flowengine.layers.graph import Value
+from flowengine.layers.narrow_weights import NarrowMatrix
 from flowengine.layers.sequences import TensorSequence
 from flowengine.layers.structures import Map
 from flowengine.layers.text import AnyTensor, Text
@@ -123,11 +124,14 @@ class Origins:
     """Where converted values came from, so that a later converter can use the source instead.
 
     `codes` has the quantized form of each dequantized value. `floats` has the float32 value that
-    each narrow float was rounded from.
+    each narrow float was rounded from. `weights` has the codes and the block size of each
+    dequantized constant matrix, and `matrices` the form in which products read it.
     """
 
     codes: dict[Value, Codes] = field(default_factory=dict)
     floats: dict[Value, Value] = field(default_factory=dict)  # before they were rounded
+    weights: dict[Value, tuple[Codes, int]] = field(default_factory=dict)
+    matrices: dict[tuple[Value, bool], NarrowMatrix | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
