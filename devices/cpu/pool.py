@@ -80,9 +80,11 @@ class Pool:
         else:
             self._lead(self._state.address, frame.buffer_info()[0])
 
-    def lead_group(self, group: "array[int]") -> bool:
+    def lead_group(self, group: "array[int]", is_long: bool) -> bool:
         """Runs a group on this thread. Says whether it stopped only for its allowance."""
-        return bool(self._on_own_core(self._lead_group, group))
+        if is_long:
+            return bool(self._on_own_core(self._lead_group, group))
+        return bool(self._lead_group(self._state.address, group.buffer_info()[0]))
 
     def _on_own_core(self, lead: Callable[[int, int], int], record: "array[int]") -> int:
         thread = threading.get_ident()

@@ -218,11 +218,11 @@ class _LockstepJob(_Job, LockstepJob):
 
     def lead(self, group: Sequence[JobContext], stop: Flag) -> None:
         assert len(group) <= runner.MAX_MEMBERS
-        own = group[0]
-        own.state[runner.ALLOWANCE] = _SLICE_WORK if self._must_pause(own) else _ENDLESS
+        own, is_long = group[0], self._is_long or len(group) > 1
+        own.state[runner.ALLOWANCE] = _SLICE_WORK if is_long and self._must_pause(own) else _ENDLESS
         frames = [each.state.buffer_info()[0] for each in group]
         record = array("q", [len(group), stop.buffer_info()[0], *frames])
-        while self._program.pool.lead_group(record):
+        while self._program.pool.lead_group(record, is_long):
             own.cancellation.check()
         own.cancellation.check()
 

@@ -27,7 +27,6 @@ _SHALLOW = 36  # a convolution of at most this depth is unrolled, as its loops w
 _SHORT_EPILOGUE = 12  # instructions. A longer one is not repeated for each vector of a tile
 _TALLEST = 8  # each row of a tile holds a pointer in a general register
 _SPARE_REGISTERS = 4  # for an element of A, and for whatever else an inner loop needs
-_SHARED_FETCHES = 2  # a shared product often has only two row tiles, so each prefetches a half
 _SHORT_HEIGHTS = 1, 2, 4  # of the tiles for the last few rows. Each takes time to compile
 
 
@@ -154,8 +153,8 @@ class Gemm(Kernel):
 
         (_, b, *_), _ = enter(top)
         b += panel * self._panel_depth(k) * tile.width
-        fetches = math.ceil(tile.width / LINE / _SHARED_FETCHES)
-        block = Block(a_row, b, self._ahead(k, b, row_tile, fetches), 0, 0, 0, fetches)
+        ahead = self._ahead(k, b, row_tile, fetches=1)  # more are slower, even for two row tiles
+        block = Block(a_row, b, ahead, member=0, top=0, left=0, fetches=1)
         sums = product._multiply_few(k, block, count)
         product._store_by_rows(k, sums, result_row, count, panel * tile.width)
 

@@ -17,6 +17,15 @@ from flowengine.schedulers.routing.groups import Group, Groups, Member, Stretch
 LEAST_SECONDS = 1e-4  # a shorter task would gain less than waking its thread costs
 
 
+def wants_group(request: Request, task: Task) -> bool:
+    """A trace of each workload needs each request to stop after every one, and so to run alone."""
+    engine = request.engine
+    if not isinstance(task.job, LockstepJob) or engine.tracer.per_workload:
+        return False
+    is_alone = len(engine.activity.members) == 1 and not task.queue.occupancy[0]
+    return engine.groups.expect_company(is_alone)
+
+
 def run_in_group(
     request: Request,
     run: GraphRun,
@@ -46,7 +55,8 @@ def run_in_group(
         finally:
             engine.groups.leave(member)
             request.memberships.remove(member)
-            _record(run, task, member, followed_since)
+            if engine.tracer.is_on or run.busy is not None:
+                _record(run, task, member, followed_since)
     job.conclude(context)
 
 
@@ -71,8 +81,8 @@ def _compute(groups: Groups, group: Group) -> None:
     try:
         job.lead([each.context for each in held], group.has_newcomer)
     finally:
-        end, requests = context.clock(), tuple([each.context.rank[1] for each in held])
-        stretch = Stretch(start, end, requests, (end - start) / context.most_holders / len(held))
+        ranks = [each.context.rank for each in held]
+        stretch = Stretch(start, context.clock(), ranks, context.most_holders)
         for each in held:
             each.stretches.append(stretch)
     groups.let_go(group, held)
@@ -95,7 +105,7 @@ def _make_room(request: Request, run: GraphRun) -> None:
 def _record(run: GraphRun, task: Task, member: Member, followed_since: float | None) -> None:
     tracer, stretches = run.router.engine.tracer, member.stretches.copy()
     if run.busy is not None:
-        seconds = sum(each.seconds_each for each in stretches)
+        seconds = sum((s.end - s.start) / s.most_holders / len(s.ranks) for s in stretches)
         run.busy[task.device] = run.busy.get(task.device, 0) + seconds
     if not (tracer.is_on and stretches):
         return
@@ -103,6 +113,7 @@ def _record(run: GraphRun, task: Task, member: Member, followed_since: float | N
     if followed_since is not None and followed_since < stretches[0].start:
         waited = Timing(None, followed_since, stretches[0].start)
         tracer.record(task.name, "wait", *place, run.owner, followed_since, [waited])
-    for start, end, requests, _ in stretches:
-        together = owner._replace(company=tuple(sorted(set(requests) - {owner.request})))
+    for start, end, ranks, _ in stretches:
+        others = sorted(number for _, number in ranks if number != owner.request)
+        together = owner._replace(company=tuple(others))
         tracer.record(task.name, task.kind, *place, together, start, [Timing(None, start, end)])

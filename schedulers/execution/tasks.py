@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
-from flowengine.devices.device import LockstepJob
 from flowengine.devices.sync.cancellation import Interrupted
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.wait import Wait
@@ -37,8 +36,7 @@ def in_order(
     for task in tasks:
         queue = request.slots[context] = task.queue
         context.state = None
-        is_long = task.seconds >= lockstep.LEAST_SECONDS
-        if is_long and isinstance(task.job, LockstepJob) and not tracer.per_workload:
+        if task.seconds >= lockstep.LEAST_SECONDS and lockstep.wants_group(request, task):
             is_only = context is request.context and sum(t.kind == "compute" for t in tasks) == 1
             enter = partial(_enter_queue, run, task, context)
             yield from lockstep.run_in_group(request, run, task, context, enter, is_only)

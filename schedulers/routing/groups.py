@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from flowengine.devices.device import LockstepJob
 from flowengine.devices.sync.cancellation import new_flag
-from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
 
@@ -23,6 +23,7 @@ from flowengine.devices.sync.work_group import WorkGroup
 # coming back will merge, whatever their phases.
 _MAX_DISTANCE = 0.6
 _MAX_DELAY = 1.0
+_QUIET_RUNS = 8  # in a row, after which a lone request saves the 10 µs that leading a group takes
 
 # A request that was made in this context calls it, from any thread, when it becomes a follower.
 on_following: ContextVar[Callable[[], object] | None] = ContextVar("on_following", default=None)
@@ -33,8 +34,8 @@ class Stretch(NamedTuple):
 
     start: float
     end: float
-    requests: tuple[int, ...]
-    seconds_each: float  # of the whole device's time
+    ranks: list[Rank]  # of its members
+    most_holders: int  # of the device's queue, meanwhile
 
 
 class Member:
@@ -88,7 +89,13 @@ class Groups:
 
     def __init__(self) -> None:
         self._groups: dict[Member, Group] = {}  # by leader, the oldest first
+        self._quiet_runs = 0
         self._lock = threading.Lock()
+
+    def expect_company(self, is_alone: bool) -> bool:
+        """Whether a request should be in a group. One that is alone may only be the first back."""
+        self._quiet_runs = self._quiet_runs + 1 if is_alone else 0
+        return self._quiet_runs <= _QUIET_RUNS
 
     def join(self, member: Member) -> Group:
         """The first group that admits it, or else a new one that it leads. `leave` must follow."""

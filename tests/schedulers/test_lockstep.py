@@ -61,9 +61,9 @@ def test_a_group_reads_each_panel_once_and_gives_each_its_own_bits(loaded, crowd
             frames = [member.context.state for member in members_of(engine)]
             panels, lead_group = [], Pool.lead_group
 
-            def noting(pool, group):
+            def noting(*arguments):
                 panels.append({frame[runner.PANEL] for frame in frames})
-                return lead_group(pool, group)
+                return lead_group(*arguments)
 
             monkeypatch.setattr(Pool, "lead_group", noting)
             at_step(monkeypatch, -1, None)
@@ -71,6 +71,14 @@ def test_a_group_reads_each_panel_once_and_gives_each_its_own_bits(loaded, crowd
     assert company_of(trace) == [3] * 4
     # Only a shared product moves a frame's panel, and it moves them all.
     assert all(len(each) == 1 for each in panels) and sum(each != {0} for each in panels) == 3
+
+
+def test_requests_that_are_always_alone_stop_forming_groups(loaded, monkeypatch):
+    _, model, alone = loaded
+    for _ in range(10):
+        model.run(sentence(2))
+    has_led = at_step(monkeypatch, 0, lambda: None)
+    assert same(model.run(sentence(2)), alone[2]) and not has_led
 
 
 def stop(member):

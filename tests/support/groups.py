@@ -67,11 +67,11 @@ def at_step(patch, number, action):
     """Makes a leader with a timeout return to Python at each step, and acts before that one."""
     steps, lead_group, done = itertools.count(), Pool.lead_group, []
 
-    def stepping(pool, group):
+    def stepping(*arguments):
         if next(steps) == number:
             done.append(number)
             action()
-        return lead_group(pool, group)
+        return lead_group(*arguments)
 
     patch.setattr(program, "_SLICE_WORK", 1)
     patch.setattr(Pool, "lead_group", stepping)
