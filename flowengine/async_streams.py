@@ -4,13 +4,16 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
 from flowengine.devices.errors import ClosedError
+from flowengine.devices.sync.wait import Wait
 from flowengine.ops.errors import FlowError
 from flowengine.schedulers.execution.awaiting import ungrouped
+from flowengine.schedulers.routing.groups import StreamWindow, on_following
 
 T = TypeVar("T")
 
@@ -21,6 +24,7 @@ class _Entry(Generic[T]):
 
     item: T
     done: anyio.Event = field(default_factory=anyio.Event)
+    holds_room: bool = True  # or else one of the window's places for followers
     result: Any = None
     error: Exception | None = None
 
@@ -29,16 +33,17 @@ class _Entry(Generic[T]):
 async def open_stream(
     function: Callable[[T], Awaitable[Any]],
     items: Iterable[T] | AsyncIterable[T],
-    max_in_flight: int,
+    window: StreamWindow,
     ordered: bool,
     drops: bool,
     return_exceptions: bool,
 ) -> AsyncIterator["AsyncFlow[T]"]:
     """Leaving the block cancels the work that is in flight, and waits for it to stop."""
-    flow = AsyncFlow(function, max_in_flight, ordered, drops, return_exceptions)
+    flow = AsyncFlow(function, window, ordered, drops, return_exceptions)
     with ungrouped(), flow.sender, flow.receiver:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(flow.feed, items)
+            tasks.start_soon(flow.make_room)
             yield flow
             tasks.cancel_scope.cancel()
 
@@ -53,14 +58,17 @@ class AsyncFlow(Generic[T]):
     def __init__(
         self,
         function: Callable[[T], Awaitable[Any]],
-        max_in_flight: int,
+        window: StreamWindow,
         ordered: bool,
         drops: bool,
         return_exceptions: bool,
     ) -> None:
         self._function, self._ordered = function, ordered
         self._return_exceptions = return_exceptions
-        self._room, self._drops = anyio.Semaphore(max_in_flight), drops
+        self._room, self._drops = anyio.Semaphore(window.items), drops
+        self._follower_room = 0 if drops else window.followers
+        self._followers: deque[_Entry[T]] = deque()  # to which any thread may add
+        self._has_followers = Wait()
         self._newest: _Entry[T] | None = None  # read, and waiting for a slot
         self.dropped = 0
         # This channel only wakes the consumer, and entries pass through `_ready`, because a
@@ -68,7 +76,7 @@ class AsyncFlow(Generic[T]):
         self.sender, self.receiver = anyio.create_memory_object_stream[None](1)
         self._ready: deque[_Entry[T]] = deque()
         self._next: _Entry[T] | None = None  # kept, so that a cancelled wait loses nothing
-        self._lent = False  # whether the item last given to the consumer still holds its slot
+        self._lent: bool | None = None  # `holds_room` of the item last given to the consumer
         self._ending: Exception | None = None
 
     def __aiter__(self) -> Self:
@@ -76,8 +84,10 @@ class AsyncFlow(Generic[T]):
 
     async def __anext__(self) -> tuple[T, Any]:
         if self._lent:
-            self._lent = False
             self._room.release()
+        elif self._lent is not None:
+            self._follower_room += 1
+        self._lent = None
         try:
             with suppress(anyio.WouldBlock, anyio.EndOfStream):
                 self.receiver.receive_nowait()
@@ -91,7 +101,8 @@ class AsyncFlow(Generic[T]):
         if self._next is None:
             raise self._ending or StopAsyncIteration
         await self._next.done.wait()
-        entry, self._next, self._lent = self._next, None, True
+        entry, self._next = self._next, None
+        self._lent = entry.holds_room
         if entry.error is not None and not self._return_exceptions:
             raise entry.error
         return entry.item, entry.result if entry.error is None else entry.error
@@ -139,12 +150,31 @@ class AsyncFlow(Generic[T]):
                 self._ending = error
         self.sender.close()
 
+    async def make_room(self) -> None:
+        """Each item that runs in lock-step with others lets one more in."""
+        while True:
+            self._has_followers = wait = Wait()
+            while self._followers:
+                entry = self._followers.popleft()
+                if entry.holds_room and self._follower_room and not entry.done.is_set():
+                    entry.holds_room = False
+                    self._follower_room -= 1
+                    self._room.release()
+                del entry  # or its result would be kept
+            await wait.pause()
+
+    def _note_follower(self, entry: _Entry[T]) -> None:
+        if entry.holds_room and self._follower_room:
+            self._followers.append(entry)
+            self._has_followers.wake()
+
     def _send(self, entry: _Entry[T]) -> None:
         self._ready.append(entry)
         with suppress(anyio.WouldBlock):
             self.sender.send_nowait(None)
 
     async def _work(self, entry: _Entry[T]) -> None:
+        on_following.set(partial(self._note_follower, entry))
         try:
             entry.result = await self._function(entry.item)
         except Exception as error:

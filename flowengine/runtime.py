@@ -27,9 +27,12 @@ from flowengine.schedulers.placement.candidates import Candidates
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.routing.backlog import Backlog
 from flowengine.schedulers.routing.engine_context import EngineContext
+from flowengine.schedulers.routing.groups import StreamWindow
 from flowengine.schedulers.routing.images import Image, RouterMaker
 from flowengine.schedulers.routing.router import Router
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace, Tracer
+
+_FOLLOWERS_A_SLOT = 7  # in a stream's default window. More gain little, and each has a thread
 
 
 class _Closable(Protocol):
@@ -135,9 +138,12 @@ class Runtime:
             per_workload, as_count("max_spans", max_spans) or MAX_SPANS
         )
 
-    def window(self, max_in_flight: int | None) -> int:
+    def window(self, max_in_flight: int | None) -> StreamWindow:
         """How many items a stream may have in flight."""
-        return as_count("max_in_flight", max_in_flight) or self.context.admission.slots
+        if given := as_count("max_in_flight", max_in_flight):
+            return StreamWindow(given)
+        slots = self.context.admission.slots
+        return StreamWindow(slots, _FOLLOWERS_A_SLOT * slots * self.context.counts_groups_as_one)
 
     def _in_background(
         self, lease: Lease, cancellation: Cancellation, function: Callable[[Cancellation], object]

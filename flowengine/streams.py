@@ -16,6 +16,7 @@ from flowengine.devices.sync.threads import start_thread_soon
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.execution.nesting import Caller, callers
+from flowengine.schedulers.routing.groups import StreamWindow, on_following
 
 T = TypeVar("T")
 
@@ -31,12 +32,12 @@ class Stream(Generic[T]):
         self,
         function: Callable[[T], Any],
         items: Iterable[T],
-        max_in_flight: int,
+        window: StreamWindow,
         ordered: bool,
         drops: bool,
         return_exceptions: bool,
     ) -> None:
-        self._flow = _Flow(function, iter(items), max_in_flight, ordered, drops)
+        self._flow = _Flow(function, iter(items), window, ordered, drops)
         self._return_exceptions = return_exceptions
         self._process = host.process_id()
         weakref.finalize(self, self._flow.stop)
@@ -81,6 +82,7 @@ class _Entry(Generic[T]):
     item: T
     context: contextvars.Context
     done: bool = False
+    holds_room: bool = True  # or else one of the window's places for followers
     result: Any = None
     error: BaseException | None = None
 
@@ -95,7 +97,7 @@ class _Flow(Generic[T]):
         self,
         function: Callable[[T], Any],
         items: Iterator[T],
-        max_in_flight: int,
+        window: StreamWindow,
         ordered: bool,
         drops: bool,
     ) -> None:
@@ -106,7 +108,9 @@ class _Flow(Generic[T]):
         self._cancellation = Cancellation()
         self._workers: WorkGroup[_Entry[T]] = WorkGroup()
         self._entries: deque[_Entry[T]] = deque()  # in the order in which they will be taken
-        self._room, self._drops = max_in_flight, drops
+        self._room, self._drops = window.items, drops
+        self._follower_room = 0 if drops else window.followers
+        self._followers_taken = 0  # whose places have not been given back
         self._newest: _Entry[T] | None = None  # read, and waiting for room
         self.dropped = 0
         self._running = 0
@@ -117,7 +121,11 @@ class _Flow(Generic[T]):
         """The next finished entry. Asking for it gives back the room that the last one held."""
         with self._lock:
             if self._started:
-                self._room += 1
+                if self._followers_taken:
+                    self._followers_taken -= 1
+                    self._follower_room += 1
+                else:
+                    self._room += 1
                 self._start_newest()
                 self._feeder.wake()
             else:
@@ -134,6 +142,7 @@ class _Flow(Generic[T]):
                 if self._has_news():
                     self._consumers.remove(wait)
                     if self._entries and not self._stopped:
+                        self._followers_taken += not self._entries[0].holds_room
                         return self._entries.popleft()
                     raise StopIteration if self._stopped or not self._ending else self._ending
             wait.block()
@@ -199,6 +208,8 @@ class _Flow(Generic[T]):
 
     def _work(self, entry: _Entry[T]) -> None:
         callers.set((*callers.get(), caller := Caller(self._cancellation)))
+        # The entry has this context, so the hook is taken out again, or the two would be a cycle.
+        hook = on_following.set(partial(self._make_room, entry))
         try:
             if self._workers.join(entry):
                 entry.result = self._function(entry.item)
@@ -209,7 +220,16 @@ class _Flow(Generic[T]):
             entry.error = error
         finally:
             caller.is_active = False
+            on_following.reset(hook)
             self._workers.leave(entry)
+
+    def _make_room(self, entry: _Entry[T]) -> None:
+        """An item that runs in lock-step with others lets one more in."""
+        with self._lock:
+            if entry.holds_room and self._follower_room and not entry.done:
+                entry.holds_room = False
+                self._room, self._follower_room = self._room + 1, self._follower_room - 1
+                self._feeder.wake()
 
     def _finish(self, entry: _Entry[T]) -> None:
         with self._lock:

@@ -29,6 +29,13 @@ _QUIET_RUNS = 8  # in a row, after which a lone request saves the 10 µs that le
 on_following: ContextVar[Callable[[], object] | None] = ContextVar("on_following", default=None)
 
 
+class StreamWindow(NamedTuple):
+    """How many items a stream may have in flight, and how many more if those are followers."""
+
+    items: int
+    followers: int = 0
+
+
 class Stretch(NamedTuple):
     """A time in which a group computed without a change."""
 
