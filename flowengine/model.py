@@ -26,6 +26,7 @@ from flowengine.schedulers.execution.life import Outputs, life
 from flowengine.schedulers.execution.request import Request
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.routing.auto_placer import ORDINARY
+from flowengine.schedulers.routing.groups import StreamWindow
 from flowengine.schedulers.routing.router import Router
 from flowengine.variants import Variants
 
@@ -90,10 +91,10 @@ class LoadedModel:
                 )
         return self._carried_inputs.turn(state)
 
-    def _window(self, max_in_flight: int | None, state: object) -> int:
+    def _window(self, max_in_flight: int | None, state: object) -> StreamWindow:
         """With a state, an item starts only when the result before it has been taken."""
         window = self._runtime.window(max_in_flight)
-        return window if state is None else 1
+        return window if state is None else StreamWindow(1)
 
     def _form(self, shapes: Shapes) -> Form:
         """A carried input that is left out has the shape with which it starts."""
