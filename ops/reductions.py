@@ -207,17 +207,25 @@ class LogSoftmax(Op):
 
 @dataclass(frozen=True)
 class LayerNorm(EpilogueOp):
-    """Gives the last axis mean 0 and variance 1. A scale and a shift go in the epilogue."""
+    """Gives the last axis mean 0 and variance 1. A scale and a shift go in the epilogue.
+
+    Unless it `centres`, it only divides by the root mean square.
+    """
 
     arity = 1
     epsilon: float
+    centres: bool = True
+
+    @property
+    def name(self) -> str:
+        return "layer_norm" if self.centres else "rms_norm"
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         return _float_rows(inputs[0])
 
     def evaluate_core(self, inputs: Sequence[Array]) -> Array:
         x = widened(inputs[0])
-        centred = x - x.sum(-1, keepdims=True) / x.shape[-1]
+        centred = x - x.sum(-1, keepdims=True) / x.shape[-1] if self.centres else x
         variance = np.square(centred).sum(-1, keepdims=True) / x.shape[-1]
         return np.asarray(centred / np.sqrt(variance + self.epsilon))
 

@@ -272,6 +272,7 @@ class RowNorm(_TeamKernel):
     """
 
     epsilon: float
+    centres: bool
     writer: Writer
 
     def items(self, target: Target) -> Dim:
@@ -281,10 +282,12 @@ class RowNorm(_TeamKernel):
         width, team = k.size(self.writer.width), _Team(item, self.team)
         x, terms = pointers[0] + team.row * width, k.convert(k.var(width), FLOAT32)
 
-        total = _Accumulator(k, "sum", FLOAT32, width)
-        for column, count in team.vectors(width):
-            total.add(x.load(column, k.lanes, count))
-        mean = total.scalar(team) / terms
+        mean = k.var(0, FLOAT32)
+        if self.centres:
+            total = _Accumulator(k, "sum", FLOAT32, width)
+            for column, count in team.vectors(width):
+                total.add(x.load(column, k.lanes, count))
+            mean = total.scalar(team) / terms
 
         squares = _Accumulator(k, "sum", FLOAT32, width)
         for column, count in team.vectors(width):

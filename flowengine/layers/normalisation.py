@@ -15,13 +15,16 @@ from flowengine.ops.types import may_equal, require
 from flowengine.ops.window import Window
 
 
-def standardised(x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    """With mean 0 and variance 1 over these axes, which are counted from the front."""
+def standardised(x: Value, axes: Sequence[int], epsilon: float, centres: bool = True) -> Value:
+    """With mean 0 and variance 1 over these axes, which are counted from the front.
+
+    Unless it `centres`, it only divides by the root mean square.
+    """
     first = x.rank - len(axes)
     if list(axes) == list(range(first, x.rank)):
         rows = view(x, (*x.dims[:first], product(x.dims[first:])), "flatten")
-        return view(x.graph.emit(LayerNorm(None, epsilon), rows), x.dims, "unflatten")
-    centred = x - reduction.mean(x, axes, keep_dims=True)
+        return view(x.graph.emit(LayerNorm(None, epsilon, centres), rows), x.dims, "unflatten")
+    centred = x - reduction.mean(x, axes, keep_dims=True) if centres else x
     return centred * inverse_root_mean_square(centred, axes, epsilon)
 
 

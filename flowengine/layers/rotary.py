@@ -1,8 +1,8 @@
 """Rotary position embeddings, which turn pairs of a vector's elements by given angles."""
 
-from flowengine.layers.creation import constant
 from flowengine.layers.graph import Value
-from flowengine.layers.movement import concat, expand_dims, pieces, reverse, view
+from flowengine.layers.movement import concat, pieces
+from flowengine.ops.attention import Rotary
 
 
 def rotated(x: Value, cosines: Value, sines: Value, is_interleaved: bool) -> Value:
@@ -14,9 +14,4 @@ def rotated(x: Value, cosines: Value, sines: Value, is_interleaved: bool) -> Val
     if 2 * count != x.dims[last]:
         head, rest = pieces(x, last, [2 * count, x.dims[last] - 2 * count])
         return concat([rotated(head, cosines, sines, is_interleaved), rest])
-    axis, split = (-1, (count, 2)) if is_interleaved else (-2, (2, count))
-    pairs = view(x, (*x.dims[:-1], *split))
-    signs = constant(x.graph, [-1, 1], x.dtype)
-    cosines, sines = expand_dims(cosines, axis), expand_dims(sines, axis)
-    signs = signs if is_interleaved else view(signs, (2, 1))
-    return view(pairs * cosines + reverse(pairs, [axis]) * signs * sines, x.dims)
+    return x.graph.emit(Rotary(((),), (), is_interleaved), x, cosines, sines)

@@ -2,17 +2,21 @@
 
 from flowengine.ops.graph import Graph
 from flowengine.passes.absorb import fold_into_convolutions
+from flowengine.passes.attention import absorb_masks, recognise_attention
 from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues, fuse_prologues
 from flowengine.passes.layout import absorb_transposes, sink_transposes, transposes_to_views
 from flowengine.passes.leftover_transposes import cancel_transposes, merge_transposes
 from flowengine.passes.patterns import recognise_patterns
 from flowengine.passes.pools import separate_pools
+from flowengine.passes.projections import merge_projections
 from flowengine.passes.rewrite import drop_dead_nodes, renumbered
+from flowengine.passes.rotary import recognise_rotary
 from flowengine.passes.simplify import (
     fold_constants,
     merge_duplicates,
     remove_identities,
 )
+from flowengine.passes.strided import absorb_moves
 from flowengine.passes.winograd import mark_winograd
 
 PASSES = (
@@ -20,6 +24,12 @@ PASSES = (
     remove_identities,
     merge_duplicates,
     recognise_patterns,
+    recognise_rotary,
+    recognise_attention,
+    absorb_masks,
+    absorb_moves,
+    merge_projections,
+    absorb_moves,
     sink_transposes,
     cancel_transposes,
     merge_transposes,

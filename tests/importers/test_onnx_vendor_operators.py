@@ -194,16 +194,13 @@ def test_an_encoder_on_every_device(engine):
 @pytest.mark.parametrize(
     "operator, build, position, name",
     [
-        ("Attention", packed(), 4, "past"),
         ("Attention", packed(), 6, "past_sequence_length"),
         ("Attention", packed(do_rotary=1), None, "do_rotary"),
         ("Attention", packed(past_present_share_buffer=1), None, "past_present_share_buffer"),
-        ("QAttention", quantized_attention, 8, "past"),
-        ("MultiHeadAttention", separate(), 6, "past_key"),
         ("MultiHeadAttention", separate(), 9, "cache_indirection"),
     ],
 )
-def test_what_only_decoders_need_is_refused_by_name(cpu, operator, build, position, name):
+def test_what_is_not_supported_is_refused_by_name(cpu, operator, build, position, name):
     _, source = contributed(operator, build)
     if position:
         inputs = source.graph.node[0].input

@@ -1,11 +1,18 @@
-"""Converters for Attention, which is two products with a Softmax between, and RotaryEmbedding."""
+"""Converters for Attention and RotaryEmbedding."""
 
-import functools
 import math
 
 from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.protos import dtype_of
+from flowengine.layers.attention import (
+    appended,
+    attend,
+    by_heads,
+    joined_heads,
+    masked_bias,
+    window_rules,
+)
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value
@@ -14,8 +21,9 @@ from flowengine.layers.padding import padded
 from flowengine.layers.products import matmul
 from flowengine.layers.rotary import rotated
 from flowengine.layers.terms import apply
+from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import Dim, maximum
-from flowengine.ops.types import BOOL, FLOAT64, may_equal, require
+from flowengine.ops.types import BOOL, FLOAT64, DType, may_equal, require
 
 
 @converts("Attention")
@@ -45,43 +53,44 @@ def attention(
     require(0 <= qk_matmul_output_mode <= 3, "qk_matmul_output_mode must be from 0 to 3")
     dtype, is_packed = q.dtype, q.rank == 3
     q = by_heads(node.unrounded(q), q_num_heads)
-    k, v = (by_heads(x, kv_num_heads) for x in (k, v))
-    if past_k and past_v:
-        k, v = layers.concat([past_k, k], 2), layers.concat([past_v, v], 2)
-    (batch, heads, queries, depth), keys = q.dims, k.dims[2]
+    if softmax_precision and dtype_of(softmax_precision) == FLOAT64:
+        q = cast(q, FLOAT64)
+    present_k, k = appended(past_k, by_heads(k, kv_num_heads))
+    present_v, v = appended(past_v, by_heads(v, kv_num_heads))
+    k, v = (cast(wide(x), q.dtype) for x in (k, v))
+    (batch, _, queries, _), keys = q.dims, k.dims[2]
 
-    scores = _grouped_product(q, transposed(wide(k), (0, 1, 3, 2)))
-    stages = [
-        scores
-        * (1 / layers.sqrt(size_value(node.graph, depth, q.dtype)) if scale is None else scale)
-    ]
-    stages.append(layers.tanh(stages[0], softcap, 1 / softcap) if softcap > 0 else stages[0])
-
-    offset = size_value(node.graph, past_k.dims[2] if past_k else 0)
-    rules, columns = [], positions(node.graph, keys)
+    offset, rules = size_value(node.graph, past_k.dims[2] if past_k else 0), []
     if lengths is not None:
         lengths = view(lengths, (batch, 1, 1, 1))
         offset = offset if past_k else lengths - size_value(node.graph, queries)
-        rules.append(columns < lengths)
-    ahead = columns - (positions(node.graph, queries, 1) + offset)
-    if is_causal or right_window_size >= 0:
-        rules.append(ahead <= (0 if is_causal else right_window_size))
-    if left_window_size >= 0:
-        rules.append(ahead >= -left_window_size)
-    bias = _bias(node, mask, rules, keys, q)
-    stages.append(stages[1] if bias is None else stages[1] + bias)
+        rules.append(positions(node.graph, keys) < lengths)
+    before, after = (n if n >= 0 else None for n in (left_window_size, right_window_size))
+    rules += window_rules(q, keys, offset, before, 0 if is_causal else after)
+    bias = _bias(mask, rules, keys, q.dtype)
 
-    is_double = bool(softmax_precision) and dtype_of(softmax_precision) == FLOAT64
-    weights = layers.softmax(cast(stages[2], FLOAT64) if is_double else stages[2])
-    weights = cast(weights, q.dtype)
-    y = _grouped_product(weights, cast(wide(v), q.dtype))
-    if bias is not None:  # a query that may see no key gives zeros
-        is_blind = layers.equal(layers.reduce_max(bias, -1, keep_dims=True), -math.inf)
-        weights, y = (apply("where", is_blind, 0, x) for x in (weights, y))
-    if is_packed:
-        y = view(transposed(y, (0, 2, 1, 3)), (batch, queries, heads * v.dims[3]))
-    shown = [*stages, weights][qk_matmul_output_mode]
-    return [node.rounded(y, dtype), k, v, node.rounded(shown, dtype)]
+    y = attend(q, k, v, bias, scale, softcap)
+    results = [node.rounded(joined_heads(y) if is_packed else y, dtype), present_k, present_v]
+    if node.output_count > 3:
+        shown = _stages(q, k, bias, scale, softcap)[qk_matmul_output_mode]
+        results.append(node.rounded(shown, dtype))
+    return results
+
+
+def _stages(
+    q: Value, k: Value, bias: Value | None, scale: float | None, softcap: float
+) -> list[Value]:
+    """The whole matrix of scores: scaled, then capped, then with the bias, and then as weights."""
+    (batch, heads, queries, depth), (_, groups, keys, _) = q.dims, k.dims
+    stacked = view(q, (batch, groups, heads // groups * queries, depth))
+    scores = view(matmul(stacked, transposed(k, (0, 1, 3, 2))), (batch, heads, queries, keys))
+    scores *= 1 / layers.sqrt(size_value(q.graph, depth, q.dtype)) if scale is None else scale
+    capped = layers.tanh(scores, softcap, 1 / softcap) if softcap > 0 else scores
+    if bias is None:
+        return [scores, capped, capped, layers.softmax(capped)]
+    biased = capped + bias
+    is_blind = layers.equal(layers.reduce_max(bias, -1, keep_dims=True), -math.inf)
+    return [scores, capped, biased, apply("where", is_blind, 0, layers.softmax(biased))]
 
 
 @converts("RotaryEmbedding")
@@ -112,35 +121,22 @@ def rotary_embedding(
     )
 
 
-def by_heads(x: Value, heads: int) -> Value:
-    """As (batch, heads, length, depth)."""
-    if x.rank == 4:
-        require(may_equal(x.dims[1], heads or x.dims[1]), f"{x.type} does not have {heads} heads")
-        return x
-    require(heads > 0, "inputs of rank 3 need q_num_heads and kv_num_heads")
-    return transposed(view(x, (*x.dims[:2], heads, x.dims[2] // heads)), (0, 2, 1, 3))
+def refuse(**features: Value | int | None) -> None:
+    """For the inputs and attributes of com.microsoft's attention operators that we lack."""
+    for name, feature in features.items():
+        if feature:
+            raise UnsupportedError(f"{name!r} is not supported")
 
 
-def _grouped_product(a: Value, b: Value) -> Value:
-    """Neighbouring heads of `a` share one of `b`, so they are just more rows."""
-    batch, heads, rows, depth = a.dims
-    stacked = view(a, (batch, b.dims[1], heads // b.dims[1] * rows, depth))
-    return view(matmul(stacked, b), (batch, heads, rows, b.dims[3]))
-
-
-def _bias(
-    node: Node, mask: Value | None, rules: list[Value], keys: Dim, like: Value
-) -> Value | None:
-    """What is added to the scores: the mask, and minus infinity wherever a rule is broken."""
-    bias = None
-    if mask is not None:
-        require(0 < mask.rank <= 4, f"the mask must have from 1 to 4 axes, got {mask.type}")
-        mask = mask if mask.dtype == BOOL else cast(wide(mask), like.dtype)
-        if mask.dims[-1] != keys:
-            padding = (*[(0, 0)] * (mask.rank - 1), (0, maximum(keys - mask.dims[-1], 0)))
-            mask = padded(mask, padding, False if mask.dtype == BOOL else -math.inf)
-        bias, rules = (None, [*rules, mask]) if mask.dtype == BOOL else (mask, rules)
-    if not rules:
-        return bias
-    allowed = functools.reduce(layers.logical_and, rules)
-    return apply("where", allowed, bias or node.constant(0, like.dtype), -math.inf)
+def _bias(mask: Value | None, rules: list[Value], keys: Dim, dtype: DType) -> Value | None:
+    """A mask that is too short hides the keys past its end."""
+    if mask is None:
+        return masked_bias(None, rules, dtype)
+    require(0 < mask.rank <= 4, f"the mask must have from 1 to 4 axes, got {mask.type}")
+    mask = mask if mask.dtype == BOOL else cast(wide(mask), dtype)
+    if mask.dims[-1] != keys:
+        padding = (*[(0, 0)] * (mask.rank - 1), (0, maximum(keys - mask.dims[-1], 0)))
+        mask = padded(mask, padding, False if mask.dtype == BOOL else -math.inf)
+    if mask.dtype == BOOL:
+        return masked_bias(None, [*rules, mask], dtype)
+    return masked_bias(mask, rules, dtype)

@@ -1,7 +1,6 @@
-"""Converters for the com.microsoft operators of a transformer's encoder: embedding and attention.
+"""Converters for the com.microsoft operators of a transformer: embedding and attention.
 
-Each attention operator finds its queries, keys and values, and then is the standard's Attention.
-Caches of past keys and values are refused.
+A cache of past keys and values must be full: one with spare room is refused.
 """
 
 import functools
@@ -10,17 +9,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowengine import layers
-from flowengine.importers.onnx.attention import attention, by_heads
+from flowengine.importers.onnx.attention import refuse
 from flowengine.importers.onnx.microsoft_dynamic import matmul_integer_to_float
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.normalisation import layer_normalization
 from flowengine.importers.onnx.products import matmul
 from flowengine.importers.onnx.quantization import dequantize_linear
+from flowengine.layers.attention import (
+    appended,
+    attend,
+    by_heads,
+    joined_heads,
+    masked_bias,
+    window_rules,
+)
 from flowengine.layers.conditions import is_equal
 from flowengine.layers.conversion import cast
-from flowengine.layers.creation import full, positions
+from flowengine.layers.creation import full, positions, size_value
 from flowengine.layers.graph import Value
-from flowengine.layers.movement import cut, pieces, view
+from flowengine.layers.movement import cut, pick, pieces, view
 from flowengine.layers.terms import apply
 from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.sizes import Dim
@@ -97,13 +104,12 @@ def self_attention(
     attention_bias: Value | None = None,
     past_sequence_length: Value | None = None,
     **attributes: Any,
-) -> Value:
+) -> list[Value]:
     """The weights give the queries, keys and values side by side."""
-    _refuse(past=past, past_sequence_length=past_sequence_length)
+    refuse(past_sequence_length=past_sequence_length)
     packed = matmul(node, x, weights)
-    return _attend_packed(
-        node, packed + bias if bias else packed, mask, attention_bias, **attributes
-    )
+    packed = packed + bias if bias else packed
+    return _attend_packed(node, packed, mask, attention_bias, past, **attributes)
 
 
 @converts("com.microsoft.QAttention")
@@ -119,11 +125,11 @@ def quantized_self_attention(
     w_zero: Value | None = None,
     past: Value | None = None,
     **attributes: Any,
-) -> Value:
-    _refuse(past=past)
+) -> list[Value]:
     packed = matmul_integer_to_float(node, x, weights, x_scale, w_scale, x_zero, w_zero, bias)
-    y = _attend_packed(node, node.unrounded(packed), mask, None, **attributes)
-    return node.rounded(y, packed.dtype)
+    past = past and node.unrounded(past)
+    results = _attend_packed(node, node.unrounded(packed), mask, None, past, **attributes)
+    return [node.rounded(y, packed.dtype) for y in results]
 
 
 @converts("com.microsoft.MultiHeadAttention")
@@ -140,11 +146,12 @@ def multi_head_attention(
     past_value: Value | None = None,
     past_sequence_length: Value | None = None,
     cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
     **attributes: Any,
-) -> Value:
+) -> list[Value]:
     """Keys and values of rank 4 are split into heads, and have their bias, already."""
-    _refuse(past_key=past_key, past_value=past_value)
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None or value is None:
         raise UnsupportedError("packed queries, keys and values are not supported")
     fits = query.rank == 3 and key.rank == value.rank in (3, 4)
@@ -154,13 +161,13 @@ def multi_head_attention(
         biases = pieces(bias, 0, [width, width, bias.dims[0] - 2 * width])
         query = query + biases[0]
         key, value = (key + biases[1], value + biases[2]) if key.rank == 3 else (key, value)
-    return _attend(node, query, key, value, mask, attention_bias, **attributes)
-
-
-def _refuse(**features: Value | int | None) -> None:
-    for name, feature in features.items():
-        if feature:
-            raise UnsupportedError(f"{name!r} is not supported: only an encoder's attention is")
+    require(key.rank == 3 or not past_key, "keys that have their heads cannot follow a cache")
+    require((past_key is None) == (past_value is None), "past_key and past_value go together")
+    q, k, v = (by_heads(x, num_heads) for x in (query, key, value))
+    (present_key, k), (present_value, v) = appended(past_key, k), appended(past_value, v)
+    past = past_key.dims[2] if past_key else 0
+    y = _attend(node, q, k, v, past, mask, attention_bias, **attributes)
+    return [y, present_key, present_value]
 
 
 def _attend_packed(
@@ -168,19 +175,29 @@ def _attend_packed(
     packed: Value,
     mask: Value | None,
     attention_bias: Value | None,
+    past: Value | None,
     *,
+    num_heads: int,
     do_rotary: int = 0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
     **attributes: Any,
-) -> Value:
-    _refuse(do_rotary=do_rotary, rotary_embedding_dim=rotary_embedding_dim)
-    _refuse(past_present_share_buffer=past_present_share_buffer)
+) -> list[Value]:
+    """The cache is the keys and the values, stacked."""
+    refuse(do_rotary=do_rotary, rotary_embedding_dim=rotary_embedding_dim)
+    refuse(past_present_share_buffer=past_present_share_buffer)
     require(packed.rank == 3, "the input must have rank 3")
     require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have 3 entries")
-    q, k, v = pieces(packed, 2, qkv_hidden_sizes or [packed.dims[2] // 3] * 3)
-    return _attend(node, q, k, v, mask, attention_bias, **attributes)
+    parts = pieces(packed, 2, qkv_hidden_sizes or [packed.dims[2] // 3] * 3)
+    q, k, v = (by_heads(x, num_heads) for x in parts)
+    present = [layers.stack([k, v])] if past or node.output_count > 1 else []
+    if past:
+        present = [layers.concat([past, *present], 3)]
+        whole = {axis: (0, 1, k.dims[axis - 1]) for axis in (2, 4)}
+        k, v = (pick(cut(present[0], whole), 0, number) for number in (0, 1))
+    earlier = past.dims[3] if past else 0
+    return [_attend(node, q, k, v, earlier, mask, attention_bias, **attributes), *present]
 
 
 def _attend(
@@ -188,29 +205,26 @@ def _attend(
     q: Value,
     k: Value,
     v: Value,
+    past: Dim,
     mask: Value | None,
     bias: Value | None,
     *,
-    num_heads: int,
     mask_filter_value: float = _MASKED,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Value:
-    require(num_heads > 0, f"num_heads must be positive, got {num_heads}")
-    q, k, v = (by_heads(x, num_heads) for x in (q, k, v))
-    (batch, _, queries, _), keys = q.dims, k.dims[2]
+    """The first `past` keys and values come from the cache."""
+    (batch, _, queries, _), keys, rules = q.dims, k.dims[2], []
     if unidirectional:
-        if not may_equal(queries, keys):
+        if not may_equal(past + queries, keys):
             raise UnsupportedError("unidirectional attention needs as many queries as keys")
-        k = view(k, (*k.dims[:2], queries, k.dims[3]), "check")
+        k, keys = view(k, (*k.dims[:2], past + queries, k.dims[3]), "check"), past + queries
+        rules = window_rules(q, keys, size_value(node.graph, past), None, 0)
     if mask is not None:
         masked = node.constant(mask_filter_value, q.dtype)
         penalties = apply("where", _is_visible(mask, batch, keys), 0, masked)
         bias = penalties + bias if bias else penalties
-    if bias is not None:  # the standard would pad one that is too short
-        bias = layers.broadcast_to(bias, (*bias.dims[:-1], keys))
-    y = attention(node, q, k, v, bias, is_causal=unidirectional, scale=scale or None)[0]
-    return view(layers.transpose(y, (0, 2, 1, 3)), (batch, queries, num_heads * v.dims[3]))
+    return joined_heads(attend(q, k, v, masked_bias(bias, rules, q.dtype), scale or None))
 
 
 def _is_visible(mask: Value, batch: Dim, keys: Dim) -> Value:

@@ -101,8 +101,8 @@ def rms_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    y = _stashed(node, x, stash_type)
-    y = y * inverse_root_mean_square(y, range(axis_in(axis, x.rank), x.rank), epsilon)
+    axes = range(axis_in(axis, x.rank), x.rank)
+    y = standardised(_stashed(node, x, stash_type), axes, epsilon, centres=False)
     return node.rounded(y * cast(scale, y.dtype), scale.dtype)
 
 

@@ -1,0 +1,160 @@
+"""Converters for com.microsoft's decoder operators: grouped attention and rotary positions."""
+
+from flowengine import layers
+from flowengine.importers.onnx import attention
+from flowengine.importers.onnx.node import Node, converts, in_float32
+from flowengine.layers.attention import (
+    appended,
+    attend,
+    by_heads,
+    joined_heads,
+    masked_bias,
+    window_rules,
+)
+from flowengine.layers.conversion import cast, wide
+from flowengine.layers.creation import positions, size_value
+from flowengine.layers.graph import Value
+from flowengine.layers.indexing import checked
+from flowengine.layers.movement import cut, pieces, view
+from flowengine.layers.rotary import rotated
+from flowengine.ops.attention import Requirement
+from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.sizes import Dim, minimum
+from flowengine.ops.types import INT32, INT64, require
+
+# GroupQueryAttention's inputs from the twelfth on.
+_REFUSED = "head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"
+_FULL_CACHE = (
+    "the cache must hold just the earlier tokens, with no padding or spare room: "
+    "total_sequence_length must be the cache's length plus the number of new tokens, and seqlens_k "
+    "one less. Only a first prompt may be padded, at its end"
+)
+
+
+@converts("com.microsoft.RotaryEmbedding")
+@in_float32
+def rotary_embedding(
+    node: Node,
+    x: Value,
+    position_ids: Value,
+    cosines: Value,
+    sines: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """A lone position is that of the first token. The tables' width can tell the heads."""
+    if is_packed_batching or scale != 1:
+        raise UnsupportedError("'is_packed_batching' and 'scale' are not supported")
+    require(x.rank in (3, 4) and cosines.rank == 2, "needs rank 3 or 4, and tables of rank 2")
+    if x.rank == 3 and not num_heads:
+        require(not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
+        heads = x.dims[2] // (2 * cosines.dims[1])
+        num_heads = x.graph.assumptions.exact(heads, "the number of heads must be fixed")
+    if position_ids.rank < 2:
+        position_ids = view(position_ids, (1, 1)) + positions(node.graph, x.dims[-2])
+    return attention.rotary_embedding(
+        node,
+        x,
+        cosines,
+        sines,
+        checked(position_ids, cosines.dims[0], wraps=False),
+        interleaved=interleaved,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+@converts("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    node: Node,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    seqlens_k: Value,
+    total_sequence_length: Value,
+    cosines: Value | None = None,
+    sines: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    *others: Value | None,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+) -> list[Value]:
+    """Without a key and a value, the query has all three side by side."""
+    require(len(others) <= len(_REFUSED), "it has too many inputs")
+    attention.refuse(**dict(zip(_REFUSED, others, strict=False)))
+    attention.refuse(qk_output=qk_output, smooth_softmax=smooth_softmax > 0)
+    require((past_key is None) == (past_value is None), "past_key and past_value go together")
+    require(local_window_size == -1 or (local_window_size > 0 and bool(causal)), "a bad window")
+    q, k, v = _heads(node, query, key, value, num_heads, kv_num_heads)
+    (batch, _, queries, _), past = q.dims, past_key.dims[2] if past_key else 0
+    lengths = _lengths(view(seqlens_k, (batch,)), view(total_sequence_length, ()), past, queries)
+
+    if do_rotary:
+        require(bool(cosines and sines), "do_rotary needs cos_cache and sin_cache")
+        places = _places(node, position_ids, past, queries)
+        angles = [_angles(table, places) for table in (cosines, sines) if table]
+        q, k = (rotated(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (q, k))
+    present_key, k = appended(past_key, cast(k, query.dtype))
+    present_value, v = appended(past_value, cast(v, query.dtype))
+
+    before = local_window_size - 1 if local_window_size > 0 else None
+    rules = window_rules(q, k.dims[2], size_value(node.graph, past), before, 0 if causal else None)
+    rules.append(positions(node.graph, k.dims[2], dtype=INT32) < view(lengths, (batch, 1, 1, 1)))
+    bias = masked_bias(attention_bias and wide(attention_bias), rules, q.dtype)
+    y = attend(q, wide(k), wide(v), bias, scale or None, softcap)
+    return [node.rounded(joined_heads(y), query.dtype), present_key, present_value]
+
+
+def _heads(
+    node: Node, query: Value, key: Value | None, value: Value | None, heads: int, groups: int
+) -> list[Value]:
+    require(groups > 0 and heads % groups == 0, f"{heads} heads do not form {groups} groups")
+    require((key is None) == (value is None), "key and value go together")
+    given = [node.unrounded(x) for x in (query, key, value) if x]
+    require(all(x.rank == 3 for x in given), "the query, key and value must have rank 3")
+    if key is None:
+        return pieces(by_heads(given[0], heads + 2 * groups), 1, [heads, groups, groups])
+    return list(map(by_heads, given, (heads, groups, groups)))
+
+
+def _lengths(last_keys: Value, total: Value, past: Dim, queries: Dim) -> Value:
+    """Each sample's number of keys. The run fails unless its new ones belong after the cache."""
+    graph, lengths = total.graph, cast(last_keys, INT32) + 1
+    keys = size_value(graph, past + queries, INT32)
+    fewest = size_value(graph, minimum(past, 1) * (past + queries - 1) + 1, INT32)
+    fits = (lengths >= fewest) & (lengths <= keys) & layers.equal(cast(total, INT32), keys)
+    zeros = graph.emit(Requirement(1, False, _FULL_CACHE), cast(~fits, INT32), part="lengths")
+    return lengths + cast(zeros, INT32)
+
+
+def _places(node: Node, given: Value | None, past: Dim, queries: Dim) -> Value:
+    """The new tokens' positions. Those of a first prompt count on from the first one given."""
+    steps = view(positions(node.graph, queries), (1, queries))
+    if given is None:
+        return steps + size_value(node.graph, past)
+    require(given.rank == 2, f"position_ids must have rank 2, got {given.type}")
+    given = cast(given, INT64)
+    counted = steps + cut(given, {0: (0, 1, 1), 1: (0, 1, 1)})
+    return layers.select(size_value(node.graph, past) > 0, given, counted)
+
+
+def _angles(table: Value, places: Value) -> Value:
+    """The table's row for each token, shaped to broadcast over the heads."""
+    require(table.rank == 2, f"cos_cache and sin_cache must have rank 2, got {table.type}")
+    rows = layers.gather(table, checked(places, table.dims[0], wraps=False))
+    return layers.expand_dims(wide(rows), 1)

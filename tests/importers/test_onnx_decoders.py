@@ -1,0 +1,127 @@
+"""ONNX Runtime's attention operators with their caches, against its own kernels."""
+
+import numpy as np
+import pytest
+
+import flowengine as fe
+from tests.support.nets import Net, assert_matches, ops_of, peer
+
+MICROSOFT = {"domain": "com.microsoft"}
+STEPS = [(0, 7, 2), (70, 1, 2), (5, 4, 1)]  # past tokens, new ones, and the batch
+
+
+def axes(past, new, batch):
+    return ("past", past), ("new", new), ("batch", batch)
+
+
+def grouped(net, step, is_packed=False, lengths=None, total=None, extra=(), **attributes):
+    (past, new, batch), keys = axes(*step), step[0] + step[1]
+    widths = [128] if is_packed else [64, 32, 32]
+    operands = [*(net.input([batch, new, n]) for n in widths), *[""] * (3 - len(widths))]
+    operands += [net.input([batch, 2, past, ("features", 16)]) for _ in range(2)]
+    operands.append(net.input([batch], "int32", values=np.array(lengths or [keys] * step[2]) - 1))
+    operands.append(net.input([], "int32", values=total or keys))
+    operands += [net.weights(80, 8) if attributes.get("do_rotary") else "" for _ in range(2)]
+    ids = net.random.integers(0, 60, (step[2], step[1]))
+    operands.append(net.input([batch, new], "int64", values=ids) if "ids" in extra else "")
+    operands.append(net.input([batch, 1, new, ("keys", keys)]) if "bias" in extra else "")
+    heads = {"num_heads": 4, "kv_num_heads": 2}
+    return net.model(
+        *net.GroupQueryAttention(*operands, outputs=3, **heads, **attributes, **MICROSOFT)
+    )
+
+
+GROUPED = [
+    {},
+    {"is_packed": True, "do_rotary": 1},
+    {"do_rotary": 1, "rotary_interleaved": 1, "extra": ["ids"]},
+    {"local_window_size": 3, "softcap": 1.5, "scale": 0.4},
+    {"extra": ["bias"]},
+    {"causal": 0},
+]
+
+
+@pytest.mark.parametrize("options", GROUPED, ids=str)
+def test_grouped_attention(cpu, options):
+    for step in STEPS:
+        source = grouped(net := Net(), step, **options)
+        model = cpu.load(source, fallback=False)
+        assert_matches(model.run(net.feed), peer(source, net.feed))
+    assert ops_of(model, net.feed).count("attention") == 1
+
+
+def test_a_first_prompt_may_be_padded(engine):
+    source = grouped(net := Net(), STEPS[0], True, lengths=[7, 4], do_rotary=1)
+    found, wanted = engine.load(source, fallback=False).run(net.feed), peer(source, net.feed)
+    for name, y in wanted.items():
+        np.testing.assert_allclose(found[name][0], y[0], atol=1e-4)
+        np.testing.assert_allclose(found[name][1, ..., :4, :], y[1, ..., :4, :], atol=1e-4)
+
+
+@pytest.mark.parametrize("lengths, total", [([71, 60], 71), ([60, 60], 60), ([71, 72], 71)])
+def test_a_cache_with_padding_or_spare_room_is_an_error(engine, lengths, total):
+    source = grouped(net := Net(), STEPS[1], lengths=lengths, total=total)
+    with pytest.raises(fe.InputError, match="no padding or spare room"):
+        engine.load(source).run(net.feed)
+
+
+def test_a_position_must_be_in_the_tables(cpu):
+    source = grouped(net := Net(), (80, 1, 1), do_rotary=1)
+    with pytest.raises(fe.InputError, match="index 80 is out of range"):
+        cpu.load(source).run(net.feed)
+
+
+@pytest.mark.parametrize("name", ["smooth_softmax", "qk_output", "sliding_window_cache"])
+def test_what_grouped_attention_lacks_is_refused(cpu, name):
+    with pytest.raises(fe.UnsupportedError, match=name):
+        cpu.load(grouped(Net(), STEPS[0], **{name: 1}))
+
+
+def padding(net, step):
+    flags = np.arange(step[0] + step[1]) != np.arange(1, 1 + step[2])[:, None]
+    return net.input([("batch", step[2]), ("keys", step[0] + step[1])], "int32", values=flags)
+
+
+def multi_head(net, step):
+    past, new, batch = axes(*step)
+    operands = [*(net.input([batch, new, 16]) for _ in range(3)), net.weights(48)]
+    operands += [padding(net, step), "", *(net.input([batch, 2, past, 8]) for _ in range(2))]
+    return net.MultiHeadAttention(*operands, num_heads=2, unidirectional=1, outputs=3, **MICROSOFT)
+
+
+def packed(net, step):
+    past, new, batch = axes(*step)
+    operands = [net.input([batch, new, 6]), net.weights(6, 48) / 2, net.weights(48)]
+    operands += [padding(net, step), net.input([2, batch, 2, past, 8])]
+    return net.Attention(*operands, num_heads=2, unidirectional=1, outputs=2, **MICROSOFT)
+
+
+def quantized(net, step):
+    past, new, batch = axes(*step)
+    codes = [net.random.integers(0, 256, s, np.uint8) for s in ((step[2], step[1], 6), (6, 48))]
+    operands = [net.input([batch, new, 6], "uint8", values=codes[0]), codes[1], net.weights(48)]
+    operands += [0.01, 0.005, "", np.uint8(120), np.uint8(131), net.input([2, batch, 2, past, 8])]
+    return net.QAttention(*operands, num_heads=2, unidirectional=1, outputs=2, **MICROSOFT)
+
+
+@pytest.mark.parametrize("step", STEPS, ids=str)
+@pytest.mark.parametrize("build", [multi_head, packed, quantized])
+def test_caches_of_the_other_operators(cpu, build, step):
+    source = (net := Net()).model(*build(net, step))
+    assert_matches(cpu.load(source, fallback=False).run(net.feed), peer(source, net.feed))
+
+
+@pytest.mark.parametrize(
+    "shape, ids, attributes",
+    [
+        ([2, ("new", 3), 32], [[4, 0, 2], [9, 9, 1]], {}),
+        ([2, 4, ("new", 3), 8], [5], {"interleaved": 1}),
+        ([2, ("new", 3), 32], [5], {"num_heads": 2, "rotary_embedding_dim": 8}),
+    ],
+)
+def test_rotary_embedding(cpu, shape, ids, attributes):
+    net = Net()
+    operands = net.input(shape), net.input(np.shape(ids), "int64", values=ids)
+    tables = net.weights(10, 4), net.weights(10, 4)
+    source = net.model(net.RotaryEmbedding(*operands, *tables, **attributes, **MICROSOFT))
+    assert_matches(cpu.load(source, fallback=False).run(net.feed), peer(source, net.feed))
