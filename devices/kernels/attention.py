@@ -5,7 +5,7 @@ largest score so far, and rescales its sums whenever that grows: an *online soft
 
 Each lane of a vector belongs to one query. So both products take K and V an element at a time, in
 place and with no packing, and the softmax needs no sums across lanes. The heads that share their
-keys are rows of the same tile, so a decoder's step reads its cache once.
+keys are rows of the same tile, so those are read once for all of them.
 """
 
 import math
@@ -13,28 +13,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flowengine.devices.kernels import functions
-from flowengine.devices.kernels.indexing import dot, unravel
+from flowengine.devices.kernels.attention_spec import BLOCK, AttentionSpec, gives_zeros, shift_for
+from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
-from flowengine.ops.formula import Formula
-from flowengine.ops.sizes import Dim, Dims
+from flowengine.ops.sizes import Dim
 from flowengine.ops.types import FLOAT32
 
-_BLOCK = 64  # keys. More would rescale the sums less often, but skip fewer masked ones
 # Beside a score above the first, a key whose bias is below the second has a weight of exactly 0.
 _UNMASKED, _MASKED = -1e30, -1e38
-
-
-@dataclass(frozen=True)
-class Heads:
-    """Where a tensor's rows start: its strides along the batch, the heads and the positions."""
-
-    strides: Dims
-    repeats: int = 1  # how many of the queries' heads share each of its own
-
-    def offset(self, k: Builder, sample: Var, head: Var, position: Var) -> Var:
-        return dot(k, [sample, head // self.repeats, position], self.strides)
 
 
 @dataclass(frozen=True)
@@ -45,32 +33,20 @@ class AttentionKernel(Kernel):
     the result, Q, K, V, and then the operands of the bias.
     """
 
+    spec: AttentionSpec
     vectors: int  # of rows in a tile
     height: int  # how many keys, or features of V, a tile has in registers at once
     first: Dim  # the row at which the tiles start
     tiles: Dim
-    batch: Dim
-    groups: Dim
-    heads: int  # in a group
-    queries: Dim
-    keys: Dim
-    depth: int  # features of Q and K
-    width: int  # features of V
-    tensors: tuple[Heads, ...]  # the result, Q, K and V
-    scale: float
-    softcap: float
-    zeroes: str
-    bias: Formula | None
-    bias_strides: tuple[Dims, ...]  # each operand's, along the batch, heads, queries and keys
 
     def items(self, target: Target) -> Dim:
-        return self.batch * self.groups * self.tiles
+        return self.spec.batch * self.spec.groups * self.tiles
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        tile, keys = _Tile(self, item, pointers), k.size(self.keys)
+        tile, keys = _Tile(self, item, pointers), k.size(self.spec.keys)
         tile.load_queries()
-        for start in k.range(0, keys, _BLOCK):
-            count = k.minimum(keys - start, _BLOCK)
+        for start in k.range(0, keys, BLOCK):
+            count = k.minimum(keys - start, BLOCK)
             with k.when(tile.load_bias(start, count)):
                 tile.score(start, count)
                 tile.mix(start, count, tile.exponentiate(count))
@@ -85,39 +61,39 @@ class _Tile:
     """
 
     def __init__(self, kernel: AttentionKernel, item: Var, pointers: Sequence[Pointer]) -> None:
-        self._kernel, self._k, self._pointers = kernel, (k := item.k), pointers
+        k, spec = item.k, kernel.spec
+        self._k, self._spec, self._height, self._pointers = k, spec, kernel.height, pointers
         self._span = span = kernel.vectors * k.lanes
         self._vectors = range(0, span, k.lanes)
-        extents = [k.size(kernel.groups), k.size(kernel.tiles)]
+        extents = [k.size(spec.groups), k.size(kernel.tiles)]
         self._sample, self._group, number = unravel(item, extents)
         self._top = number * span + k.size(kernel.first)
-        self._rows = k.minimum(k.size(kernel.queries) * kernel.heads - self._top, span)
+        self._rows = k.minimum(k.size(spec.queries) * spec.heads - self._top, span)
 
         unit = math.lcm(k.lanes, kernel.height)
-        depth, width = (math.ceil(n / unit) * unit for n in (kernel.depth, kernel.width))
-        self._pitch = max(depth, width, _BLOCK)
+        depth, width = (math.ceil(n / unit) * unit for n in (spec.depth, spec.width))
+        self._pitch = max(depth, width, BLOCK)
         self._staged, self._sums = self._zeros(span * self._pitch), self._zeros(width * span)
         self._queries, self._scores, self._biases = (
-            k.array(FLOAT32, lines * span) for lines in (depth, _BLOCK, _BLOCK)
+            k.array(FLOAT32, lines * span) for lines in (depth, BLOCK, BLOCK)
         )
         self._peaks = [k.cell(-math.inf, FLOAT32, k.lanes) for _ in self._vectors]
         self._totals = [k.cell(0, FLOAT32, k.lanes) for _ in self._vectors]
-        self._rows_share_bias = all(each[1:3] == (0, 0) for each in kernel.bias_strides)
+        self._rows_share_bias = all(each[1:3] == (0, 0) for each in spec.bias_strides)
 
     def load_queries(self) -> None:
-        k, kernel = self._k, self._kernel
-        scale = kernel.scale / (kernel.softcap or 1)
+        k, spec = self._k, self._spec
         for row in k.range(self._rows):
-            query = self._pointers[1] + kernel.tensors[1].offset(k, *self._place(row))
-            for column, count in k.vectors(kernel.depth):
-                scaled = query.load(column, k.lanes, count) * scale
+            query = self._pointers[1] + spec.tensors[1].offset(k, *self._place(row))
+            for column, count in k.vectors(spec.depth):
+                scaled = query.load(column, k.lanes, count) * spec.scale
                 self._staged.store(row * self._pitch + column, scaled)
-        _transpose(self._staged, self._pitch, self._span, kernel.depth, self._queries, self._span)
+        _transpose(self._staged, self._pitch, self._span, spec.depth, self._queries, self._span)
 
     def load_bias(self, start: Var, keys: Var) -> Var:
         """Computes a block's bias, and says whether any of its keys can have a weight."""
-        k, kernel = self._k, self._kernel
-        if kernel.bias is None:
+        k, spec = self._k, self._spec
+        if spec.bias is None:
             return keys > 0
         lacks_peak = k.any(self._peaks[0].get() < _UNMASKED)
         for peak in self._peaks[1:]:
@@ -126,29 +102,20 @@ class _Tile:
 
         seen = k.cell(0, FLOAT32, k.lanes)
         for row in k.range(1 if self._rows_share_bias else self._rows):
-            place = (*self._place(row), start)
-            operands = [
-                (pointer + dot(k, place, strides), k.size(strides[3]))
-                for pointer, strides in zip(self._pointers[4:], kernel.bias_strides, strict=True)
-            ]
-            for key, count in k.vectors(keys):
-                loaded = [x.load_strided(key * step, step, k.lanes, count) for x, step in operands]
-                bias = k.var(kernel.bias.run(functions.FormulaEmitter(k), loaded), lanes=k.lanes)
-                if count is not None:
-                    bias = k.select(k.first_lanes(count), bias, -math.inf)
+            for key, bias in spec.biases(self._pointers[4:], (*self._place(row), start), keys):
                 seen.set(k.select(bias <= floor, seen.get(), 1))
                 self._staged.store(row * self._pitch + key, bias)
         return k.any(seen.get() > 0)
 
     def score(self, start: Var, keys: Var) -> None:
         """The products of the queries with a block of keys. Meanwhile its values are fetched."""
-        k, kernel, height = self._k, self._kernel, self._kernel.height
-        block, stride = self._readable(2, start, keys, kernel.depth)
+        k, spec, height = self._k, self._spec, self._height
+        block, stride = self._readable(2, start, keys, spec.depth)
         values, value_stride = self._block(3, start)
         for top in k.range(0, keys, height):
             rows = [block + k.minimum(top + n, keys - 1) * stride for n in range(height)]
             products = self._accumulators()
-            for feature in k.range(kernel.depth):
+            for feature in k.range(spec.depth):
                 within = feature % height
                 k.prefetch(values + ((top + within) * value_stride + (feature - within)))
                 self._add_products(products, self._queries, feature, [x + feature for x in rows])
@@ -156,16 +123,15 @@ class _Tile:
 
     def exponentiate(self, keys: Var) -> list[Var]:
         """Turns a block's products into weights. Returns what rescales the earlier blocks' sums."""
-        k, kernel = self._k, self._kernel
-        if kernel.bias and not self._rows_share_bias:
+        k, spec = self._k, self._spec
+        if spec.bias and not self._rows_share_bias:
             _transpose(self._staged, self._pitch, self._span, keys, self._biases, self._span)
         before = [peak.get() for peak in self._peaks]
         for key in k.range(keys):
             for lane, peak in zip(self._vectors, self._peaks, strict=True):
                 peak.set(k.maximum(peak.get(), self._adjust_score(key, lane)))
 
-        # A query that has seen no key yet must not subtract one infinity from another.
-        shifts = [k.select(peak.get().equals(-math.inf), 0, peak.get()) for peak in self._peaks]
+        shifts = [shift_for(peak.get()) for peak in self._peaks]
         totals = [k.cell(0, FLOAT32, k.lanes) for _ in self._vectors]
         for key in k.range(keys):
             line = self._scores + key * self._span
@@ -181,17 +147,17 @@ class _Tile:
 
     def mix(self, start: Var, keys: Var, factors: Sequence[Var]) -> None:
         """Adds a block's weighted values to the sums. Meanwhile the next keys are fetched."""
-        k, kernel, height = self._k, self._kernel, self._kernel.height
-        block, stride = self._readable(3, start, keys, kernel.width)
-        ahead, key_stride = self._block(2, start + _BLOCK)
+        k, spec, height = self._k, self._spec, self._height
+        block, stride = self._readable(3, start, keys, spec.width)
+        ahead, key_stride = self._block(2, start + BLOCK)
 
         def updated(old: Pointer, vector: int, product: Var) -> Var:
             return k.fma(old.load(0, k.lanes), factors[vector], product)
 
-        for left in k.range(0, kernel.width, height):
+        for left in k.range(0, spec.width, height):
             features = [left + n for n in range(height)]
-            if kernel.width % height:
-                features = [k.minimum(feature, kernel.width - 1) for feature in features]
+            if spec.width % height:
+                features = [k.minimum(feature, spec.width - 1) for feature in features]
             columns, products = [block + feature for feature in features], self._accumulators()
             for key in k.range(keys):
                 k.prefetch(ahead + (key * key_stride + left))
@@ -199,32 +165,30 @@ class _Tile:
             self._store(self._sums, left, products, updated)
 
     def store_results(self) -> None:
-        k, kernel = self._k, self._kernel
+        k, spec = self._k, self._spec
         for lane, cell in zip(self._vectors, self._totals, strict=True):
-            total = cell.get()
-            if kernel.zeroes == "none":  # a sum over no keys is still zero
-                is_zero = k.var(k.size(kernel.keys)).equals(0)
-            else:
-                is_zero = total.equals(0) if kernel.zeroes == "masked" else ~(total > 0)
-            is_zero, factor = k.var(is_zero, lanes=k.lanes), 1 / total
-            for feature in k.range(kernel.width):
+            is_zero, factor = (
+                gives_zeros(spec.zeroes, cell.get(), k.size(spec.keys)),
+                1 / cell.get(),
+            )
+            for feature in k.range(spec.width):
                 sums = self._sums + (feature * self._span + lane)
                 sums.store(0, k.select(is_zero, 0, sums.load(0, k.lanes) * factor))
-        _transpose(self._sums, self._span, kernel.width, self._span, self._staged, self._pitch)
+        _transpose(self._sums, self._span, spec.width, self._span, self._staged, self._pitch)
         for row in k.range(self._rows):
-            result = self._pointers[0] + kernel.tensors[0].offset(k, *self._place(row))
-            for column, count in k.vectors(kernel.width):
+            result = self._pointers[0] + spec.tensors[0].offset(k, *self._place(row))
+            for column, count in k.vectors(spec.width):
                 result.store(column, self._staged.load(row * self._pitch + column, k.lanes), count)
 
     def _place(self, row: Var) -> tuple[Var, Var, Var]:
         """The sample, head and query of one of the tile's rows."""
-        query, head = unravel(self._top + row, [self._kernel.heads])
-        return self._sample, self._group * self._kernel.heads + head, query
+        query, head = unravel(self._top + row, [self._spec.heads])
+        return self._sample, self._group * self._spec.heads + head, query
 
     def _block(self, tensor: int, start: Var) -> tuple[Pointer, Index]:
         """Where a block of K or V starts, and the stride between its keys."""
-        k, heads = self._k, self._kernel.tensors[tensor]
-        offset = heads.offset(k, self._sample, self._group * self._kernel.heads, start)
+        k, heads = self._k, self._spec.tensors[tensor]
+        offset = heads.offset(k, self._sample, self._group * self._spec.heads, start)
         return self._pointers[tensor] + offset, k.size(heads.strides[2])
 
     def _readable(self, tensor: int, start: Var, keys: Var, width: int) -> tuple[Pointer, Index]:
@@ -232,7 +196,7 @@ class _Tile:
         k, (block, stride) = self._k, self._block(tensor, start)
         if not (block.is_halved and k.target.widens_first):
             return block, stride
-        wide = k.array(FLOAT32, _BLOCK * width)
+        wide = k.array(FLOAT32, BLOCK * width)
         for key in k.range(keys):
             for column, count in k.vectors(width):
                 loaded = block.load(key * stride + column, k.lanes, count)
@@ -241,14 +205,12 @@ class _Tile:
 
     def _adjust_score(self, key: Var, lane: int) -> Var:
         """Caps a vector of products and adds their bias, in place."""
-        k, kernel, at = self._k, self._kernel, key * self._span + lane
-        score = self._scores.load(at, k.lanes)
-        if kernel.softcap:
-            score = functions.FormulaEmitter(k).call("tanh", [score], FLOAT32) * kernel.softcap
-        if kernel.bias:
+        k, spec, at = self._k, self._spec, key * self._span + lane
+        score = spec.capped(self._scores.load(at, k.lanes))
+        if spec.bias:
             is_shared = self._rows_share_bias
             score += self._staged.load(key) if is_shared else self._biases.load(at, k.lanes)
-        if kernel.softcap or kernel.bias:
+        if spec.softcap or spec.bias:
             self._scores.store(at, score)
         return score
 
@@ -259,7 +221,7 @@ class _Tile:
         return array
 
     def _accumulators(self) -> list[list[Cell]]:
-        k, lines = self._k, range(self._kernel.height)
+        k, lines = self._k, range(self._height)
         return [[k.cell(0, FLOAT32, k.lanes) for _ in self._vectors] for _ in lines]
 
     def _add_products(

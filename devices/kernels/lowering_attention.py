@@ -1,12 +1,14 @@
-"""Lowers Attention to tiles of queries, and Rotary to one strided map."""
+"""Lowers Attention to the kernels for its number of queries, and Rotary to one strided map."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
-from flowengine.devices.kernels.attention import AttentionKernel, Heads
+from flowengine.devices.kernels.attention import AttentionKernel
+from flowengine.devices.kernels.attention_spec import BLOCK, AttentionSpec, Heads
+from flowengine.devices.kernels.attention_step import STATISTICS, MergeKernel, StepKernel
 from flowengine.devices.kernels.indexing import broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.movement import Map
@@ -15,63 +17,94 @@ from flowengine.devices.kernels.target import Target
 from flowengine.ops.attention import Attention, Rotary, StridedOp, heads_in_group
 from flowengine.ops.dense import in_order
 from flowengine.ops.formula import Formula, Recorder
-from flowengine.ops.graph import Value
+from flowengine.ops.graph import MOVE_COST, Value
 from flowengine.ops.movement import inverse
-from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate
+from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, maximum, minimum
 from flowengine.ops.types import FLOAT32, TensorType
 
 _NARROW = 1, 8  # a tile's vectors and height: enough sums that none waits for the one before
 
 
 def attention(op: Attention, inputs: Sequence[Value], y: Value, target: Target) -> list[Call]:
-    """Wide tiles take as many rows as fill them, and narrow ones the rest, such as a lone query."""
+    """If the number of queries is open, each run gives items only to the calls that suit it."""
+    spec, layouts = _spec(op, inputs, y), op.layouts([x.type for x in inputs])
+    places = [Place(x, layout.offset) for x, layout in zip(inputs, layouts, strict=False)]
+    places += map(Place, inputs[3:])
+    if spec.queries == spec.keys:  # so there is no cache
+        return _tiles(spec, spec.queries, y, places, target)
+    is_step = minimum(spec.queries, 1) * maximum(2 - spec.queries, 0)  # 1 for one query, or else 0
+    tiles = _tiles(spec, spec.queries - is_step, y, places, target)
+    return [*tiles, *_step(spec, is_step, y, places)]
+
+
+def _spec(op: Attention, inputs: Sequence[Value], y: Value) -> AttentionSpec:
     types = [x.type for x in inputs]
     (q, k, v), layouts = op.moved_types(types)[:3], op.layouts(types)
     sharing = evaluate(heads_in_group(q, k), {}) or 1
-    repeats = [
-        layout.repeats[-3] * n for layout, n in zip(layouts, (1, sharing, sharing), strict=True)
-    ]
-    heads = math.gcd(*repeats[1:])
-    batch, all_heads, queries, depth = _with_batch(q.dims, 1)
-    groups, keys, width = all_heads // heads, k.dims[-2], evaluate(v.dims[-1], {})
+    repeats = [x.repeats[-3] * n for x, n in zip(layouts, (1, sharing, sharing), strict=True)]
+    batch, heads, queries, depth = _with_batch(q.dims, 1)
     strides = [_result_strides(op, y), *(layout.strides for layout in layouts)]
-    scores = batch, all_heads, queries, keys
-    kernel = partial(
-        AttentionKernel,
+    in_group, keys = math.gcd(*repeats[1:]), k.dims[-2]
+    return AttentionSpec(
         batch=batch,
-        groups=groups,
-        heads=heads,
+        groups=heads // in_group,
+        heads=in_group,
         queries=queries,
         keys=keys,
         depth=evaluate(depth, {}),
-        width=width,
+        width=evaluate(v.dims[-1], {}),
         tensors=tuple(map(Heads, (_with_batch(each, 0)[:3] for each in strides), [1, *repeats])),
-        scale=op.scale,
+        scale=op.scale / (op.softcap or 1),
         softcap=op.softcap,
         zeroes=op.zeroes,
         bias=op.bias,
-        bias_strides=tuple(broadcast_strides(x.dims, scores) for x in inputs[3:]),
+        bias_strides=tuple(
+            broadcast_strides(x.dims, (batch, heads, queries, keys)) for x in inputs[3:]
+        ),
     )
-    places = [Place(x, layout.offset) for x, layout in zip(inputs, layouts, strict=False)]
-
-    def call(shape: tuple[int, int], first: Dim, tiles: Dim) -> Call:
-        lanes = batch * groups * tiles * shape[0] * target.lanes
-        work = lanes * (keys + target.lanes) * 2 * (depth + width)
-        return Call(kernel(*shape, first, tiles), y, *places, *inputs[3:], work=work)
-
-    rows, wide = queries * heads, _wide_tile(target)
-    if wide is None:
-        return [call(_NARROW, 0, ceil_div(rows, target.lanes))]
-    whole = rows // (wide[0] * target.lanes)
-    done = whole * wide[0] * target.lanes
-    return [call(wide, 0, whole), call(_NARROW, done, ceil_div(rows - done, target.lanes))]
 
 
-def _wide_tile(target: Target) -> tuple[int, int] | None:
-    """A GPU has none, since it needs many items."""
-    if target.team > 1:
-        return None
-    return (2, 8) if target.registers >= 32 else (3, 4)
+def _tiles(
+    spec: AttentionSpec, queries: Dim, y: Value, places: Sequence[Place], target: Target
+) -> list[Call]:
+    """Wide tiles take as many rows as fill them, and narrow ones the rest."""
+
+    def call(vectors: int, height: int, first: Dim, tiles: Dim) -> Call:
+        rows = spec.batch * spec.groups * tiles * vectors * target.lanes
+        work = rows * (spec.keys + target.lanes) * 2 * (spec.depth + spec.width)
+        return Call(AttentionKernel(spec, vectors, height, first, tiles), y, *places, work=work)
+
+    rows = queries * spec.heads
+    if target.team > 1:  # a GPU needs many items
+        return [call(*_NARROW, 0, ceil_div(rows, target.lanes))]
+    vectors, height = _wide_tile(target)
+    whole = rows // (vectors * target.lanes)
+    done = whole * vectors * target.lanes
+    return [
+        call(vectors, height, 0, whole),
+        call(*_NARROW, done, ceil_div(rows - done, target.lanes)),
+    ]
+
+
+def _wide_tile(target: Target) -> tuple[int, int]:
+    return (4, 4) if target.registers >= 32 else (3, 4)
+
+
+def _step(spec: AttentionSpec, is_step: Dim, y: Value, places: Sequence[Place]) -> list[Call]:
+    batch, heads, blocks = (
+        spec.batch * is_step,
+        spec.groups * spec.heads,
+        ceil_div(spec.keys, BLOCK),
+    )
+    dims = batch, heads, blocks, spec.width + STATISTICS
+    partials = Value("scratch", TensorType(FLOAT32, dims))
+    read = batch * spec.groups * spec.keys * (spec.depth + spec.width)
+    merge = MergeKernel(batch, heads, blocks, spec.width, spec.tensors[0], spec.zeroes)
+    step = StepKernel(replace(spec, batch=batch), blocks)
+    return [
+        Call(step, partials, *places, work=MOVE_COST * read),
+        Call(merge, y, partials, work=MOVE_COST * partials.type.size),
+    ]
 
 
 def rotary(op: Rotary, inputs: Sequence[Value], y: Value) -> Call:
