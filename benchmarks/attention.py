@@ -51,13 +51,17 @@ def inputs_of(case: Case) -> dict[str, Any]:
 def nodes_of(case: Case) -> dict[str, list[onnx.NodeProto]]:
     """The ways to write it. The first is the standard's."""
     vendor = partial(helper.make_node, outputs=["y"], domain="com.microsoft", num_heads=case.heads)
-    heads = {"q_num_heads": case.heads, "kv_num_heads": case.groups, "is_causal": case.is_causal}
+    heads: dict[str, Any] = {
+        "q_num_heads": case.heads,
+        "kv_num_heads": case.groups,
+        "is_causal": case.is_causal,
+    }
     ways = {"Attention": [helper.make_node("Attention", ["q", "k", "v"], ["y"], **heads)]}
     if case.is_causal:
-        lengths = {"last": np.int32([case.keys - 1]), "total": np.int32(case.keys)}
+        lengths = {"last": [case.keys - 1], "total": case.keys}
         constants = [
             helper.make_node(
-                "Constant", [], [name], value=onnx.numpy_helper.from_array(np.array(n))
+                "Constant", [], [name], value=onnx.numpy_helper.from_array(np.array(n, np.int32))
             )
             for name, n in lengths.items()
         ]

@@ -346,6 +346,13 @@ case(vendor("Pad"), IMAGE, [0, 0, 1, 1] * 2)
 case(vendor("Range"), 0, Tensor(lambda _: 500_000, "int64"), 1)
 case(vendor("Trilu"), normal(1024, 1024))
 case(vendor("MultiHeadAttention"), HIDDEN, HIDDEN, HIDDEN, num_heads=12)
+case(
+    vendor("GroupQueryAttention"),
+    *(normal(1, 256, 15 * 64), *[""] * 4, np.array([255], "int32"), np.array(256, "int32")),
+    *[weights(256, 32)] * 2,
+    **{"num_heads": 9, "kv_num_heads": 3, "do_rotary": 1, "outputs": 3},
+)
+case(vendor("RotaryEmbedding"), HIDDEN, integers(0, 128, 8, 128), *[weights(128, 32)] * 2)
 case(vendor("Attention"), normal(1, 128, 768), weights(768, 2304), weights(2304), num_heads=12)
 TOKENS = [integers(0, count, 8, 128, dtype="int32") for count in (30_522, 2)]
 TABLES = 30_522, 512, 2  # the rows for words, positions and segments

@@ -9,7 +9,7 @@ from flowengine.layers.creation import constant, positions, size_value
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import concat, cut, transposed, view
 from flowengine.layers.terms import apply
-from flowengine.ops.attention import Attention
+from flowengine.ops.attention import Attention, Requirement
 from flowengine.ops.formula import Formula
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import INT32, DType, may_equal, require
@@ -75,3 +75,9 @@ def masked_bias(bias: Value | None, rules: Sequence[Value], dtype: DType) -> Val
         return bias
     allowed = functools.reduce(Value.__and__, rules)
     return apply("where", allowed, bias or constant(allowed.graph, 0, dtype), -math.inf)
+
+
+def required(lengths: Value, conditions: Value, explanation: str) -> Value:
+    """The lengths as they are, in a run where all the conditions hold. Any other run fails."""
+    zeros = lengths.graph.emit(Requirement(1, False, explanation), cast(~conditions, INT32))
+    return lengths + cast(zeros, lengths.dtype)

@@ -55,6 +55,7 @@ SAMPLE = [
     "matrix_products",
     "winograd",
     "transposed_products",
+    "attention",
     "depthwise",
     "normalisation",
     "quantized",

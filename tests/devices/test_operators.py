@@ -84,9 +84,20 @@ def winograd(net):
     yield net.Conv(net.input([("n", 2), 70, 7, 6]), w(64, 70, 3, 3), pads=[1] * 4)
 
 
+@family(23)
+def attention(net):
+    """Wide tiles, narrow ones and a lone query, over more than one block of keys."""
+    k, v = (net.input([1, 2, ("keys", 70), features]) for features in (18, 7))
+    q = net.input([1, 4, ("queries", 35), 18])
+    q = net.RotaryEmbedding(q, *(net.input([1, ("queries", 35), 9]) for _ in range(2)))
+    yield net.Attention(q, k, v, is_causal=1)
+    yield net.Attention(net.input([1, 4, 1, 18]), k, v, net.input([1, ("keys", 70)]))
+    yield net.RMSNormalization(q, net.weights(18))
+
+
 @family()
 def transposed_products(net):
-    """Attention's transposes, which the products absorb."""
+    """Transposes, which the products absorb."""
     q, k, v = (
         net.input([("n", 2), (name, n), 3, 21]) for name, n in (("a", 9), ("b", 70), ("b", 70))
     )

@@ -50,6 +50,26 @@ def test_grouped_attention(cpu, options):
     assert ops_of(model, net.feed).count("attention") == 1
 
 
+def test_heads_are_normalised_before_they_are_turned(cpu):
+    """ONNX Runtime is given the operators that the weights stand for."""
+    sources = []
+    for is_fused in True, False:
+        net = Net(23)
+        q, k, v = (net.input([1, 5, 32]) for _ in range(3))
+        weights, tables = [net.weights(16) for _ in "qk"], [net.weights(5, 8) for _ in "cs"]
+        if not is_fused:
+            heads = (net.Reshape(x, [1, 5, 2, 16]) for x in (q, k))
+            pairs = zip(heads, weights, (0.5, 0.1), strict=True)
+            normalised = (net.RMSNormalization(x, w, epsilon=e) for x, w, e in pairs)
+            q, k = (net.Reshape(x, [1, 5, 32]) for x in normalised)
+        operands = [q, k, v, "", "", np.int32([4]), np.int32(5), *tables, *[""] * 5]
+        attributes = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1, "name": "y", "outputs": 3}
+        attributes |= {"qk_norm_epsilon": 0.5, "k_norm_epsilon": 0.1, **MICROSOFT}
+        y = net.GroupQueryAttention(*operands, *weights * is_fused, **attributes)
+        sources.append(net.model(*y))
+    assert_matches(cpu.load(sources[0]).run(net.feed), peer(sources[1], net.feed))
+
+
 def test_a_first_prompt_may_be_padded(engine):
     source = grouped(net := Net(), STEPS[0], True, lengths=[7, 4], do_rotary=1)
     found, wanted = engine.load(source, fallback=False).run(net.feed), peer(source, net.feed)

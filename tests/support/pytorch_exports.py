@@ -38,11 +38,38 @@ class Recurrence(nn.Module):
         return torch.stack(states)
 
 
+class Attending(nn.Module):
+    """Causal attention with rotary positions, in which four heads share two of keys."""
+
+    def __init__(self):
+        super().__init__()
+        self.queries, self.keys, self.values = (nn.Linear(3, 8 * n) for n in (4, 2, 2))
+
+    def forward(self, x):
+        length = x.shape[0]
+        angles = torch.arange(length)[:, None] * torch.linspace(0.1, 1, 8)
+
+        def heads(linear):
+            return linear(x).view(1, length, -1, 8).transpose(1, 2)
+
+        def turned(y):
+            return y * angles.cos() + torch.cat((-y[..., 4:], y[..., :4]), -1) * angles.sin()
+
+        def repeated(y):
+            return y[:, :, None].expand(1, 2, 2, length, 8).reshape(1, 4, length, 8)
+
+        q, k, v = turned(heads(self.queries)), turned(heads(self.keys)), heads(self.values)
+        return nn.functional.scaled_dot_product_attention(
+            q, repeated(k), repeated(v), is_causal=True
+        )
+
+
 def cases(is_dynamo):
     rows = [(torch.randn(count, 3),) for count in (2, 1, 5)]
     bags = [([1, 2, 4, 5, 4, 3, 2, 9], [0, 3, 3, 6]), ([1, 2, 4], [0, 1])]
     bags = [tuple(map(torch.tensor, pair)) for pair in bags]
     yield "squeeze", Squeezed(), rows
+    yield "attention", Attending(), rows
     yield "sum", nn.EmbeddingBag(10, 4, mode="sum"), bags
     yield "mean", nn.EmbeddingBag(10, 4), bags
     if is_dynamo:

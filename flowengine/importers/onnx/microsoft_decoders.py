@@ -9,6 +9,7 @@ from flowengine.layers.attention import (
     by_heads,
     joined_heads,
     masked_bias,
+    required,
     window_rules,
 )
 from flowengine.layers.conversion import cast, wide
@@ -16,14 +17,12 @@ from flowengine.layers.creation import positions, size_value
 from flowengine.layers.graph import Value
 from flowengine.layers.indexing import checked
 from flowengine.layers.movement import cut, pieces, view
+from flowengine.layers.normalisation import standardised
 from flowengine.layers.rotary import rotated
-from flowengine.ops.attention import Requirement
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import Dim, minimum
 from flowengine.ops.types import INT32, INT64, require
 
-# GroupQueryAttention's inputs from the twelfth on.
-_REFUSED = "head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"
 _FULL_CACHE = (
     "the cache must hold just the earlier tokens, with no padding or spare room: "
     "total_sequence_length must be the cache's length plus the number of new tokens, and seqlens_k "
@@ -82,28 +81,45 @@ def group_query_attention(
     sines: Value | None = None,
     position_ids: Value | None = None,
     attention_bias: Value | None = None,
-    *others: Value | None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
     num_heads: int,
     kv_num_heads: int,
     causal: int = 1,
     do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
+    v_quant_type: str = "NONE",
 ) -> list[Value]:
     """Without a key and a value, the query has all three side by side."""
-    require(len(others) <= len(_REFUSED), "it has too many inputs")
-    attention.refuse(**dict(zip(_REFUSED, others, strict=False)))
-    attention.refuse(qk_output=qk_output, smooth_softmax=smooth_softmax > 0)
+    attention.refuse(head_sink=head_sink, smooth_softmax=smooth_softmax > 0, qk_output=qk_output)
+    attention.refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    attention.refuse(k_scale=k_scale, v_scale=v_scale, kv_cache_bit_width=kv_cache_bit_width)
+    attention.refuse(query_seqlens=query_seqlens, sliding_window_cache=sliding_window_cache)
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
-    require(local_window_size == -1 or (local_window_size > 0 and bool(causal)), "a bad window")
+    fits = local_window_size == -1 or (local_window_size > 0 and bool(causal))
+    require(fits, "local_window_size must be -1, or be positive in causal attention")
     q, k, v = _heads(node, query, key, value, num_heads, kv_num_heads)
     (batch, _, queries, _), past = q.dims, past_key.dims[2] if past_key else 0
     lengths = _lengths(view(seqlens_k, (batch,)), view(total_sequence_length, ()), past, queries)
 
+    q = _normalised(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         require(bool(cosines and sines), "do_rotary needs cos_cache and sin_cache")
         places = _places(node, position_ids, past, queries)
@@ -132,14 +148,17 @@ def _heads(
     return list(map(by_heads, given, (heads, groups, groups)))
 
 
+def _normalised(x: Value, weights: Value | None, epsilon: float) -> Value:
+    return standardised(x, [3], epsilon, centres=False) * wide(weights) if weights else x
+
+
 def _lengths(last_keys: Value, total: Value, past: Dim, queries: Dim) -> Value:
     """Each sample's number of keys. The run fails unless its new ones belong after the cache."""
     graph, lengths = total.graph, cast(last_keys, INT32) + 1
     keys = size_value(graph, past + queries, INT32)
     fewest = size_value(graph, minimum(past, 1) * (past + queries - 1) + 1, INT32)
     fits = (lengths >= fewest) & (lengths <= keys) & layers.equal(cast(total, INT32), keys)
-    zeros = graph.emit(Requirement(1, False, _FULL_CACHE), cast(~fits, INT32), part="lengths")
-    return lengths + cast(zeros, INT32)
+    return required(lengths, fits, _FULL_CACHE)
 
 
 def _places(node: Node, given: Value | None, past: Dim, queries: Dim) -> Value:
