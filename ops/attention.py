@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
-from flowengine.ops.composite import AddOp, Composite
-from flowengine.ops.dense import MatMul, Order, in_order
+from flowengine.ops.composite import AddOp
+from flowengine.ops.dense import MatMul, in_order
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula, Recorder
 from flowengine.ops.graph import Value
@@ -15,41 +15,10 @@ from flowengine.ops.guards import equal, may_hold
 from flowengine.ops.movement import CheckIndices, Concat, Reshape, Slice, Transpose, axis_last
 from flowengine.ops.reductions import Reduce, Softmax
 from flowengine.ops.sizes import Dim, Dims, product
-from flowengine.ops.strided import Layout, Moves, layout_of, moved, moved_type
+from flowengine.ops.strided import Layout, StridedOp
 from flowengine.ops.types import FLOAT32, DType, TensorType, format_shape, may_equal, require
 
 _LARGEST_HEAD = 256  # a kernel keeps a few arrays of this many vectors on its stack
-
-
-@dataclass(frozen=True)
-class StridedOp(Composite):
-    """An op that makes `moves` on its first `arity` operands, and transposes its result.
-
-    All of them keep their last axis contiguous.
-    """
-
-    arity: ClassVar[int]
-    moves: tuple[Moves, ...]
-    result_order: Order
-
-    def can_read(self, layout: Layout) -> bool:
-        """Whether its kernel can read an operand in this layout."""
-        return layout.strides[-1] == 1 and set(layout.repeats) == {1}
-
-    def moved_types(self, inputs: Sequence[TensorType]) -> list[TensorType]:
-        return [*map(moved_type, inputs, self.moves), *inputs[self.arity :]]
-
-    def layouts(self, inputs: Sequence[TensorType]) -> list[Layout]:
-        layouts = [layout for layout in map(layout_of, inputs, self.moves) if layout]
-        assert len(layouts) == self.arity, "an op takes only the moves that strides can express"
-        return layouts
-
-    def _moved(self, add: AddOp, inputs: Sequence[Value]) -> list[Value]:
-        own = (moved(add, x, moves) for x, moves in zip(inputs, self.moves, strict=False))
-        return [*own, *inputs[self.arity :]]
-
-    def _ordered(self, add: AddOp, y: Value) -> list[Value]:
-        return [add(Transpose(self.result_order), y) if self.result_order else y]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 A kernel makes no copy for them. It reads the operand's source through the strides that they give.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from functools import lru_cache, reduce
+from typing import ClassVar, NamedTuple, TypeAlias
 
-from flowengine.ops.composite import AddOp
+from flowengine.ops.composite import AddOp, Composite
+from flowengine.ops.dense import Order, in_order
 from flowengine.ops.graph import Value
 from flowengine.ops.movement import Broadcast, Reshape, Slice, Transpose
 from flowengine.ops.sizes import Dim, Dims, minimum, product
@@ -40,16 +42,57 @@ class Layout:
     repeats: tuple[int, ...]
 
 
-def moved_type(x: TensorType, moves: Moves) -> TensorType:
+@dataclass(frozen=True)
+class StridedOp(Composite):
+    """An op that makes `moves` on its first `arity` operands, and transposes its result.
+
+    All of them keep their last axis contiguous.
+    """
+
+    arity: ClassVar[int]
+    moves: tuple[Moves, ...]
+    result_order: Order
+
+    def can_read(self, layout: Layout) -> bool:
+        """Whether its kernel can read an operand in this layout."""
+        return layout.strides[-1] == 1 and set(layout.repeats) == {1}
+
+    def moved_types(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        return [*map(_moved_type, inputs, self.moves), *inputs[self.arity :]]
+
+    def layouts(self, inputs: Sequence[TensorType]) -> list[Layout]:
+        layouts = [layout for layout in map(layout_of, inputs, self.moves) if layout]
+        assert len(layouts) == self.arity, "an op takes only the moves that strides can express"
+        return layouts
+
+    def _moved(self, add: AddOp, inputs: Sequence[Value]) -> list[Value]:
+        own = (
+            reduce(lambda y, move: add(move, y), moves, x)
+            for x, moves in zip(inputs, self.moves, strict=False)
+        )
+        return [*own, *inputs[self.arity :]]
+
+    def _ordered(self, add: AddOp, y: Value) -> list[Value]:
+        return [add(Transpose(self.result_order), y) if self.result_order else y]
+
+
+@dataclass(frozen=True)
+class StridedCopy(StridedOp):
+    """Several moves in one copy."""
+
+    arity = 1
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        [x] = self.moved_types(inputs)
+        return [x.with_dims(in_order(x.dims, self.result_order))]
+
+    def expand(self, add: AddOp, inputs: Sequence[Value]) -> list[Value]:
+        return self._ordered(add, *self._moved(add, inputs))
+
+
+def _moved_type(x: TensorType, moves: Moves) -> TensorType:
     for move in moves:
         [x] = move.infer([x])
-    return x
-
-
-def moved(add: AddOp, x: Value, moves: Moves) -> Value:
-    """Makes the moves as ops of their own."""
-    for move in moves:
-        x = add(move, x)
     return x
 
 

@@ -14,12 +14,13 @@ from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.movement import Map
 from flowengine.devices.kernels.routines import Place
 from flowengine.devices.kernels.target import Target
-from flowengine.ops.attention import Attention, Rotary, StridedOp, heads_in_group
+from flowengine.ops.attention import Attention, Rotary, heads_in_group
 from flowengine.ops.dense import in_order
 from flowengine.ops.formula import Formula, Recorder
 from flowengine.ops.graph import MOVE_COST, Value
 from flowengine.ops.movement import inverse
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, maximum, minimum
+from flowengine.ops.strided import StridedOp
 from flowengine.ops.types import FLOAT32, TensorType
 
 _NARROW = 1, 8  # a tile's vectors and height: enough sums that none waits for the one before

@@ -144,7 +144,8 @@ def _attention(rewriter: Rewriter, last: Workload) -> Value:
     expect(op.suits_kernel([x.type.with_dims((*y.dims[:-2], *x.dims[-2:])) for x in (q, q, v)]))
 
     k = rewriter.add(Transpose(axis_last(rank, rank - 2)), [keys], last, part="keys")
-    groups = (*y.dims[:-3], 1 if k.dims[-3] == v.dims[-3] == 1 else y.dims[-3])
+    is_one_group = k.dims[-3] == v.dims[-3] == 1 and isinstance(y.dims[-3], int)
+    groups = (*y.dims[:-3], 1 if is_one_group else y.dims[-3])
     wanted = (q, y.dims[:-1]), (k, (*groups, k.dims[-2])), (v, (*groups, v.dims[-2]))
     inputs = [_with_rows(rewriter, x, rows, last) for x, rows in wanted]
     return rewriter.add(op, [*inputs, *operands], last, *reversed(scores.passed))

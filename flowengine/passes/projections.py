@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowengine.ops.attention import StridedOp
 from flowengine.ops.dense import MatMul
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.movement import Slice
+from flowengine.ops.strided import StridedOp
 from flowengine.ops.types import FLOAT32, Array
 from flowengine.passes.matching import name_of
 from flowengine.passes.rewrite import Rewriter, rewrite

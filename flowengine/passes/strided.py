@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from flowengine.ops.attention import Attention, StridedOp
+from flowengine.ops.attention import Attention
 from flowengine.ops.graph import Graph, Value, Workload
-from flowengine.ops.movement import Transpose
-from flowengine.ops.strided import Move, Moves, layout_of
+from flowengine.ops.movement import Concat, Transpose
+from flowengine.ops.strided import Move, Moves, StridedCopy, StridedOp, layout_of
 from flowengine.passes.attention import scaling_of
 from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
@@ -29,6 +29,26 @@ def absorb_moves(graph: Graph) -> None:
         return None
 
     rewrite(graph, rule)
+    _copy_new_entries_once(graph)
+
+
+def _copy_new_entries_once(graph: Graph) -> None:
+    """What joins an attention's cache may be sliced and transposed first. One copy does it all."""
+    read = (x for w in graph.workloads if isinstance(w.op, Attention) for x in w.inputs[1:3])
+    joins = (x.producer for x in read if x.producer and isinstance(x.producer.op, Concat))
+    entries = {x.producer for join in joins for x in join.inputs}
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        if workload not in entries or not isinstance(workload.op, Transpose):
+            return None
+        op = StridedCopy(((workload.op,),), ())
+        x, moves, _, passed = _furthest_source(workload, op, 0)
+        if not passed:
+            return None
+        return rewriter.add(replace(op, moves=(moves,)), [x], workload, *passed)
+
+    if entries:
+        rewrite(graph, rule)
 
 
 def _reading_sources(rewriter: Rewriter, workload: Workload, op: StridedOp) -> Value | None:

@@ -67,13 +67,15 @@ def test_padding_and_wholly_masked_rows(engine, fill, is_guarded):
     [found], [wanted] = model.run(net.feed).values(), peer(source, net.feed).values()
     assert np.isnan(wanted).any() == (fill == -INF and not is_guarded)
     np.testing.assert_allclose(found, wanted, atol=1e-5)
+    first = {name: x[:, :, :1] if name in (q, mask) else x for name, x in net.feed.items()}
+    np.testing.assert_allclose(model.run(first)[y], wanted[:, :, :1], atol=1e-5)
 
 
 def test_no_keys_give_zeros_and_no_queries_give_nothing(engine):
     net = Net()
     operands = (net.input([1, 2, length, 8]) for length in (QUERIES, KEYS, KEYS))
     model = engine.load(net.model(spelt_out(net, *operands, lambda scores: scores)))
-    for queries, keys in (3, 0), (0, 3):
+    for queries, keys in (3, 0), (1, 0), (0, 3):
         [y] = model.run(resized(net, queries=queries, keys=keys)).values()
         np.testing.assert_array_equal(y, np.zeros((1, 2, queries, 8)))
 
@@ -113,6 +115,20 @@ def test_what_only_looks_like_attention(cpu, adjust):
     assert_matches(cpu.load(source).run(net.feed), peer(source, net.feed))
 
 
+@pytest.mark.parametrize("key_rows", [BATCH, 1])
+def test_heads_may_be_part_of_the_batch(cpu, key_rows):
+    """As torch.nn.MultiheadAttention has them."""
+    net = Net()
+    q, k, v = (net.input([*s, 8]) for s in ([QUERIES, BATCH], [KEYS, key_rows], [KEYS, key_rows]))
+    q, v = (net.Transpose(x, perm=[1, 0, 2]) for x in (q, v))
+    y = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[1, 2, 0]))), v)
+    model = cpu.load(source := net.model(net.Transpose(y, perm=[1, 0, 2])), fallback=False)
+    assert computing_ops(model, net.feed) == {"attention": 1}
+    for queries in 37, 1:
+        feed = resized(net, queries=queries)
+        assert_matches(model.run(feed), peer(source, feed))
+
+
 def decoder_layer(net):
     """As PyTorch exports it, but with a cache whose growing axis is outermost."""
     x, angles = net.input([BATCH, QUERIES, 24]), net.input([BATCH, 1, QUERIES, 16])
@@ -138,11 +154,11 @@ def decoder_layer(net):
 
 
 def test_a_decoder_layer_copies_no_cache(any_tiling):
-    """The one transpose is of the new values."""
+    """The one copy is of the new values."""
     source = decoder_layer(net := Net())
     model = any_tiling.load(source, fallback=False)
-    others = {"rms_norm": 1, "attention": 1, "sin": 1, "cos": 1, "transpose": 1}
-    assert computing_ops(model, net.feed) == {"matmul": 2, "rotary": 2, "concat": 2, **others}
+    others = {"rms_norm": 1, "attention": 1, "sin": 1, "cos": 1, "strided_copy": 1}
+    assert computing_ops(model, net.feed) == {"matmul": 1, "rotary": 2, "concat": 2, **others}
     for queries, keys in (12, 0), (1, 70):
         feed = resized(net, queries=queries, keys=keys)
         assert_matches(model.run(feed), peer(source, feed))
