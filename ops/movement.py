@@ -227,6 +227,14 @@ class Lookup(Op):
     def extent(self, inputs: Sequence[TensorType]) -> Dim:
         """The extent of that axis."""
 
+    def problem(self, index: int, extent: int) -> str:
+        return f"index {index} is out of range for an axis of {extent} entries"
+
+    def _check_range(self, indices: Array, extent: int, wraps: bool = True) -> None:
+        bad = indices[(indices < (-extent if wraps else 0)) | (indices >= extent)]
+        if bad.size:
+            raise InputError(self.problem(int(bad[0]), extent))
+
 
 @dataclass(frozen=True)
 class Gather(Lookup):
@@ -244,7 +252,7 @@ class Gather(Lookup):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, indices = inputs
-        _check_range(indices, x.shape[self.axis])
+        self._check_range(indices, x.shape[self.axis])
         return [np.asarray(np.take(x, indices, self.axis), x.dtype)]
 
 
@@ -264,7 +272,7 @@ class GatherElements(Lookup):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, indices = inputs
-        _check_range(indices, x.shape[1])
+        self._check_range(indices, x.shape[1])
         return [np.take_along_axis(x, indices, 1)]
 
 
@@ -287,7 +295,7 @@ class CheckIndices(Lookup):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         indices, extent = inputs[0].astype(INT64), evaluate(self.count, {})
-        _check_range(indices, extent, self.wraps)
+        self._check_range(indices, extent, self.wraps)
         return [np.where(indices < 0, indices + extent, indices)]
 
     def pointwise_inputs(self, count: int) -> Sequence[int]:
@@ -296,13 +304,3 @@ class CheckIndices(Lookup):
 
 def _require_indices(indices: TensorType) -> None:
     require(indices.dtype.kind == "i", f"indices must be signed integers, got {indices.dtype}")
-
-
-def _check_range(indices: Array, extent: int, wraps: bool = True) -> None:
-    bad = indices[(indices < (-extent if wraps else 0)) | (indices >= extent)]
-    if bad.size:
-        raise InputError(index_problem(int(bad[0]), extent))
-
-
-def index_problem(index: int, extent: int) -> str:
-    return f"index {index} is out of range for an axis of {extent} entries"

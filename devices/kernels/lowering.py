@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from flowengine.devices.kernels import lowering_ordering
+from flowengine.devices.kernels import lowering_attention, lowering_ordering
 from flowengine.devices.kernels.distances import DistanceKernel
 from flowengine.devices.kernels.functions import is_transcendental
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
@@ -46,6 +46,7 @@ from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.trees import TreeKernel
 from flowengine.devices.kernels.windows import PeakPlacesKernel, PoolKernel, RowPoolKernel
 from flowengine.devices.kernels.writer import Writer
+from flowengine.ops.attention import Attention, Requirement, Rotary
 from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, MatMul, in_order
 from flowengine.ops.distances import SquaredDistances
@@ -80,6 +81,7 @@ from flowengine.ops.reductions import (
 from flowengine.ops.regions import RegionAlign, RegionMax
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.strided import StridedCopy
 from flowengine.ops.suppression import Suppression
 from flowengine.ops.trees import TreeEnsemble
 from flowengine.ops.types import (
@@ -235,6 +237,12 @@ def _slice(_: Lowering, op: Slice, inputs: Sequence[Value], y: Value) -> Call:
     return _copy(Place(x, first), tuple(a * b for a, b in zip(op.steps, strides, strict=True)), y)
 
 
+@lowers(StridedCopy)
+def _strided_copy(_: Lowering, op: StridedCopy, inputs: Sequence[Value], y: Value) -> Call:
+    [layout] = op.layouts([inputs[0].type])
+    return _copy(Place(inputs[0], layout.offset), in_order(layout.strides, op.result_order), y)
+
+
 @lowers(Pad)
 def _pad(_: Lowering, op: Pad, inputs: Sequence[Value], y: Value) -> Call:
     [x] = inputs
@@ -266,6 +274,7 @@ def _gather_elements(_: Lowering, op: GatherElements, inputs: Sequence[Value], y
 
 
 @lowers(CheckIndices)
+@lowers(Requirement)
 def _check_indices(_: Lowering, op: CheckIndices, inputs: Sequence[Value], y: Value) -> Call:
     return Call(CheckIndicesKernel(y.type.size, op.count, op.wraps), y, *inputs, STATUS)
 
@@ -355,7 +364,17 @@ def _softmax(lowering: Lowering, op: Op, inputs: Sequence[Value], y: Value) -> C
 def _layer_norm(lowering: Lowering, op: LayerNorm, inputs: Sequence[Value], y: Value) -> Call:
     x, *operands = inputs
     team, writer = team_for(lowering.target, x.dims[-1]), epilogue_writer(op.epilogue, y, operands)
-    return Call(RowNorm(team, op.epsilon, writer), x, y, *operands)
+    return Call(RowNorm(team, op.epsilon, op.centres, writer), x, y, *operands)
+
+
+@lowers(Attention, lambda _, op, inputs: op.suits_kernel([x.type for x in inputs]))
+def _attention(lowering: Lowering, op: Attention, inputs: Sequence[Value], y: Value) -> list[Call]:
+    return lowering_attention.attention(op, inputs, y, lowering.target)
+
+
+@lowers(Rotary, _only(FLOAT32))
+def _rotary(_: Lowering, op: Rotary, inputs: Sequence[Value], y: Value) -> Call:
+    return lowering_attention.rotary(op, inputs, y)
 
 
 @lowers(LstmCell, _only(FLOAT32))

@@ -17,7 +17,7 @@ from flowengine.devices.kernels.routines import KernelRoutine, Place, SharedProd
 from flowengine.devices.memory.buffers import Buffer, Locations
 from flowengine.ops import inline
 from flowengine.ops.graph import Value, Workload
-from flowengine.ops.movement import Concat, Lookup, Slice, index_problem
+from flowengine.ops.movement import Concat, Lookup, Slice
 from flowengine.ops.size_table import SizeTable
 from flowengine.ops.sizes import Dim, Sizes, evaluate
 from flowengine.ops.types import Array
@@ -117,7 +117,7 @@ class KernelProgram(Program):
             if status[2 * number]:
                 assert isinstance(workload.op, Lookup)
                 extent = evaluate(workload.op.extent([x.type for x in workload.inputs]), sizes)
-                raise workload.input_error(index_problem(status[2 * number + 1], extent))
+                raise workload.input_error(workload.op.problem(status[2 * number + 1], extent))
 
     def raise_failed_check(self, position: int, sizes: Sizes) -> NoReturn:
         check = self._checks[position]
