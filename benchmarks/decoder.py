@@ -46,8 +46,7 @@ class Decoders:
         self.prompt = Tokenizer.from_file(str(path.with_name("tokenizer.json"))).encode(PROMPT).ids
 
     def ours(self) -> Step:
-        state = self._model.new_state(dict.fromkeys(self._model.carried, EMPTY))
-        return self._step(partial(self._model.run, state=state))
+        return self._step(partial(self._model.run, state=self._model.new_state()))
 
     def theirs(self) -> Step:
         cache = dict.fromkeys(self._model.carried, EMPTY)

@@ -111,6 +111,16 @@ def fix_constants(graph: Graph, constants: Mapping[str, Array]) -> None:
         value.data = array
 
 
+def next_type(graph: Graph, name: str) -> TensorType:
+    """A file may leave an axis open that only one extent fits: that of the part which is added."""
+    y = graph.outputs[next_of(name)]
+    if not (y.producer and isinstance(y.producer.op, Concat)):
+        return y.type
+    added, axis = y.producer.inputs[-1].dims, y.producer.op.axis
+    fixed = {n: dim for n, dim in enumerate(added) if n != axis and isinstance(dim, int)}
+    return y.type.with_dims(fixed.get(n, dim) for n, dim in enumerate(y.dims))
+
+
 def store_growing_axes_first(graph: Graph, carried: Collection[str]) -> dict[str, int]:
     """Transposes each carried tensor that the graph only lengthens. Returns that axis, by name."""
     joins = _appends(graph, carried)

@@ -58,7 +58,7 @@ def prepare_graph(
     graph = _copied(model, outputs, pins, is_ours)
     carrying.fix_constants(graph, constants)
     parts = {name: x.type for name, x in graph.inputs.items()}
-    next_types = {name: graph.outputs[next_of(name)].type for name in carried}
+    next_types = {name: carrying.next_type(graph, name) for name in carried}
     for name, output in carried.items():
         carrying.require_fit(name, parts[name], output, next_types[name])
     first_axes = carrying.store_growing_axes_first(graph, carried)

@@ -4,6 +4,7 @@ import itertools
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,16 @@ _MAX_PARTS = 4096
 _SLICE_WORK = 1_000_000_000  # about 10 ms between chances to notice Ctrl-C or a timeout
 _GROUP_ROWS = 128  # more would gain nothing, and would make each request wait longer
 _LARGE_CHUNKS = 4  # for each thread. In a group, a step with fewer stays on one thread
+_CACHED_BASES = 16
 _ENDLESS = 2**63 - 1
+
+
+class _Bases(NamedTuple):
+    """Where a program's pointers start from."""
+
+    keys: list[int]  # of the request's buffers, in the frame's order
+    positions: Array  # in the frame, of each pointer's base
+    starts: Array  # to add to those
 
 
 class CpuProgram(KernelProgram):
@@ -34,6 +44,8 @@ class CpuProgram(KernelProgram):
     def __init__(self, routines: Sequence[KernelRoutine], pool: Pool) -> None:
         super().__init__(routines)
         self.pool = pool
+        first_status = runner.FRAME_HEADER + self.counters
+        self.status = slice(first_status, first_status + self.status_words)  # of a frame
         # A call's words are a base and an offset for each pointer, and then its arguments.
         pointers, order = sum(len(each.pointers) for each in self.instructions), list[int]()
         rows = []
@@ -66,6 +78,31 @@ class CpuProgram(KernelProgram):
             if rows <= runner.MAX_ROWS:
                 return _LockstepJob(self, sizes, operands, rows)
         return _Job(self, sizes, operands).run
+
+    def bases(self, buffers: Array) -> _Bases:
+        """For pointers into the buffers with these keys, which seldom change with the sizes."""
+        if found := self._known_bases.get(key := buffers.tobytes()):
+            return found
+        keys, numbers = np.unique(buffers, return_inverse=True)
+        requests: list[int] = keys[keys >= 0].tolist()
+        places = [self._base_of(key) for key in keys[keys < 0].tolist()]
+        places += [(self.status.stop + number, 0) for number in range(len(requests))]
+        found = _Bases(requests, *np.array(places, INT64).reshape(-1, 2)[numbers].T.copy())
+        if len(self._known_bases) >= _CACHED_BASES:
+            self._known_bases.clear()
+        self._known_bases[key] = found
+        return found
+
+    def _base_of(self, key: int) -> tuple[int, int]:
+        """For one of the program's own buffers: a position in the frame, and what to add to it."""
+        if key == STATUS_KEY:
+            return runner.SELF, 8 * self.status.start
+        return runner.NULL, self.weight(key).address
+
+    @cached_property
+    def _known_bases(self) -> dict[bytes, _Bases]:
+        """There is one for each way in which the guards of the aliases can come out."""
+        return {}
 
     def shared_rows(self, sizes: Sizes) -> Array:
         """For each of `shared_positions`, a request's rows, or 0 if it has too many to share."""
@@ -115,15 +152,8 @@ class _Job:
 
     def __init__(self, program: CpuProgram, sizes: Sizes, operands: Operands) -> None:
         self._program, self._sizes, self._length = program, sizes, len(program.instructions)
-        first_status = runner.FRAME_HEADER + program.counters
-        self._status = slice(first_status, first_status + program.status_words)
-
-        keys = sorted(set(operands.buffers.tolist()))
-        numbers = np.array(keys, INT64).searchsorted(operands.buffers)
-        self._keys = [key for key in keys if key >= 0]
-        places = [self._base_of(key) for key in keys if key < 0]
-        places += [(self._status.stop + number, 0) for number in range(len(self._keys))]
-        bases, starts = np.array(places, INT64).reshape(-1, 2)[numbers].T
+        self._status = program.status
+        self._keys, bases, starts = program.bases(operands.buffers)
         words = np.concatenate([bases, starts + operands.offsets, operands.arguments])
         self._words = words[program.word_order]
 
@@ -137,7 +167,7 @@ class _Job:
         table[:, runner.ITEMS], table[:, runner.PARTS], table[:, runner.WORK] = items, parts, work
         table[:, runner.CHUNKS] = np.minimum(chunks, threads * runner.CHUNKS_PER_THREAD)
 
-        self._is_long = program.has_loops or sum(operands.work.tolist()) > runner.PART_WORK
+        self._is_long = program.has_loops or operands.work.sum(dtype=float) > runner.PART_WORK
         self._blank = blank = array("q", bytes(8 * self._status.stop))
         blank[runner.TABLE], blank[runner.END] = Buffer.of(table).address, self._length
         blank[runner.ALLOWANCE] = _ENDLESS
@@ -171,12 +201,6 @@ class _Job:
         if frame[runner.FAILED]:
             self._program.raise_failed_check(frame[runner.POSITION], self._sizes)
         context.cancellation.check()
-
-    def _base_of(self, key: int) -> tuple[int, int]:
-        """For one of the program's own buffers: a position in the frame, and what to add to it."""
-        if key == STATUS_KEY:
-            return runner.SELF, 8 * self._status.start
-        return runner.NULL, self._program.weight(key).address
 
     def _must_pause(self, context: JobContext) -> bool:
         """Coming back to Python means waiting for the GIL, so only those who need to do it.

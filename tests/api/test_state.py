@@ -288,6 +288,13 @@ def test_the_files_own_value_starts_a_state_and_other_variants_share_it(cpu):
     assert state.read()["log"].tolist() == [7, 8, 1, 5, 2]
 
 
+def test_an_open_axis_takes_the_extent_of_what_is_appended(cpu):
+    source = parsed(
+        "(float[1, 2] x, float[n, d] old) => (float[] new)", "new = Concat<axis = 0>(old, x)"
+    )
+    assert cpu.load(source, carry={"new": "old"}).new_state().read()["old"].shape == (0, 2)
+
+
 def test_an_unknown_extent_asks_for_an_initial_value(cpu):
     source = parsed("(float[1] x, float[n] old) => (float[n] new)", "new = Add(old, x)")
     model = cpu.load(source, carry={"new": "old"})
