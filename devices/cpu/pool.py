@@ -8,10 +8,12 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 
+from flowengine.devices import host
 from flowengine.devices.cpu import runner
 from flowengine.devices.cpu.cores import step_aside
 from flowengine.devices.cpu.jit import CpuLibrary, Jit
 from flowengine.devices.memory.buffers import Buffer
+from flowengine.devices.sync.cancellation import new_flag
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.types import INT64
 
@@ -41,6 +43,7 @@ class Pool:
         """Each holder of the queue may lead."""
         self.threads = threads = queue.slots
         self._leaders = queue.occupancy
+        self._crowded = queue.is_crowded if threads >= host.cores() else new_flag()
         self._library = CpuLibrary(
             jit, [jit.compile(name, partial(_print_runner, jit, name)) for name in _RUNNER]
         )
@@ -55,6 +58,7 @@ class Pool:
         lines[0, runner.THREADS] = threads
         lines[0, runner.SMALL_STEPS] = small_steps
         lines[0, runner.LEADERS] = self._leaders.buffer_info()[0]
+        lines[0, runner.CROWDED] = self._crowded.buffer_info()[0]
         self._workspaces = Buffer.on_host(
             2 * threads * runner.workspace_bytes(jit.instructions.target)
         )

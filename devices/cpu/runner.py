@@ -48,8 +48,9 @@ ROW_OPERANDS, ROW_FRAME, ROW_NUMBER = range(ROW_WORDS := 3)
 
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
-# In the header, LEADERS is the address of a count, and SMALL_STEPS that of a function.
-THREADS, LEADERS, CLOSING, WORKSPACES, SMALL_STEPS = range(5)
+# In the header, LEADERS is the address of a count, and SMALL_STEPS that of a function. CROWDED is
+# that of a flag which is up while Python needs one of the threads' cores.
+THREADS, LEADERS, CLOSING, WORKSPACES, SMALL_STEPS, CROWDED = range(6)
 ASLEEP, LOCK = range(2)  # in a helper's line
 
 

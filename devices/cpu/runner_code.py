@@ -12,6 +12,7 @@ from flowengine.devices.cpu.runner import (
     CHUNKS,
     CLOSING,
     COUNTER,
+    CROWDED,
     END,
     FAILED,
     FUNCTION,
@@ -164,7 +165,8 @@ class RunnerPrinter(LlvmPrinter):
         waking would lose its core to it in the middle of a chunk, and hold the others up.
         """
         leaders = self.read(self.pointer(self.state.load(LEADERS)))
-        return self.threads + 1 - self.maximum(leaders, 1)
+        python = self.read(self.pointer(self.state.load(CROWDED)))
+        return self.maximum(self.threads + 1 - self.maximum(leaders, 1) - python, 1)
 
 
 def print_lead(instructions: InstructionSet, name: str) -> str:

@@ -27,6 +27,7 @@ class PrioritySemaphore:
     def __init__(self, name: str, slots: int, reserve: int = 0, preemptive: bool = False) -> None:
         self.name, self.slots = name, slots
         self.occupancy = new_flag()  # the number of holders, for native code
+        self.is_crowded = new_flag()  # up while woken followers of a group wait for a core
         self._reserve, self._preemptive = reserve, preemptive
         self._holders: dict[JobContext, bool] = {}  # with whether it got in by ageing
         self._queue: WaitQueue[JobContext] = WaitQueue()

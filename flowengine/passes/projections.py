@@ -15,6 +15,7 @@ from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.movement import Slice
+from flowengine.ops.op import Op
 from flowengine.ops.strided import StridedOp
 from flowengine.ops.types import FLOAT32, Array
 from flowengine.passes.matching import name_of
@@ -48,10 +49,12 @@ def _groups(graph: Graph) -> dict[Workload, list[_Projection]]:
     for workload in graph.workloads:
         for value in workload.inputs:
             readers[value].append(workload)
-    groups: dict[tuple[Value, str | None], list[_Projection]] = defaultdict(list)
+    groups: dict[tuple[Value, Op, str | None], list[_Projection]] = defaultdict(list)
     for workload in graph.workloads:
-        if workload.op == MatMul(None) and (projection := _projection(workload, readers)):
-            groups[workload.inputs[0], workload.pin].append(projection)
+        op = workload.op
+        is_plain = isinstance(op, MatMul) and op == MatMul(None, b_format=op.b_format)
+        if is_plain and (projection := _projection(workload, readers)):
+            groups[workload.inputs[0], op, workload.pin].append(projection)
     return {group[0].steps[0]: group for group in groups.values() if len(group) > 1}
 
 
@@ -79,9 +82,9 @@ def _merged(rewriter: Rewriter, group: Sequence[_Projection]) -> dict[Workload, 
     products, constant = [each.steps[0] for each in group], rewriter.graph.constant
     x, first = products[0].inputs
     weights = constant(np.hstack([each.weights for each in group]), name=first.name)
-    y = rewriter.add(MatMul(None), [x, weights], *products)
+    y = rewriter.add(products[0].op, [x, weights], *products)
     if sums := [step for each in group for step in each.steps[1:]]:
-        parts = [np.zeros_like(p.weights.sum(0)) if p.bias is None else p.bias for p in group]
+        parts = [np.zeros(p.weights.shape[1], FLOAT32) if p.bias is None else p.bias for p in group]
         bias = constant(np.concatenate(parts), name=sums[0].stem)
         y = rewriter.add(Elementwise(Formula.of("add", [FLOAT32] * 2)), [y, bias], *sums)
     slices, start = {}, 0

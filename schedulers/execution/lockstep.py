@@ -40,7 +40,7 @@ def run_in_group(
     job.begin(run.reservation.buffers, context)
     workers = request.workers = request.workers or WorkGroup()
     while not job.is_over(context):
-        member, followed_since = Member(job, context, workers), None
+        member, followed_since = Member(job, context, workers, task.queue.is_crowded), None
         request.memberships.append(member)
         try:
             group = engine.groups.join(member)

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from flowengine.devices.device import LockstepJob
-from flowengine.devices.sync.cancellation import new_flag
+from flowengine.devices.sync.cancellation import Flag, new_flag
 from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
@@ -48,16 +48,14 @@ class Stretch(NamedTuple):
 class Member:
     """One request's place in one group."""
 
-    def __init__(self, job: LockstepJob, context: JobContext, workers: WorkGroup[object]) -> None:
+    def __init__(
+        self, job: LockstepJob, context: JobContext, workers: WorkGroup[object], crowded: Flag
+    ) -> None:
         """The request gives nothing back while `workers` has members. A leader can be one."""
-        self.job, self.context, self.workers = job, context, workers
+        self.job, self.context, self.workers, self.crowded = job, context, workers, crowded
         self.thread = threading.get_ident()
-        self.freed = Wait(context.cancellation)
+        self.freed, self.has_left = Wait(context.cancellation), False
         self.stretches: list[Stretch] = []
-
-    def free(self) -> None:
-        self.workers.leave(self)
-        self.freed.wake()
 
 
 class Group:
@@ -86,10 +84,6 @@ class Group:
         self.members.append(new)
         return True
 
-    def free(self, follower: Member) -> None:
-        follower.free()
-        self.members.remove(follower)
-
 
 class Groups:
     """An engine's groups. Each method may be repeated, as `devices/sync/cleanup.py` requires."""
@@ -97,6 +91,7 @@ class Groups:
     def __init__(self) -> None:
         self._groups: dict[Member, Group] = {}  # by leader, the oldest first
         self._quiet_runs = 0
+        self._waking: set[Member] = set()  # followers that are free, and whose threads have not run
         self._lock = threading.Lock()
 
     def expect_company(self, is_alone: bool) -> bool:
@@ -123,7 +118,8 @@ class Groups:
             if each.workers.join(each) and not each.context.cancellation.flag[0]:
                 held.append(each)
             else:
-                group.free(each)
+                self._free(each)
+                group.members.remove(each)
         return held
 
     def let_go(self, group: Group, held: list[Member]) -> None:
@@ -131,13 +127,31 @@ class Groups:
         for each in held[1:]:
             each.workers.leave(each)
             if each.job.is_over(each.context) or each.context.cancellation.flag[0]:
-                group.free(each)
+                self._free(each)
+                group.members.remove(each)
 
     def leave(self, member: Member) -> None:
         """A leader ends its group. A follower is dropped by its leader, at the next `hold`."""
-        if group := self._groups.get(member):
-            with self._lock:
+        with self._lock:
+            member.has_left = True
+            self._waking.discard(member)
+            member.crowded[0] = bool(self._waking)
+            if group := self._groups.get(member):
                 group.is_open = False
+        if group:
             for each in group.members[1:]:
-                each.free()
+                self._free(each)
             self._groups.pop(member, None)
+
+    def _free(self, follower: Member) -> None:
+        """The device leaves a core free until the follower's thread has run.
+
+        Otherwise the first request back could keep all the cores for a pass of its own, while the
+        rest of its group had yet to wake.
+        """
+        with self._lock:
+            if not follower.has_left:
+                self._waking.add(follower)
+                follower.crowded[0] = 1
+        follower.workers.leave(follower)
+        follower.freed.wake()
