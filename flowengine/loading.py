@@ -16,9 +16,9 @@ from flowengine.importers.graph_ends import output_types
 from flowengine.importers.interface import Carry, Interface, next_of
 from flowengine.inputs import chosen_names
 from flowengine.layers.graph import Graph as SourceGraph
-from flowengine.ops.control import Body, ControlOp, bodies_of
+from flowengine.ops.control import ControlOp, bodies_of
 from flowengine.ops.errors import InputError, ModelError
-from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.graph import Body, Graph, Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import TensorType

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from flowengine.ops.graph import Graph, Value
@@ -16,7 +15,6 @@ class AddOp(Protocol):
     def __call__(self, op: Op, *inputs: Value) -> Value: ...
 
 
-@dataclass(frozen=True)
 class Composite(Op):
     """An op that is defined by its expansion into ops that are not composite."""
 

@@ -7,18 +7,17 @@ which body to run next, and on what, and the request runs that body as it runs a
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from flowengine.ops.deferred import Declared, OpenResults
 from flowengine.ops.errors import ModelError
-from flowengine.ops.graph import BaseGraph, Workload
+from flowengine.ops.graph import Body, Workload
 from flowengine.ops.inline import flattened
 from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import INT64, Array, require
 
-Body: TypeAlias = BaseGraph[Any]
 T = TypeVar("T")
 
 

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequen
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -290,6 +290,9 @@ class BaseGraph(ABC, Generic[V]):
         if isinstance(workload.op, DeferredOp):
             self._definers.update(dict.fromkeys(workload.op.defines, workload))
         return workload
+
+
+Body: TypeAlias = BaseGraph[Any]  # a whole model, or the body of an If or a Loop
 
 
 class Graph(BaseGraph[Value]):

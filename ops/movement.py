@@ -216,7 +216,6 @@ class Pad(Op):
         return replace(self, padding=_unpermute(self.padding, order))
 
 
-@dataclass(frozen=True)
 class Lookup(Op):
     """An op whose last input holds indices into an axis. Negative ones count from the end.
 
@@ -256,7 +255,6 @@ class Gather(Lookup):
         return [np.asarray(np.take(x, indices, self.axis), x.dtype)]
 
 
-@dataclass(frozen=True)
 class GatherElements(Lookup):
     """NumPy's `take_along_axis`, along the middle one of three axes."""
 

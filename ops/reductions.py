@@ -162,7 +162,6 @@ class PeakPlaces(Op):
         return 4 * outputs[0].size * product(self.window.kernel)
 
 
-@dataclass(frozen=True)
 class Softmax(Op):
     """Softmax along the last axis."""
 
@@ -181,7 +180,6 @@ class Softmax(Op):
         return (0,)
 
 
-@dataclass(frozen=True)
 class LogSoftmax(Op):
     """The logarithm of Softmax along the last axis.
 

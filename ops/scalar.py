@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ _FLOAT, _INTEGER, _BITS, _NUMBER, _ANY = "f", "iu", "iub", "fiu", "fiub"
 LIBRARY_FUNCTIONS = ("tan", "sinh", "cosh", "asinh", "acosh", "atanh")
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(NamedTuple):
     """A scalar function's NumPy definition, and the operands that it takes."""
 
     numpy: Callable[..., Array]

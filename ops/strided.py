@@ -76,7 +76,6 @@ class StridedOp(Composite):
         return [add(Transpose(self.result_order), y) if self.result_order else y]
 
 
-@dataclass(frozen=True)
 class StridedCopy(StridedOp):
     """Several moves in one copy."""
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from flowengine.ops import inline
-from flowengine.ops.control import Body, ControlOp, If, Loop
+from flowengine.ops.control import ControlOp, If, Loop
 from flowengine.ops.elementwise import Elementwise, EpilogueOp
 from flowengine.ops.formula import Recorder
-from flowengine.ops.graph import Value, Workload
+from flowengine.ops.graph import Body, Value, Workload
 from flowengine.ops.guard_table import GuardTable
 from flowengine.ops.op import DeferredOp, Op
 from flowengine.ops.sizes import Dim, Size, degree

@@ -11,9 +11,8 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeAlias
 
-from flowengine.ops.control import Body
 from flowengine.ops.deferred import Decision
-from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.graph import Body, Graph, Value, Workload
 from flowengine.ops.op import Op
 
 

@@ -6,22 +6,23 @@ back on failure: the driver ends the `Request`, which does.
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.memory.reservation import BufferSpec, Demand
 from flowengine.devices.sync.wait import Wait
-from flowengine.ops.control import Run
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
 from flowengine.schedulers.execution import tasks
-from flowengine.schedulers.execution.deferred import is_quick, run_deferred
 from flowengine.schedulers.execution.effects import Call, OnThread, Steps
 from flowengine.schedulers.execution.port_binding import PortBinding, Tensors
 from flowengine.schedulers.execution.request import GraphRun, Request
 from flowengine.schedulers.routing.router import Router
+
+if TYPE_CHECKING:
+    from flowengine.ops.control import Run
 
 
 class DeviceOutput(NamedTuple):
@@ -84,8 +85,10 @@ def _run_graph(
         yield from tasks.run_stage(request, run, binding.tasks(plan, tensors))
         if not plan.stage.deferred:
             break
-        steps = run_deferred(plan, reservation.buffers, partial(_run_body, request, run))
-        needs_thread = not (request.engine.has_simulation or is_quick(plan))
+        from flowengine.schedulers.execution import deferred  # which most models do not need
+
+        steps = deferred.run_deferred(plan, reservation.buffers, partial(_run_body, request, run))
+        needs_thread = not (request.engine.has_simulation or deferred.is_quick(plan))
         sizes, host_bytes = (yield OnThread(steps)) if needs_thread else (yield from steps)
         plan = route.planner.plan(sizes, plan)
 
@@ -110,7 +113,7 @@ def _run_graph(
     return outputs
 
 
-def _run_body(request: Request, outer: GraphRun, asked: Run, sizes: Sizes) -> Steps[list[Array]]:
+def _run_body(request: Request, outer: GraphRun, asked: "Run", sizes: Sizes) -> Steps[list[Array]]:
     if request.engine.has_simulation:  # so this may be an event loop, which other tasks need too
         yield Wait(seconds=0)
     request.cancellation.check()

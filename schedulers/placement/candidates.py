@@ -1,14 +1,12 @@
 """Which devices may run each workload, and placements that put a reason beside each choice."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
 
 from flowengine.devices.device import Device
-from flowengine.ops.control import Body, bodies_of
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.graph import Graph, Workload
+from flowengine.ops.graph import Body, Graph, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
 
@@ -22,8 +20,7 @@ class Choice(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """A device for each workload of a model."""
 
     policy: str
@@ -42,6 +39,8 @@ class Candidates:
     """The devices that may run each workload: its pin, or the named ones, or else the fallback."""
 
     def __init__(self, graph: Body, allowed: Sequence[Device], named: Collection[Device]) -> None:
+        from flowengine.ops.control import bodies_of  # which a model from the cache may not need
+
         self.graph, self._allowed = cast(Graph, graph), allowed
         self.bodies = {body: Candidates(body, allowed, named) for body in bodies_of(graph)}
         self.devices: dict[Workload, list[Device]] = {}

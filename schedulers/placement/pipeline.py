@@ -7,7 +7,6 @@ but they occupy one of the engine's threads, so they count against a device that
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -38,7 +37,7 @@ def place_in_stages(table: CostTable) -> Placement:
         reason = f"in stage {number + 1} of {len(devices)}, which takes {format_seconds(seconds)}"
         assigned |= stage
         reasons |= dict.fromkeys(stage, reason)
-    return replace(candidates.placement("pipeline", assigned, reasons.__getitem__), is_staged=True)
+    return candidates.placement("pipeline", assigned, reasons.__getitem__)._replace(is_staged=True)
 
 
 def _best_cuts(table: CostTable, devices: Sequence[Device]) -> tuple[float, list[int]]:

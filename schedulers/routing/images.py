@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flowengine.devices.device import Device
 from flowengine.devices.memory.buffers import Memory
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.ops.control import Body
+from flowengine.ops.graph import Body
 from flowengine.schedulers.placement.candidates import Candidates
 from flowengine.schedulers.planning.compiled import CompiledModel, Contents
 from flowengine.schedulers.planning.schedule import Schedule

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from flowengine.devices.device import Device
 from flowengine.schedulers.placement.timetable import CostTable, Timetable
@@ -13,8 +13,7 @@ _MEMORY_SECONDS = 10.0  # after which a device that was slow is given another ch
 _NOISE = 1.5  # a smaller error is not corrected: it would only make requests switch to and fro
 
 
-@dataclass(frozen=True)
-class Forecast:
+class Forecast(NamedTuple):
     """In seconds, for one request on an idle engine."""
 
     latency: float

@@ -11,7 +11,7 @@ from flowengine.devices.memory.buffers import Data, DeviceArray
 from flowengine.devices.memory.reservation import BufferSpec, Reservation
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import Rank
-from flowengine.ops.control import Body
+from flowengine.ops.graph import Body
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.caching import remember
 from flowengine.schedulers.planning.plan import rounded_up
