@@ -98,8 +98,11 @@ class LockstepJob(ABC):
         """
 
     @abstractmethod
-    def progress(self, context: JobContext) -> float:
-        """The share of the weights that a request is past. Any thread may ask at any time."""
+    def progress(self, state: Any) -> float:
+        """The share of the weights that a request is past. Any thread may ask at any time.
+
+        `state` is what `begin` put in its context, which the request's next job may replace.
+        """
 
     @abstractmethod
     def is_over(self, context: JobContext) -> bool: ...

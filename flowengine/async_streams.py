@@ -65,7 +65,7 @@ class AsyncFlow(Generic[T]):
     ) -> None:
         self._function, self._ordered = function, ordered
         self._return_exceptions = return_exceptions
-        self._room, self._drops = anyio.Semaphore(window.items), drops
+        self._room, self._drops = anyio.Semaphore(window.items - window.is_on_demand), drops
         self._follower_room = 0 if drops else window.followers
         self._followers: deque[_Entry[T]] = deque()  # to which any thread may add
         self._has_followers = Wait()
@@ -76,7 +76,8 @@ class AsyncFlow(Generic[T]):
         self.sender, self.receiver = anyio.create_memory_object_stream[None](1)
         self._ready: deque[_Entry[T]] = deque()
         self._next: _Entry[T] | None = None  # kept, so that a cancelled wait loses nothing
-        self._lent: bool | None = None  # `holds_room` of the item last given to the consumer
+        # `holds_room` of the item last given to the consumer, whose next call gives that back.
+        self._lent: bool | None = window.is_on_demand or None
         self._ending: Exception | None = None
 
     def __aiter__(self) -> Self:

@@ -82,11 +82,12 @@ class LoadedModel:
         """For a run that has a state, or whose model carries something."""
         if state is None:
             state = self.new_state()
-            if next(self._stateless_runs) == 2 and self._variants.options.carry != {}:
+            carry = self._variants.options.carry
+            if next(self._stateless_runs) == 2 and carry != {}:
+                advice = "" if carry else ". If that is meant, load it with carry={}"
                 warnings.warn(
                     f"the model carries {listed(self.carried)} from run to run, but these runs "
-                    "each start from the beginning: pass state=model.new_state(). "
-                    "If that is meant, load it with carry={}",
+                    f"each start from the beginning: pass state=model.new_state(){advice}",
                     stacklevel=3,
                 )
         return self._carried_inputs.turn(state)
@@ -94,7 +95,7 @@ class LoadedModel:
     def _window(self, max_in_flight: int | None, state: object) -> StreamWindow:
         """With a state, an item starts only when the result before it has been taken."""
         window = self._runtime.window(max_in_flight)
-        return window if state is None else StreamWindow(1)
+        return window if state is None else StreamWindow(1, is_on_demand=True)
 
     def _form(self, shapes: Shapes) -> Form:
         """A carried input that is left out has the shape with which it starts."""

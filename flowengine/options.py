@@ -123,7 +123,11 @@ class LoadOptions:
             )
         # Copies, since a later variant of the model is loaded with these options too.
         object.__setattr__(self, "pins", dict(pins))
-        object.__setattr__(self, "constants", copy.deepcopy(dict(self.constants or {})))
+        constants = {
+            name: copy.deepcopy(x) if isinstance(x, list | tuple | np.ndarray) else x
+            for name, x in (self.constants or {}).items()
+        }
+        object.__setattr__(self, "constants", constants)
         object.__setattr__(self, "carry", None if self.carry is None else dict(carry))
         if self.outputs is not None:
             object.__setattr__(self, "outputs", as_names("outputs", self.outputs))

@@ -26,7 +26,7 @@ from flowengine.inputs import as_array, listed, require_shape
 from flowengine.ops.errors import InputError
 from flowengine.ops.movement import inverse, to_front
 from flowengine.ops.sizes import Dim, evaluate, names_in
-from flowengine.ops.types import Array, TensorType
+from flowengine.ops.types import Array, TensorType, format_shape
 from flowengine.schedulers.execution.effects import Steps
 from flowengine.schedulers.execution.port_binding import CarriedTensors
 from flowengine.schedulers.execution.request import Request
@@ -58,6 +58,7 @@ class CarriedInputs:
         self.by_output = {next_of(name): name for name in self.types}
         self._others = {n: t for n, t in interface.all_inputs.items() if n not in self.types}
         self._defaults, runtime = interface.initial, variants.runtime
+        self.is_tight = bool(runtime.budget.limit)
         self._host = next(d.memory for d in runtime.devices if not d.memory.isolation)
 
     def new_state(self, initial: Any) -> State:
@@ -76,6 +77,7 @@ class CarriedInputs:
         first, budget = self._variants.first, self._variants.runtime.budget
         axes = {n: a for n, a in first.carry.first_axes.items() if n in arrays} if first else {}
         buffers, leases = {}, {}
+        arrays = {name: arrays[name] for name in self.types if name in arrays}  # in their order
         for name, array in arrays.items():
             [buffers[name]], leases[name] = budget.allocate(
                 "the state", self._host, [array.nbytes], Cancellation()
@@ -104,10 +106,13 @@ class CarriedInputs:
         def extent(dim: Dim, later: Dim) -> int | None:
             if isinstance(dim, int):
                 return dim
-            if later != dim and names_in(dim) <= names_in(later):  # the model lengthens it
+            if _lengthens(dim, later):
                 return 0
-            known = (each for each in (dim, later) if names_in(each) <= sizes.keys())
-            return next((evaluate(each, sizes) for each in known), None)
+            if names_in(dim) <= sizes.keys():
+                return evaluate(dim, sizes)
+            # An extent of 1 takes on that of whatever it is broadcast with.
+            is_known = later != dim and names_in(later) - names_in(dim) <= sizes.keys()
+            return evaluate(later, dict.fromkeys(names_in(dim), 1) | sizes) if is_known else None
 
         first, dims = self._variants.first, self.types[name].dims
         extents = [*map(extent, dims, first.carry.next_types[name].dims if first else dims)]
@@ -209,6 +214,12 @@ class State:
         """Frees its memory, once the runs that were called on it have ended."""
         self._open = None
 
+    def __copy__(self) -> State:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> State:
+        return self.copy()
+
     def __enter__(self) -> Self:
         return self
 
@@ -234,7 +245,7 @@ class Turn:
         self._carried, self.given, self._turns = carried, carried.given, history.turns
         self._history: _History | None = history
         self._context: JobContext | None = None
-        self._tensors = CarriedTensors({}, {}, may_append=False)
+        self._tensors = CarriedTensors({}, {}, may_append=False, is_tight=False)
         self._first_axes: Mapping[str, int] = {}
 
     def wait(self, request: Request, inputs: Mapping[str, Shape]) -> Steps[Mapping[str, Shape]]:
@@ -252,17 +263,24 @@ class Turn:
         contents, self._first_axes = self._contents, variant.carry.first_axes
         buffers = self._carried.buffers(contents, shapes, self._first_axes)
         may_append = contents.may_append and buffers is contents.buffers
-        self._tensors = CarriedTensors(buffers, self._carried.by_output, may_append)
+        self._tensors = CarriedTensors(
+            buffers, self._carried.by_output, may_append, self._carried.is_tight
+        )
         return self._tensors
 
     def commit(self) -> None:
         """Call it once the run has succeeded."""
         tensors, axes, history = self._tensors, self._first_axes, self._history
         assert history is not None
-        shapes = {
-            name: _declared_shape(tensors.output_shapes[output], axes.get(name, 0))
-            for output, name in tensors.by_output.items()
-        }
+        shapes, types = {}, self._carried.types
+        for output, name in tensors.by_output.items():
+            stored, axis = tensors.output_shapes[output], axes.get(name, 0)
+            shapes[name], fits = _as_declared(stored, axis, types[name].shape)
+            if not fits:
+                raise InputError(
+                    f"cannot carry an output of shape {format_shape(shapes[name])} to input "
+                    f"{name!r}, which is {types[name]}"
+                )
         buffers = {**tensors.buffers, **tensors.new_buffers}
         leases = {**history.contents.leases, **tensors.new_leases}
         history.contents = Contents(buffers, shapes, axes, leases, may_append=True)
@@ -279,10 +297,22 @@ class Turn:
         return self._history.contents
 
 
+def _lengthens(dim: Dim, later: Dim) -> bool:
+    """Whether the next extent can be more than all that it is made from, unlike a broadcast's."""
+    names = names_in(later)
+    grows = any(evaluate(later, dict.fromkeys(names, extent)) > extent for extent in (1, 1024))
+    return grows and names_in(dim) <= names
+
+
 def _as_stored(array: Array, first_axis: int) -> Array:
     return array.transpose(to_front(first_axis, array.ndim))
 
 
 @lru_cache(maxsize=256)  # a decoder has dozens of tensors of one shape
-def _declared_shape(stored: Shape, first_axis: int) -> Shape:
-    return tuple(stored[axis] for axis in inverse(to_front(first_axis, len(stored))))
+def _as_declared(
+    stored: Shape, first_axis: int, declared: Sequence[int | str]
+) -> tuple[Shape, bool]:
+    """A stored tensor's shape with its axes in the model's order, and whether it fits the input."""
+    shape = tuple(stored[axis] for axis in inverse(to_front(first_axis, len(stored))))
+    pairs = zip(shape, declared, strict=True)
+    return shape, all(isinstance(axis, str) or axis == extent for extent, axis in pairs)

@@ -250,9 +250,8 @@ class _LockstepJob(_Job, LockstepJob):
             own.cancellation.check()
         own.cancellation.check()
 
-    def progress(self, context: JobContext) -> float:
-        position: int = context.state[runner.POSITION]
-        return self._program.progress[position]
+    def progress(self, state: "array[int]") -> float:
+        return self._program.progress[state[runner.POSITION]]
 
     def is_over(self, context: JobContext) -> bool:
         return bool(context.state[runner.POSITION] == self._length or context.state[runner.FAILED])

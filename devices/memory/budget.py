@@ -322,7 +322,7 @@ class MemoryBudget:
         return OutOfMemoryError(
             f"{memory.name}: {reservation.subject} needs {needed} bytes, but memory_limit "
             f"is {self.limit}, of which weights and handles hold {self._pools[memory].lasting}"
-            f"{others}. Release a handle, close a model, or raise the limit."
+            f"{others}. Release a handle, close a model or a state, or raise the limit."
         )
 
 

@@ -36,8 +36,7 @@ from flowengine.schedulers.planning.task import Task, transfer_task
 
 _CACHED_BINDINGS = 16  # for each plan
 _SHORT_SECONDS = 1e-4  # about what it costs to hand work to a thread, and to hear back
-_GROWTH = 1.5  # the room for a tensor that grows, over its size, so that it is seldom copied
-_LEAST_ROOM = 1 << 14  # bytes
+_LEAST_SPARE = 1 << 14  # bytes after a tensor that grows, so that it is seldom copied
 _place_and_room = attrgetter("owner", "nbytes")
 
 
@@ -48,9 +47,17 @@ class CarriedTensors:
     """
 
     def __init__(
-        self, buffers: Mapping[str, Buffer], by_output: Mapping[str, str], may_append: bool
+        self,
+        buffers: Mapping[str, Buffer],
+        by_output: Mapping[str, str],
+        may_append: bool,
+        is_tight: bool,
     ) -> None:
-        """`by_output` names the input that each of the carried outputs feeds."""
+        """`by_output` names the input that each of the carried outputs feeds.
+
+        If memory `is_tight`, a tensor that grows gets little room to spare.
+        """
+        self.is_tight = is_tight
         self.buffers, self.by_output, self.may_append = buffers, by_output, may_append
         self.new_buffers: dict[str, Buffer] = {}
         self.new_leases: dict[str, Lease] = {}
@@ -229,7 +236,8 @@ class PortBinding:
         if output := port.appended_output:
             self._unplaced.remove(output)
             if not (fits and carried.may_append and nbytes <= buffer.nbytes):
-                room = min(max(int(nbytes * _GROWTH), _LEAST_ROOM), port.device.memory.largest)
+                spare = nbytes // 8 if carried.is_tight else max(nbytes // 2, _LEAST_SPARE)
+                room = min(nbytes + spare, port.device.memory.largest)
                 self._allocate(output, port.key, max(room, nbytes))
                 return self._copied_in.append(port)
         if fits:

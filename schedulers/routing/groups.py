@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 from flowengine.devices.device import LockstepJob
@@ -34,6 +35,7 @@ class StreamWindow(NamedTuple):
 
     items: int
     followers: int = 0
+    is_on_demand: bool = False  # whether even the first item waits until a result is asked for
 
 
 class Stretch(NamedTuple):
@@ -53,7 +55,7 @@ class Member:
     ) -> None:
         """The request gives nothing back while `workers` has members. A leader can be one."""
         self.job, self.context, self.workers, self.crowded = job, context, workers, crowded
-        self.thread = threading.get_ident()
+        self.thread, self.progress = threading.get_ident(), partial(job.progress, context.state)
         self.freed, self.has_left = Wait(context.cancellation), False
         self.stretches: list[Stretch] = []
 
@@ -75,8 +77,8 @@ class Group:
             return False
         if new.job.load + sum([each.job.load for each in members]) > 1:
             return False
-        own = new.job.progress(new.context)
-        others = [each.job.progress(each.context) for each in members]
+        own = new.progress()
+        others = [each.progress() for each in members]
         delay = self._delay + max(min(others) - own, 0)
         if abs(max(others) - own) > _MAX_DISTANCE or delay > _MAX_DELAY:
             return False

@@ -1,5 +1,6 @@
 """`carry=`, `constants=` and states, against ONNX Runtime with the values fed back by hand."""
 
+import copy
 import gc
 import threading
 import warnings
@@ -295,6 +296,44 @@ def test_an_open_axis_takes_the_extent_of_what_is_appended(cpu):
     assert cpu.load(source, carry={"new": "old"}).new_state().read()["old"].shape == (0, 2)
 
 
+def test_an_axis_that_is_broadcast_follows_the_input(cpu):
+    source = parsed("(float[?, 2] x, float[?, 2] h) => (float[] next)", "next = Add(x, h)")
+    model = cpu.load(source, carry={"next": "h"})
+    for rows in 1, 3:
+        model.run(ONES.repeat(rows, 0), state=(state := model.new_state()))
+        assert_same(state.read(), {"h": ONES.repeat(rows, 0)})
+
+
+def test_the_order_of_the_initial_values_changes_nothing(cpu):
+    source = parsed("(float[n] a, float[m] b) => (float[n] c, float[m] d)", "c = Neg(a) d = Neg(b)")
+    model = cpu.load(source, carry={"c": "a", "d": "b"})
+    for names in "ab", "ba":
+        initial = dict(zip(names, [np.ones(2, "f"), np.ones(5, "f")], strict=True))
+        model.run({}, state=(state := model.new_state(initial)))
+        assert_same(state.read(), {name: -x for name, x in initial.items()})
+
+
+def test_a_run_fails_if_the_next_could_not_take_its_state(cpu):
+    model = cpu.load(
+        parsed("(float[n] x, float[3] a) => (float[n] y)", "y = Neg(x)"), carry={"y": "a"}
+    )
+    state = model.new_state()
+    with pytest.raises(fe.InputError, match=r"cannot carry an output of shape \(4\) to input 'a'"):
+        model.run([1, 2, 3, 4], state=state)
+    model.run([1, 2, 3], state=state)
+    assert state.read()["a"].tolist() == [-1, -2, -3]
+
+
+def test_under_a_limit_a_cache_gets_little_room_to_spare():
+    source = parsed("(float[n] x, float[m] old) => (float[] new)", "new = Concat<axis = 0>(old, x)")
+    with fe.Engine(["cpu"], memory_limit=1_000_000) as engine:
+        model = engine.load(source, carry={"new": "old"})
+        states = [model.new_state() for _ in range(101)]
+        for state, length in zip(states, [180_000, *[1] * 100], strict=True):
+            model.run(np.ones(length, "f"), state=state)
+        assert engine.device("cpu").memory().in_use < 820_000
+
+
 def test_an_unknown_extent_asks_for_an_initial_value(cpu):
     source = parsed("(float[1] x, float[n] old) => (float[n] new)", "new = Add(old, x)")
     model = cpu.load(source, carry={"new": "old"})
@@ -346,7 +385,13 @@ def test_forks_go_their_own_ways(engine):
     state = model.new_state()
     for tokens in start:
         model.run(tokens, state=state)
-    forks = [state.copy(), state, state.copy(), model.new_state(state.read())]
+    forks = [
+        state.copy(),
+        state,
+        copy.copy(state),
+        copy.deepcopy(state),
+        model.new_state(state.read()),
+    ]
     for _ in range(2):
         last = [model.run([[n]], state=fork)["y"] for n, fork in enumerate(forks)]
     for n, y in enumerate(last):
@@ -489,7 +534,10 @@ def test_an_async_stream(backend):
     async def main():
         async with fe.AsyncEngine(["cpu"]) as engine:
             model = await engine.load(decoder(), carry=CARRY)
-            async with model.stream(prompts(5), state=model.new_state()) as results:
+            state = model.new_state()
+            async with model.stream(prompts(5), state=state):
+                await anyio.sleep(0.05)  # in which no item may start, since none was asked for
+            async with model.stream(prompts(5), state=state) as results:
                 return [outputs["y"] async for _, outputs in results]
 
     found = anyio.run(main, backend=backend)

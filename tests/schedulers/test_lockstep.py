@@ -269,3 +269,14 @@ def test_a_storm_of_sizes_priorities_and_timeouts(loaded):
     with assert_no_leaks(engine), engine.trace() as trace, ThreadPoolExecutor(12) as pool:
         list(pool.map(call, range(12)))
     assert any(company_of(trace)) and not groups_of(engine)
+
+
+def test_a_newcomer_may_ask_after_a_member_that_has_gone_on_to_its_next_task(loaded, crowd):
+    engine, _, alone = loaded
+    with device_held(engine):
+        first = crowd(1)
+        [member] = members_of(engine)
+        frame, member.context.state = member.context.state, None  # as a next task leaves it
+        second = crowd(2)
+        member.context.state = frame
+    assert same(first.result(), alone[1]) and same(second.result(), alone[2])
