@@ -19,6 +19,7 @@ from flowengine.ops.strided import Layout, StridedOp
 from flowengine.ops.types import FLOAT32, DType, TensorType, format_shape, may_equal, require
 
 _LARGEST_HEAD = 256  # a kernel keeps a few arrays of this many vectors on its stack
+HIDING = -1e30  # a bias this low hides its key: it takes the score's place, even if that is NaN
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ class Attention(StridedOp):
             cap = steps.literal(np.array(self.softcap, dtype))
             score = steps.call("mul", [steps.call("tanh", [score]), cap])
         if self.bias:
-            steps.call("add", [score, steps.include(self.bias, range(1, 1 + len(operands)))])
+            bias = steps.include(self.bias, range(1, 1 + len(operands)))
+            hides = steps.call("less_equal", [bias, steps.literal(np.array(HIDING, dtype))])
+            steps.call("where", [hides, bias, steps.call("add", [score, bias])])
         return steps.formula()
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:

@@ -13,7 +13,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flowengine.devices.kernels import functions
-from flowengine.devices.kernels.attention_spec import BLOCK, AttentionSpec, gives_zeros, shift_for
+from flowengine.devices.kernels.attention_spec import (
+    BLOCK,
+    AttentionSpec,
+    biased,
+    gives_zeros,
+    shift_for,
+)
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
@@ -209,7 +215,8 @@ class _Tile:
         score = spec.capped(self._scores.load(at, k.lanes))
         if spec.bias:
             is_shared = self._rows_share_bias
-            score += self._staged.load(key) if is_shared else self._biases.load(at, k.lanes)
+            bias = self._staged.load(key) if is_shared else self._biases.load(at, k.lanes)
+            score = biased(score, bias)
         if spec.softcap or spec.bias:
             self._scores.store(at, score)
         return score

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from flowengine.devices.kernels.functions import FormulaEmitter
 from flowengine.devices.kernels.indexing import dot
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
+from flowengine.ops.attention import HIDING
 from flowengine.ops.formula import Formula
 from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import FLOAT32
@@ -65,6 +66,11 @@ class AttentionSpec:
         if not self.softcap:
             return product
         return FormulaEmitter(product.k).call("tanh", [product], FLOAT32) * self.softcap
+
+
+def biased(score: Var, bias: Var) -> Var:
+    bias = score.k.var(bias, FLOAT32, score.lanes)
+    return score.k.select(bias <= HIDING, bias, score + bias)
 
 
 def shift_for(peak: Var) -> Var:

@@ -12,6 +12,7 @@ from flowengine.passes.projections import merge_projections
 from flowengine.passes.rewrite import drop_dead_nodes, renumbered
 from flowengine.passes.rotary import recognise_rotary
 from flowengine.passes.simplify import (
+    fold_casts,
     fold_constants,
     merge_duplicates,
     remove_identities,
@@ -49,6 +50,6 @@ PASSES = (
 def run_passes(graph: Graph, optimize: bool) -> Graph:
     """Returns the optimised graph. The given one is dismantled, and cannot be used afterwards."""
     drop_dead_nodes(graph)
-    for run in PASSES if optimize else ():
+    for run in PASSES if optimize else (fold_casts,):
         run(graph)
     return renumbered(graph)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from flowengine.ops.attention import Attention
+from flowengine.ops.attention import HIDING, Attention
 from flowengine.ops.dense import MatMul
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula, Instruction, Recorder
@@ -17,7 +17,6 @@ from flowengine.passes.matching import Matcher, NoMatch, expect, name_of, number
 from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
 _IS_NAN = Formula((FLOAT32,), (Instruction("equal", (0, 0), BOOL), Instruction("not", (1,), BOOL)))
-_SWAMPING = -1e30  # adding a number this low to a score gives that number, as choosing it would
 # A mask is computed again for each head, so its formula must be short, and of quick functions.
 _MAX_STEPS = 24
 _QUICK = {"add", "sub", "mul", "neg", "abs", "min", "max", "cast", "where"}
@@ -76,7 +75,7 @@ class _Scores(Matcher):
                 self._masks.append(other)
                 continue
             fill = number_in(other)
-            expect(fill is not None and fill < _SWAMPING)
+            expect(fill is not None and fill <= HIDING)
             # A finite fill discards any mask before it, which a sum would not.
             expect(fill == -math.inf or name_of(scores.producer) not in ("add", "where"))
             assert fill is not None

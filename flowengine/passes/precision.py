@@ -22,7 +22,7 @@ from flowengine.ops.op import DeferredOp
 from flowengine.ops.ordering import Scatter
 from flowengine.ops.reductions import MappedReduce, Reduce, Softmax
 from flowengine.ops.trees import TreeEnsemble
-from flowengine.ops.types import FLOAT16, FLOAT32
+from flowengine.ops.types import FLOAT16, FLOAT32, Array
 
 _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
 _KEEPING_FLOAT32 = (
@@ -89,12 +89,16 @@ def _kept_for_their_range(graph: Graph) -> set[Value]:
     return kept
 
 
+def fits_float16(weights: Array) -> bool:
+    limits, largest = np.finfo(FLOAT16), max(weights.max(initial=0), -weights.min(initial=0))
+    return bool(float(limits.smallest_normal) <= largest <= float(limits.max))
+
+
 def _halved(weights: Value) -> Value:
     data = weights.storage.data
     if data is None or not weights.type.is_static or weights.dtype != FLOAT32:
         return weights
-    limits, largest = np.finfo(FLOAT16), max(data.max(initial=0), -data.min(initial=0))
-    if not float(limits.smallest_normal) <= largest <= float(limits.max):
+    if not fits_float16(data):
         return weights
     halves = data.astype(FLOAT16).reshape(weights.type.shape_at({}))
     return Value(weights.name, replace(weights.type, is_halved=True), halves)

@@ -19,6 +19,7 @@ from flowengine.ops.op import Op
 from flowengine.ops.strided import StridedOp
 from flowengine.ops.types import FLOAT32, Array
 from flowengine.passes.matching import name_of
+from flowengine.passes.precision import fits_float16
 from flowengine.passes.rewrite import Rewriter, rewrite
 
 
@@ -49,12 +50,14 @@ def _groups(graph: Graph) -> dict[Workload, list[_Projection]]:
     for workload in graph.workloads:
         for value in workload.inputs:
             readers[value].append(workload)
-    groups: dict[tuple[Value, Op, str | None], list[_Projection]] = defaultdict(list)
+    groups: dict[tuple[Value, Op, str | None, bool], list[_Projection]] = defaultdict(list)
     for workload in graph.workloads:
         op = workload.op
         is_plain = isinstance(op, MatMul) and op == MatMul(None, b_format=op.b_format)
         if is_plain and (projection := _projection(workload, readers)):
-            groups[workload.inputs[0], op, workload.pin].append(projection)
+            # precision="fp16" would judge the merged weights as one.
+            fits = projection.weights.dtype == FLOAT32 and fits_float16(projection.weights)
+            groups[workload.inputs[0], op, workload.pin, fits].append(projection)
     return {group[0].steps[0]: group for group in groups.values() if len(group) > 1}
 
 

@@ -9,11 +9,23 @@ from flowengine.ops.partial import PartialEvaluator
 from flowengine.ops.shapes import Shape
 from flowengine.ops.sizes import never_negative
 from flowengine.ops.types import INT64
+from flowengine.passes.matching import name_of
 from flowengine.passes.rewrite import Rewriter, rewrite
 
 # Constants up to this size are compared by content. Larger ones are weights, and rarely repeat.
 _SMALL_CONSTANT_BYTES = 256
 _MAYBE_IDENTITIES = Broadcast, Concat, Pad, Reshape, Slice
+
+
+def fold_casts(graph: Graph) -> None:
+    """An importer leaves narrow weights as they are, in case a product can read them so."""
+
+    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
+        if name_of(workload) != "cast" or (data := workload.inputs[0].data) is None:
+            return None
+        return rewriter.graph.constant(workload.evaluate([data], {})[0], name=workload.name)
+
+    rewrite(graph, rule)
 
 
 def fold_constants(graph: Graph) -> None:

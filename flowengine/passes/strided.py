@@ -10,6 +10,8 @@ from flowengine.ops.strided import Move, Moves, StridedCopy, StridedOp, layout_o
 from flowengine.passes.attention import scaling_of
 from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
+_LARGEST_FACTOR = 1e9  # so that the product of all of them is a normal float32
+
 
 class _Source(NamedTuple):
     """A tensor that gives an operand, once it has been moved and multiplied by `factor`."""
@@ -70,6 +72,8 @@ def _furthest_source(reader: Workload, op: StridedOp, position: int) -> _Source:
         if isinstance(step.op, Move):
             found.append(_Source(step.inputs[0], (step.op, *moves), factor, (*passed, step)))
         elif isinstance(op, Attention) and position < 2 and (scaling := scaling_of(value)):
+            if not 1 / _LARGEST_FACTOR < abs(factor * scaling[1]) < _LARGEST_FACTOR:
+                break
             found.append(_Source(scaling[0], moves, factor * scaling[1], (*passed, step)))
         else:
             break
