@@ -491,6 +491,8 @@ def test_every_microsoft_operator_has_a_case():
         "QLinearReduceMean",
         "DynamicQuantizeLSTM",
         "GatherBlockQuantized",  # in test_onnx_narrow_weights.py
+        "GroupQueryAttention",  # in test_onnx_decoders.py, as is the next
+        "RotaryEmbedding",
         "CDist",  # in test_ml_operators.py
         "MurmurHash3",  # in test_text_operators.py, as is the next
         "Tokenizer",
