@@ -19,7 +19,8 @@ from flowengine.schedulers.planning.schedule import Schedule, StageTables
 from flowengine.schedulers.planning.stages import Segment, Step, Transfer, memory_of
 from flowengine.schedulers.planning.task import Task, transfer_task
 
-_CACHED_PLANS = 256  # for each schedule
+# For each schedule. A plan takes about 300 bytes for each workload, so a large model keeps fewer.
+_CACHED_PLANS, _FEWEST_PLANS, _CACHED_WORKLOADS = 256, 16, 20_000
 _SIGNIFICANT_BITS = 3  # so a size is rounded up by less than a quarter
 _LARGEST_ROUNDED_ARENA = 1 << 28  # beside the work that fills a larger one, a layout costs nothing
 
@@ -132,6 +133,8 @@ class Planner:
     def __init__(self, schedule: Schedule, is_tight: bool) -> None:
         self._schedule, self._is_tight = schedule, is_tight
         self._plans: dict[Hashable, StagePlan] = {}
+        fitting = _CACHED_WORKLOADS // max(len(schedule.placement.order), 1)
+        self._most = min(max(fitting, _FEWEST_PLANS * len(schedule.stages)), _CACHED_PLANS)
 
     def plan(self, sizes: Sizes, parent: StagePlan | None = None) -> StagePlan:
         """The first stage's plan, or the one after `parent`. `sizes` are all known so far."""
@@ -139,5 +142,5 @@ class Planner:
         plan = self._plans.get(key)
         if plan is None:
             plan = StagePlan(self._schedule, sizes, parent, self._is_tight)
-            remember(self._plans, key, plan, _CACHED_PLANS)
+            remember(self._plans, key, plan, self._most)
         return plan
