@@ -21,7 +21,7 @@ from flowengine.devices.memory.buffers import Memory
 from flowengine.devices.opencl.memory import OpenClMemory
 from flowengine.devices.opencl.queue import ComputeQueue
 from flowengine.devices.sync.semaphore import PrioritySemaphore
-from flowengine.schedulers.execution import life
+from flowengine.schedulers.execution import deferred
 from flowengine.schedulers.execution.port_binding import PortBinding
 from flowengine.schedulers.planning.plan import Planner
 from flowengine.testing import SimulatedDevice, assert_no_leaks
@@ -91,7 +91,7 @@ POINTS = [
     (PrioritySemaphore, "try_enter"),
     (Planner, "plan"),
     (MemoryBudget, "try_claim"),
-    (life, "run_deferred"),
+    (deferred, "run_deferred"),
     (PortBinding, "tasks"),
     (Memory, "allocate"),
     (OpenClMemory, "allocate"),
