@@ -89,7 +89,7 @@ class CarriedInputs:
     def turn(self, state: object) -> Turn:
         if not isinstance(state, State):
             raise InputError(f"state must come from model.new_state(), got {type(state).__name__}")
-        if state._carried is not self:
+        if state._carried._variants is not self._variants:
             raise InputError("the state belongs to another model: pass state.read() to new_state")
         return Turn(self, state._opened()[1])
 

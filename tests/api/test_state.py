@@ -410,6 +410,14 @@ def test_reset_goes_back_to_a_copy_of_the_initial_values(cpu):
         assert_same(model.run([[1]], state=each), first)
 
 
+def test_threads_may_race_to_make_a_models_first_state(cpu):
+    """From Python 3.12 on, each of them may compute the cached property."""
+    model = cpu.load(summing(), carry={"next": "total"})
+    state = model.new_state({"total": ONES})
+    del model._carried_inputs
+    assert_close(model.run(ONES, state=state)["y"], -2 * ONES)
+
+
 def test_mistakes_with_states(cpu):
     model, other = (cpu.load(summing(), carry={"next": "total"}) for _ in range(2))
     for initial, problem in [
