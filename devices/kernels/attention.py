@@ -20,6 +20,7 @@ from flowengine.devices.kernels.attention_spec import (
     gives_zeros,
     shift_for,
 )
+from flowengine.devices.kernels.gemm import add_outer_product
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
@@ -237,10 +238,7 @@ class _Tile:
         """One step of a product: a line of an array, times each of `height` single elements."""
         k, source = self._k, array + line * self._span
         vectors = [source.load(lane, k.lanes) for lane in self._vectors]
-        for totals, factor in zip(sums, factors, strict=True):
-            element = k.var(factor.load(), lanes=k.lanes)
-            for total, vector in zip(totals, vectors, strict=True):
-                total.set(k.fma(element, vector, total.get()))
+        add_outer_product(k, sums, factors, vectors)
 
     def _store(
         self,

@@ -8,7 +8,7 @@ an output pixel, and its depth is the window's taps, each a contiguous run of ch
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -28,6 +28,16 @@ _SHORT_EPILOGUE = 12  # instructions. A longer one is not repeated for each vect
 _TALLEST = 8  # each row of a tile holds a pointer in a general register
 _SPARE_REGISTERS = 4  # for an element of A, and for whatever else an inner loop needs
 _SHORT_HEIGHTS = 1, 2, 4  # of the tiles for the last few rows. Each takes time to compile
+
+
+def add_outer_product(
+    k: Builder, sums: Sequence[Sequence[Cell]], column: Iterable[Pointer], row: Sequence[Var]
+) -> None:
+    """One step of a product's depth: adds a column of single elements times a row of vectors."""
+    for pointer, row_sums in zip(column, sums, strict=True):
+        element = k.var(pointer.load(), lanes=k.lanes)
+        for vector, total in zip(row, row_sums, strict=True):
+            total.set(k.fma(element, vector, total.get()))
 
 
 class Block(NamedTuple):
@@ -256,10 +266,7 @@ class Gemm(Kernel):
     ) -> None:
         """One step of the depth."""
         b_row = [b.load(j, k.lanes) for j in self.tile.columns]
-        for a, row_sums in zip(a_column, sums, strict=True):
-            a_element = k.var(a.load(), lanes=k.lanes)
-            for b_vector, total in zip(b_row, row_sums, strict=True):
-                total.set(k.fma(a_element, b_vector, total.get()))
+        add_outer_product(k, sums, a_column, b_row)
 
     def _store(
         self,

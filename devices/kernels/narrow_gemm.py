@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from flowengine.devices.kernels.gemm import LINE, Block, Gemm
+from flowengine.devices.kernels.gemm import LINE, Block, Gemm, add_outer_product
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import BYTE, Builder, Cell, Index, Pointer, Var
@@ -36,7 +36,8 @@ class BFloatGemm(Gemm):
             self._prefetch(k, block, step)
             b_row = block.b + (step * self.tile.width + block.left)
             halves = [k.widen(b_row.load(j, k.lanes)) for j in self.tile.columns]
-            _add_outer(k, sums, a_rows, step, [k.reinterpret(h << 16, FLOAT32) for h in halves])
+            floats = [k.reinterpret(half << 16, FLOAT32) for half in halves]
+            add_outer_product(k, sums, (a + step for a in a_rows), floats)
         return sums
 
 
@@ -111,7 +112,7 @@ class FloatBlockGemm(_BlockGemm):
             for step, shift in enumerate(form.shifts[:steps]):
                 pairs = zip(words, zero_points, strict=True)
                 centred = [self._centred(each, shift, zero_point) for each, zero_point in pairs]
-                _add_outer(k, sums, a_rows, first + step, centred)
+                add_outer_product(k, sums, (a + (first + step) for a in a_rows), centred)
         scales = self._floats(k, b, 0)
         for row_totals, row_sums in zip(totals, sums, strict=True):
             for total, part, scale in zip(row_totals, row_sums, scales, strict=True):
@@ -233,20 +234,6 @@ class QuantizeBlocks(Kernel):
 def _zeros(k: Builder, gemm: Gemm) -> list[list[Cell]]:
     tile = gemm.tile
     return [[k.cell(0, FLOAT32, k.lanes) for _ in tile.columns] for _ in range(tile.height)]
-
-
-def _add_outer(
-    k: Builder,
-    sums: Sequence[Sequence[Cell]],
-    a_rows: Sequence[Pointer],
-    step: Index,
-    b_row: Sequence[Var],
-) -> None:
-    """One step of the depth: adds a column of A times a row of B."""
-    for a, row_sums in zip(a_rows, sums, strict=True):
-        a_element = k.var(a.load(step), lanes=k.lanes)
-        for b_vector, total in zip(b_row, row_sums, strict=True):
-            total.set(k.fma(a_element, b_vector, total.get()))
 
 
 def _pieces(k: Builder, extent: int, size: int) -> Iterator[tuple[Index, int]]:

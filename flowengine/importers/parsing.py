@@ -32,7 +32,7 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
 
         model = flatbuffer.parse(file.read() if file else source, subject_of(file), signature)
         interface = check_model(model, shapes)
-        return ParsedModel(interface, partial(build_graph, model, interface.with_variables()))
+        return ParsedModel(interface, partial(build_graph, model, interface))
     if isinstance(source, Graph) and signature is None:
         if shapes is not None:
             raise InputError("shapes cannot change a Graph: pass it to read_graph instead")

@@ -14,8 +14,6 @@ from flowengine.schedulers.execution.request import GraphRun, Request
 from flowengine.schedulers.planning.task import Task
 from flowengine.schedulers.routing.groups import Group, Groups, Member, Stretch
 
-LEAST_SECONDS = 1e-4  # a shorter task would gain less than waking its thread costs
-
 
 def wants_group(request: Request, task: Task) -> bool:
     """A trace of each workload needs each request to stop after every one, and so to run alone."""

@@ -32,10 +32,9 @@ from flowengine.schedulers.caching import remember
 from flowengine.schedulers.planning.plan import StagePlan
 from flowengine.schedulers.planning.slots import Port
 from flowengine.schedulers.planning.stages import Step, memory_of
-from flowengine.schedulers.planning.task import Task, transfer_task
+from flowengine.schedulers.planning.task import HAND_OFF_SECONDS, Task, transfer_task
 
 _CACHED_BINDINGS = 16  # for each plan
-_SHORT_SECONDS = 1e-4  # about what it costs to hand work to a thread, and to hear back
 _LEAST_SPARE = 1 << 14  # bytes after a tensor that grows, so that it is seldom copied
 _place_and_room = attrgetter("owner", "nbytes")
 
@@ -123,7 +122,7 @@ class StageTasks:
 
     def __init__(self, prerequisites: dict[Task, list[Task]], is_chain: bool) -> None:
         self.prerequisites, self.is_chain = prerequisites, is_chain
-        self.is_short = sum(task.seconds for task in prerequisites) < _SHORT_SECONDS
+        self.is_short = sum(task.seconds for task in prerequisites) < HAND_OFF_SECONDS
         self._queues = {task.queue for task in prerequisites}
 
     @cached_property

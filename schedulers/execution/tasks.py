@@ -12,7 +12,7 @@ from flowengine.schedulers.execution import lockstep, nesting
 from flowengine.schedulers.execution.effects import Branch, OnThread, Parallel, Steps
 from flowengine.schedulers.execution.port_binding import StageTasks
 from flowengine.schedulers.execution.request import GraphRun, Request
-from flowengine.schedulers.planning.task import Task
+from flowengine.schedulers.planning.task import HAND_OFF_SECONDS, Task
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def in_order(
     for task in tasks:
         queue = request.slots[context] = task.queue
         context.state = None
-        if task.seconds >= lockstep.LEAST_SECONDS and lockstep.wants_group(request, task):
+        if task.seconds >= HAND_OFF_SECONDS and lockstep.wants_group(request, task):
             is_only = context is request.context and sum(t.kind == "compute" for t in tasks) == 1
             enter = partial(_enter_queue, run, task, context)
             yield from lockstep.run_in_group(request, run, task, context, enter, is_only)

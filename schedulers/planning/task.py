@@ -10,6 +10,7 @@ from flowengine.devices.memory.buffers import Buffers
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 
+HAND_OFF_SECONDS = 1e-4  # about what it costs to hand work to a thread, and to hear back
 _SECONDS_PER_BYTE = 5e-10  # of a copy within host memory, which may have to follow strides
 
 
