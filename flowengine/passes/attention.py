@@ -137,7 +137,6 @@ def _attention(rewriter: Rewriter, last: Workload) -> Value:
     (q, keys), v, rank = scores.product.inputs, last.inputs[1], y.type.rank
     expect(scores.product.op == MatMul(None) and rank in (3, 4))
     expect(all(x.type.rank == rank and x.dtype == FLOAT32 for x in (q, keys, v)))
-    expect(keys.dims[-1] != 1 or v.dims[-2] == 1)  # or a mask adds keys
     bias, operands = scores.bias()
     op = replace(scores.op, bias=bias)
     expect(op.suits_kernel([x.type.with_dims((*y.dims[:-2], *x.dims[-2:])) for x in (q, q, v)]))
@@ -145,7 +144,9 @@ def _attention(rewriter: Rewriter, last: Workload) -> Value:
     k = rewriter.add(Transpose(axis_last(rank, rank - 2)), [keys], last, part="keys")
     is_one_group = k.dims[-3] == v.dims[-3] == 1 and isinstance(y.dims[-3], int)
     groups = (*y.dims[:-3], 1 if is_one_group else y.dims[-3])
-    wanted = (q, y.dims[:-1]), (k, (*groups, k.dims[-2])), (v, (*groups, v.dims[-2]))
+    # A mask may stretch a lone key, unless there are known to be as many keys as values.
+    length = v.dims[-2] if k.dims[-2] == v.dims[-2] else last.inputs[0].dims[-1]
+    wanted = (q, y.dims[:-1]), (k, (*groups, length)), (v, (*groups, v.dims[-2]))
     inputs = [_with_rows(rewriter, x, rows, last) for x, rows in wanted]
     return rewriter.add(op, [*inputs, *operands], last, *reversed(scores.passed))
 
