@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any, TypeAlias, TypeVar
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -145,6 +145,20 @@ def evaluate(dim: Dim, sizes: Sizes) -> int:
                 term *= FUNCTIONS[factor.function](*(evaluate(a, sizes) for a in factor.arguments))
         total += term
     return total
+
+
+def substitute(dim: Dim, value_of: Callable[[str], Dim]) -> Dim:
+    """The expression with another in the place of each name."""
+
+    def replaced(factor: Factor) -> Dim:
+        if isinstance(factor, str):
+            return value_of(factor)
+        arguments = [substitute(argument, value_of) for argument in factor.arguments]
+        return reduce(_SIMPLIFIERS[factor.function], arguments)
+
+    if isinstance(dim, int):
+        return dim
+    return sum(product(map(replaced, factors)) * coefficient for factors, coefficient in dim.terms)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -293,3 +307,18 @@ def _divide(a: Dim, b: Dim) -> Dim:
             rest = _sum((tuple((Counter(f) - divisor).elements()), c) for f, c in _terms(a))
             return rest // coefficient
     return _call("div", a, b)
+
+
+def _broadcast_any(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, Size) and isinstance(b, Size):
+        return broadcast(a, b)
+    return b if a == 1 or (isinstance(a, Size) and b != 1) else a
+
+
+# `FUNCTIONS`, for arguments that may be expressions.
+_SIMPLIFIERS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "div": lambda a, b: a // b if b else 0,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": _broadcast_any,
+}

@@ -38,6 +38,7 @@ from flowengine.devices.kernels.reductions import (
     team_for,
 )
 from flowengine.devices.kernels.regions import RegionAlignKernel, RegionMaxKernel
+from flowengine.devices.kernels.resample import ResampleKernel
 from flowengine.devices.kernels.routines import Place, Status
 from flowengine.devices.kernels.rows import RowKernel
 from flowengine.devices.kernels.scatter import OverlapAddKernel, ScatterKernel, bands_for
@@ -79,6 +80,7 @@ from flowengine.ops.reductions import (
     Softmax,
 )
 from flowengine.ops.regions import RegionAlign, RegionMax
+from flowengine.ops.resample import Resample
 from flowengine.ops.shapes import Iota, Shape
 from flowengine.ops.sizes import Dim, Dims, product
 from flowengine.ops.strided import StridedCopy
@@ -316,6 +318,11 @@ def _blend(_: Lowering, op: Blend, inputs: Sequence[Value], y: Value) -> Call:
     outer, extent, width = around(inputs[0].dims, op.axis)
     taps, picks = inputs[1].dims
     return Call(BlendKernel(outer, extent, picks, width, taps), y, *inputs)
+
+
+@lowers(Resample)
+def _resample(_: Lowering, op: Resample, inputs: Sequence[Value], y: Value) -> Call:
+    return Call(ResampleKernel(inputs[0].dims, y.dims, op.fill), y, *inputs)
 
 
 @lowers(Pool, _only(FLOAT32, INT32, *(dtype for dtype in NARROW_DTYPES if dtype.kind != "f")))

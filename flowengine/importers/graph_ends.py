@@ -13,7 +13,10 @@ def interface_of_graph(graph: Graph) -> Interface:
     inputs: dict[str, ValueType] = {name: x.type for name, x in graph.inputs.items()}
     for name, kind in graph.structured_inputs.items():
         inputs = _folded(inputs, list(input_parts(name, kind)), name, kind)
-    return Interface(inputs, {}, output_types(graph))
+    outputs = output_types(graph)
+    for name, variable in graph.variables.items():
+        del inputs[name], outputs[variable.output]
+    return Interface(inputs, {}, outputs, variables=dict(graph.variables))
 
 
 def add_inputs(graph: Graph, interface: Interface, case: InputCase) -> dict[str, Structure]:

@@ -33,6 +33,7 @@ from flowengine.layers.activation import (
     square,
     tanh,
 )
+from flowengine.layers.audio import mel_filterbank, stft
 from flowengine.layers.blocks import (
     batch_to_space_nd,
     depth_to_space,
@@ -46,9 +47,10 @@ from flowengine.layers.convolution import (
     depthwise_convolution2d,
     transpose_convolution2d,
 )
+from flowengine.layers.cropping import crop_and_resize
 from flowengine.layers.dense import batch_matmul, fully_connected, gemm
-from flowengine.layers.detection import detection_postprocess
-from flowengine.layers.elements import gather_nd
+from flowengine.layers.detection import detection_postprocess, non_max_suppression
+from flowengine.layers.elements import compress, gather_nd, top_k
 from flowengine.layers.elementwise import (
     add,
     divide,
@@ -119,10 +121,12 @@ __all__ = [
     "broadcast_to",
     "cast",
     "ceil",
+    "compress",
     "concat",
     "convolution2d",
     "convolution3d",
     "cos",
+    "crop_and_resize",
     "custom",
     "debug",
     "depth_to_space",
@@ -160,9 +164,11 @@ __all__ = [
     "lstm",
     "maximum",
     "mean",
+    "mel_filterbank",
     "minimum",
     "multiply",
     "neg",
+    "non_max_suppression",
     "not_equal",
     "pad",
     "permute",
@@ -193,10 +199,12 @@ __all__ = [
     "squared_difference",
     "squeeze",
     "stack",
+    "stft",
     "strided_slice",
     "subtract",
     "tanh",
     "tile",
+    "top_k",
     "transpose",
     "transpose_convolution2d",
     "unstack",

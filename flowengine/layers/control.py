@@ -90,13 +90,16 @@ class Round(NamedTuple):
 RoundBuilder: TypeAlias = Callable[[Value, Sequence[Value], Sequence[Value]], Round]
 
 
-def scan(step: RoundBuilder, states: Sequence[Value], scanned: Sequence[Value]) -> list[Value]:
+def scan(
+    step: RoundBuilder, states: Sequence[Value], scanned: Sequence[Value], may_unroll: bool = True
+) -> list[Value]:
     """A round for each entry along the first axis of `scanned`. Gives the states and the stacks."""
     require(all(x.rank for x in scanned), "a scalar cannot be scanned")
     length, graph = scanned[0].dims[0], scanned[0].graph.innermost
     require(all(may_equal(x.dims[0], length) for x in scanned), "the sequences differ in length")
     scanned = [view(x, (length, *x.dims[1:]), "check") for x in scanned]
-    if not (isinstance(length, int) and 0 < length * graph.copies <= UNROLLED_ROUNDS):
+    most = UNROLLED_ROUNDS if may_unroll else 0
+    if not (isinstance(length, int) and 0 < length * graph.copies <= most):
         return _Looping(graph, step, states, scanned).add(size_value(graph, length), None, length)
     rounds = []
     graph.copies *= length

@@ -7,17 +7,17 @@ import numpy as np
 
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import constant, size_value
-from flowengine.layers.elements import gather_elements, top_k
+from flowengine.layers.elements import compress, gather_elements, top_k
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.host import on_host
 from flowengine.layers.indexing import gather
-from flowengine.layers.movement import concat, cut, expand, pieces, transposed, view
+from flowengine.layers.movement import as_dims, concat, cut, expand, pieces, transposed, view
 from flowengine.layers.numbers import real
 from flowengine.layers.padding import padded
 from flowengine.layers.reduction import reduce_max, reduce_sum
 from flowengine.layers.terms import trace
 from flowengine.ops.deferred import Declared
-from flowengine.ops.sizes import Dim, maximum
+from flowengine.ops.sizes import Dim, maximum, minimum
 from flowengine.ops.suppression import Suppression
 from flowengine.ops.types import FLOAT32, INT64, Array, may_equal, require
 
@@ -38,6 +38,35 @@ def suppress(
         if x is not None
     ]
     return boxes.graph.emit(Suppression(most, is_strict), real(boxes), real(scores), *thresholds)
+
+
+@layer
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    max_boxes: int,
+    *,
+    iou_threshold: float = 0.5,
+    score_threshold: float | None = None,
+    name: str | None = None,
+) -> Value:
+    """The positions of the boxes that are kept, best first, as int64. Data decides how many.
+
+    Boxes are rows of two opposite corners, and have a score each. As in TensorFlow, a box is kept
+    if its score exceeds `score_threshold`, and its intersection over union with each better box
+    that is kept is at most `iou_threshold`.
+    """
+    fits = (boxes.rank, scores.rank) == (2, 1) and all(
+        map(may_equal, boxes.dims, (*scores.dims, 4))
+    )
+    require(fits, "the boxes must have shape (boxes, 4), and the scores (boxes,)")
+    require(0 <= iou_threshold <= 1, "iou_threshold must be from 0 to 1")
+    [count], [most] = scores.dims, as_dims([max_boxes], boxes)
+    require(not isinstance(most, int) or most >= 0, "max_boxes must not be negative")
+    corners = view(ordered_corners(view(real(boxes), (count, 4))), (1, count, 4))
+    rows, most = view(scores, (1, 1, count)), minimum(most, count)
+    chosen = suppress(corners, rows, most, iou_threshold, score_threshold, is_strict=True)
+    return compress(cast(chosen, INT64), chosen >= 0)
 
 
 def list_detections(chosen: Value) -> Value:

@@ -16,7 +16,16 @@ from flowengine.layers.elementwise import equal, select
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.host import on_host
 from flowengine.layers.indexing import checked, flat_rows, gather, rows_of
-from flowengine.layers.movement import along_last_axis, cut, expand, expand_dims, move, pick, view
+from flowengine.layers.movement import (
+    along_last_axis,
+    as_dims,
+    cut,
+    expand,
+    expand_dims,
+    move,
+    pick,
+    view,
+)
 from flowengine.layers.terms import apply, trace
 from flowengine.ops.deferred import Declared
 from flowengine.ops.movement import GatherElements, around
@@ -95,8 +104,15 @@ def _scattered_mean(x: Value, rows: Value, updates: Value) -> Value:
     return cast(added(own, given) + apply("floor_div", rest, counts), x.dtype)
 
 
-def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> list[Value]:
-    """The best entries along an axis, best first, and their positions. Ties keep their order."""
+@layer
+def top_k(
+    x: Value, k: Dim, axis: int = -1, largest: bool = True, *, name: str | None = None
+) -> list[Value]:
+    """The `k` best entries along an axis, best first, and their positions as int64.
+
+    Ties keep their order, and NaN counts as the largest number.
+    """
+    [count] = as_dims([k], x)
     op = Ranking(count, largest)
     places = along_last_axis(lambda rows: x.graph.emit(op, rows), wide(x), axis)
     return [gather_elements(x, places, axis), places]
@@ -110,6 +126,32 @@ def non_zero(x: Value) -> Value:
 
 def _non_zero(x: Array) -> list[Array]:
     return [np.argwhere(x)]
+
+
+@layer
+def compress(x: Value, mask: Value, *, name: str | None = None) -> Value:
+    """NumPy's `x[mask]`: a row for each place along the first axes of `x` where the mask holds.
+
+    Data decides the number of rows, which may be none.
+    """
+    require(mask.dtype == BOOL, f"the mask must be bool, got {mask.type}")
+    fits = mask.rank <= x.rank and all(map(may_equal, mask.dims, x.dims))
+    require(fits, f"the mask must have the shape of the first axes of {x.type}, got {mask.type}")
+    for axis, dim in enumerate(mask.dims):  # each view makes a run check one open extent
+        x = view(x, (*x.dims[:axis], dim, *x.dims[axis + 1 :]), "check")
+    return rows_of(x, mask.rank, true_places(mask))
+
+
+def true_places(mask: Value) -> Value:
+    """The flat positions at which a mask holds. One mask is read once, and so gives one size."""
+    for workload in mask.graph.innermost.workloads:
+        if workload.op.name == "true_places" and workload.inputs == (mask,):
+            return as_type(Value, workload.outputs[0])
+    return on_host("true_places", _true_places, [mask], [Declared(INT64, ("count",))])[0]
+
+
+def _true_places(mask: Array) -> list[Array]:
+    return [np.flatnonzero(mask)]
 
 
 def unique(x: Value, axis: int, is_sorted: bool) -> list[Value]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +23,10 @@ from flowengine.ops.quant import Quant
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import BOOL, FLOAT32, Array, TensorType, require
 from flowengine.ops.value_types import ValueType
+
+if TYPE_CHECKING:
+    from flowengine.importers import Source
+    from flowengine.importers.interface import Variable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -102,6 +106,8 @@ class Graph(core.BaseGraph[Value]):
         # `tensors` have their parts, under the names that ops/value_types.py gives them.
         self.structured_inputs: dict[str, ValueType] = {}
         self.structured_results: dict[str, ValueType] = {}
+        # The state of the models that it calls. `inputs` has each, and `outputs` its next value.
+        self.variables: dict[str, Variable] = {}
         self.open_body: Graph | None = None  # of the If or Loop that is being built
         self.copies = 1  # how many times unrolling repeats what is added next
 
@@ -129,6 +135,24 @@ class Graph(core.BaseGraph[Value]):
         super().output(name, value)
         self._keep_apart(name)
 
+    def call(
+        self,
+        source: Source,
+        inputs: Mapping[str, Value | ArrayLike] | Value,
+        *,
+        name: str | None = None,
+        batched: bool = False,
+    ) -> dict[str, Value]:
+        """Adds a copy of another model or `Graph` to this one, and gives its outputs by name.
+
+        `source` is anything that an engine can load, and is read now. Plain integers may stand for
+        quantized codes of the same dtype. The model's nodes get `name/` as a prefix, by default
+        from the file's stem. With `batched`, a model for a batch of 1 takes any number of rows.
+        """
+        from flowengine.calling import call  # which needs the importers, as they need this module
+
+        return call(self, source, inputs, name, batched)
+
     def name_tensor(self, name: str, value: Value) -> None:
         """Lets `outputs=` ask for the value by this name, unless another has the name already."""
         self.tensors.setdefault(name, value)
@@ -146,17 +170,24 @@ class Graph(core.BaseGraph[Value]):
     @contextmanager
     def node(self, name: str) -> Iterator[None]:
         """Groups the workloads that the block adds into one named node. An error removes them."""
-        before, count = self.current_node, len(self._workloads)
-        self.current_node = name
+        before, self.current_node = self.current_node, name
+        try:
+            with self.attempt():
+                yield
+            self.node_names.append(name)
+        finally:
+            self.current_node = before
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """An error removes the workloads that the block has added."""
+        count = len(self._workloads)
         try:
             yield
-            self.node_names.append(name)
         except BaseException:
             while len(self._workloads) > count:
                 self._workloads.popitem()
             raise
-        finally:
-            self.current_node = before
 
     def emit(self, op: Op, *inputs: Value, quant: Quant | None = None, part: str = "") -> Value:
         """Adds an op of one output to the current node, and labels its result with `quant`.

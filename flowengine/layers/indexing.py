@@ -1,25 +1,59 @@
 """Layers that select elements. Each result inherits its first input's quantization."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from flowengine.layers.creation import positions, size_value
+from flowengine.layers.data_sizes import signed_at, sizes_at
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.movement import as_dims, cut, move, reshape, view
 from flowengine.ops.movement import FAR, CheckIndices, Cut, Gather, Slice, cut_of
 from flowengine.ops.sizes import Dim, Dims, maximum, minimum, product
 from flowengine.ops.types import axis_in, may_equal, require
 
+Bounds: TypeAlias = Value | Sequence[Dim | Value]
+
 
 @layer
-def slice(x: Value, begin: Sequence[Dim], size: Sequence[Dim], *, name: str | None = None) -> Value:
-    """A size of -1 reaches to the end of its axis."""
-    require(len(begin) == len(size) == x.rank, "needs a begin and a size for each axis")
-    starts = as_dims(begin, x)
-    counts = [
-        dim - s if n == -1 else n
-        for dim, s, n in zip(x.dims, starts, as_dims(size, x), strict=True)
-    ]
-    return move(Slice(starts, (1,) * x.rank, tuple(counts)), x)
+def slice(x: Value, begin: Bounds, size: Bounds, *, name: str | None = None) -> Value:
+    """A size of -1 reaches to the end of its axis.
+
+    Bounds may come from data: as a vector of integers, or as single ones among the numbers.
+    """
+    starts, counts = _bounds(begin, x, sizes_at), _bounds(size, x, signed_at)
+    is_read = _from_data(size, x.rank)
+    for axis, (dim, start) in enumerate(zip(x.dims, starts, strict=True)):
+        if is_read[axis] or counts[axis] == -1:
+            counts[axis] = or_rest(counts[axis], dim - start)
+    return move(Slice(tuple(starts), (1,) * x.rank, tuple(counts)), x)
+
+
+def _from_data(bounds: Bounds, rank: int) -> list[bool]:
+    return [True] * rank if isinstance(bounds, Value) else [isinstance(n, Value) for n in bounds]
+
+
+def _bounds(bounds: Bounds, x: Value, read: Callable[[Value, range], list[Dim]]) -> list[Dim]:
+    found: list[Dim] = []
+    for part in [bounds] if isinstance(bounds, Value) else bounds:
+        if isinstance(part, Value):
+            count = x.rank if part is bounds else 1
+            fits = part.dtype.kind in "iu" and not part.quant and part.type.size == count
+            require(fits, f"these bounds must be {count} plain integers, got {part.type}")
+            found += read(part, range(count))
+        else:
+            found += as_dims([part], x)
+    require(len(found) == x.rank, "needs a begin and a size for each axis")
+    return found
+
+
+def is_negative(number: Dim) -> Dim:
+    """As 0 or 1, so that it also serves a number that only a run can tell."""
+    return minimum(maximum(-number, 0), 1)
+
+
+def or_rest(size: Dim, rest: Dim) -> Dim:
+    """A size of -1 stands for the rest. A lower one stays negative, and so is refused."""
+    return size + (is_negative(size) - is_negative(size + 1)) * (rest + 1)
 
 
 @layer
@@ -57,7 +91,7 @@ def strided_slice(
             continue
         if shrink_axis_mask & bit:
             first = 0 if begin_mask & bit else first
-            cuts[axis] = (first + x.dims[axis] * minimum(maximum(-first, 0), 1), 1, 1)
+            cuts[axis] = (first + x.dims[axis] * is_negative(first), 1, 1)
         else:
             low, high = (0, FAR) if step > 0 else (FAR, -FAR)
             first, last = low if begin_mask & bit else first, high if end_mask & bit else last

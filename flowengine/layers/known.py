@@ -9,7 +9,7 @@ from flowengine.layers.graph import Graph, Value
 from flowengine.ops.deferred import Decision, checked_sizes
 from flowengine.ops.movement import Broadcast
 from flowengine.ops.sizes import Dim, Dims, Size, names_in
-from flowengine.ops.types import Array
+from flowengine.ops.types import Array, require
 
 
 def known_elements(x: Value) -> Array | None:
@@ -75,3 +75,9 @@ def decide(
     op = Decision(graph.fresh_sizes(count), label, function, dims, is_check)
     graph.emit_all(op, *operands, part="shape")
     return list(map(Size.named, op.defines))
+
+
+def require_extents(expected: Sequence[int], problem: str, extents: Dims) -> list[int]:
+    """A function for `decide` that only checks."""
+    require(list(extents) == list(expected), problem)
+    return []

@@ -17,12 +17,13 @@ from flowengine.layers.creation import constant, positions, size_value
 from flowengine.layers.graph import Value, layer
 from flowengine.layers.indexing import gather
 from flowengine.layers.known import decide
-from flowengine.layers.movement import Layout, Shape, as_dims, channels_last
+from flowengine.layers.movement import Layout, Shape, as_dims, channels_last, expand
 from flowengine.layers.numbers import real, stored
 from flowengine.layers.reduction import reduce_sum
 from flowengine.layers.terms import Term, trace
 from flowengine.ops.blend import Blend
 from flowengine.ops.quant import Quant
+from flowengine.ops.resample import Resample
 from flowengine.ops.sizes import Dim, Dims, maximum, minimum
 from flowengine.ops.types import FLOAT32, INT32, Array, require
 
@@ -93,6 +94,18 @@ def filter_weight(distance: Term, cubic: float | None) -> Term:
     return near.where(d <= 1, far.where(d < 2, 0))
 
 
+def _resampled(x: Value, down: Value, across: Value) -> Value:
+    """Each picture at these positions, in one pass that never holds a whole picture as floats."""
+
+    def grid(places: Value, extent: Dim) -> Value:
+        last = size_value(x.graph, extent - 1, FLOAT32)
+        inside = trace(lambda t, n: t.min(n).max(0), places, last)
+        return expand(inside, (x.dims[0], 1))
+
+    grids = grid(down, x.dims[1]), grid(across, x.dims[2])
+    return x.graph.emit(Resample(0), x, positions(x.graph, x.dims[0]), *grids)
+
+
 @layer
 def resize(
     x: Value,
@@ -105,7 +118,10 @@ def resize(
     quant: Quant | None = None,
     name: str | None = None,
 ) -> Value:
-    """To `size`, which is (height, width). Positions are mapped as TensorFlow maps them."""
+    """To `size`, which is (height, width). Positions are mapped as TensorFlow maps them.
+
+    Plain integers of 8 or 16 bits are interpolated too, and round to the nearest.
+    """
     require(method in ("bilinear", "nearest"), f"unknown method {method!r}")
     require(len(size) == 2, "the size must be (height, width)")
     both = align_corners and half_pixel_centers
@@ -114,22 +130,32 @@ def resize(
     )
     centre = 0.5 if half_pixel_centers else 0.0
 
-    def along(y: Value, axis: int, count: Dim) -> Value:
+    extents = as_dims(size, x)
+
+    def places(y: Value, axis: int) -> Value:
+        count = extents[axis - 1]
         ends = minimum(maximum(count - 1, 0), 1) if align_corners else 0  # one pixel has no corners
         ratio = y.dims[axis] - ends, count - ends
         old, new = (size_value(y.graph, dim, FLOAT32) for dim in ratio)
         outputs = positions(y.graph, count, dtype=FLOAT32)
-        places = trace(lambda i, a, b: (i + centre) * (a / b), outputs, old, new)
+        return trace(lambda i, a, b: (i + centre) * (a / b), outputs, old, new)
+
+    def along(y: Value, axis: int) -> Value:
+        at = places(y, axis)
         if method == "bilinear":
-            return interpolated(y, axis, places - centre)
-        return taken(y, axis, trace(Term.nearest, places) if align_corners else places)
+            return interpolated(y, axis, at - centre)
+        return taken(y, axis, trace(Term.nearest, at) if align_corners else at)
 
     def scale(y: Value) -> Value:
-        height, width = as_dims(size, x)
-        return along(along(y, 2, width), 1, height)
+        return along(along(y, 2), 1)
 
+    def scale_integers(y: Value) -> Value:
+        return _resampled(y, places(y, 1) - centre, places(y, 2) - centre)
+
+    if method == "bilinear" and x.dtype.kind != "f" and not x.quant:
+        numbers.result_quant(x, quant)
+        return channels_last(scale_integers, x, layout)
     if method == "bilinear":
-        require(bool(x.quant) or x.dtype.kind == "f", "only floats and codes can be interpolated")
         return stored(channels_last(scale, real(x), layout), x, quant)
     quant = numbers.result_quant(x, quant, inherits=True)
     return channels_last(scale, numbers.converted(x, x.dtype, quant), layout)

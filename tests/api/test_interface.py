@@ -49,7 +49,7 @@ CONSTRUCTED = {"Engine", "AsyncEngine", "BatchPredictor", "Graph", "Quant", "lay
 CONSTRUCTED |= {"testing.SimulatedDevice", "compat.InferenceSession"}
 # These classes serve the engine too. The manual lists only these of their members.
 MEMBERS = {
-    "Graph": ["constant", "dag", "input", "output"],
+    "Graph": ["call", "constant", "dag", "input", "output"],
     "Value": ["dtype", "name", "quant", "rank", "shape", "type"],
     "TensorType": ["dequantize", "dtype", "of", "quant", "quantize", "rank", "shape"],
     "Quant": ["axis", "scale", "zero_point"],

@@ -9,7 +9,7 @@ from tests.conftest import VARIANTS, open_variant
 from tests.support import tables
 from tests.support.layer_cases import CASES, Trial
 
-ON_THE_HOST = {"batch_matmul with an adjoint", "custom", "debug"}
+ON_THE_HOST = {"batch_matmul with an adjoint", "custom", "debug", "stft"}
 
 
 # PoCL takes minutes to compile every type of every layer again, in the tilings for GPUs.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import scipy.signal
 from flatbuffers import flexbuffers
 
 import flowengine as fe
@@ -542,6 +543,64 @@ for regular in (False, True):
         scales=(10, 9, 5, 4),
         regular_nms=regular,
     )
+
+
+def survivors(boxes, scores):
+    net = Net()
+    operands = net.input((1, 12, 4), values=boxes), net.input((1, 1, 12), values=scores)
+    model = net.model(net.NonMaxSuppression(*operands, [5], [0.2], [0.5]))
+    return next(iter(peer(model, net.feed).values()))[:, 2]
+
+
+plain(
+    "non_max_suppression",
+    REALS,
+    [(12, 4), In((12,), "positive")],
+    survivors,
+    5,
+    iou_threshold=0.2,
+    score_threshold=0.5,
+)
+MASK = np.array([[True, False, True], [False, False, True]])
+move("compress", EVERY, [(2, 3, 19)], lambda x: x[MASK], MASK)
+move(
+    "top_k",
+    NUMBERS,
+    X,
+    lambda x: -np.sort(-x)[:, :4],
+    build=lambda x: layers.top_k(x, 4)[0],
+)
+
+BOXES = np.float32([[0, 0, 1, 1], [0.1, 0.3, 0.8, 0.55], [0.9, 1, 0.2, 0], [-0.3, 0.4, 0.7, 1.3]])
+
+
+def cropped(x, boxes=BOXES, size=(4, 7), images=None):
+    """By ONNX Runtime's operator for TensorFlow's CropAndResize."""
+    net, first = Net(), np.moveaxis(x, -1, 1)
+    images = np.int32([0] * len(boxes) if images is None else images)
+    operands = net.input(first.shape, values=first), boxes, images, np.int32(size)
+    [y] = peer(net.model(net.CropAndResize(*operands, domain="com.microsoft")), net.feed).values()
+    return np.moveaxis(y, 1, -1).astype(float)
+
+
+spatial("crop_and_resize", REALS, [(1, 5, 6, 3)], cropped, BOXES, (4, 7), result="inherited")
+
+
+def spectra(x):
+    y = scipy.signal.stft(x, nperseg=16, noverlap=11, boundary=None, padded=False)[2] * 8
+    return np.stack([y.real, y.imag], -1).swapaxes(1, 2)  # 8 is the sum of the window
+
+
+def mel_bands(x):
+    """The filters by their textbook formula: 5 from 100 to 4,000 Hz, over 19 bins."""
+    edges = 700 * (np.geomspace(1 + 100 / 700, 1 + 4000 / 700, 7) - 1)
+    hertz, widths = np.linspace(0, 4000, 19)[:, None], np.diff(edges)
+    rising, falling = (hertz - edges[:-2]) / widths[:-1], (edges[2:] - hertz) / widths[1:]
+    return x @ np.maximum(np.minimum(rising, falling), 0)
+
+
+case("stft", FLOATS, [(2, 43)], spectra, 16, 5)
+case("mel_filterbank", FLOATS, POSITIVE, mel_bands, 5, 8000, low=100)
 
 
 class Trial:

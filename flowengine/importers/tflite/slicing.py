@@ -4,23 +4,13 @@ from flowengine import layers
 from flowengine.importers.tflite.node import Node, converts
 from flowengine.layers.data_slices import strided_slice_by_data
 from flowengine.layers.graph import Value
+from flowengine.layers.indexing import is_negative, or_rest
 from flowengine.layers.movement import as_pairs, pick
 from flowengine.layers.numbers import relabelled
 from flowengine.layers.padding import padded
 from flowengine.layers.windows import update_window
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.sizes import Dim, maximum, minimum
 from flowengine.ops.types import axis_in, require
-
-
-def _is_negative(number: Dim) -> Dim:
-    """As 0 or 1, so that it also serves a number that only a run can tell."""
-    return minimum(maximum(-number, 0), 1)
-
-
-def _or_rest(size: Dim, rest: Dim) -> Dim:
-    """A size of -1 stands for the rest. A lower one stays negative, and so is refused."""
-    return size + (_is_negative(size) - _is_negative(size + 1)) * (rest + 1)
 
 
 @converts("SPLIT")
@@ -35,7 +25,7 @@ def split_v(node: Node, x: Value, sizes: Value, axis: Value, *, num_splits: int)
     chosen, counts = axis_in(node.integer(axis, "axes"), x.rank), node.signed(sizes, "sizes")
     if not node.is_known(sizes):
         rest = x.dims[chosen] - sum(counts) - 1
-        counts = [_or_rest(count, rest) for count in counts]
+        counts = [or_rest(count, rest) for count in counts]
     return layers.split(x, counts, chosen)
 
 
@@ -59,7 +49,7 @@ def slice_(node: Node, x: Value, begin: Value, size: Value) -> Value:
     starts, counts = node.extents(begin, "bounds"), node.signed(size, "sizes")
     require(len(starts) == len(counts) == x.rank, "needs a begin and a size for each axis")
     if not node.is_known(size):
-        counts = [_or_rest(n, dim - s) for n, dim, s in zip(counts, x.dims, starts, strict=True)]
+        counts = [or_rest(n, dim - s) for n, dim, s in zip(counts, x.dims, starts, strict=True)]
     return layers.slice(x, starts, counts)
 
 
@@ -94,8 +84,8 @@ def strided_slice(
     for entry, axis in axes.items() if offset else ():
         # Counted from the front, so that the end is never taken for one that counts from the back.
         extent, first = x.dims[axis], firsts[entry]
-        last = first + _is_negative(first) * extent + lasts[entry]
-        lasts[entry] = last - _is_negative(last) * (extent + 1)
+        last = first + is_negative(first) * extent + lasts[entry]
+        lasts[entry] = last - is_negative(last) * (extent + 1)
     return layers.strided_slice(
         x,
         firsts,
