@@ -561,8 +561,13 @@ plain(
     iou_threshold=0.2,
     score_threshold=0.5,
 )
-MASK = np.array([[True, False, True], [False, False, True]])
-move("compress", EVERY, [(2, 3, 19)], lambda x: x[MASK], MASK)
+move(
+    "compress",
+    NUMBERS,
+    [(2, 3, 19), (2, 3)],
+    lambda x, y: x[y > 0],
+    build=lambda x, y: layers.compress(x, y > 0),
+)
 move(
     "top_k",
     NUMBERS,
