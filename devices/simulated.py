@@ -107,7 +107,7 @@ class _Program(Interpreter):
             while remaining:
                 routine, start = remaining.popleft(), context.clock()
                 try:
-                    yield from self._device.take_time(routine.workload, context.rank[1])
+                    yield from self._device.take_time(routine.workload, context.rank.number)
                     routine.run(sizes, places, buffers)
                 finally:
                     if context.timings is not None:

@@ -24,8 +24,7 @@ from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
-from flowengine.model import LoadedModel, Shapes
-from flowengine.ops.assumptions import Squeezed
+from flowengine.model import LoadedModel, Retry, Shapes
 from flowengine.ops.errors import InputError, RankChanged
 from flowengine.options import EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
@@ -51,6 +50,7 @@ class AsyncModel(LoadedModel):
         priority: float = 0,
         timeout: float | None = None,
         state: State | None = None,
+        tag: str | None = None,
     ) -> dict[str, Any]:
         """As `Model.run`.
 
@@ -58,10 +58,10 @@ class AsyncModel(LoadedModel):
         caller's memory.
         """
         if state is None and not self.carried:
-            return await self._run(inputs, into, keep_on_device, priority, timeout, None)
+            return await self._run(inputs, into, keep_on_device, priority, timeout, tag, None)
         turn = self._turn(state)
         try:
-            return await self._run(inputs, into, keep_on_device, priority, timeout, turn)
+            return await self._run(inputs, into, keep_on_device, priority, timeout, tag, turn)
         finally:
             turn.end()
 
@@ -72,22 +72,28 @@ class AsyncModel(LoadedModel):
         keep_on_device: bool,
         priority: float,
         timeout: float | None,
+        tag: str | None,
         turn: Turn | None,
     ) -> dict[str, Any]:
-        squeezed: Squeezed = ()
-        while True:
-            request, life = self._request(
-                inputs, into, keep_on_device, priority, timeout, squeezed, turn
-            )
-            try:
-                outputs = await awaiting.run(request, life)
-            except RankChanged as change:
-                timeout, squeezed = self._next_attempt(request, squeezed, change)
-                continue
+        request = retry = None
+        try:
+            while True:
+                request, life = self._request(
+                    inputs, into, keep_on_device, priority, timeout, tag, turn, retry
+                )
+                try:
+                    outputs = await awaiting.run(request, life)
+                    break
+                except RankChanged as change:
+                    retry = Retry.after(request, retry, change)
             results = self._signature.results(outputs, into, keep_on_device)
             if turn:
                 turn.commit()
-            return results
+        except BaseException as error:
+            self._failed(request, error)
+            raise
+        request.record("done")
+        return results
 
     async def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """As `Model.prepare`."""
@@ -115,11 +121,14 @@ class AsyncModel(LoadedModel):
         priority: float = 0,
         timeout: float | None = None,
         state: State | None = None,
+        deadline: float | None = None,
+        tag: Callable[[T], str] | None = None,
     ) -> AsyncStream[T]:
         """`AsyncEngine.stream`, with `run` as the function. It yields (inputs, outputs)."""
         run = partial(self.run, priority=priority, timeout=timeout, state=state)
         window = self._window(max_in_flight, state)
-        return open_stream(run, items, window, ordered, drops_oldest(when_full), return_exceptions)
+        drops, source = drops_oldest(when_full), self._runtime.item_source(deadline, tag)
+        return open_stream(run, items, window, ordered, drops, return_exceptions, source)
 
 
 class AsyncEngine:
@@ -155,6 +164,7 @@ class AsyncEngine:
         shapes: OpenShapes | None = None,
         constants: Mapping[str, Any] | None = None,
         carry: Mapping[str, str] | None = None,
+        name: str | None = None,
     ) -> AsyncModel:
         """As `Engine.load`. If it is cancelled, the load finishes unseen and is dropped."""
         options = LoadOptions(
@@ -169,7 +179,9 @@ class AsyncEngine:
             constants,
             carry,
         )
-        return AsyncModel(await self._call(Variants, self._runtime, source, options, abandon=True))
+        return AsyncModel(
+            await self._call(Variants, self._runtime, source, options, name, abandon=True)
+        )
 
     def stream(
         self,
@@ -180,6 +192,8 @@ class AsyncEngine:
         ordered: bool = True,
         when_full: WhenFull = "wait",
         return_exceptions: bool = False,
+        deadline: float | None = None,
+        tag: Callable[[T], str] | None = None,
     ) -> AsyncStream[T]:
         """As `Engine.stream`, with tasks in place of threads. Use it with `async with`."""
         return open_stream(
@@ -189,6 +203,7 @@ class AsyncEngine:
             ordered,
             drops_oldest(when_full),
             return_exceptions,
+            self._runtime.item_source(deadline, tag),
         )
 
     def device(self, name: str) -> DeviceHandle:
@@ -206,6 +221,10 @@ class AsyncEngine:
     ) -> AbstractContextManager[Trace]:
         """Records what the devices do during a plain `with` block."""
         return self._runtime.trace(per_workload, max_spans)
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """Records a `with` block of your own code in the open traces, if there are any."""
+        return self._runtime.span(name)
 
     async def aclose(self) -> None:
         """Makes running requests raise ClosedError, and waits until the devices have stopped."""

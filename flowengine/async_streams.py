@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
@@ -13,16 +13,18 @@ from flowengine.devices.errors import ClosedError
 from flowengine.devices.sync.wait import Wait
 from flowengine.ops.errors import FlowError
 from flowengine.schedulers.execution.awaiting import ungrouped
+from flowengine.schedulers.execution.items import Item, ItemSource
 from flowengine.schedulers.routing.groups import StreamWindow, on_following
 
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry(Generic[T]):
     """One item of a stream, and its result or error once `done` is set."""
 
     item: T
+    timing: Item
     done: anyio.Event = field(default_factory=anyio.Event)
     holds_room: bool = True  # or else one of the window's places for followers
     result: Any = None
@@ -37,10 +39,11 @@ async def open_stream(
     ordered: bool,
     drops: bool,
     return_exceptions: bool,
+    source: ItemSource,
 ) -> AsyncIterator["AsyncFlow[T]"]:
     """Leaving the block cancels the work that is in flight, and waits for it to stop."""
-    flow = AsyncFlow(function, window, ordered, drops, return_exceptions)
-    with ungrouped(), flow.sender, flow.receiver:
+    flow = AsyncFlow(function, window, ordered, drops, return_exceptions, source)
+    with ungrouped(), closing(source), flow.sender, flow.receiver:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(flow.feed, items)
             tasks.start_soon(flow.make_room)
@@ -52,7 +55,7 @@ class AsyncFlow(Generic[T]):
     """An open async stream: an async iterator of (item, result).
 
     Each item holds one of `max_in_flight` slots, from its start until the consumer asks for the
-    next result. `dropped` counts the items that a newer one replaced while they waited for a slot.
+    next result.
     """
 
     def __init__(
@@ -62,15 +65,15 @@ class AsyncFlow(Generic[T]):
         ordered: bool,
         drops: bool,
         return_exceptions: bool,
+        source: ItemSource,
     ) -> None:
-        self._function, self._ordered = function, ordered
+        self._function, self._ordered, self._source = function, ordered, source
         self._return_exceptions = return_exceptions
         self._room, self._drops = anyio.Semaphore(window.items - window.is_on_demand), drops
         self._follower_room = 0 if drops else window.followers
         self._followers: deque[_Entry[T]] = deque()  # to which any thread may add
         self._has_followers = Wait()
         self._newest: _Entry[T] | None = None  # read, and waiting for a slot
-        self.dropped = 0
         # This channel only wakes the consumer, and entries pass through `_ready`, because a
         # cancellation under asyncio can lose an object that a channel is handing over.
         self.sender, self.receiver = anyio.create_memory_object_stream[None](1)
@@ -80,15 +83,36 @@ class AsyncFlow(Generic[T]):
         self._lent: bool | None = window.is_on_demand or None
         self._ending: Exception | None = None
 
+    @property
+    def dropped(self) -> int:
+        """How many items have missed the deadline, or were replaced under "drop_oldest"."""
+        return self._source.dropped
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[T, Any]:
-        if self._lent:
-            self._room.release()
-        elif self._lent is not None:
-            self._follower_room += 1
+        if self._lent is not None:
+            self._give_back(self._lent)
         self._lent = None
+        while (entry := await self._take()).timing.is_dropped or entry.timing.is_late():
+            if not entry.timing.is_dropped:  # or else its room is back already
+                entry.timing.drop()
+                self._give_back(entry.holds_room)
+        entry.timing.settle()
+        self._lent = entry.holds_room
+        if entry.error is not None and not self._return_exceptions:
+            raise entry.error
+        return entry.item, entry.result if entry.error is None else entry.error
+
+    def _give_back(self, is_room: bool) -> None:
+        if is_room:
+            self._room.release()
+        else:
+            self._follower_room += 1
+
+    async def _take(self) -> _Entry[T]:
+        """The next entry that is done."""
         try:
             with suppress(anyio.WouldBlock, anyio.EndOfStream):
                 self.receiver.receive_nowait()
@@ -103,10 +127,7 @@ class AsyncFlow(Generic[T]):
             raise self._ending or StopAsyncIteration
         await self._next.done.wait()
         entry, self._next = self._next, None
-        self._lent = entry.holds_room
-        if entry.error is not None and not self._return_exceptions:
-            raise entry.error
-        return entry.item, entry.result if entry.error is None else entry.error
+        return entry
 
     async def feed(self, items: Iterable[T] | AsyncIterable[T]) -> None:
         async with anyio.create_task_group() as workers:
@@ -118,23 +139,27 @@ class AsyncFlow(Generic[T]):
                 self._newest = None
 
             def start(entry: _Entry[T]) -> None:
+                if not entry.timing.may_start():
+                    return self._room.release()
                 workers.start_soon(self._work, entry)
                 if self._ordered:
                     self._send(entry)
 
             async def offer(item: T) -> None:
                 """Starts or holds an item. Unless the stream drops, its slot is already taken."""
+                entry = _Entry(item, self._source.read(item))
                 if not self._drops:
-                    start(_Entry(item))
+                    start(entry)
+                    del entry  # or its result would be kept
                     return await self._room.acquire()
                 if self._newest is not None:
-                    self._newest = _Entry(item)
-                    self.dropped += 1
+                    self._newest.timing.drop()
+                    self._newest = entry
                 elif self._room.value:
                     self._room.acquire_nowait()
-                    start(_Entry(item))
+                    start(entry)
                 else:
-                    self._newest = _Entry(item)
+                    self._newest = entry
                     workers.start_soon(start_newest)
                 await anyio.lowlevel.checkpoint()
 
@@ -177,7 +202,8 @@ class AsyncFlow(Generic[T]):
     async def _work(self, entry: _Entry[T]) -> None:
         on_following.set(partial(self._note_follower, entry))
         try:
-            entry.result = await self._function(entry.item)
+            with entry.timing:
+                entry.result = await self._call(entry)
         except Exception as error:
             entry.error = error
         except anyio.get_cancelled_exc_class():
@@ -186,5 +212,16 @@ class AsyncFlow(Generic[T]):
             raise
         finally:
             entry.done.set()
-            if not self._ordered:
+            if entry.timing.is_dropped:
+                with suppress(ValueError):
+                    self._ready.remove(entry)
+                self._give_back(entry.holds_room)
+            elif not self._ordered:
                 self._send(entry)
+
+    async def _call(self, entry: _Entry[T]) -> Any:
+        if self._source.deadline is None:
+            return await self._function(entry.item)
+        with anyio.move_on_after(entry.timing.remaining()):
+            return await self._function(entry.item)
+        return entry.timing.drop()

@@ -12,8 +12,7 @@ from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
-from flowengine.model import LoadedModel, Shapes
-from flowengine.ops.assumptions import Squeezed
+from flowengine.model import LoadedModel, Retry, Shapes
 from flowengine.ops.errors import RankChanged
 from flowengine.options import EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
@@ -41,6 +40,7 @@ class Model(LoadedModel):
         priority: float = 0,
         timeout: float | None = None,
         state: "State | None" = None,
+        tag: str | None = None,
     ) -> dict[str, Any]:
         """Runs one request, and returns arrays that belong to the caller.
 
@@ -48,12 +48,13 @@ class Model(LoadedModel):
         gives outputs the handles or arrays to which they are written. With `keep_on_device` the
         other outputs are handles, for the caller to release. Higher `priority` goes first.
         `timeout` is in seconds, includes queueing, and raises TimeoutError. `state` comes from
-        `new_state`, and takes on the carried outputs if the run succeeds.
+        `new_state`, and takes on the carried outputs if the run succeeds. `tag` is any short text,
+        by which traces and reports show the request.
         """
         if state is None and not self.carried:
-            return self._run(inputs, into, keep_on_device, priority, timeout, None)
+            return self._run(inputs, into, keep_on_device, priority, timeout, tag, None)
         turn = self._turn(state)
-        run = partial(self._run, inputs, into, keep_on_device, priority, timeout, turn)
+        run = partial(self._run, inputs, into, keep_on_device, priority, timeout, tag, turn)
         return call_with_cleanup(run, turn.end)
 
     def _run(
@@ -63,22 +64,28 @@ class Model(LoadedModel):
         keep_on_device: bool,
         priority: float,
         timeout: float | None,
+        tag: str | None,
         turn: "Turn | None",
     ) -> dict[str, Any]:
-        squeezed: Squeezed = ()
-        while True:
-            request, life = self._request(
-                inputs, into, keep_on_device, priority, timeout, squeezed, turn
-            )
-            try:
-                outputs = blocking.run(request, life)
-            except RankChanged as change:
-                timeout, squeezed = self._next_attempt(request, squeezed, change)
-                continue
+        request = retry = None
+        try:
+            while True:
+                request, life = self._request(
+                    inputs, into, keep_on_device, priority, timeout, tag, turn, retry
+                )
+                try:
+                    outputs = blocking.run(request, life)
+                    break
+                except RankChanged as change:
+                    retry = Retry.after(request, retry, change)
             results = self._signature.results(outputs, into, keep_on_device)
             if turn:
                 turn.commit()
-            return results
+        except BaseException as error:
+            self._failed(request, error)
+            raise
+        request.record("done")
+        return results
 
     def prepare(self, shapes: Shapes = None, *, measure: bool = False) -> None:
         """Waits until the model has been compiled, measured and placed on all its devices.
@@ -104,6 +111,8 @@ class Model(LoadedModel):
         priority: float = 0,
         timeout: float | None = None,
         state: "State | None" = None,
+        deadline: float | None = None,
+        tag: Callable[[T], str] | None = None,
     ) -> Stream[T]:
         """`Engine.stream`, with `run` as the function. It yields (inputs, outputs)."""
         run = partial(self.run, priority=priority, timeout=timeout, state=state)
@@ -114,6 +123,7 @@ class Model(LoadedModel):
             ordered,
             drops_oldest(when_full),
             return_exceptions,
+            self._runtime.item_source(deadline, tag),
         )
 
 
@@ -158,6 +168,7 @@ class Engine:
         shapes: OpenShapes | None = None,
         constants: Mapping[str, Any] | None = None,
         carry: Mapping[str, str] | None = None,
+        name: str | None = None,
     ) -> Model:
         """Reads, optimises and compiles a model, once for all its input shapes.
 
@@ -165,7 +176,8 @@ class Engine:
         the reference device. `outputs` may name intermediate tensors. `precision="fp16"` stores
         weights and activations as float16. `shapes` replaces the shapes that the file declares for
         its inputs: an axis is an extent, or a name to leave it open. `constants` fixes inputs.
-        `carry` maps outputs to the inputs that they feed in the next run on a state.
+        `carry` maps outputs to the inputs that they feed in the next run on a state. `name` is for
+        traces, reports and errors, and is the file's stem by default.
         """
         options = LoadOptions(
             placement,
@@ -179,7 +191,7 @@ class Engine:
             constants,
             carry,
         )
-        return Model(Variants(self._runtime, source, options))
+        return Model(Variants(self._runtime, source, options, name))
 
     def stream(
         self,
@@ -190,12 +202,17 @@ class Engine:
         ordered: bool = True,
         when_full: WhenFull = "wait",
         return_exceptions: bool = False,
+        deadline: float | None = None,
+        tag: Callable[[T], str] | None = None,
     ) -> Stream[T]:
         """Calls `fn` on several items at once, in threads, and yields (item, result).
 
         At most `max_in_flight` items have been started but not consumed. Then reading waits, or
         with "drop_oldest" goes on and keeps only the newest item. A failure is raised in its turn,
         or with `return_exceptions` yielded as the result. Leaving the stream cancels `fn`'s runs.
+
+        An item that is not yielded within `deadline` seconds of being read is dropped, and its
+        runs are cancelled. `tag` gives the text by which traces show an item and its runs.
         """
         return Stream(
             fn,
@@ -204,6 +221,7 @@ class Engine:
             ordered,
             drops_oldest(when_full),
             return_exceptions,
+            self._runtime.item_source(deadline, tag),
         )
 
     def device(self, name: str) -> DeviceHandle:
@@ -221,6 +239,10 @@ class Engine:
     ) -> AbstractContextManager[Trace]:
         """Records what the devices do during a `with` block."""
         return self._runtime.trace(per_workload, max_spans)
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """Records a `with` block of your own code in the open traces, if there are any."""
+        return self._runtime.span(name)
 
     def close(self) -> None:
         """Makes running requests raise ClosedError, and waits until the devices have stopped."""

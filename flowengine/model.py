@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.forms import Form, form_of
 from flowengine.inputs import as_shape, listed
 from flowengine.ops.assumptions import Squeezed
-from flowengine.ops.errors import InputError, RankChanged
+from flowengine.ops.errors import FlowError, InputError, RankChanged
 from flowengine.ops.sizes import Sizes
 from flowengine.python_values import joined
 from flowengine.schedulers.execution import blocking
@@ -28,7 +28,7 @@ from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.groups import StreamWindow
 from flowengine.schedulers.routing.router import Router
-from flowengine.variants import Variants
+from flowengine.variants import UNNAMED, Variants
 
 if TYPE_CHECKING:
     from flowengine.schedulers.inspection.plan import Plan
@@ -37,6 +37,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Shapes: TypeAlias = Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None
 _NUMBERS = int, float, np.number
+
+
+class Retry(NamedTuple):
+    """How a run starts again on another variant, after a Squeeze has changed a rank."""
+
+    earlier: Request
+    timeout: float | None
+    squeezed: Squeezed
+
+    @staticmethod
+    def after(request: Request, last: "Retry | None", change: RankChanged) -> "Retry":
+        squeezed = last.squeezed if last else ()
+        if change.node in dict(squeezed):
+            problem = "without axes, it would give different ranks within one run"
+            raise InputError(f"the inputs do not fit node {change.node!r}: {problem}") from None
+        cancellation = request.cancellation
+        timeout = None if cancellation.timeout is None else cancellation.remaining()
+        return Retry(request, timeout, (*squeezed, (change.node, change.axes)))
 
 
 class LoadedModel:
@@ -49,6 +67,7 @@ class LoadedModel:
     def __init__(self, variants: Variants) -> None:
         whole = variants.interface
         inputs = {name: kind for name, kind in whole.inputs.items() if name not in whole.carried}
+        self.name = variants.name
         self._interface = interface = replace(whole, inputs=inputs)
         self.inputs: Mapping[str, Any] = MappingProxyType(inputs)
         self.optional_inputs: Mapping[str, Any] = MappingProxyType(dict(interface.optional_inputs))
@@ -118,12 +137,10 @@ class LoadedModel:
         return self._work(shapes, prepare)
 
     def _plan(self, shapes: Shapes) -> "Plan":
-        from flowengine.schedulers.inspection.plan import Plan  # which a run does not need
-
         def plan(router: Router, sizes: Sizes, cancellation: Cancellation) -> "Plan":
             router.prepare(sizes, ORDINARY, cancellation)
             route, _ = router.choose(sizes, None, 0)
-            return Plan(route.planner.plan(sizes), router.compiled, router.placer.cost_table)
+            return router.describer(route.planner.plan(sizes))()
 
         return blocking.run(*self._work(shapes, plan))
 
@@ -148,8 +165,9 @@ class LoadedModel:
         keep_on_device: bool,
         priority: float,
         timeout: float | None,
-        squeezed: Squeezed,
+        tag: object,
         turn: "Turn | None",
+        retry: Retry | None,
     ) -> tuple[Request, Steps[Outputs]]:
         """A request that holds nothing yet, and its life."""
         variants, signature = self._variants, self._signature
@@ -162,8 +180,17 @@ class LoadedModel:
             if not (isinstance(timeout, _NUMBERS) and timeout >= 0):
                 raise InputError(f"timeout must be a number of seconds, or None, got {timeout!r}")
             timeout = float(timeout)
-        context = self._runtime.context
-        request = Request(context, float(priority), timeout, leases, variants.require_open)
+        earlier, timeout, squeezed = retry or (None, timeout, ())
+        request = Request(
+            self._runtime.context,
+            variants.label,
+            float(priority),
+            timeout,
+            None if tag is None else str(tag),
+            leases,
+            variants.require_open,
+            earlier,
+        )
 
         key = (squeezed, key) if squeezed else key
         if not turn and (usual := variants.usual(key)):  # as `_life`, a few microseconds sooner
@@ -199,17 +226,14 @@ class LoadedModel:
         variant.has_answered = True
         return outputs if variant.gives_numbers else joined(outputs, variant.outputs)
 
-    @staticmethod
-    def _next_attempt(
-        request: Request, squeezed: Squeezed, change: RankChanged
-    ) -> tuple[float | None, Squeezed]:
-        """The timeout and the Squeezes with which to run a request again, after this change."""
-        if change.node in dict(squeezed):
-            problem = "without axes, it would give different ranks within one run"
-            raise InputError(f"the inputs do not fit node {change.node!r}: {problem}") from None
-        cancellation = request.cancellation
-        timeout = None if cancellation.timeout is None else cancellation.remaining()
-        return timeout, (*squeezed, (change.node, change.axes))
+    def _failed(self, request: Request | None, error: BaseException) -> None:
+        """Records how a run ended, and makes an error of the engine's own name the model."""
+        if request:
+            is_stopped = isinstance(error, TimeoutError) or not isinstance(error, Exception)
+            request.record("cancelled" if is_stopped else "failed")
+        is_own = isinstance(error, FlowError) or type(error) is TimeoutError
+        if is_own and len(error.args) == 1 and self.name != UNNAMED:
+            error.args = (f"{error.args[0]} (in model {self.name!r})",)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {dict(self.inputs)} -> {dict(self.outputs)}>"
+        return f"<{type(self).__name__} {self.name!r} {dict(self.inputs)} -> {dict(self.outputs)}>"

@@ -1,12 +1,15 @@
 """What the blocking and async engines share: devices, admission, models, and closing."""
 
+import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from flowengine.devices import discovery, host
 from flowengine.devices.cache_writer import EntryWriter
@@ -19,8 +22,10 @@ from flowengine.devices.sync.cancellation import Cancellation, Interrupted
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.devices.tensors.handle import Handles
 from flowengine.inputs import as_count
+from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Graph
 from flowengine.options import EngineOptions, LoadOptions, open_cache
+from flowengine.schedulers.execution.items import ItemSource, current_item
 from flowengine.schedulers.execution.nesting import calling_task
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.placement.candidates import Candidates
@@ -30,8 +35,9 @@ from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.groups import StreamWindow
 from flowengine.schedulers.routing.images import Image, RouterMaker
 from flowengine.schedulers.routing.router import Router
-from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace, Tracer
+from flowengine.schedulers.tracing.trace import MAX_SPANS, ModelLabel, Owner, Trace, Tracer
 
+_NO_SPAN = nullcontext()
 _FOLLOWERS_A_SLOT = 7  # in a stream's default window. More gain little, and each has a thread
 
 
@@ -103,23 +109,25 @@ class Runtime:
         return [f"{requests} requests in flight"] * bool(requests) + tensors
 
     def compile(
-        self, graph: Graph, options: LoadOptions, cancellation: Cancellation
+        self, graph: Graph, options: LoadOptions, label: ModelLabel, cancellation: Cancellation
     ) -> tuple[Compiled, Image]:
         """Places and compiles a prepared graph. The caller must be a `Work` that has begun."""
-        with self._new_model(options, cancellation) as (maker, lease, background):
+        with self._new_model(options, label, cancellation) as (maker, lease, background):
             allowed = self.devices if options.fallback else self.named
             router, image = maker.compile(Candidates(graph, allowed, self.named), cancellation)
         return_free_memory()
         return Compiled(router, lease, background), image
 
-    def restore(self, image: Image, options: LoadOptions, cancellation: Cancellation) -> Compiled:
+    def restore(
+        self, image: Image, options: LoadOptions, label: ModelLabel, cancellation: Cancellation
+    ) -> Compiled:
         """The same, from what `compile` gave in an earlier process."""
-        with self._new_model(options, cancellation) as (maker, lease, background):
+        with self._new_model(options, label, cancellation) as (maker, lease, background):
             return Compiled(maker.restore(image, cancellation), lease, background)
 
     @contextmanager
     def _new_model(
-        self, options: LoadOptions, cancellation: Cancellation
+        self, options: LoadOptions, label: ModelLabel, cancellation: Cancellation
     ) -> Iterator[tuple[RouterMaker, Lease, Cancellation]]:
         """If the block fails, all that it has stored is freed."""
         background, models = Cancellation(), list[CompiledModel]()
@@ -128,7 +136,7 @@ class Runtime:
             lease.hold(background)  # which stands for the model
             on_failure.callback(lease.let_go, background)
             spawn = partial(self._in_background, lease, background)
-            maker = RouterMaker(self.devices, options.placement, self.context, spawn, models)
+            maker = RouterMaker(label, self.devices, options.placement, self.context, spawn, models)
             yield maker, lease, background
             cancellation.check()
             on_failure.pop_all()
@@ -137,6 +145,21 @@ class Runtime:
         return self.context.tracer.trace(
             per_workload, as_count("max_spans", max_spans) or MAX_SPANS
         )
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        tracer = self.context.tracer
+        return _user_span(tracer, str(name)) if tracer.is_on else _NO_SPAN
+
+    def item_source(self, deadline: object, tag: object) -> ItemSource:
+        """Checks a stream's arguments."""
+        if not (
+            deadline is None or (isinstance(deadline, int | float | np.number) and deadline > 0)
+        ):
+            raise InputError(f"deadline must be a number of seconds above 0, got {deadline!r}")
+        if not (tag is None or callable(tag)):
+            raise InputError(f"a stream's tag must be a function of the item, got {tag!r}")
+        seconds = None if deadline is None or deadline == math.inf else float(deadline)
+        return ItemSource(self.context.tracer, seconds, tag)
 
     def window(self, max_in_flight: int | None) -> StreamWindow:
         """How many items a stream may have in flight."""
@@ -186,6 +209,16 @@ class Runtime:
         else:
             idle.block()
             self._release()
+
+
+@contextmanager
+def _user_span(tracer: Tracer, name: str) -> Iterator[None]:
+    item, start = current_item(), tracer.clock()
+    try:
+        yield
+    finally:
+        owner = Owner(tag=item.tag, item=item.number) if item else Owner()
+        tracer.record(name, "user", "host", "user", owner, start)
 
 
 def _is_busy(context: EngineContext) -> bool:

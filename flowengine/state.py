@@ -18,7 +18,7 @@ from flowengine.devices.memory import copies
 from flowengine.devices.memory.buffers import Buffer
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.devices.tensors.handle import Tensor
 from flowengine.importers.interface import next_of
@@ -30,6 +30,7 @@ from flowengine.ops.types import Array, TensorType, format_shape
 from flowengine.schedulers.execution.effects import Steps
 from flowengine.schedulers.execution.port_binding import CarriedTensors
 from flowengine.schedulers.execution.request import Request
+from flowengine.schedulers.execution.waits import wait_for_slot
 from flowengine.variants import Variant, Variants
 
 Shape: TypeAlias = Sequence[int]
@@ -254,9 +255,11 @@ class Turn:
         if self._context is None:  # or else the run is starting again on another variant
             if request.callers:
                 request.join_callers()
-            self._context = JobContext((0, request.context.rank[1]), request.cancellation)
-            while wait := self._turns.try_enter(self._context):
-                yield wait
+            self._context = JobContext(
+                Rank(0, number=request.context.rank.number), request.cancellation
+            )
+            if wait := self._turns.try_enter(self._context):
+                yield from wait_for_slot(request, None, self._turns, self._context, wait)
         return self._carried.shapes(self._contents.shapes, inputs)
 
     def tensors(self, variant: Variant, shapes: Mapping[str, Shape]) -> CarriedTensors:

@@ -1,10 +1,12 @@
 """Blocking streams: one thread reads the items, and starts a thread's work on each."""
 
 import contextvars
+import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
@@ -15,6 +17,7 @@ from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.threads import start_thread_soon
 from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
+from flowengine.schedulers.execution.items import Item, ItemSource
 from flowengine.schedulers.execution.nesting import Caller, callers
 from flowengine.schedulers.routing.groups import StreamWindow, on_following
 
@@ -36,16 +39,17 @@ class Stream(Generic[T]):
         ordered: bool,
         drops: bool,
         return_exceptions: bool,
+        source: ItemSource,
     ) -> None:
-        self._flow = _Flow(function, iter(items), window, ordered, drops)
+        self._flow = _Flow(function, iter(items), window, ordered, drops, source)
         self._return_exceptions = return_exceptions
         self._process = host.process_id()
         weakref.finalize(self, self._flow.stop)
 
     @property
     def dropped(self) -> int:
-        """How many items a newer one has replaced, under `when_full="drop_oldest"`."""
-        return self._flow.dropped
+        """How many items have missed the deadline, or were replaced under "drop_oldest"."""
+        return self._flow.source.dropped
 
     def __iter__(self) -> Self:
         return self
@@ -80,6 +84,7 @@ class _Entry(Generic[T]):
     """One item of a stream, and its result or error once it is done."""
 
     item: T
+    timing: Item
     context: contextvars.Context
     done: bool = False
     holds_room: bool = True  # or else one of the window's places for followers
@@ -100,8 +105,10 @@ class _Flow(Generic[T]):
         window: StreamWindow,
         ordered: bool,
         drops: bool,
+        source: ItemSource,
     ) -> None:
         self._function, self._items, self._ordered = function, items, ordered
+        self.source = source
         self._lock = threading.Lock()
         self._consumers: set[Wait] = set()  # that wait for a result
         self._feeder = Wait()  # that waits for room
@@ -112,7 +119,6 @@ class _Flow(Generic[T]):
         self._follower_room = 0 if drops else window.followers
         self._followers_taken = 0  # whose places have not been given back
         self._newest: _Entry[T] | None = None  # read, and waiting for room
-        self.dropped = 0
         self._running = 0
         self._started = self._stopped = False
         self._ending: BaseException | None = None  # what the items ended with
@@ -138,11 +144,12 @@ class _Flow(Generic[T]):
         while True:
             outer.check()
             with self._lock:
-                self._consumers.add(wait := Wait(outer))
+                self._consumers.add(wait := Wait(outer, self._drop_late()))
                 if self._has_news():
                     self._consumers.remove(wait)
                     if self._entries and not self._stopped:
                         self._followers_taken += not self._entries[0].holds_room
+                        self._entries[0].timing.settle()
                         return self._entries.popleft()
                     raise StopIteration if self._stopped or not self._ending else self._ending
             wait.block()
@@ -161,6 +168,25 @@ class _Flow(Generic[T]):
         # The function cannot wait for itself.
         if not any(c.is_active and c.cancellation is self._cancellation for c in callers.get()):
             ended.block()
+        self.source.close()
+
+    def _drop_late(self) -> float:
+        """Drops late entries from the front. Returns the seconds until it should look again."""
+        while self._entries and self._entries[0].timing.is_late():
+            entry = self._entries.popleft()
+            entry.timing.drop()
+            if entry.done:
+                self._give_back(entry)
+        is_running = self._entries and not self._entries[0].done
+        seconds = self._entries[0].timing.remaining() if is_running else self.source.deadline
+        return math.inf if seconds is None else seconds
+
+    def _give_back(self, entry: _Entry[T]) -> None:
+        """The room of an entry that nobody will take."""
+        self._room += entry.holds_room
+        self._follower_room += not entry.holds_room
+        self._start_newest()
+        self._feeder.wake()
 
     def _has_news(self) -> bool:
         if self._stopped or self._entries:
@@ -176,9 +202,12 @@ class _Flow(Generic[T]):
     def _feed(self) -> None:
         try:
             while self._may_read():
-                entry = _Entry(next(self._items), contextvars.copy_context())
+                item = next(self._items)
+                entry = _Entry(item, self.source.read(item), contextvars.copy_context())
+                del item  # or it would be kept while the next one is awaited
                 with self._lock:
-                    self.dropped += self._newest is not None
+                    if self._newest:
+                        self._newest.timing.drop()
                     self._newest = entry
                     self._start_newest()
         except BaseException as error:
@@ -198,6 +227,8 @@ class _Flow(Generic[T]):
         if self._newest is None or not self._room or self._stopped:
             return
         entry, self._newest = self._newest, None
+        if not entry.timing.may_start():
+            return self._wake_consumers()
         # These are cached daemon threads, so an abandoned stream does not hold up the exit.
         work = partial(entry.context.run, self._work, entry)
         start_thread_soon(work, "flowengine-stream", partial(self._finish, entry))
@@ -212,7 +243,8 @@ class _Flow(Generic[T]):
         hook = on_following.set(partial(self._make_room, entry))
         try:
             if self._workers.join(entry):
-                entry.result = self._function(entry.item)
+                with entry.timing:
+                    entry.result = self._function(entry.item)
         except StopIteration as error:  # which would look like the end of the stream
             entry.error = RuntimeError("the stream's function raised StopIteration")
             entry.error.__cause__ = error
@@ -235,6 +267,10 @@ class _Flow(Generic[T]):
         with self._lock:
             entry.done = True
             self._running -= 1
-            if not self._ordered:
+            if entry.timing.is_dropped:
+                with suppress(ValueError):
+                    self._entries.remove(entry)
+                self._give_back(entry)
+            elif not self._ordered:
                 self._entries.append(entry)
             self._wake_consumers()

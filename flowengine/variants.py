@@ -6,10 +6,12 @@ name, or breaks an assumption that the graph was built on (ops/assumptions.py).
 """
 
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
 from flowengine.cache.models import ModelCache
@@ -37,11 +39,13 @@ from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.images import Image
 from flowengine.schedulers.routing.router import Router
+from flowengine.schedulers.tracing.trace import ModelLabel
 
 if TYPE_CHECKING:
     from flowengine.loading import Prepared
 
 MOST_VARIANTS = 8  # besides the one that was compiled at load; each has a copy of the weights
+UNNAMED = "model"  # the name of one that has no file
 _CACHED_SHAPES = 1024
 
 
@@ -110,8 +114,14 @@ class Variants:
 
     interface: Interface
 
-    def __init__(self, runtime: Runtime, source: Source, options: LoadOptions) -> None:
+    def __init__(
+        self, runtime: Runtime, source: Source, options: LoadOptions, name: str | None = None
+    ) -> None:
+        if not (name is None or (isinstance(name, str) and name)):
+            raise InputError(f"name must be some text, or None, got {name!r}")
         self.runtime, self.options = runtime, options
+        stem = PurePath(source).stem if isinstance(source, str | os.PathLike) else UNNAMED
+        self.name = name or stem
         self.first: Variant | None = None  # unless nothing can be compiled before a request comes
         self._recent: dict[Hashable, Choice] = {}  # by any key that tells forms apart
         self._others: list[Variant] = []
@@ -123,6 +133,12 @@ class Variants:
         self._closing = Cancellation()
         work = Work(runtime.context, Cancellation())
         call_with_cleanup(partial(self._load, source, work), work.end)
+        _ = self.label  # even a model with no variant yet has its number by now
+
+    @cached_property
+    def label(self) -> ModelLabel:
+        """Made on first use, so that a file which cannot be read takes no number."""
+        return ModelLabel(next(self.runtime.context.tracer.model_numbers), self.name)
 
     @property
     def outputs(self) -> Mapping[str, ValueType]:
@@ -304,7 +320,7 @@ class Variants:
         cancellation: Cancellation,
     ) -> tuple[Variant, StoredVariant]:
         graph, parts, outputs, assumptions, carry = prepared
-        compiled, image = self.runtime.compile(graph, self.options, cancellation)
+        compiled, image = self.runtime.compile(graph, self.options, self.label, cancellation)
         stored = StoredVariant(given, parts, assumptions, outputs, carry, guards, image)
         return Variant(given, parts, assumptions, outputs, carry, *compiled, form), stored
 
@@ -312,7 +328,7 @@ class Variants:
         self, stored: StoredVariant, form: Form | None, cancellation: Cancellation
     ) -> Variant:
         given, parts, assumptions, outputs, carry, _, image = stored
-        compiled = self.runtime.restore(image, self.options, cancellation)
+        compiled = self.runtime.restore(image, self.options, self.label, cancellation)
         return Variant(given, parts, assumptions, outputs, carry, *compiled, form)
 
 

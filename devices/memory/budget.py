@@ -40,7 +40,7 @@ from flowengine.devices.sync.wait_queue import WaitQueue
 PATIENCE = 5.0  # seconds for which a stuck request waits
 _CEILING = 0.5  # of the host's memory, for all requests
 _LARGE = 1 << 24  # bytes
-_ALLOCATING: Rank = (-math.inf, -1)
+_ALLOCATING = Rank(-math.inf)
 
 
 @dataclass(slots=True)

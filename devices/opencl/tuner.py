@@ -19,7 +19,7 @@ from flowengine.devices.memory.buffers import Buffer, Locations
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import EpilogueOp
 from flowengine.ops.graph import Graph, Value, Workload
@@ -70,7 +70,7 @@ class _Subject:
         job = program.bind(self._sizes, Locations.apart(keys[x] for x in program.tensors))
 
         def run() -> None:
-            job(buffers, JobContext((0, 0), Cancellation()))
+            job(buffers, JobContext(Rank(0), Cancellation()))
 
         return run
 

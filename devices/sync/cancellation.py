@@ -21,7 +21,7 @@ class Cancellation:
     It takes no lock, so a signal handler may use it. A listener may be called more than once.
     """
 
-    __slots__ = ("_clock", "_deadline", "_reasons", "flag", "listeners", "timeout")
+    __slots__ = ("_clock", "_deadline", "_reasons", "_timed_by", "flag", "listeners", "timeout")
 
     def __init__(
         self, timeout: float | None = None, clock: Callable[[], float] = time.monotonic
@@ -31,6 +31,7 @@ class Cancellation:
         self.listeners: set[Callable[[], object]] = set()
         self._clock, self._deadline = clock, math.inf if timeout is None else clock() + timeout
         self._reasons: list[Callable[[], BaseException]] = []
+        self._timed_by: Cancellation | None = None  # the one whose deadline it has taken on
 
     def cancel(self, reason: Callable[[], BaseException] = Interrupted) -> None:
         """From now on `check` raises `reason()`. The first reason stands."""
@@ -51,6 +52,8 @@ class Cancellation:
     def time_out(self) -> None:
         message = f"the request took more than {self.timeout} s"
         self.cancel(lambda: TimeoutError(message))
+        if self._timed_by:
+            self._timed_by.time_out()
 
     def listen(self, listener: Callable[[], object]) -> None:
         """Adds it to `listeners`, and calls it at once if it comes too late."""
@@ -62,6 +65,7 @@ class Cancellation:
         """Stops when `outer` does, and by its deadline at the latest."""
         if (remaining := outer.remaining()) < self.remaining():
             self.timeout, self._deadline = outer.timeout, self._clock() + remaining
+            self._timed_by = outer
         outer.listen(self.cancel)
 
     def remaining(self) -> float:

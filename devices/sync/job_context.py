@@ -1,14 +1,21 @@
 """What passes between a queue, the job that holds one of its slots, and the request."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from flowengine.devices.sync.cancellation import Cancellation, Flag, new_flag
 from flowengine.ops.graph import Workload
 
-Rank: TypeAlias = tuple[float, int]  # minus the priority, then the request's number: lowest first
+
+class Rank(NamedTuple):
+    """A request's place in every queue. The lowest goes first."""
+
+    urgency: float  # minus the priority
+    deadline: float = math.inf  # by the engine's clock
+    number: int = -1  # the request's, or -1 for the engine's own work
 
 
 class Timing(NamedTuple):
@@ -31,9 +38,14 @@ class JobContext:
 
     times_bodies: bool = True  # or else an inlined If or Loop counts as one workload
 
+    model_name: str = ""
+    # Whether it would still meet its deadline among so many holders. None if any number will do.
+    can_share: Callable[[int], bool] | None = None
+
     # The queue sets these.
     outranked: Flag = field(default_factory=new_flag)
     most_holders: int = 1  # the most jobs that held slots at once, this one included
+    blocked_by: tuple[int, ...] = ()  # the requests that held slots while it last waited
 
     # The job sets these.
     state: Any = None  # what it needs to go on from where it stopped

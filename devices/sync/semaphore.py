@@ -1,6 +1,7 @@
 """A semaphore that threads and tasks share, and that admits waiters in order of rank."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -12,16 +13,20 @@ from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.wait_queue import WaitQueue
 
 T = TypeVar("T")
+_TOP_RESERVE = 16
+_REMEMBERED_GRANTS = 64  # a longer wait names its first blockers, and this many of its last
 
 
 class PrioritySemaphore:
-    """Lets `slots` holders in at once, the highest priority first.
+    """Lets `slots` holders in at once, by priority and then by deadline.
 
     With `reserve`, that many more may enter, if fewer than `slots` holders are as urgent.
+    `_TOP_RESERVE` further places are for one that is more urgent than every holder.
 
     A `preemptive` one belongs to the highest priority that wants it. It asks the other holders to
-    leave, even if a slot is free, since the device's threads would be shared with them. A holder
-    that got in by ageing is left to finish.
+    leave, even if a slot is free, since the device's threads would be shared with them. Within a
+    priority it asks those with later deadlines, if there is no room beside them. A holder always
+    makes some progress before it leaves, and that is all that one which got in by ageing gets.
     """
 
     def __init__(self, name: str, slots: int, reserve: int = 0, preemptive: bool = False) -> None:
@@ -29,9 +34,12 @@ class PrioritySemaphore:
         self.occupancy = new_flag()  # the number of holders, for native code
         self.is_crowded = new_flag()  # up while woken followers of a group wait for a core
         self._reserve, self._preemptive = reserve, preemptive
-        self._holders: dict[JobContext, bool] = {}  # with whether it got in by ageing
+        self._holders: set[JobContext] = set()
         self._queue: WaitQueue[JobContext] = WaitQueue()
         self._waits: dict[JobContext, Wait] = {}  # of those in the queue
+        # The requests that got slots while others waited: how many, and the newest.
+        self._grants, self._granted = 0, deque[int](maxlen=_REMEMBERED_GRANTS)
+        self._grants_before: dict[JobContext, int] = {}  # each waiter joined the queue
         self._lock = threading.Lock()
 
     @property
@@ -42,6 +50,18 @@ class PrioritySemaphore:
     def waiters(self) -> int:
         return len(self._queue)
 
+    def holder_numbers(self) -> tuple[int, ...]:
+        return tuple([holder.rank.number for holder in self._holders.copy()])
+
+    def blockers_of(self, context: JobContext) -> tuple[int, ...]:
+        """The requests that have held slots during its wait, which may not be over."""
+        since = self._grants - self._grants_before.get(context, self._grants)
+        return (
+            context.blocked_by + tuple(self._granted.copy())[-since:]
+            if since
+            else context.blocked_by
+        )
+
     def try_enter(self, context: JobContext) -> Wait | None:
         """None once it holds a slot. Until then it is in the queue: wait, and ask again.
 
@@ -51,7 +71,8 @@ class PrioritySemaphore:
         with self._lock:
             if not self._holders and not self._waits:
                 context.outranked[0], context.most_holders = 0, 1
-                self._holders[context], self.occupancy[0] = False, 1
+                self._holders.add(context)
+                self.occupancy[0] = 1
                 return None
             if context in self._holders:
                 return None
@@ -59,6 +80,8 @@ class PrioritySemaphore:
             wait = self._waits[context] = Wait(context.cancellation)
             if is_new:
                 context.outranked[0], context.most_holders = 0, 1
+                context.blocked_by = self.holder_numbers()
+                self._grants_before[context] = self._grants
                 self._queue.add(context, context.rank)
                 self._admit()
             return None if context in self._holders else wait
@@ -66,8 +89,9 @@ class PrioritySemaphore:
     def leave(self, context: JobContext) -> None:
         """Gives up its slot or its place in the queue, if it has one."""
         with self._lock:
-            self._holders.pop(context, None)
+            self._holders.discard(context)
             if self._waits:
+                self._note_blockers(context)
                 self._queue.discard(context)
                 self._waits.pop(context, None)
                 self._admit()
@@ -84,33 +108,53 @@ class PrioritySemaphore:
         return call_with_cleanup(inside, partial(self.leave, context))
 
     def _admit(self) -> None:
-        while self._queue:
-            context = self._queue.aged
-            if not (is_aged := context is not None and self._has_room(context, True)):
-                context = self._queue.best  # which may fit in the reserve
-            if context is None or not self._has_room(context, is_aged):
-                break
+        while context := self._next():
             self._waits[context].wake()  # first, so that Ctrl-C cannot leave a holder asleep
-            self._holders[context] = is_aged
+            self._holders.add(context)
+            self._note_blockers(context)
             self._queue.serve(context)
             del self._waits[context]
+            self._granted.append(context.rank.number)
+            self._grants += 1
             for holder in self._holders if self._preemptive else ():
                 holder.most_holders = max(holder.most_holders, len(self._holders))
         self.occupancy[0] = len(self._holders)
-        if self._preemptive and (ordinary := self._ordinary()):
-            best = min(context.rank for context in (*ordinary, self._queue.best) if context)
-            for context in ordinary:
-                context.outranked[0] |= context.rank[0] > best[0]
+        if self._preemptive and self._holders:
+            self._ask_to_leave()
 
-    def _has_room(self, context: JobContext, is_aged: bool) -> bool:
+    def _next(self) -> JobContext | None:
+        """The waiter to let in. If an aged one has no room, the best may fit in the reserve."""
+        aged, best = self._queue.aged, self._queue.best
+        if aged and self._has_room(aged):
+            return aged
+        if best is None or not self._has_room(best):
+            return None
+        is_outranked = any(holder.rank.urgency < best.rank.urgency for holder in self._holders)
+        return None if self._preemptive and is_outranked else best
+
+    def _has_room(self, context: JobContext) -> bool:
         if context in self._holders:  # Ctrl-C came as it was being let in
             return True
-        if len(self._holders) >= self.slots:
-            as_urgent = sum(holder.rank[0] <= context.rank[0] for holder in self._holders)
-            return len(self._holders) < self.slots + self._reserve and as_urgent < self.slots
-        if is_aged or not self._preemptive:
+        count, urgency = len(self._holders), context.rank.urgency
+        if count >= self.slots:
+            as_urgent = sum(holder.rank[:2] <= context.rank[:2] for holder in self._holders)
+            reserve = self._reserve + (_TOP_RESERVE if self._reserve and not as_urgent else 0)
+            return count < self.slots + reserve and as_urgent < self.slots
+        if not self._preemptive:
             return True
-        return all(holder.rank[0] >= context.rank[0] for holder in self._ordinary())
+        equals = [holder for holder in self._holders if holder.rank.urgency == urgency]
+        sharing = [each.can_share for each in (context, *equals) if each.can_share and equals]
+        return all(can_share(len(equals) + 1) for can_share in sharing)
 
-    def _ordinary(self) -> list[JobContext]:
-        return [context for context, is_aged in self._holders.items() if not is_aged]
+    def _ask_to_leave(self) -> None:
+        waiter = self._queue.best
+        top = min(each.rank.urgency for each in (*self._holders, waiter) if each)
+        for holder in self._holders:
+            urgency, deadline, _ = holder.rank
+            if urgency > top or (waiter and waiter.rank[:2] < (urgency, deadline)):
+                holder.outranked[0] = 1
+
+    def _note_blockers(self, context: JobContext) -> None:
+        """For a waiter that is leaving the queue."""
+        context.blocked_by = self.blockers_of(context)
+        self._grants_before.pop(context, None)

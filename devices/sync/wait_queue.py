@@ -15,7 +15,7 @@ PASSES = 16
 
 
 class WaitQueue(Generic[T]):
-    """The oldest waiter goes first once higher priorities pass it `PASSES` times in a row."""
+    """The oldest waiter goes first once more urgent ones have passed it `PASSES` times in a row."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[T, tuple[Rank, int, T]] = OrderedDict()  # oldest first
@@ -45,8 +45,8 @@ class WaitQueue(Generic[T]):
         bisect.insort(self._ranked, entry)
 
     def serve(self, waiter: T) -> None:
-        oldest = next(iter(self._entries.values()))
-        is_passing = self._entries[waiter][0][0] < oldest[0][0]
+        (rank, *_), (oldest, *_) = self._entries[waiter], next(iter(self._entries.values()))
+        is_passing = (rank.urgency, rank.deadline) < (oldest.urgency, oldest.deadline)
         self._passes = self._passes + 1 if is_passing else 0
         self.discard(waiter)
 

@@ -19,6 +19,7 @@ from flowengine.schedulers.execution import tasks
 from flowengine.schedulers.execution.effects import Call, OnThread, Steps
 from flowengine.schedulers.execution.port_binding import PortBinding, Tensors
 from flowengine.schedulers.execution.request import GraphRun, Request
+from flowengine.schedulers.execution.waits import wait_for_slot, waiting
 from flowengine.schedulers.routing.router import Router
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class DeviceOutput(NamedTuple):
 
 # Arrays, or else a DeviceOutput each. Those that went into the caller's memory are left out.
 Outputs: TypeAlias = dict[str, Any]
+_MEMORY = "memory", "host", "memory"
 _NO_KEY = -1  # for bytes that are counted, and need no buffer
 
 
@@ -47,8 +49,7 @@ def life(request: Request, router: Router, sizes: Sizes, tensors: Tensors) -> St
     if not request.outer_reservation:  # or it would wait for a slot that its own caller holds
         admission = request.engine.admission
         if wait := admission.try_enter(request.context):
-            again = partial(admission.try_enter, request.context)
-            yield from tasks.waiting(run, wait, again, "admission", "host", "admission")
+            yield from wait_for_slot(request, run, admission, request.context, wait)
     return (yield from _run_graph(request, run, tensors))
 
 
@@ -69,6 +70,8 @@ def _run_graph(
     if forecast:
         run.busy = {}
     plan, binding = route.planner.plan(sizes), None
+    if request.engine.tracer.is_on and not run.is_body:
+        request.engine.tracer.record_plan(request.label.number, router.describer(plan))
     reservation.claims_again = bool(plan.stage.deferred)
 
     while True:
@@ -79,7 +82,8 @@ def _run_graph(
             demand = Demand([*demand.needs, results])
         if wait := budget.try_claim(reservation, demand, cancellation):
             again = partial(budget.try_claim, reservation, demand, cancellation)
-            yield from tasks.waiting(run, wait, again, "memory", "host", "memory")
+            admitted = request.engine.admission.holder_numbers()
+            yield from waiting(request, run, wait, again, _MEMORY, partial(tuple, admitted))
         binding.share(tensors, reservation.buffers)
 
         yield from tasks.run_stage(request, run, binding.tasks(plan, tensors))

@@ -11,6 +11,7 @@ from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.execution.effects import Steps
 from flowengine.schedulers.execution.request import GraphRun, Request
+from flowengine.schedulers.execution.waits import blockers
 from flowengine.schedulers.planning.task import Task
 from flowengine.schedulers.routing.groups import Group, Groups, Member, Stretch
 
@@ -38,14 +39,14 @@ def run_in_group(
     job.begin(run.reservation.buffers, context)
     workers = request.workers = request.workers or WorkGroup()
     while not job.is_over(context):
-        member, followed_since = Member(job, context, workers, task.queue.is_crowded), None
+        member, followed = Member(job, context, workers, task.queue.is_crowded), None
         request.memberships.append(member)
         try:
             group = engine.groups.join(member)
             if group.leader is member:
                 yield from _lead(engine.groups, group, task, enter_queue)
             else:
-                followed_since = context.clock()
+                followed = context.clock(), group.leader.context
                 if is_only_task:
                     _make_room(request, run)
                 yield member.freed
@@ -54,7 +55,7 @@ def run_in_group(
             engine.groups.leave(member)
             request.memberships.remove(member)
             if engine.tracer.is_on or run.busy is not None:
-                _record(run, task, member, followed_since)
+                _record(request, run, task, member, followed)
     job.conclude(context)
 
 
@@ -100,18 +101,30 @@ def _make_room(request: Request, run: GraphRun) -> None:
         request.on_following()
 
 
-def _record(run: GraphRun, task: Task, member: Member, followed_since: float | None) -> None:
+def _record(
+    request: Request,
+    run: GraphRun,
+    task: Task,
+    member: Member,
+    followed: tuple[float, JobContext] | None,
+) -> None:
+    """`followed` says since when it was a follower, and of which leader."""
     tracer, stretches = run.router.engine.tracer, member.stretches.copy()
     if run.busy is not None:
         seconds = sum((s.end - s.start) / s.most_holders / len(s.ranks) for s in stretches)
         run.busy[task.device] = run.busy.get(task.device, 0) + seconds
     if not (tracer.is_on and stretches):
         return
-    place, owner = (task.device.name, task.queue.name), run.owners.get(task) or run.owner
-    if followed_since is not None and followed_since < stretches[0].start:
-        waited = Timing(None, followed_since, stretches[0].start)
-        tracer.record(task.name, "wait", *place, run.owner, followed_since, [waited])
+    place, whole = (task.device.name, task.queue.name), run.owner(request)
+    owner = run.owners.get(task) or whole
+    if followed and followed[0] < stretches[0].start:
+        since, leader = followed
+        behind = whole._replace(
+            blocked_by=blockers(request, leader.blocked_by or [leader.rank.number])
+        )
+        waited = Timing(None, since, stretches[0].start)
+        tracer.record(task.name, "wait", *place, behind, since, [waited])
     for start, end, ranks, _ in stretches:
-        others = sorted(number for _, number in ranks if number != owner.request)
+        others = sorted(rank.number for rank in ranks if rank.number != owner.request)
         together = owner._replace(company=tuple(others))
         tracer.record(task.name, task.kind, *place, together, start, [Timing(None, start, end)])

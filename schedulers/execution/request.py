@@ -1,21 +1,24 @@
 """One call of `run`, and the record of everything that it holds."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.memory.reservation import Reservation
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.execution import nesting
+from flowengine.schedulers.execution.items import current_item
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.planning.task import Task
 from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.groups import Member, on_following
 from flowengine.schedulers.routing.router import Router
-from flowengine.schedulers.tracing.trace import Owner
+from flowengine.schedulers.tracing.records import RequestRecord
+from flowengine.schedulers.tracing.trace import ModelLabel, Owner
 
 
 class Request(Work):
@@ -27,26 +30,50 @@ class Request(Work):
     __slots__ = (
         "callers",
         "context",
+        "item",
+        "label",
         "memberships",
         "on_following",
         "outer_reservation",
         "runs",
         "slots",
+        "start",
+        "tag",
+        "waiting_time",
     )
 
     def __init__(
         self,
         engine: EngineContext,
+        label: ModelLabel,
         priority: float,
         timeout: float | None,
+        tag: str | None,
         leases: Sequence[Lease],
         require_open: Callable[[], object],
+        earlier: "Request | None" = None,
     ) -> None:
-        cancellation = Cancellation(timeout, engine.tracer.clock)
+        """`earlier` is the same call's last attempt, if it is starting again on another variant."""
+        clock = engine.tracer.clock
+        cancellation = Cancellation(timeout, clock)
         Work.__init__(self, engine, cancellation, leases, require_open)
-        # Among equal priorities the older request goes first, so started work drains.
-        rank = -priority, next(engine.request_numbers)
-        self.context = JobContext(rank, cancellation, engine.tracer.clock)
+        # Among equals the older request goes first, so started work drains.
+        number = earlier.context.rank.number if earlier else next(engine.request_numbers)
+        self.start: float | None = (
+            earlier.start if earlier else clock() if engine.tracer.is_on else None
+        )
+        self.label, self.tag, self.waiting_time, deadline = label, tag, None, math.inf
+        self.item = item = current_item()
+        if item:
+            item.add_request(number)
+            self.tag = item.tag if tag is None else tag
+            self.waiting_time, deadline = item.waiting_time, item.due
+        self.context: JobContext = JobContext(
+            Rank(-priority, deadline, number), cancellation, clock
+        )
+        self.context.model_name = label.name
+        if self.waiting_time:
+            self.context.can_share = self.waiting_time.can_share
         self.callers = nesting.callers.get()
         self.outer_reservation: Reservation | None = None  # if a custom layer started this request
         self.slots: dict[JobContext, PrioritySemaphore] = {}  # held, or waited for
@@ -56,7 +83,37 @@ class Request(Work):
 
     @property
     def priority(self) -> float:
-        return -self.context.rank[0]
+        return -self.context.rank.urgency
+
+    @property
+    def owner(self) -> Owner:
+        """What its spans are filed under."""
+        return Owner(
+            self.context.rank.number,
+            self.label.number,
+            model_name=self.label.name,
+            tag=self.tag,
+            priority=self.priority,
+            item=self.item.number if self.item else None,
+        )
+
+    def branch_context(self) -> JobContext:
+        """For a task that may run beside others of this request."""
+        own = self.context
+        return JobContext(
+            own.rank,
+            own.cancellation,
+            own.clock,
+            model_name=own.model_name,
+            can_share=own.can_share,
+        )
+
+    def record(self, outcome: str) -> None:
+        """Adds it to the open traces, if there was one when it was called."""
+        if self.start is not None:
+            tracer, item = self.engine.tracer, self.item.number if self.item else None
+            who = self.context.rank.number, *self.label, self.tag, self.priority, item
+            tracer.record_request(RequestRecord(*who, self.start, tracer.clock(), outcome))
 
     def join_callers(self) -> None:
         """It stops when they do. Within a custom layer it takes that request's place."""
@@ -65,8 +122,8 @@ class Request(Work):
                 self.cancellation.follow(caller.cancellation)
         if task := nesting.calling_task(self.engine):
             self.outer_reservation = task.reservation
-            urgency, number = self.context.rank
-            self.context.rank = min(urgency, task.context.rank[0]), number
+            own, outer = self.context.rank, task.context.rank
+            self.context.rank = min(own, outer)._replace(number=own.number)
             task.queue.leave(task.context)  # which this request may need
 
     def release(self) -> None:
@@ -103,11 +160,9 @@ class GraphRun:
         self.owners: Mapping[Task, Owner] = {}  # of the tasks that were traced
         request.runs.append(self)
 
-    @property
-    def owner(self) -> Owner:
+    def owner(self, request: Request) -> Owner:
         """What its spans are filed under."""
-        number = self.reservation.rank[1]
-        return Owner(self.router.compiled.model, number, sizes=tuple(self.sizes.items()))
+        return request.owner._replace(sizes=tuple(self.sizes.items()), is_body=self.is_body)
 
     def settle(self) -> None:
         """Gives back the route and the memory. No device may be using them any more."""

@@ -12,6 +12,7 @@ from flowengine.schedulers.execution import lockstep, nesting
 from flowengine.schedulers.execution.effects import Branch, OnThread, Parallel, Steps
 from flowengine.schedulers.execution.port_binding import StageTasks
 from flowengine.schedulers.execution.request import GraphRun, Request
+from flowengine.schedulers.execution.waits import wait_for_slot
 from flowengine.schedulers.planning.task import HAND_OFF_SECONDS, Task
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ T = TypeVar("T")
 def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]:
     """Runs the tasks here, on one thread, or side by side, whichever is worth its hand-offs."""
     if request.engine.tracer.is_on and not run.is_body:
-        _number_tasks(run, stage)
+        _number_tasks(request, run, stage)
     if stage.is_short and not stage.would_wait():
         return in_order(request, run, stage.prerequisites, request.context)
     if stage.is_chain and not request.engine.has_simulation:
@@ -38,15 +39,16 @@ def in_order(
         context.state = None
         if task.seconds >= HAND_OFF_SECONDS and lockstep.wants_group(request, task):
             is_only = context is request.context and sum(t.kind == "compute" for t in tasks) == 1
-            enter = partial(_enter_queue, run, task, context)
+            enter = partial(_enter_queue, request, run, task, context)
             yield from lockstep.run_in_group(request, run, task, context, enter, is_only)
             del request.slots[context]
             continue
         while True:
             try:
                 if wait := queue.try_enter(context):
-                    yield from _wait_in_queue(run, task, context, wait)
-                if tracer.is_on or run.busy is not None or task.is_simulated or task.calls_python:
+                    yield from _wait_in_queue(request, run, task, context, wait)
+                is_timed = tracer.is_on or run.busy is not None or request.waiting_time
+                if is_timed or task.is_simulated or task.calls_python:
                     yield from _timed_job(request, run, task, context)
                 else:
                     task.job(buffers, context)
@@ -57,26 +59,16 @@ def in_order(
         del request.slots[context]
 
 
-def waiting(
-    run: GraphRun, first: Wait, again: Callable[[], Wait | None], name: str, device: str, queue: str
-) -> Steps[None]:
-    """Waits until `again` gives no further wait, and records the time as a span."""
-    tracer = run.router.engine.tracer
-    since = tracer.clock()
-    yield first
-    while wait := again():
-        yield wait
-    tracer.record(name, "wait", device, queue, run.owner, since)
-
-
-def _enter_queue(run: GraphRun, task: Task, context: JobContext) -> Steps[None]:
+def _enter_queue(request: Request, run: GraphRun, task: Task, context: JobContext) -> Steps[None]:
     if wait := task.queue.try_enter(context):
-        yield from _wait_in_queue(run, task, context, wait)
+        yield from _wait_in_queue(request, run, task, context, wait)
 
 
-def _wait_in_queue(run: GraphRun, task: Task, context: JobContext, first: Wait) -> Steps[None]:
-    again = partial(task.queue.try_enter, context)
-    return waiting(run, first, again, task.name, task.device.name, task.queue.name)
+def _wait_in_queue(
+    request: Request, run: GraphRun, task: Task, context: JobContext, first: Wait
+) -> Steps[None]:
+    place = task.name, task.device.name, task.queue.name
+    return wait_for_slot(request, run, task.queue, context, first, place)
 
 
 def _on_thread(steps: Steps[None]) -> Steps[None]:
@@ -98,7 +90,7 @@ def _branch(
     task: Task,
 ) -> Branch:
     """`ended` counts how many of each task's prerequisites have ended."""
-    context = JobContext(request.context.rank, request.cancellation, request.context.clock)
+    context = request.branch_context()
     steps = in_order(request, run, [task], context)
     yield from steps if task.is_simulated else _on_thread(steps)
     return [
@@ -118,6 +110,8 @@ def _timed_job(request: Request, run: GraphRun, task: Task, context: JobContext)
     context.timings, context.per_workload = [] if tracer.is_on else None, tracer.per_workload
     call = partial(_as_caller, request, run, task, context) if task.calls_python else _directly
     start, delays = context.clock(), None
+    if request.waiting_time:
+        request.waiting_time.begin_job()
     try:
         delays = call(partial(task.job, buffers, context))
         while delays and (seconds := call(partial(next, delays, None))) is not None:
@@ -128,12 +122,16 @@ def _timed_job(request: Request, run: GraphRun, task: Task, context: JobContext)
     finally:
         if delays:
             delays.close()
+        if request.waiting_time:
+            request.waiting_time.end_job(start, context.most_holders)
         if run.busy is not None and task.kind == "compute":
             seconds = (context.clock() - start) / context.most_holders
             run.busy[task.device] = run.busy.get(task.device, 0) + seconds
         if context.timings is not None:
             names = task.name, task.kind, task.device.name, task.queue.name
-            tracer.record(*names, run.owners.get(task) or run.owner, start, context.timings)
+            tracer.record(
+                *names, run.owners.get(task) or run.owner(request), start, context.timings
+            )
         context.timings = None
 
 
@@ -166,13 +164,13 @@ def _as_caller(
         calling.reset(token)
 
 
-def _number_tasks(run: GraphRun, stage: StageTasks) -> None:
+def _number_tasks(request: Request, run: GraphRun, stage: StageTasks) -> None:
     """For the trace's arrows. A stage's first tasks follow the last ones of the stage before."""
-    owners = dict(run.owners)
-    followed = {number for owner in owners.values() for number in owner.after}
+    owners, owner = dict(run.owners), run.owner(request)
+    followed = {number for each in owners.values() for number in each.after}
     last = tuple(number for number in range(len(owners)) if number not in followed)
     numbers = {task: number for number, task in enumerate(stage.prerequisites, len(owners))}
     for task, earlier in stage.prerequisites.items():
         after = tuple(numbers[each] for each in earlier) or last
-        owners[task] = run.owner._replace(task=numbers[task], after=after)
+        owners[task] = owner._replace(task=numbers[task], after=after)
     run.owners = owners

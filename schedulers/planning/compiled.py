@@ -26,7 +26,7 @@ from flowengine.ops.inline import flattened
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import Array
-from flowengine.schedulers.tracing.trace import Owner, Tracer
+from flowengine.schedulers.tracing.trace import ModelLabel, Owner, Tracer
 
 _STORING = "storing the weights"
 _RETURNED_BYTES = 1 << 24  # of originals that are dropped before the system gets them back
@@ -48,6 +48,7 @@ class CompiledModel:
     def __init__(
         self,
         graph: Graph,
+        label: ModelLabel,
         host: Device,
         budget: MemoryBudget,
         tracer: Tracer,
@@ -58,7 +59,8 @@ class CompiledModel:
         `weights` counts the bytes of the whole model: its bodies add theirs to it.
         """
         self.graph, self.host, self.budget, self.tracer = graph, host, budget, tracer
-        self.model = next(tracer.model_numbers)
+        self.model, self.name = label
+        self.owner = Owner(model=self.model, model_name=self.name)  # of spans outside requests
         self.weights = weights
         self.host_constants: Constants = {}  # outputs, and what deferred nodes read
         self._compilations: list[tuple[Device, Compilation]] = []
@@ -148,7 +150,7 @@ class CompiledModel:
         if compilation.library:
             compilation.library.load()
         self._routines[device] |= compilation.routines
-        self.tracer.record("compile", "compile", device.name, "compiler", Owner(self.model), start)
+        self.tracer.record("compile", "compile", device.name, "compiler", self.owner, start)
 
     def _give_back(self, memory: Memory) -> int:
         nbytes = 0

@@ -29,8 +29,7 @@ from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.route import Route
 
 _WORTH_A_SECOND_DEVICE = 20_000_000  # work that takes a core as long as an OpenCL launch takes
-_LOWEST: Rank = (math.inf, -1)
-ORDINARY: Rank = (0, -1)
+_LOWEST, ORDINARY = Rank(math.inf), Rank(0)
 
 _FIRST = "the first device that supports it"
 _SMALL = "the model is too small to gain from another device"

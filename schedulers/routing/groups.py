@@ -73,7 +73,7 @@ class Group:
         leader, members = self.leader, self.members.copy()
         if new.job.program is not leader.job.program or new.thread == leader.thread:
             return False  # on the leader's own thread, such as in a signal handler, it cannot wait
-        if new.context.rank[0] != leader.context.rank[0]:
+        if new.context.rank.urgency != leader.context.rank.urgency:
             return False
         if new.job.load + sum([each.job.load for each in members]) > 1:
             return False

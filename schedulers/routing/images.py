@@ -16,6 +16,7 @@ from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.routing.auto_placer import AutoPlacer, InBackground
 from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.router import Router
+from flowengine.schedulers.tracing.trace import ModelLabel
 
 
 class Image(NamedTuple):
@@ -35,6 +36,7 @@ class RouterMaker:
 
     def __init__(
         self,
+        label: ModelLabel,
         devices: Sequence[Device],
         policy: str,
         context: EngineContext,
@@ -44,7 +46,7 @@ class RouterMaker:
         """It adds to `models` each one that may hold memory, for the caller to free."""
         self._host = next(device for device in devices if not device.memory.isolation)
         self._policy, self._context, self._in_background = policy, context, in_background
-        self._models, self._weights = models, Counter[Memory]()
+        self._label, self._models, self._weights = label, models, Counter[Memory]()
 
     def compile(self, candidates: Candidates, cancellation: Cancellation) -> tuple[Router, Image]:
         placer, routers, images = self._placer(candidates), {}, {}
@@ -65,7 +67,7 @@ class RouterMaker:
     def _placer(self, candidates: Candidates) -> AutoPlacer:
         context = self._context
         compiled = CompiledModel(
-            candidates.graph, self._host, context.budget, context.tracer, self._weights
+            candidates.graph, self._label, self._host, context.budget, context.tracer, self._weights
         )
         self._models.append(compiled)
         return AutoPlacer(self._policy, candidates, compiled, context, self._in_background)

@@ -30,7 +30,6 @@ from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.lifetimes import Slot, Use
 from flowengine.schedulers.planning.slots import accesses_in
 from flowengine.schedulers.planning.stages import Segment
-from flowengine.schedulers.tracing.trace import Owner
 
 _ROUNDS, _ENOUGH_SECONDS = 7, 1.5  # it stops at either, after two rounds at least
 _HAND_OFF = 1e-4  # seconds in which one thread wakes another
@@ -86,7 +85,7 @@ class _Probe:
         cancellation: Cancellation,
     ) -> None:
         self._device, self._sizes, self._tracer = device, sizes, compiled.tracer
-        self._owner = Owner(compiled.model)
+        self._owner = compiled.owner
         self._reservation, self._cancellation = reservation, cancellation
         workloads = [workload for workload in workloads if _is_measurable(workload, sizes)]
         described = [

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory.buffers import Data, DeviceArray
@@ -14,10 +15,15 @@ from flowengine.devices.sync.job_context import Rank
 from flowengine.ops.graph import Body
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.caching import remember
-from flowengine.schedulers.planning.plan import rounded_up
+from flowengine.schedulers.planning.plan import StagePlan, rounded_up
 from flowengine.schedulers.routing.auto_placer import AutoPlacer
 from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.route import Forecast, Route
+
+if TYPE_CHECKING:
+    from flowengine.schedulers.inspection.plan import Plan
+    from flowengine.schedulers.placement.timetable import CostTable
+    from flowengine.schedulers.planning.compiled import CompiledModel
 
 _MARGIN = 1.05  # a later route must be this much faster, so that noise does not decide
 _CACHED_FORECASTS = 1024
@@ -84,6 +90,10 @@ class Router:
         with self.engine.backlog.lock:
             route.learn(forecast, busy, self.engine.backlog.clock())
 
+    def describer(self, plan: StagePlan) -> Callable[[], Plan]:
+        """It gives the plan as users see it, even once the model is closed."""
+        return partial(_described, plan, self.compiled, self.placer.cost_table)
+
     def _has_room(self, route: Route, sizes: Sizes) -> bool:
         plan = route.planner.plan(sizes)
         ports = [
@@ -114,3 +124,11 @@ class Router:
     def _key(self, routes: tuple[Route, ...], sizes: Sizes) -> Hashable:
         """Nearby sizes share the forecasts of the first of them. Simulated times are exact."""
         return routes, *(sizes if self.engine.is_threadless else rounded_up(sizes)).values()
+
+
+def _described(
+    plan: StagePlan, compiled: CompiledModel, costs: Callable[[Sizes], CostTable]
+) -> Plan:
+    from flowengine.schedulers.inspection.plan import Plan  # which a run does not need
+
+    return Plan(plan, compiled, costs)

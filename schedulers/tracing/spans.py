@@ -3,9 +3,9 @@
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,10 +16,10 @@ class Span:
     """
 
     name: str
-    kind: str  # compute, transfer, compile or wait
+    kind: str  # compute, transfer, compile, wait or user
     device: str
     queue: str
-    request: int | None  # None for compiling, which belongs to no request
+    request: int | None  # None for compiling and for the user's code
     start: float
     end: float
     model: int | None = None  # numbered in the order of loading
@@ -27,6 +27,12 @@ class Span:
     after: tuple[int, ...] = ()  # the request's tasks that had to end before this one began
     sizes: tuple[tuple[str, int], ...] = ()  # the request's extent for each open axis
     company: tuple[int, ...] = ()  # the other requests with which it ran in lock-step
+    model_name: str | None = None
+    tag: str | None = None
+    priority: float | None = None
+    item: int | None = None  # the number of the stream item that it was for
+    blocked_by: tuple[int, ...] = ()  # for a wait, the requests that it waited behind
+    is_body: bool = False  # whether it is in the body of an If or a Loop that the host runs
 
 
 class Lane(NamedTuple):
@@ -89,30 +95,3 @@ def computing_together(spans: Iterable[Span], *devices: str) -> float:
         if all(running[each] > 0 for each in devices):
             total += following - moment
     return total
-
-
-def chrome_events(spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
-    """In Chrome's trace format: a process for each device, a thread for each lane."""
-    processes: dict[str, int] = {}
-    places: dict[int, dict[str, int]] = {}
-    for number, lane in enumerate(lanes_of(spans), 1):
-        if lane.device not in processes:
-            pid = processes[lane.device] = len(processes) + 1
-            yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": lane.device}}
-        place = {"pid": processes[lane.device], "tid": number}
-        yield {"ph": "M", "name": "thread_name", **place, "args": {"name": lane.title}}
-        for span in lane.spans:
-            places[id(span)] = place
-            times = {"ts": 1e6 * span.start, "dur": 1e6 * (span.end - span.start)}
-            owners: dict[str, Any] = {"request": span.request, "model": span.model}
-            owners |= {"company": span.company} if span.company else {}
-            yield {"ph": "X", "name": span.name, "cat": span.kind, **place, **times, "args": owners}
-    for number, pair in enumerate(arrows_of(spans)):
-        for phase, span in zip("sf", pair, strict=True):  # each binds to the span around its time
-            arrow = {"name": "needs", "cat": "dependency", "id": number, "bp": "e"}
-            yield {
-                "ph": phase,
-                **arrow,
-                **places[id(span)],
-                "ts": 1e6 * (span.start + span.end) / 2,
-            }

@@ -7,27 +7,31 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flowengine.devices.sync.job_context import Timing
 from flowengine.schedulers.formatting import format_seconds, printable
 from flowengine.schedulers.saving import save_text
-from flowengine.schedulers.tracing.spans import Span, chrome_events, computing_together, lanes_of
+from flowengine.schedulers.tracing.records import ItemRecord, RequestRecord
+from flowengine.schedulers.tracing.spans import Span, computing_together, lanes_of
 
 MAX_SPANS = 200_000  # about 40 MB
 _NOTEBOOK_SPANS = 3000
 
 
 class Trace:
-    """The spans that an engine recorded inside a `with engine.trace()` block.
+    """The spans, requests and stream items of a `with engine.trace()` block.
 
-    It keeps the newest `max_spans` of them. `dropped` counts the older ones that it discarded.
+    It keeps the newest `max_spans` of each. `dropped` counts the older spans that it discarded.
     """
 
     def __init__(self, origin: float, per_workload: bool, max_spans: int) -> None:
         self.dropped = 0
         self._origin, self._per_workload = origin, per_workload
         self._spans: deque[Span] = deque(maxlen=max_spans)
+        self._requests: deque[RequestRecord] = deque(maxlen=max_spans)
+        self._items: deque[ItemRecord] = deque(maxlen=max_spans)
+        self._plans: dict[int, Callable[[], Any]] = {}  # by model: the Plan of its latest request
         self._lock = threading.RLock()
 
     @property
@@ -35,12 +39,24 @@ class Trace:
         with self._lock:
             return list(self._spans)
 
+    @property
+    def requests(self) -> list[RequestRecord]:
+        """Those that began and ended while a trace was open, in the order of their calls."""
+        return sorted(self._requests.copy())
+
+    @property
+    def items(self) -> list[ItemRecord]:
+        """Those that streams have yielded or dropped, in the order in which they were read."""
+        return sorted(self._items.copy())
+
     def overlap(self, first: str, second: str) -> float:
         """The seconds in which both devices were computing."""
         return computing_together(self.spans, first, second)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the trace in Chrome's trace format, which Perfetto opens."""
+        from flowengine.schedulers.tracing.chrome import chrome_events
+
         events = list(chrome_events(self.spans))
         save_text(path, json.dumps({"traceEvents": events, "otherData": {"dropped": self.dropped}}))
 
@@ -77,15 +93,28 @@ class Trace:
             self._spans.append(span)
 
 
+class ModelLabel(NamedTuple):
+    """What traces call a loaded model. Its variants and bodies share it."""
+
+    number: int
+    name: str
+
+
 class Owner(NamedTuple):
     """The model, request and task that a span belongs to. The fields are as in `Span`."""
 
-    model: int
     request: int | None = None
+    model: int | None = None
     task: int | None = None
     after: tuple[int, ...] = ()
     sizes: tuple[tuple[str, int], ...] = ()
     company: tuple[int, ...] = ()
+    model_name: str | None = None
+    tag: str | None = None
+    priority: float | None = None
+    item: int | None = None
+    blocked_by: tuple[int, ...] = ()
+    is_body: bool = False
 
 
 class Tracer:
@@ -94,6 +123,7 @@ class Tracer:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
         self.model_numbers = itertools.count()
+        self.stream_numbers, self.item_numbers = itertools.count(), itertools.count()
         self.is_on = self.per_workload = False
         self._open: list[Trace] = []
 
@@ -123,13 +153,26 @@ class Tracer:
             whole = (timings[0].start, timings[-1].end) if timings else (start, self.clock())
             parts = timings if timings and trace._per_workload else [Timing(None, *whole)]
             for workload, first, last in parts:
-                label, times = (
-                    workload.name if workload else name,
-                    (first - trace._origin, last - trace._origin),
-                )
-                model, request, task, after, sizes, company = owner
-                place = label, kind, device, queue, request
-                trace._add(Span(*place, *times, model, task, after, sizes, company))
+                label = workload.name if workload else name
+                first, last = first - trace._origin, last - trace._origin
+                trace._add(Span(label, kind, device, queue, owner.request, first, last, *owner[1:]))
+
+    def record_request(self, record: RequestRecord) -> None:
+        """Its times are by the engine's clock."""
+        for trace in tuple(self._open):
+            start, end = record.start - trace._origin, record.end - trace._origin
+            trace._requests.append(record._replace(start=start, end=end))
+
+    def record_item(self, record: ItemRecord) -> None:
+        """Its times are by the engine's clock."""
+        for trace in tuple(self._open):
+            read, end = record.read - trace._origin, record.end - trace._origin
+            start = None if record.start is None else record.start - trace._origin
+            trace._items.append(record._replace(read=read, start=start, end=end))
+
+    def record_plan(self, model: int, plan: Callable[[], Any]) -> None:
+        for trace in tuple(self._open):
+            trace._plans[model] = plan
 
     def _refresh(self) -> None:
         self.is_on = bool(self._open)

@@ -53,7 +53,10 @@ async def test_nothing_starves(autojump_clock, flow_engine, options):
         flood = model.stream(itertools.repeat(X), priority=1e9, max_in_flight=8)
         nursery.start_soon(drain, flood)
         await trio.sleep(1)
-        assert 3 * PASSES < await timed(model.run(X)) < 3 * 3 * (PASSES + 3)
+        # It waits to be admitted, and for each of its workloads: each time behind the older
+        # waiters, and then behind those that pass it.
+        waits, ahead = 1 + 3, 8 + PASSES
+        assert 3 * PASSES < await timed(model.run(X)) <= waits * ahead * 3 + 3
         nursery.cancel_scope.cancel()
 
 

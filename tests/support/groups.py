@@ -10,7 +10,7 @@ import trio
 from flowengine.devices.cpu import program
 from flowengine.devices.cpu.pool import Pool
 from flowengine.devices.sync.cancellation import Cancellation
-from flowengine.devices.sync.job_context import JobContext
+from flowengine.devices.sync.job_context import JobContext, Rank
 from tests.support.nets import Net, wait_until
 
 WIDTH, WORDS = 1024, 50
@@ -42,7 +42,7 @@ def members_of(engine):
 @contextmanager
 def device_held(engine):
     """Within the block, requests can join groups, but none can compute."""
-    queue, context = engine._runtime.devices[0].compute_queue, JobContext((-99, -1), Cancellation())
+    queue, context = engine._runtime.devices[0].compute_queue, JobContext(Rank(-99), Cancellation())
     try:
         while wait := queue.try_enter(context):
             wait.block()
