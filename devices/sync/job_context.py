@@ -50,3 +50,4 @@ class JobContext:
     # The job sets these.
     state: Any = None  # what it needs to go on from where it stopped
     is_finished: bool = True
+    on_outranked: Callable[[], object] | None = None  # wakes a job that sleeps instead of polling

@@ -153,6 +153,8 @@ class PrioritySemaphore:
             urgency, deadline, _ = holder.rank
             if urgency > top or (waiter and waiter.rank[:2] < (urgency, deadline)):
                 holder.outranked[0] = 1
+                if wake := holder.on_outranked:
+                    wake()
 
     def _note_blockers(self, context: JobContext) -> None:
         """For a waiter that is leaving the queue."""
