@@ -74,10 +74,13 @@ async def _carry_out(work: Work, effect: Effect) -> Any:
 
 
 async def _run_in_parallel(work: Work, first: Sequence[Branch]) -> None:
-    with ungrouped():
-        async with anyio.create_task_group() as tasks:
-            for branch in first:
-                tasks.start_soon(_follow, work, branch, tasks)
+    while len(first) == 1:  # a task of its own would cost more than many a branch does
+        first = await _drive(work, first[0])
+    if first:
+        with ungrouped():
+            async with anyio.create_task_group() as tasks:
+                for branch in first:
+                    tasks.start_soon(_follow, work, branch, tasks)
     work.cancellation.check()
 
 
