@@ -10,14 +10,15 @@ from flowengine.devices.memory.buffers import Buffer, Buffers, Locations, Memory
 from flowengine.devices.sync.cancellation import Flag
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
-from flowengine.ops.graph import Value, Workload
+from flowengine.devices.sync.wait import Wait
+from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
 
 # A job runs on one request's buffers, and returns or raises only once the device has finished with
 # them. Many threads may call it at once, each holding a slot of the job's queue. A simulated
-# device's jobs are generators, which yield the seconds that are to pass.
-Job: TypeAlias = Callable[[Buffers, JobContext], Generator[float, None, None] | None]
+# device's jobs are generators, which yield a Wait for the time that is to pass.
+Job: TypeAlias = Callable[[Buffers, JobContext], Generator[Wait, None, None] | None]
 
 # Where each constant is on a device: a buffer, and a byte offset.
 Constants: TypeAlias = Mapping[Value, tuple[Buffer, int]]
@@ -158,7 +159,13 @@ class Device(ABC):
     def link(self, routines: Sequence[Routine]) -> Program:
         """This is quick, so that one compilation serves any way of cutting a model."""
 
-    def seconds(self, workload: Workload) -> float:
+    def study(self, graph: Graph, name: str, carried: Mapping[Value, Value]) -> None:  # noqa: B027
+        """Shows the device a whole model, before any of it is placed. A simulated one needs that.
+
+        `carried` maps inputs to the outputs that they will be in the next run.
+        """
+
+    def seconds(self, workload: Workload, sizes: Sizes) -> float:
         """How long a simulated device takes. Real ones are measured."""
         raise NotImplementedError
 

@@ -9,7 +9,7 @@ from flowengine.devices.device import Device
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.gpus import may_have_gpu
 from flowengine.devices.reference import ReferenceDevice
-from flowengine.devices.simulated import SimulatedDevice, Simulator
+from flowengine.devices.simulated import SimulatedDevice
 
 
 def canonical_name(name: object, known: Collection[str] = ()) -> str:
@@ -67,6 +67,8 @@ def open_devices(
     with ExitStack() as on_failure:
         for each in dict.fromkeys([*wanted, "reference"]):
             if isinstance(each, SimulatedDevice):
+                from flowengine.devices.simulator.device import Simulator
+
                 devices.append(Simulator(each))
             else:
                 devices.append(_open(each, threads, cache, each in discrete))

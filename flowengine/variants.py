@@ -24,7 +24,7 @@ from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.forms import Form, blame_axis_names, case_of, declared_parts, key_of
 from flowengine.importers import ModelSource, Source
-from flowengine.importers.interface import Carry, Given, InputCase, Interface
+from flowengine.importers.interface import Carry, Given, InputCase, Interface, next_of
 from flowengine.inputs import chosen_names, sizes_of
 from flowengine.ops.errors import InputError
 from flowengine.ops.guards import Guard, fails
@@ -311,6 +311,12 @@ class Variants:
         cache.store(particular if is_taken else general, stored, _awaiting_answer(new))
         return new
 
+    def _show_to_devices(self, prepared: "Prepared") -> None:
+        graph, names = prepared.graph, prepared.carry.next_types
+        carried = {graph.inputs[name]: graph.outputs[next_of(name)] for name in names}
+        for device in self.runtime.devices:
+            device.study(graph, self.name, carried)
+
     def _compiled(
         self,
         given: Given,
@@ -319,6 +325,7 @@ class Variants:
         guards: list[Guard],
         cancellation: Cancellation,
     ) -> tuple[Variant, StoredVariant]:
+        self._show_to_devices(prepared)
         graph, parts, outputs, assumptions, carry = prepared
         compiled, image = self.runtime.compile(graph, self.options, self.label, cancellation)
         stored = StoredVariant(given, parts, assumptions, outputs, carry, guards, image)

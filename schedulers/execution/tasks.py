@@ -114,10 +114,10 @@ def _timed_job(request: Request, run: GraphRun, task: Task, context: JobContext)
         request.waiting_time.begin_job()
     try:
         delays = call(partial(task.job, buffers, context))
-        while delays and (seconds := call(partial(next, delays, None))) is not None:
+        while delays and (delay := call(partial(next, delays, None))):
             while wait := task.queue.try_enter(context):  # if it lent its slot to an inner run
                 yield wait
-            yield Wait(cancellation, seconds)
+            yield delay
             cancellation.check()
     finally:
         if delays:

@@ -51,7 +51,7 @@ class Costs:
 
     def seconds(self, workload: Workload, device: Device, sizes: Sizes) -> float:
         if device.is_simulated:
-            return device.seconds(workload)
+            return device.seconds(workload, sizes)
         speeds = self._speeds(device)
         return speeds.workloads.get(workload.name, speeds.typical) * work_at(workload, sizes)
 

@@ -9,6 +9,7 @@ from flowengine.devices.device import Device, Job
 from flowengine.devices.memory.buffers import Buffers
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.semaphore import PrioritySemaphore
+from flowengine.devices.sync.wait import Wait
 
 HAND_OFF_SECONDS = 1e-4  # about what it costs to hand work to a thread, and to hear back
 _SECONDS_PER_BYTE = 5e-10  # of a copy within host memory, which may have to follow strides
@@ -36,9 +37,9 @@ def transfer_task(
     def job(buffers: Buffers, context: JobContext) -> None:
         copy(buffers)
 
-    def simulated(buffers: Buffers, context: JobContext) -> Generator[float, None, None]:
+    def simulated(buffers: Buffers, context: JobContext) -> Generator[Wait, None, None]:
         assert memory.simulated_bandwidth
-        yield nbytes / memory.simulated_bandwidth
+        yield Wait(context.cancellation, nbytes / memory.simulated_bandwidth)
         copy(buffers)
 
     queue = memory.upload_queue if is_upload else memory.download_queue

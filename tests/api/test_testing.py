@@ -100,6 +100,7 @@ async def test_the_assertions_can_fail(autojump_clock, flow_engine):
         ("a", {"seconds": -1}),
         ("a", {"seconds": 1, "bandwidth": 0}),
         ("a", {"seconds": 1, "fail": True}),
+        ("a", {"seconds": 1, "results": "zero"}),
     ],
 )
 def test_a_bad_simulated_device(name, options):
@@ -147,3 +148,28 @@ def test_the_live_example_runs_on_real_devices():
     summary = subprocess.check_output(command, text=True).splitlines()[-1]
     kept, right = map(int, re.match(r"(\d+) of 60 frames kept, (\d+) right", summary).groups())
     assert kept == right > 0
+
+
+@pytest.mark.parametrize("results", ["computed", "zeros"])
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_duration_can_follow_the_model_and_the_shapes(autojump_clock, results, count):
+    offered, asked = set(), set()
+
+    def seconds(workload):
+        [x], [y] = workload.inputs, workload.outputs
+        assert x.shape == x.type.shape == x.dims == y.shape and x.name == "x" and y.producer
+        assert workload in offered and workload.op.name == "softmax"
+        return x.shape[0] * {"slow": 10, "quick": 1}[workload.model_name]
+
+    def fail(workload):
+        asked.add((workload.model_name, workload.outputs[0].shape))
+
+    options = {"seconds": seconds, "fail": fail, "supports": lambda w: not offered.add(w)}
+    devices = [SimulatedDevice(name, results=results, **options) for name in "ab"[:count]]
+    graph = fe.Graph()
+    graph.output("y", fe.layers.softmax(graph.input("x", ("rows", 4))))
+    async with fe.AsyncEngine(devices) as engine:
+        slow, quick = [await engine.load(graph, name=name) for name in ("slow", "quick")]
+        for model, rows, expected in ((slow, 3, 30), (quick, 3, 3), (slow, 5, 50)):
+            assert await timed(model.run(np.ones((rows, 4), "float32"))) == expected
+    assert asked == {("slow", (3, 4)), ("quick", (3, 4)), ("slow", (5, 4))}

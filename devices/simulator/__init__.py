@@ -1,0 +1,1 @@
+"""The device that an engine makes from a `SimulatedDevice`."""
