@@ -1,7 +1,7 @@
-"""Convolution and matrix multiplication.
+"""Convolution and matrix multiplication, and a lookup in the weights of a product.
 
-Both also take 8-bit operands. Those have their `zero_points` subtracted, and sum to int32.
-An `Order` says how an operand is transposed before use, so that no copy of it need be made.
+The first two also take 8-bit operands. Those have their `zero_points` subtracted, and sum to
+int32. An `Order` says how an operand is transposed before use, so that it need not be copied.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from flowengine.ops.elementwise import EpilogueOp
+from flowengine.ops.movement import Gather, Lookup
 from flowengine.ops.sizes import Dim, product
 from flowengine.ops.types import (
     FLOAT32,
@@ -23,7 +24,7 @@ from flowengine.ops.types import (
     may_equal,
     require,
 )
-from flowengine.ops.weight_formats import WeightFormat
+from flowengine.ops.weight_formats import Blocks, WeightFormat
 from flowengine.ops.window import Window
 
 Order: TypeAlias = tuple[int, ...]  # empty if the axes stay as they are
@@ -129,6 +130,29 @@ class MatMul(EpilogueOp):
 
     def cost(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
         return 2 * outputs[0].size * in_order(inputs[0].dims, self.orders[0])[-1]
+
+
+@dataclass(frozen=True)
+class GatherColumns(Lookup):
+    """Picks columns of a matrix that is stored in blocks, and gives each as a row of float32.
+
+    So a table of embeddings can be the same constant as the weights of a model's last product.
+    """
+
+    form: Blocks
+
+    def extent(self, inputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].dims[1]
+
+    def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        require(self.form.is_whole, f"the blocks of {self.form} must be whole words, and all full")
+        [words] = Gather(1).infer(inputs)
+        return [TensorType(FLOAT32, (*words.dims[1:], self.form.depth))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        stored, indices = inputs
+        [words] = Gather(1).evaluate([stored, indices.ravel()])
+        return [self.form.decode(words).T.reshape(*indices.shape, self.form.depth)]
 
 
 def _sum_dtype(a: TensorType, b: TensorType) -> DType:

@@ -70,6 +70,11 @@ class Blocks:
         return math.ceil(self.depth / self.size)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether there are blocks, and no block or word has room for more codes."""
+        return self.depth > 0 and self.depth % self.size == self.size % len(self.shifts) == 0
+
+    @property
     def middle(self) -> int:
         return 1 << (self.bits - 1)
 

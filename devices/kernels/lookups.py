@@ -10,7 +10,8 @@ from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.movement import FAR
 from flowengine.ops.sizes import Dim, ceil_div
-from flowengine.ops.types import INT32, INT64
+from flowengine.ops.types import FLOAT32, INT32, INT64
+from flowengine.ops.weight_formats import Blocks
 
 _FEW_PICKS = 4  # up to this many elements are picked one by one, not as a vector
 _FEW_TAPS = 4  # up to this many rows are addressed once for an item, not for each vector
@@ -128,6 +129,36 @@ class GatherElementsKernel(GatherKernel):
                 places = places * width + own
             with k.when(k.var(extent) > 0):
                 output.store(row * length + column, x.gather(places), count)
+
+
+@dataclass(frozen=True)
+class GatherColumnsKernel(Kernel):
+    """The kernel for GatherColumns, whose matrix is packed in panels. An item widens one block."""
+
+    form: Blocks
+    columns: Dim
+    panel_width: int
+    picks: Dim
+
+    def lanes(self, target: Target) -> int:
+        return 1
+
+    def items(self, target: Target) -> Dim:
+        return self.picks * self.form.count
+
+    def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
+        (output, panels, indices, status), form, width = pointers, self.form, self.panel_width
+        pick, number = unravel(item, [form.count])
+        panel, column = unravel(_checked(indices.load(pick), k.size(self.columns), status), [width])
+        block = panels + ((panel * form.count + number) * (form.words * width) + column)
+        scale = k.reinterpret(block.load(), FLOAT32)
+        zero = k.reinterpret(block.load(width), FLOAT32) if form.has_zero_points else form.middle
+        for word in k.range(form.words - form.header):
+            codes = block.load((form.header + word) * width)
+            weights = output + (item * form.size + word * len(form.shifts))
+            for step, shift in enumerate(form.shifts):
+                code = k.convert(k.apply("shift_right", codes, shift) & form.mask, FLOAT32)
+                weights.store(step, (code - zero) * scale)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from flowengine.devices.kernels.routines import (
 )
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Tiler
+from flowengine.ops.dense import GatherColumns
 from flowengine.ops.graph import MOVE_COST, Value, Workload
 from flowengine.ops.inline import Branch, flattened
 from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, known_divisor
@@ -39,7 +40,9 @@ class LoweredModel:
         self.signatures: dict[Signature, int] = {}  # with the numbers that a library must give them
         self._known: dict[Hashable, _Code] = {}
         self._products: list[tuple[Workload, int, Gemm]] = []  # with their places among the calls
-        self._calls = {each: list(self._lowered(each)) for each in flattened(workloads)}
+        # A product chooses how its weights are packed, so lookups in those come last.
+        ordered = sorted(flattened(workloads), key=lambda each: isinstance(each.op, GatherColumns))
+        self._calls = {each: list(self._lowered(each)) for each in ordered}
 
     def share_products(self) -> None:
         """Gives products with weights their shared forms, if there are enough to be worth it."""

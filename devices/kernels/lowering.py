@@ -17,6 +17,7 @@ from flowengine.devices.kernels.lookups import (
     BlendKernel,
     ByteTableKernel,
     CheckIndicesKernel,
+    GatherColumnsKernel,
     GatherElementsKernel,
     GatherKernel,
 )
@@ -49,7 +50,7 @@ from flowengine.devices.kernels.windows import PeakPlacesKernel, PoolKernel, Row
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.attention import Attention, Requirement, Rotary
 from flowengine.ops.blend import Blend
-from flowengine.ops.dense import Conv, MatMul, in_order
+from flowengine.ops.dense import Conv, GatherColumns, MatMul, in_order
 from flowengine.ops.distances import SquaredDistances
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula, Literal
@@ -82,7 +83,7 @@ from flowengine.ops.reductions import (
 from flowengine.ops.regions import RegionAlign, RegionMax
 from flowengine.ops.resample import Resample
 from flowengine.ops.shapes import Iota, Shape
-from flowengine.ops.sizes import Dim, Dims, product
+from flowengine.ops.sizes import Dim, Dims, evaluate, product
 from flowengine.ops.strided import StridedCopy
 from flowengine.ops.suppression import Suppression
 from flowengine.ops.trees import TreeEnsemble
@@ -267,6 +268,17 @@ def _repeats(indices: Array | None, extent: Dim) -> int:
         return 0
     count = indices.size // extent
     return count if np.array_equal(indices.ravel(), np.arange(extent).repeat(count)) else 0
+
+
+@lowers(GatherColumns)
+def _gather_columns(
+    lowering: Lowering, op: GatherColumns, inputs: Sequence[Value], y: Value
+) -> Call:
+    matrix, indices = inputs
+    panels = lowering.dense.panels_of(matrix)
+    width = evaluate(panels.dims[-1], {})
+    kernel = GatherColumnsKernel(op.form, matrix.dims[1], width, indices.type.size)
+    return Call(kernel, y, panels, indices, STATUS)
 
 
 @lowers(GatherElements)

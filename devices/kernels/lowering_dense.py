@@ -109,6 +109,12 @@ class DenseLowering:
         self._packers.clear()
         return sources
 
+    def panels_of(self, b: Value) -> Value:
+        """A constant in blocks, as a product has packed it, or else a column at a time."""
+        data, width = constant_of(b), self._widths.get(b, 1)
+        assert data is not None
+        return self._packed((b, data.dtype), data.shape, data.dtype, width, lambda: data)
+
     def matmul(self, op: MatMul, inputs: Sequence[Value], y: Value) -> list[Call]:
         a, b, *operands = inputs
         undone = inverse(op.result_order)
@@ -285,7 +291,7 @@ class DenseLowering:
         elif form.kind == "float16":  # which this target cannot convert
             kernel, dtype, matrix = Gemm, FLOAT32, partial(form.decode, data)
         tile = self._tile(shape, b)
-        packed = self._packed((b, form), data.shape, dtype, tile.width, matrix)
+        packed = self._packed((b, dtype), data.shape, dtype, tile.width, matrix)
         return _RightOperand([], packed, partial(kernel, tile))
 
     def _tile(self, shape: Product, b: Value) -> Tile:

@@ -8,7 +8,7 @@ import numpy as np
 from flowengine.layers.graph import Value
 from flowengine.layers.movement import cut, view
 from flowengine.layers.terms import trace
-from flowengine.ops.dense import MatMul
+from flowengine.ops.dense import GatherColumns, MatMul
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import FLOAT16, INT32, Array
 from flowengine.ops.weight_formats import Blocks, Halves, WeightFormat
@@ -29,6 +29,12 @@ def narrow_matmul(a: Value, b: NarrowMatrix) -> Value:
     left = view(a, (1, *a.dims), "row") if a.rank == 1 else a
     y = a.graph.emit(MatMul(None, b_format=b.form), left, b.stored)
     return view(y, (*a.dims[:-1], y.dims[-1]), "squeeze")
+
+
+def narrow_columns(matrix: NarrowMatrix, indices: Value) -> Value:
+    """Some columns of a matrix in whole blocks, each as a row of float32."""
+    assert isinstance(matrix.form, Blocks)
+    return indices.graph.emit(GatherColumns(matrix.form), matrix.stored, indices)
 
 
 def in_halves(like: Value, weights: Array) -> NarrowMatrix:

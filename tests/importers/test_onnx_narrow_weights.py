@@ -238,6 +238,43 @@ def test_gather_block_quantized(engine, dtype, bits, along, axis, has_zeros):
         model.run({indices: np.full((2, 3), dims[along])})
 
 
+def tied(net, bits, has_zeros, dtype, level=0, is_altered=False):
+    """Embeddings and a last product, as onnxruntime-genai's model builder writes them."""
+    rows, sizes = 5 * WHOLE_PANELS - 7, {"bits": bits, "block_size": 32, **MICROSOFT}
+    packed, scales = codes(net, "uint8", rows, 3, 4 * bits), net.weights(rows, 3).astype(dtype)
+    zeros = codes(net, "uint8", rows, -(-3 * bits // 8)) if has_zeros else ""
+    table, scales = net.Reshape(packed ^ np.uint8(is_altered), [rows, -1]), net._name(scales)
+    ids = net.input([2, ("picks", 3)], "int64", values=[0, rows - 1, -1, 70, -rows, 16])
+    x = net.GatherBlockQuantized(table, ids, scales, zeros, **sizes)
+    return x, net.MatMulNBits(x, packed, scales, zeros, K=96, N=rows, accuracy_level=level, **sizes)
+
+
+@pytest.mark.parametrize(
+    "bits, has_zeros, dtype, tolerance",
+    [(4, False, "float32", 1e-5), (8, True, "float32", 1e-5), (2, True, "float16", 2e-3)],
+)
+def test_tied_embeddings(engine, bits, has_zeros, dtype, tolerance):
+    x, y = tied(net := Net(21), bits, has_zeros, dtype)
+    expected = peer(source := net.model(x, y), net.feed)
+    model = engine.load(source, fallback=False)
+    assert "gather_columns" in ops_of(model, net.feed)
+    assert_matches(model.run(net.feed), expected, tolerance)
+    assert_matches(engine.load(source, outputs=[x]).run(net.feed), {x: expected[x]}, 0)
+    with pytest.raises(fe.InputError, match="index 953 is out of range"):
+        model.run(dict.fromkeys(net.feed, np.full((2, 3), 953)))
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("is_altered", [False, True])
+def test_tied_embeddings_are_stored_once_if_they_are_the_same(level, is_altered):
+    source = (net := Net(21)).model(*tied(net, 4, False, "float32", level, is_altered))
+    with fe.Engine(["cpu"]) as engine:
+        model = engine.load(source)
+        matrices = engine.device("cpu").memory().in_use / (5 * WHOLE_PANELS * 3 * 20)
+        assert matrices == pytest.approx(1 + is_altered, abs=0.02)
+        assert_matches(model.run(net.feed), peer(source, net.feed))
+
+
 @pytest.mark.parametrize(
     "attribute, value, problem",
     [

@@ -1,6 +1,8 @@
 """Converters for com.microsoft's operators on float activations and weights of 2, 4 or 8 bits."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -8,11 +10,19 @@ import numpy as np
 from flowengine import layers
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.quantization import scaled
+from flowengine.importers.onnx.views import NodeView
 from flowengine.layers.conversion import cast, wide
 from flowengine.layers.creation import size_value
 from flowengine.layers.graph import Value
 from flowengine.layers.known import known_array
-from flowengine.layers.narrow_weights import in_blocks, narrow_matmul, packed_codes, unpacked_codes
+from flowengine.layers.narrow_weights import (
+    NarrowMatrix,
+    in_blocks,
+    narrow_columns,
+    narrow_matmul,
+    packed_codes,
+    unpacked_codes,
+)
 from flowengine.layers.terms import trace
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import Dim, ceil_div
@@ -50,21 +60,43 @@ def matmul_n_bits(
     is_power = block_size >= _LEAST_BLOCK and block_size.bit_count() == 1
     require(is_power, f"block_size must be a power of two from {_LEAST_BLOCK}, got {block_size}")
     require(b.dtype == np.uint8, f"B must be uint8, got {b.dtype}")
-    blocks, middle = -(-K // block_size), 2 ** (bits - 1)
-    packed = _weights(b, "B", N, blocks, block_size * bits // 8)
-    if zeros is None:
-        centres = np.array(middle)
-    elif zeros.dtype == np.uint8:
-        rows = _weights(zeros, "zero_points", N, -(-blocks * bits // 8), 1)
-        fields = rows >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)
-        centres = fields.reshape(N, rows.shape[1] * 8 // bits)[:, :blocks]
-    else:
-        centres = _weights(zeros, "zero_points", N, blocks)
-    has_zero_points = bool((centres != middle).any())
-    form = Blocks(K, bits, block_size, has_zero_points, accuracy_level == _BYTE_ACTIVATIONS)
-    steps = _weights(scales, "scales", N, blocks)
-    y = narrow_matmul(a, in_blocks(b, form, packed.__getitem__, steps, centres))
+    form = Blocks(K, bits, block_size, False, accuracy_level == _BYTE_ACTIVATIONS)
+    y = narrow_matmul(a, _matrix(node, form, N, b, scales, zeros))
     return y + bias if bias else y
+
+
+def tied_scales(nodes: Sequence[NodeView]) -> frozenset[str]:
+    """The scales that both a lookup and a product read, as a decoder's embeddings are."""
+    lookups, products = (
+        frozenset(name for n in nodes if n.op_type == kind for name in n.inputs[2:3])
+        for kind in ("GatherBlockQuantized", "MatMulNBits")
+    )
+    return lookups & products
+
+
+def _matrix(
+    node: Node, form: Blocks, columns: int, b: Value, scales: Value, zeros: Value | None
+) -> NarrowMatrix:
+    """The operands decide `has_zero_points`. A node that repeats a matrix shares its constant."""
+    blocks, bits = form.count, form.bits
+    packed = _weights(b, "B", columns, blocks, form.size * bits // 8)
+    if zeros is None:
+        centres = np.array(form.middle)
+    elif zeros.dtype == np.uint8:
+        rows = _weights(zeros, "zero_points", columns, -(-blocks * bits // 8), 1)
+        fields = rows >> np.arange(0, 8, bits, dtype=np.uint8) & form.mask
+        centres = fields.reshape(columns, rows.shape[1] * 8 // bits)[:, :blocks]
+    else:
+        centres = _weights(zeros, "zero_points", columns, blocks)
+    form = replace(form, has_zero_points=bool((centres != form.middle).any()))
+    steps = _weights(scales, "scales", columns, blocks)
+    key, arrays = (b.graph, replace(form, quantizes_input=False), columns), (steps, centres, packed)
+    known = node.origins.blocks.get(key)
+    if known and all(map(np.array_equal, known[1], arrays)):
+        return replace(known[0], form=form)
+    matrix = in_blocks(b, form, packed.__getitem__, steps, centres)
+    node.origins.blocks[key] = matrix, arrays
+    return matrix
 
 
 def _weights(x: Value, name: str, *shape: int) -> Array:
@@ -110,6 +142,9 @@ def gather_block_quantized(
             zeros.dims == wanted, f"zero_points must be {format_shape(wanted)}, got {zeros.type}"
         )
 
+    if is_packed and (matrix := _tied_matrix(node, bits, block_size, table, scales, zeros)):
+        return cast(narrow_columns(matrix, indices), scales.dtype)
+
     def codes_at(x: Value, places: Value, count: Dim) -> Value:
         """As int32. `count` is the extent of the last axis, unpacked."""
         is_signed = kind_of(x.dtype) == "i"
@@ -135,3 +170,15 @@ def gather_block_quantized(
         return cast(dequantize(*operands), scales.dtype)
     moved = axis + (indices.rank - 1) * (along < axis)
     return cast(scaled(dequantize, operands, moved, block_size), scales.dtype)
+
+
+def _tied_matrix(
+    node: Node, bits: int, block_size: int, table: Value, scales: Value, zeros: Value | None
+) -> NarrowMatrix | None:
+    """The table as a product stores it, if one reads it too."""
+    is_tied = scales.name in node.origins.tied and table.rank == 2
+    if not is_tied or any(known_array(x) is None for x in (table, scales, zeros) if x):
+        return None
+    rows, nbytes = table.type.shape_at({})
+    form = Blocks(nbytes * 8 // bits, bits, block_size, False)
+    return _matrix(node, form, rows, table, scales, zeros) if rows and form.is_whole else None

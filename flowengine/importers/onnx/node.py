@@ -125,13 +125,17 @@ class Origins:
 
     `codes` has the quantized form of each dequantized value. `floats` has the float32 value that
     each narrow float was rounded from. `weights` has the codes and the block size of each
-    dequantized constant matrix, and `matrices` the form in which products read it.
+    dequantized constant matrix, and `matrices` the form in which products read it. `tied` names
+    the scales that both a lookup and a product read, and `blocks` has the latest matrix of each
+    shape that they read, with the arrays that it was made from.
     """
 
     codes: dict[Value, Codes] = field(default_factory=dict)
     floats: dict[Value, Value] = field(default_factory=dict)  # before they were rounded
     weights: dict[Value, tuple[Codes, int]] = field(default_factory=dict)
     matrices: dict[tuple[Value, bool], NarrowMatrix | None] = field(default_factory=dict)
+    tied: frozenset[str] = frozenset()
+    blocks: dict[object, tuple[NarrowMatrix, Sequence[Array]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from flowengine.importers.interface import InputCase, Interface
 from flowengine.importers.onnx import protos, schemas
 from flowengine.importers.onnx.control import Subgraph, if_
 from flowengine.importers.onnx.declarations import interface_of
+from flowengine.importers.onnx.microsoft_weight_only import tied_scales
 from flowengine.importers.onnx.nchwc_layout import has_blocks, with_block_size
 from flowengine.importers.onnx.node import CONVERTERS, Node, Origins, check_call
 from flowengine.importers.onnx.scope import Scope
@@ -115,7 +116,7 @@ class _Reader:
         self._model, self._remedy = model, remedy
         self._graph = Graph()
         self._node_names: dict[str, None] = {}
-        self._origins = Origins()
+        self._origins = Origins(tied=tied_scales(model.graph.nodes))
         self._converted = itertools.count(1)
 
     def read(self, interface: Interface, case: InputCase) -> Graph:
