@@ -13,7 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
@@ -21,6 +21,7 @@ import numpy as np
 from blake3 import blake3
 from xxhash import xxh3_128
 
+from flowengine.devices.mappings import Pages
 from flowengine.devices.memory.buffers import Buffer
 from flowengine.ops.types import Array
 
@@ -86,7 +87,10 @@ class DiskCache:
         return contents
 
     def put(self, kind: Kind, key: str, *parts: Any) -> None:
-        """Writes the parts, which are bytes or arrays of them. A failure is only a warning."""
+        """Writes the parts, which are bytes or arrays of them. A failure is only a warning.
+
+        A part that lies in `Pages` must start on a page of the entry, which then replaces them.
+        """
         nbytes, folder = sum(map(len, parts)) + _CHECKSUM_BYTES, self.folder / kind
         if nbytes > self.limit:
             if self.limit:
@@ -98,8 +102,12 @@ class DiskCache:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # The file is missing if another process has cleared the cache meanwhile.
-            with suppress(FileNotFoundError), replacing(folder / key) as file:
-                file.writelines([*parts, _checksum(key, parts)])
+            with suppress(FileNotFoundError), ExitStack() as stack:
+                with replacing(folder / key) as file:
+                    file.writelines([*parts, _checksum(key, parts)])
+                    # By name it might be another process's entry, once it has been renamed.
+                    stack.callback(os.close, written := os.dup(file.fileno()))
+                _replace_pages(parts, written)
         except OSError as error:
             self._warn(kind, error.strerror)
 
@@ -168,13 +176,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that replaces `path` once it is whole, so that nobody reads a half-written one."""
     partial = path.with_name(f"{path.name[:40]}.{os.urandom(6).hex()}{_PARTIAL}")
     try:
-        with partial.open("xb") as file:
+        with partial.open("x+b") as file:
             with suppress(FileNotFoundError):
                 partial.chmod(path.stat().st_mode)
             yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace_pages(parts: Iterable[Any], descriptor: int) -> None:
+    offset = 0
+    for part in parts:
+        if (pages := Pages.behind(part)) is not None:
+            pages.replace_with(descriptor, offset)
+        offset += len(part)
 
 
 def _entry(kind: Kind, file: os.DirEntry[str]) -> Entry:

@@ -159,6 +159,9 @@ class Device(ABC):
     def link(self, routines: Sequence[Routine]) -> Program:
         """This is quick, so that one compilation serves any way of cutting a model."""
 
+    def release_compiler(self) -> None:  # noqa: B027
+        """Gives back the memory that only compiling needs. The device can still compile."""
+
     def study(self, graph: Graph, name: str, carried: Mapping[Value, Value]) -> None:  # noqa: B027
         """Shows the device a whole model, before any of it is placed. A simulated one needs that.
 

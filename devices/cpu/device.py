@@ -58,5 +58,8 @@ class CpuDevice(Device):
     def link(self, routines: Sequence[KernelRoutine]) -> Program:
         return CpuProgram(routines, self._pool)
 
+    def release_compiler(self) -> None:
+        self._jit.release()
+
     def close(self) -> None:
         self._pool.close()

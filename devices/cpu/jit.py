@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -15,6 +16,7 @@ from flowengine.devices.cache import DiskCache, cache_key
 from flowengine.devices.device import Library
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.target import Target
+from flowengine.devices.mappings import drop_library_pages
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
 from flowengine.ops.types import NARROW_DTYPES
 
@@ -136,6 +138,10 @@ class Jit:
             code = compile_object(print_function(f"f{key}"), self._machine)
             self._cache.put("cpu", key, code)
             return ObjectFile(f"f{key}", code)
+
+    def release(self) -> None:
+        """Compiling leaves some 70 MB of LLVM's library resident, and kernels need none of it."""
+        drop_library_pages(Path(llvmlite.__file__).parent)
 
     @functools.cached_property
     def _machine(self) -> llvm.TargetMachine:

@@ -4,6 +4,7 @@ import enum
 import functools
 import itertools
 import json
+import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from types import BuiltinFunctionType, FunctionType
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowengine.cache.layout import Form, Group, named
+from flowengine.devices.mappings import Pages
 from flowengine.devices.memory.buffers import ALIGNMENT, Buffer, DeviceArray, aligned
 from flowengine.ops.types import Array, DType, is_small_type
 
@@ -29,8 +31,9 @@ def encode(label: object, root: object, live: Sequence[object]) -> list[Any]:
     encoder = _Encoder(live)
     table, numbers = encoder.finish(root)
     lines = "".join(f"{json.dumps(each, separators=(',', ':'))}\n" for each in (label, table))
-    parts: list[Any] = []
-    for part in lines.encode(), numbers.view(np.uint8), *encoder.blobs:
+    spaces = " " * (-(len(lines) + aligned(numbers.nbytes)) % mmap.PAGESIZE)
+    parts: list[Any] = []  # in which the arrays' blobs start on a page
+    for part in f"{lines[:-1]}{spaces}\n".encode(), numbers.view(np.uint8), *encoder.blobs:
         parts += part, bytes(-len(part) % ALIGNMENT)
     return parts
 
@@ -148,6 +151,8 @@ class _Encoder:
 
     def _blob(self, data: Any) -> int:
         """Returns its offset."""
+        if Pages.behind(data) is not None:
+            self._blob(bytes(-self._blob_bytes % mmap.PAGESIZE))
         offset, self._blob_bytes = self._blob_bytes, self._blob_bytes + aligned(len(data))
         self.blobs.append(data)
         return offset

@@ -11,7 +11,8 @@ for people. The second lists the model's objects, each of which has a number. Th
   parts, and equal ones are stored once.
 
 Objects of one type and length form a *group*, which is made in one step. The numbers of all the
-groups' parts are in the first blob. Only flowengine's own classes and functions can be named.
+groups' parts are in the first blob. Spaces end the second line, so that the next blob starts on a
+page, and a table of embeddings does too. Only flowengine's own classes and functions can be named.
 """
 
 import importlib

@@ -19,6 +19,7 @@ from flowengine.cache.decoding import decode
 from flowengine.devices.cache import CacheWarning, cache_key, source_hash, version
 from flowengine.devices.cache_writer import Job
 from flowengine.devices.errors import DeviceError, OutOfMemoryError
+from flowengine.devices.host import return_free_memory
 from flowengine.importers import ModelSource
 from flowengine.importers.interface import Interface
 from flowengine.ops import limits
@@ -55,6 +56,7 @@ class ModelCache:
 
     def __init__(self, runtime: Runtime, source: ModelSource, options: LoadOptions) -> None:
         self._cache, self._writer, self._source = runtime.cache, runtime.writer, source
+        self._devices = runtime.devices
         self._live = [part for device in runtime.devices for part in device.live_parts]
         self._label = Label(
             source.name, [d.name for d in runtime.named], options.precision, version()
@@ -111,6 +113,11 @@ class ModelCache:
         if self._data:
             self._cache.put("sources", cache_key(self._digest), json.dumps([*self._data]).encode())
         self._cache.put("models", key, *parts)
+        del parts
+        # That was the last step of compiling, and here tidying up delays no answer.
+        for device in self._devices:
+            device.release_compiler()
+        return_free_memory()
 
     def _is_source_unchanged(self) -> bool:
         """Otherwise what was compiled may not be what was hashed."""
