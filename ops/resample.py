@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowengine.ops.guards import at_least, equal, may_hold
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import FLOAT32, INT64, Array, TensorType, may_equal, require
+
+_LONGEST_SIDE = 2**24  # beyond it, float32 cannot name every pixel
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,13 @@ class Resample(Op):
         require(fits and x.rank == 4, f"the grids {down} and {across} do not fit {x}")
         is_short = x.dtype.kind in "iu" and x.dtype.itemsize <= 2  # so float32 holds it exactly
         require(is_short or x.dtype.kind == "f", "the pixels must be floats, or of 8 or 16 bits")
-        return [x.with_dims((images.dims[0], down.dims[1], across.dims[1], x.dims[3]))]
+        result = x.with_dims((images.dims[0], down.dims[1], across.dims[1], x.dims[3]))
+        pixels = x.dims[1] * x.dims[2]
+        has_pixels = may_hold(at_least(pixels, 1), equal(result.size, 0))
+        require(has_pixels, "an empty picture cannot be sampled")
+        fits = all(may_hold(at_least(_LONGEST_SIDE, side)) for side in x.dims[1:3])
+        require(fits, f"a picture's side can have at most {_LONGEST_SIDE} pixels")
+        return [result]
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, images, down, across = inputs

@@ -5,51 +5,45 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flowengine.devices.kernels.functions import cast
-from flowengine.devices.kernels.indexing import unravel
+from flowengine.devices.kernels.indexing import split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, Dims, ceil_div
-from flowengine.ops.types import FLOAT32, INT64
+from flowengine.ops.types import FLOAT32, INT32, DType
 
-_COLOURS = 4  # up to this many channels fit one short vector
+_COLOURS = 4  # up to this many channels would leave most of a vector empty
 
 
 class _Neighbours(NamedTuple):
-    """The pixels on either side of a position along one axis, and the second one's share."""
+    """The pixels on either side of positions along one axis, and the second one's share."""
 
-    before: Var
-    after: Var
+    pixels: tuple[Var, Var]
     share: Var
     is_inside: Var
 
     @staticmethod
-    def of(place: Var, extent: Index) -> "_Neighbours":
-        k, last = place.k, place.k.var(extent) - 1
-        is_inside = (place >= 0) & (place <= k.convert(last, FLOAT32))
-        place = k.select(is_inside, place, 0)
-        before = k.minimum(k.convert(place, INT64), last)
-        share = place - k.convert(before, FLOAT32)
-        after = k.minimum(before + k.select(share > 0, 1, 0), last)
-        return _Neighbours(before, after, share, is_inside)
+    def of(places: Var, extent: Index) -> "_Neighbours":
+        k = places.k
+        last = k.convert(k.var(extent) - 1, INT32)
+        is_inside = (places >= 0) & (places <= k.convert(last, FLOAT32))
+        places = k.select(is_inside, places, 0)
+        before = k.minimum(k.convert(places, INT32), last)
+        after = k.minimum(k.convert(k.apply("ceil", places), INT32), last)
+        share = places - k.convert(before, FLOAT32)
+        return _Neighbours((k.as_index(before), k.as_index(after)), share, is_inside)
 
 
 @dataclass(frozen=True)
 class ResampleKernel(Kernel):
-    """The kernel for Resample. An item is a span of one output row, and vectors cross the channels.
+    """The kernel for Resample. The pointers are the output, and then the op's inputs.
 
-    The pointers are the output, and then the op's inputs.
+    An item is a span of one output row. Vectors cross the channels, or if those are few the pixels.
     """
 
     source: Dims
     result: Dims
     fill: int
-
-    def lanes(self, target: Target) -> int:
-        channels = self.source[3]
-        if not isinstance(channels, int) or channels > _COLOURS:
-            return target.lanes
-        return 1 if channels == 1 else min(target.lanes, _COLOURS)
 
     def items(self, target: Target) -> Dim:
         grids, rows, columns, _ = self.result
@@ -58,27 +52,69 @@ class ResampleKernel(Kernel):
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         output, x, images, down, across = pointers
         batch, height, width, channels = map(k.size, self.source)
-        rows, columns, span = k.size(self.result[1]), k.size(self.result[2]), k.target.span
-        row, part = unravel(item, [(columns + (span - 1)) // span])
+        rows, columns = map(k.size, self.result[1:3])
+        row, span = split_spans(item, columns)
         grid, _ = unravel(row, [rows])
-        # A bad picture's number has been reported and replaced by 0, but there may be no picture 0.
-        vertical = _Neighbours.of(down.load(row), k.select(k.var(batch) > 0, height, 0))
-        top, bottom = (
-            x + (images.load(grid) * height + each) * width * channels for each in vertical[:2]
-        )
-        for column in k.range(part * span, k.minimum((part + 1) * span, columns)):
-            left, right, share, is_inside = _Neighbours.of(
-                across.load(grid * columns + column), width
-            )
+        vertical = _Neighbours.of(down.load(row), height)
+        lines = [x + (images.load(grid) * height + y) * width * channels for y in vertical.pixels]
+        output, across = output + row * columns * channels, across + grid * columns
+        # With no pictures, the number of this grid's has been reported as out of range.
+        with k.when(k.var(batch) > 0):
+            if isinstance(channels, int) and 0 < channels <= _COLOURS:
+                self._emit_pixels(k, span, output, lines, across, vertical)
+            else:
+                self._emit_channels(k, span, output, lines, across, vertical)
+
+    def _emit_pixels(
+        self,
+        k: Builder,
+        span: Var,
+        output: Pointer,
+        lines: Sequence[Pointer],
+        across: Pointer,
+        vertical: _Neighbours,
+    ) -> None:
+        channels = self.source[3]
+        assert isinstance(channels, int)
+        for column, count in k.vectors(k.size(self.result[2]), span):
+            sides = _Neighbours.of(across.load(column, k.lanes, count), k.size(self.source[2]))
+            planes = []
+            for channel in range(channels):
+                corners = [(p + channel).gather(n * channels) for p in lines for n in sides.pixels]
+                planes.append(self._blended(corners, sides, vertical))
+            is_in_order = k.lanes == 1 or channels == 1
+            for number, y in enumerate(planes if is_in_order else k.interleaved(planes)):
+                first = number * k.lanes
+                rest = None if count is None else k.minimum(count * channels - first, k.lanes)
+                rest = None if rest is None else k.maximum(rest, 0)
+                output.store(column * channels + first, _rounded(y, output.dtype), rest)
+
+    def _emit_channels(
+        self,
+        k: Builder,
+        span: Var,
+        output: Pointer,
+        lines: Sequence[Pointer],
+        across: Pointer,
+        vertical: _Neighbours,
+    ) -> None:
+        width, channels = map(k.size, self.source[2:])
+        for column, _ in k.vectors(k.size(self.result[2]), span, lanes=1):
+            sides = _Neighbours.of(across.load(column), width)
+            pixels = [line + n * channels for line in lines for n in sides.pixels]
             for channel, count in k.vectors(channels):
-                sample = k.cell(self.fill, FLOAT32, k.lanes)
-                with k.when(is_inside & vertical.is_inside):
-                    a, b, c, d = (
-                        cast(line.load(side * channels + channel, k.lanes, count), FLOAT32)
-                        for line in (top, bottom)
-                        for side in (left, right)
-                    )
-                    upper, lower = a + (b - a) * share, c + (d - c) * share
-                    sample.set(upper + (lower - upper) * vertical.share)
-                y = sample.get() if x.dtype.kind == "f" else k.apply("floor", sample.get() + 0.5)
-                output.store((row * columns + column) * channels + channel, cast(y, x.dtype), count)
+                y = self._blended(
+                    [p.load(channel, k.lanes, count) for p in pixels], sides, vertical
+                )
+                output.store(column * channels + channel, _rounded(y, output.dtype), count)
+
+    def _blended(self, corners: Sequence[Var], sides: _Neighbours, vertical: _Neighbours) -> Var:
+        k = sides.share.k
+        a, b, c, d = (cast(corner, FLOAT32) for corner in corners)
+        upper, lower = a + (b - a) * sides.share, c + (d - c) * sides.share
+        y = k.select(sides.is_inside, upper + (lower - upper) * vertical.share, self.fill)
+        return k.select(vertical.is_inside, y, self.fill)
+
+
+def _rounded(y: Var, dtype: DType) -> Var:
+    return cast(y if dtype.kind == "f" else y.k.apply("floor", y + 0.5), dtype)
