@@ -54,7 +54,10 @@ def _add_call(
 ) -> dict[str, Value]:
     interface, build, _ = ModelSource(source).parse()
     if batched and interface.variables:
-        raise UnsupportedError("it cannot be batched: it keeps one state from run to run")
+        raise UnsupportedError(
+            "it cannot be batched: it keeps one state from run to run. "
+            "To start each row from the file's initial state, call fe.read_graph(path)"
+        )
     types = interface.all_inputs
     given = {
         key: _operand(graph, key, x, _tensor_type(key, types[key]))

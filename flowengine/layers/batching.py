@@ -18,6 +18,7 @@ from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.errors import UnsupportedError
+from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import (
     Broadcast,
     CheckIndices,
@@ -94,6 +95,8 @@ class _Batch:
             return add_like(self._graph, workload, self._renaming, op, operands)
 
         varies = [x in self._varying for x in workload.inputs]
+        if isinstance(op, HostFunction) and not op.is_pure:  # each row needs a call of its own
+            raise _NeedsLoop
         if not any(varies):
             return emit(op, *inputs)
         self._varying.update(workload.outputs)

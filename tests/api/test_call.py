@@ -1,5 +1,7 @@
 """`Graph.call`: a called model gives what ONNX Runtime or LiteRT gives for it alone."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -13,6 +15,7 @@ from flowengine.testing import SimulatedDevice
 from tests.support.nets import Net, assert_matches, chain, parsed, peer, ramp
 from tests.support.tflite_cases import Maker
 from tests.support.tflite_files import describe, serialise
+from tests.support.virtual import computing
 
 
 def calling(source, feed, is_open=True, **options):
@@ -40,7 +43,8 @@ BRANCHES_AND_LOOPS = parsed(
         then_branch = a () => (float[n, m] y) { y = Add(x, x) },
         else_branch = b () => (float[n, m] z) { z = Neg(x) }>
     flat = Reshape(x, all)
-    grown = Loop(rounds, , flat) <body = c (int64 i, bool on, float[s] old) => (bool go, float[t] new) {
+    grown = Loop(rounds, , flat) <
+      body = c (int64 i, bool on, float[s] old) => (bool go, float[t] new) {
         go = Identity(on)
         new = Concat<axis = 0>(old, flat)
     }>
@@ -234,11 +238,23 @@ def test_each_row_gives_what_it_gives_alone(engine, cpu, build):
         assert_matches(fixed.run(given), wanted)
 
 
+def test_a_function_is_called_for_each_row_even_if_its_operands_are_shared(cpu):
+    inner, counter = fe.Graph(), itertools.count()
+    x = inner.input("x", (1, 2))
+    number = layers.custom(
+        lambda _: np.float32([next(counter)]), [inner.constant(0)], fe.TensorType.of([1])
+    )
+    inner.output("y", x + number)
+    zeros = np.zeros((3, 2), "float32")
+    model = cpu.load(calling(inner, {"x": zeros}, batched=True))
+    assert model.run(zeros)["y"].tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
 def test_rows_share_an_input_that_has_just_one_and_must_agree_in_number(cpu):
     net = Net()
     source, graph = net.model(*two_inputs(net)), fe.Graph()
     x, one, many = (
-        graph.input(n, s) for n, s in dict(x=("n", 4), one=(1, 1), many=("m", 1)).items()
+        graph.input(n, s) for n, s in [("x", ("n", 4)), ("one", (1, 1)), ("many", ("m", 1))]
     )
     for name, y in {"one": one, "many": many}.items():
         graph.output(f"by {name}", *graph.call(source, {"x0": x, "x1": y}, batched=True).values())
@@ -289,6 +305,25 @@ def test_rows_from_data_on_a_simulated_device():
             [8, 9, 9, 11],
         ]
         assert model.run(np.zeros((3, 4), "float32"))["y"].shape == (0, 4)
+
+
+async def test_each_model_goes_to_the_device_that_is_faster_for_it(autojump_clock):
+    source, feed = chain(rows=1)
+    graph = fe.Graph()
+    [y] = graph.call(source, graph.input("x", (1, 16)), name="first").values()
+    rows = layers.compress(y, layers.reduce_max(y, 1) > -2)
+    graph.output("y", *graph.call(source, rows, name="second", batched=True).values())
+
+    def good_at(name):
+        return SimulatedDevice(name, seconds=lambda w: 0.001 if w.name.startswith(name) else 0.1)
+
+    async with fe.AsyncEngine([good_at("first"), good_at("second")]) as engine:
+        model = await engine.load(graph)
+        with engine.trace(per_workload=True) as trace:
+            for _ in range(3):
+                await model.run(feed)
+    places = {(s.name.partition("/")[0], s.device) for s in computing(trace) if "/layer" in s.name}
+    assert places == {("first", "first"), ("second", "second")}
 
 
 def codes_model():

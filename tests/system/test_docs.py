@@ -46,6 +46,17 @@ def classifier(name, output="logits"):
     return model
 
 
+def pipeline_models():
+    """In ONNX, which is quicker to write. A file's content tells its format, and not its name."""
+    means = "floats = Cast<to = 1>(x)  means = ReduceMean<keepdims = 0>(floats, axes)"
+    outputs = "float[1, 3, 4] boxes, float[1, 3] classes, float[1, 3] means, int64 count"
+    rest = "boxes = Identity(corners)  classes = Floor(means)  count = Size(means)"
+    corners = np.float32([[[0, 0, 1, 1]] * 3])
+    detector = f"(uint8[1, 300, 300, 3] x) => ({outputs})", f"{means}  {rest}"
+    classes = parsed("(uint8[1, 224, 224, 3] x) => (float[1, 3] means)", means, axes=[1, 2])
+    return {"detector": parsed(*detector, axes=[1, 2], corners=corners), "classifier": classes}
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch, opencl):
     monkeypatch.chdir(tmp_path)
@@ -62,6 +73,8 @@ def folder(tmp_path, monkeypatch, opencl):
     decoder = f"(float[n] x, float[m] {past}) => (float[k] logits, float[k] {present})"
     body = f"{present} = Concat<axis = 0>({past}, x)  logits = Neg({present})"
     onnx.save(parsed(decoder, body), "decoder.onnx")
+    for name, proto in pipeline_models().items():
+        Path(f"{name}.tflite").write_bytes(proto.SerializeToString())
     Path("labels.txt").write_text("red\ngreen\nblue\n")
     Image.new("RGB", (9, 9)).save("cat.jpg")
     np.save("input.npy", IMAGE)
@@ -82,6 +95,7 @@ async def test_a_python_example_runs(folder, page, code):
             **{"fe": fe, "layers": fe.layers, "onnx": onnx, "engine": engine, "model": model},
             **{"image": IMAGE, "alarm": IMAGE, "frames": [IMAGE] * 3, "scores": scores},
             **{"backbone": engine.load(classifier("x", "features")), "head": engine.load(graph)},
+            "camera_frame": np.ones((1, 48, 64, 3), "uint8"),
             **{"trace": trace, "np": np, "microphone": [[[1, 2]]] * 2, "prompt": [1, 2]},
         }
         code = re.sub(r"timeout=[\d.]+", "timeout=60", code)  # a test may share its core
