@@ -126,9 +126,8 @@ class AsyncModel(LoadedModel):
     ) -> AsyncStream[T]:
         """`AsyncEngine.stream`, with `run` as the function. It yields (inputs, outputs)."""
         run = partial(self.run, priority=priority, timeout=timeout, state=state)
-        window = self._window(max_in_flight, state)
-        drops, source = drops_oldest(when_full), self._runtime.item_source(deadline, tag)
-        return open_stream(run, items, window, ordered, drops, return_exceptions, source)
+        source = self._runtime.item_source(self._window(max_in_flight, state), deadline, tag)
+        return open_stream(run, items, source, ordered, drops_oldest(when_full), return_exceptions)
 
 
 class AsyncEngine:
@@ -196,15 +195,8 @@ class AsyncEngine:
         tag: Callable[[T], str] | None = None,
     ) -> AsyncStream[T]:
         """As `Engine.stream`, with tasks in place of threads. Use it with `async with`."""
-        return open_stream(
-            fn,
-            items,
-            self._runtime.window(max_in_flight),
-            ordered,
-            drops_oldest(when_full),
-            return_exceptions,
-            self._runtime.item_source(deadline, tag),
-        )
+        source = self._runtime.item_source(self._runtime.window(max_in_flight), deadline, tag)
+        return open_stream(fn, items, source, ordered, drops_oldest(when_full), return_exceptions)
 
     def device(self, name: str) -> DeviceHandle:
         """One of the engine's devices, on which to allocate and import tensors."""

@@ -14,7 +14,7 @@ from flowengine.devices.sync.wait import Wait
 from flowengine.ops.errors import FlowError
 from flowengine.schedulers.execution.awaiting import ungrouped
 from flowengine.schedulers.execution.items import Item, ItemSource
-from flowengine.schedulers.routing.groups import StreamWindow, on_following
+from flowengine.schedulers.routing.groups import on_following
 
 T = TypeVar("T")
 
@@ -35,14 +35,13 @@ class _Entry(Generic[T]):
 async def open_stream(
     function: Callable[[T], Awaitable[Any]],
     items: Iterable[T] | AsyncIterable[T],
-    window: StreamWindow,
+    source: ItemSource,
     ordered: bool,
     drops: bool,
     return_exceptions: bool,
-    source: ItemSource,
 ) -> AsyncIterator["AsyncFlow[T]"]:
     """Leaving the block cancels the work that is in flight, and waits for it to stop."""
-    flow = AsyncFlow(function, window, ordered, drops, return_exceptions, source)
+    flow = AsyncFlow(function, source, ordered, drops, return_exceptions)
     with ungrouped(), closing(source), flow.sender, flow.receiver:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(flow.feed, items)
@@ -61,14 +60,13 @@ class AsyncFlow(Generic[T]):
     def __init__(
         self,
         function: Callable[[T], Awaitable[Any]],
-        window: StreamWindow,
+        source: ItemSource,
         ordered: bool,
         drops: bool,
         return_exceptions: bool,
-        source: ItemSource,
     ) -> None:
         self._function, self._ordered, self._source = function, ordered, source
-        self._return_exceptions = return_exceptions
+        self._return_exceptions, window = return_exceptions, source.window
         self._room, self._drops = anyio.Semaphore(window.items - window.is_on_demand), drops
         self._follower_room = 0 if drops else window.followers
         self._followers: deque[_Entry[T]] = deque()  # to which any thread may add
@@ -107,7 +105,8 @@ class AsyncFlow(Generic[T]):
 
     def _give_back(self, is_room: bool) -> None:
         if is_room:
-            self._room.release()
+            for _ in range(self._source.free_place()):
+                self._room.release()
         else:
             self._follower_room += 1
 

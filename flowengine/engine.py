@@ -116,15 +116,8 @@ class Model(LoadedModel):
     ) -> Stream[T]:
         """`Engine.stream`, with `run` as the function. It yields (inputs, outputs)."""
         run = partial(self.run, priority=priority, timeout=timeout, state=state)
-        return Stream(
-            run,
-            items,
-            self._window(max_in_flight, state),
-            ordered,
-            drops_oldest(when_full),
-            return_exceptions,
-            self._runtime.item_source(deadline, tag),
-        )
+        source = self._runtime.item_source(self._window(max_in_flight, state), deadline, tag)
+        return Stream(run, items, source, ordered, drops_oldest(when_full), return_exceptions)
 
 
 class Engine:
@@ -214,15 +207,8 @@ class Engine:
         An item that is not yielded within `deadline` seconds of being read is dropped, and its
         runs are cancelled. `tag` gives the text by which traces show an item and its runs.
         """
-        return Stream(
-            fn,
-            items,
-            self._runtime.window(max_in_flight),
-            ordered,
-            drops_oldest(when_full),
-            return_exceptions,
-            self._runtime.item_source(deadline, tag),
-        )
+        source = self._runtime.item_source(self._runtime.window(max_in_flight), deadline, tag)
+        return Stream(fn, items, source, ordered, drops_oldest(when_full), return_exceptions)
 
     def device(self, name: str) -> DeviceHandle:
         """One of the engine's devices, on which to allocate and import tensors."""

@@ -150,7 +150,7 @@ class Runtime:
         tracer = self.context.tracer
         return _user_span(tracer, str(name)) if tracer.is_on else _NO_SPAN
 
-    def item_source(self, deadline: object, tag: object) -> ItemSource:
+    def item_source(self, window: StreamWindow, deadline: object, tag: object) -> ItemSource:
         """Checks a stream's arguments."""
         if not (
             deadline is None or (isinstance(deadline, int | float | np.number) and deadline > 0)
@@ -159,7 +159,7 @@ class Runtime:
         if not (tag is None or callable(tag)):
             raise InputError(f"a stream's tag must be a function of the item, got {tag!r}")
         seconds = None if deadline is None or deadline == math.inf else float(deadline)
-        return ItemSource(self.context.tracer, seconds, tag)
+        return ItemSource(self.context.tracer, window, seconds, tag)
 
     def window(self, max_in_flight: int | None) -> StreamWindow:
         """How many items a stream may have in flight."""

@@ -19,7 +19,7 @@ from flowengine.devices.sync.wait import Wait
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.execution.items import Item, ItemSource
 from flowengine.schedulers.execution.nesting import Caller, callers
-from flowengine.schedulers.routing.groups import StreamWindow, on_following
+from flowengine.schedulers.routing.groups import on_following
 
 T = TypeVar("T")
 
@@ -35,13 +35,12 @@ class Stream(Generic[T]):
         self,
         function: Callable[[T], Any],
         items: Iterable[T],
-        window: StreamWindow,
+        source: ItemSource,
         ordered: bool,
         drops: bool,
         return_exceptions: bool,
-        source: ItemSource,
     ) -> None:
-        self._flow = _Flow(function, iter(items), window, ordered, drops, source)
+        self._flow = _Flow(function, iter(items), source, ordered, drops)
         self._return_exceptions = return_exceptions
         self._process = host.process_id()
         weakref.finalize(self, self._flow.stop)
@@ -102,13 +101,12 @@ class _Flow(Generic[T]):
         self,
         function: Callable[[T], Any],
         items: Iterator[T],
-        window: StreamWindow,
+        source: ItemSource,
         ordered: bool,
         drops: bool,
-        source: ItemSource,
     ) -> None:
         self._function, self._items, self._ordered = function, items, ordered
-        self.source = source
+        self.source, window = source, source.window
         self._lock = threading.Lock()
         self._consumers: set[Wait] = set()  # that wait for a result
         self._feeder = Wait()  # that waits for room
@@ -127,13 +125,9 @@ class _Flow(Generic[T]):
         """The next finished entry. Asking for it gives back the room that the last one held."""
         with self._lock:
             if self._started:
-                if self._followers_taken:
-                    self._followers_taken -= 1
-                    self._follower_room += 1
-                else:
-                    self._room += 1
-                self._start_newest()
-                self._feeder.wake()
+                is_follower = self._followers_taken > 0
+                self._followers_taken -= is_follower
+                self._give_back(not is_follower)
             else:
                 self._started = True
                 # The feeder is never waited for: it may be blocked inside the caller's iterator.
@@ -176,15 +170,16 @@ class _Flow(Generic[T]):
             entry = self._entries.popleft()
             entry.timing.drop()
             if entry.done:
-                self._give_back(entry)
+                self._give_back(entry.holds_room)
         is_running = self._entries and not self._entries[0].done
         seconds = self._entries[0].timing.remaining() if is_running else self.source.deadline
         return math.inf if seconds is None else seconds
 
-    def _give_back(self, entry: _Entry[T]) -> None:
-        """The room of an entry that nobody will take."""
-        self._room += entry.holds_room
-        self._follower_room += not entry.holds_room
+    def _give_back(self, is_room: bool) -> None:
+        if is_room:
+            self._room += self.source.free_place()
+        else:
+            self._follower_room += 1
         self._start_newest()
         self._feeder.wake()
 
@@ -270,7 +265,7 @@ class _Flow(Generic[T]):
             if entry.timing.is_dropped:
                 with suppress(ValueError):
                     self._entries.remove(entry)
-                self._give_back(entry)
+                self._give_back(entry.holds_room)
             elif not self._ordered:
                 self._entries.append(entry)
             self._wake_consumers()

@@ -37,8 +37,9 @@ def print_lead_group(instructions: InstructionSet, name: str) -> str:
             k.leave()
         frame = k.pointer(last)
         at_product = _is_at_product(k, frame)
-        must_stop = k.is_up(leader, runner.OUTRANKED) | k.is_up(group, runner.NEWCOMER)
-        with k.when((is_any_over & at_product) | (must_stop & (spent.get() > 0))):
+        gives_way = k.is_up(leader, runner.OUTRANKED) & (spent.get() >= runner.LEAST_WORK)
+        has_newcomer = k.is_up(group, runner.NEWCOMER) & (spent.get() > 0)
+        with k.when((is_any_over & at_product) | gives_way | has_newcomer):
             k.leave()
         with k.when(spent.get() >= leader.load(runner.ALLOWANCE)):
             has_paused.set(1)

@@ -22,6 +22,7 @@ from flowengine.devices.kernels.target import Target
 CHUNK_WORK = 200_000  # a few microseconds: less is not worth handing to another core
 CHUNKS_PER_THREAD = 16  # more even out the threads' ends, and cost more claims
 PART_WORK = 64_000_000  # under 1 ms: a longer call is cut up, since only a part's end can stop it
+LEAST_WORK = PART_WORK // 4  # before a job gives way, so that a starved one makes real progress
 
 # An instruction in the table. WORK and CHUNKS are for each of its PARTS. If it has ROWS, a group
 # may call the function SHARED in its place, which has PANELS of weights and tiles of this HEIGHT.

@@ -19,6 +19,7 @@ from flowengine.devices.cpu.runner import (
     INSTRUCTION_WORDS,
     ITEMS,
     LEADERS,
+    LEAST_WORK,
     LINE,
     LOCK,
     OPCODE,
@@ -179,9 +180,8 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
         position = frame.load(POSITION)
         is_outside = (position < frame.load(BEGIN)) | (position >= frame.load(END))
         must_stop = is_outside | (frame.load(FAILED) > 0) | k.is_up(frame, CANCELLED)
-        should_pause = k.is_up(frame, OUTRANKED) | (spent.get() >= frame.load(ALLOWANCE))
-        # Some progress is always made, or a run of short urgent requests would allow none.
-        with k.when(must_stop | (should_pause & (spent.get() > 0))):
+        gives_way = k.is_up(frame, OUTRANKED) & (spent.get() >= LEAST_WORK)
+        with k.when(must_stop | gives_way | (spent.get() >= frame.load(ALLOWANCE))):
             k.leave()
         spent.set(spent.get() + k.instruction(frame).load(WORK) + INSTRUCTION_WORK)
         take_step(k, frame, lambda call: run_part(k, lane, frame, call))

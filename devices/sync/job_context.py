@@ -17,6 +17,11 @@ class Rank(NamedTuple):
     deadline: float = math.inf  # by the engine's clock
     number: int = -1  # the request's, or -1 for the engine's own work
 
+    @property
+    def level(self) -> tuple[float, bool]:
+        """Within a priority, the requests that have no deadline are a level below the others."""
+        return self.urgency, self.deadline == math.inf
+
 
 class Timing(NamedTuple):
     """When a device began and ended some work, by the engine's clock."""

@@ -10,10 +10,11 @@ from flowengine.devices.sync.cancellation import new_flag
 from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.wait import Wait
-from flowengine.devices.sync.wait_queue import WaitQueue
+from flowengine.devices.sync.wait_queue import PASSES, WaitQueue
 
 T = TypeVar("T")
-_TOP_RESERVE = 16
+_MOST_LEVELS = 16  # of priority that have a place beyond the reserve. Ageing can fill half
+_AGED_CANDIDATES = 32  # of the oldest waiters, among which one may be of a level with no holder
 _REMEMBERED_GRANTS = 64  # a longer wait names its first blockers, and this many of its last
 
 
@@ -21,7 +22,7 @@ class PrioritySemaphore:
     """Lets `slots` holders in at once, by priority and then by deadline.
 
     With `reserve`, that many more may enter, if fewer than `slots` holders are as urgent.
-    `_TOP_RESERVE` further places are for one that is more urgent than every holder.
+    Beyond those, each priority can have one holder, so that lower ones cannot fill every place.
 
     A `preemptive` one belongs to the highest priority that wants it. It asks the other holders to
     leave, even if a slot is free, since the device's threads would be shared with them. Within a
@@ -40,6 +41,7 @@ class PrioritySemaphore:
         # The requests that got slots while others waited: how many, and the newest.
         self._grants, self._granted = 0, deque[int](maxlen=_REMEMBERED_GRANTS)
         self._grants_before: dict[JobContext, int] = {}  # each waiter joined the queue
+        self._overtaker: JobContext | None = None  # the waiter for which holders are stopping
         self._lock = threading.Lock()
 
     @property
@@ -56,11 +58,7 @@ class PrioritySemaphore:
     def blockers_of(self, context: JobContext) -> tuple[int, ...]:
         """The requests that have held slots during its wait, which may not be over."""
         since = self._grants - self._grants_before.get(context, self._grants)
-        return (
-            context.blocked_by + tuple(self._granted.copy())[-since:]
-            if since
-            else context.blocked_by
-        )
+        return context.blocked_by + (tuple(self._granted.copy())[-since:] if since else ())
 
     def try_enter(self, context: JobContext) -> Wait | None:
         """None once it holds a slot. Until then it is in the queue: wait, and ask again.
@@ -91,7 +89,7 @@ class PrioritySemaphore:
         with self._lock:
             self._holders.discard(context)
             if self._waits:
-                self._note_blockers(context)
+                self._end_wait(context)
                 self._queue.discard(context)
                 self._waits.pop(context, None)
                 self._admit()
@@ -111,7 +109,7 @@ class PrioritySemaphore:
         while context := self._next():
             self._waits[context].wake()  # first, so that Ctrl-C cannot leave a holder asleep
             self._holders.add(context)
-            self._note_blockers(context)
+            self._end_wait(context)
             self._queue.serve(context)
             del self._waits[context]
             self._granted.append(context.rank.number)
@@ -123,26 +121,35 @@ class PrioritySemaphore:
             self._ask_to_leave()
 
     def _next(self) -> JobContext | None:
-        """The waiter to let in. If an aged one has no room, the best may fit in the reserve."""
-        aged, best = self._queue.aged, self._queue.best
-        if aged and self._has_room(aged):
-            return aged
+        """The waiter to let in. If an aged one has no room, the best may fit in the reserve.
+
+        One that has waited for a holder to stop does not wait for an aged one as well.
+        """
+        best = self._queue.best
+        if best is not self._overtaker or self._queue.passes >= 2 * PASSES:
+            for aged in self._queue.aged(_AGED_CANDIDATES if self._reserve else 1):
+                if self._has_room(aged, is_aged=True):
+                    return aged
         if best is None or not self._has_room(best):
             return None
         is_outranked = any(holder.rank.urgency < best.rank.urgency for holder in self._holders)
         return None if self._preemptive and is_outranked else best
 
-    def _has_room(self, context: JobContext) -> bool:
+    def _has_room(self, context: JobContext, is_aged: bool = False) -> bool:
         if context in self._holders:  # Ctrl-C came as it was being let in
             return True
-        count, urgency = len(self._holders), context.rank.urgency
+        count, rank = len(self._holders), context.rank
         if count >= self.slots:
-            as_urgent = sum(holder.rank[:2] <= context.rank[:2] for holder in self._holders)
-            reserve = self._reserve + (_TOP_RESERVE if self._reserve and not as_urgent else 0)
-            return count < self.slots + reserve and as_urgent < self.slots
+            if not self._reserve:
+                return False
+            is_urgent = sum(holder.rank[:2] <= rank[:2] for holder in self._holders) < self.slots
+            if all(holder.rank.level != rank.level for holder in self._holders):
+                beyond = _MOST_LEVELS if is_urgent else _MOST_LEVELS // 2
+                return (is_urgent or is_aged) and count < self.slots + self._reserve + beyond
+            return is_urgent and count < self.slots + self._reserve
         if not self._preemptive:
             return True
-        equals = [holder for holder in self._holders if holder.rank.urgency == urgency]
+        equals = [holder for holder in self._holders if holder.rank.urgency == rank.urgency]
         sharing = [each.can_share for each in (context, *equals) if each.can_share and equals]
         return all(can_share(len(equals) + 1) for can_share in sharing)
 
@@ -151,12 +158,15 @@ class PrioritySemaphore:
         top = min(each.rank.urgency for each in (*self._holders, waiter) if each)
         for holder in self._holders:
             urgency, deadline, _ = holder.rank
-            if urgency > top or (waiter and waiter.rank[:2] < (urgency, deadline)):
+            if waiter and waiter.rank[:2] < (urgency, deadline):
+                holder.outranked[0], self._overtaker = 1, waiter
+            elif urgency > top:
                 holder.outranked[0] = 1
                 if wake := holder.on_outranked:
                     wake()
 
-    def _note_blockers(self, context: JobContext) -> None:
-        """For a waiter that is leaving the queue."""
+    def _end_wait(self, context: JobContext) -> None:
         context.blocked_by = self.blockers_of(context)
         self._grants_before.pop(context, None)
+        if context is self._overtaker:
+            self._overtaker = None

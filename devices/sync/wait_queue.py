@@ -21,20 +21,19 @@ class WaitQueue(Generic[T]):
         self._entries: OrderedDict[T, tuple[Rank, int, T]] = OrderedDict()  # oldest first
         self._ranked: list[tuple[Rank, int, T]] = []
         self._arrivals = itertools.count()
-        self._passes = 0
+        self.passes = 0
 
     def __len__(self) -> int:
         return len(self._ranked)
 
     def __iter__(self) -> Iterator[T]:
-        aged = self.aged
-        if aged is not None:
-            yield aged
-        yield from (waiter for _, _, waiter in self._ranked if waiter is not aged)
+        aged = list(self.aged(1))
+        yield from aged
+        yield from (waiter for _, _, waiter in self._ranked if waiter not in aged)
 
-    @property
-    def aged(self) -> T | None:
-        return next(iter(self._entries), None) if self._passes >= PASSES else None
+    def aged(self, count: int) -> Iterator[T]:
+        """So many of the oldest waiters, if it is their turn."""
+        return itertools.islice(self._entries, count if self.passes >= PASSES else 0)
 
     @property
     def best(self) -> T | None:
@@ -47,13 +46,13 @@ class WaitQueue(Generic[T]):
     def serve(self, waiter: T) -> None:
         (rank, *_), (oldest, *_) = self._entries[waiter], next(iter(self._entries.values()))
         is_passing = (rank.urgency, rank.deadline) < (oldest.urgency, oldest.deadline)
-        self._passes = self._passes + 1 if is_passing else 0
+        self.passes = self.passes + 1 if is_passing else 0
         self.discard(waiter)
 
     def discard(self, waiter: T) -> None:
         if entry := self._entries.get(waiter):
             if waiter is next(iter(self._entries)):
-                self._passes = 0
+                self.passes = 0
             position = bisect.bisect_left(self._ranked, entry)
             if self._ranked[position : position + 1] == [entry]:
                 del self._ranked[position]

@@ -13,7 +13,8 @@ from typing import Any
 
 from flowengine.devices.sync.cancellation import Cancellation, Interrupted
 from flowengine.schedulers.execution.nesting import Caller, callers
-from flowengine.schedulers.execution.overload import Slack, WaitingTime
+from flowengine.schedulers.execution.overload import Slack, Throttle, WaitingTime
+from flowengine.schedulers.routing.groups import StreamWindow
 from flowengine.schedulers.tracing.records import ItemRecord
 from flowengine.schedulers.tracing.trace import Tracer
 
@@ -30,18 +31,34 @@ class ItemSource:
     """Makes an `Item` of each thing that one stream reads, and counts those that are dropped."""
 
     def __init__(
-        self, tracer: Tracer, deadline: float | None, tag: Callable[[Any], object] | None
+        self,
+        tracer: Tracer,
+        window: StreamWindow,
+        deadline: float | None,
+        tag: Callable[[Any], object] | None,
     ) -> None:
-        self.tracer, self.deadline, self._tag = tracer, deadline, tag
+        self.tracer, self.window, self.deadline, self._tag = tracer, window, deadline, tag
+        self._throttle = Throttle(deadline or math.inf, window.items, tracer.clock)
         self.number, self.dropped = next(tracer.stream_numbers), 0
         self.slack = None if deadline is None else Slack(deadline)
         self.unsettled: dict[Item, None] = {}  # neither yielded nor dropped yet
-        self.lock = threading.Lock()  # for `dropped`
+        self.lock = threading.Lock()
 
     def read(self, value: object) -> Item:
         item = Item(self, None if self._tag is None else str(self._tag(value)))
         self.unsettled[item] = None
         return item
+
+    def note_end(self, start: float, seconds: float, is_in_time: bool) -> None:
+        """For an item with a deadline. `seconds` is how long it took, apart from waiting."""
+        assert self.slack
+        with self.lock:
+            self.slack.note_end(seconds, is_in_time)
+            self._throttle.note_end(start, seconds, is_in_time)
+
+    def free_place(self) -> int:
+        """How many more items may start, now that one has given up its place in the window."""
+        return self._throttle.free_place()
 
     def close(self) -> None:
         """Records the items that the stream was left with."""
@@ -113,12 +130,11 @@ class Item:
         if not is_stopped:
             is_failure = isinstance(error, Exception)
             self._outcome = "failed" if is_failure else "dropped" if error else "done"
-        if self._caller and self._own_waiting and self._source.slack:
+        if self._caller and self._own_waiting and self._start is not None:
             self._caller.is_active = False
             is_late = is_stopped or self.is_late()
             if is_late or self._outcome == "done":
-                seconds = self.end - self._read - self._own_waiting.seconds
-                self._source.slack.note_end(seconds, not is_late)
+                self._source.note_end(self._start, self._own_waiting.other_seconds, not is_late)
             if is_late:
                 self.drop()
         if isinstance(error, BaseExceptionGroup):

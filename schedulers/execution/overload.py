@@ -5,6 +5,9 @@ item were started, each would be cancelled part-way, and none would ever be fini
 learns how long an item takes when it waits for nobody. The rest of the deadline is the item's
 *slack*. While the stream is missing deadlines, an item that has waited for longer than its slack is
 dropped at once, and one with little slack left does not share its device.
+
+Items can also slow each other where the scheduler sees no wait, as in Python that holds the GIL.
+So a stream whose items are late without having waited keeps fewer of them in flight.
 """
 
 import math
@@ -16,8 +19,11 @@ from flowengine.devices.sync.cancellation import Cancellation
 
 _HISTORY = 16  # items. The stream counts as overloaded until so many in a row have met the deadline
 _MARGIN = 1.05  # on the time that an item is expected to need
-_UNFINISHED = 1.25  # an item that was cut off is taken to need this much more than it had
+_BEGUN = 1 / 8  # of that time. An item that has done so much is worth finishing
+_UNFINISHED = 1.25  # an item that was cut off is taken to need this much more than was thought
 _LEAST_SLACK = 0.05  # of the deadline, so that some items are always tried
+_TOO_SLOW = 0.9  # of the deadline, taken apart from waiting
+_CALM = 32  # items in a row that meet the deadline, after which a narrowed window widens
 
 
 class Slack:
@@ -37,10 +43,36 @@ class Slack:
     def note_end(self, seconds: float, is_in_time: bool) -> None:
         """`seconds` is how long the item took, or had taken, apart from waiting."""
         self._met_in_a_row = self._met_in_a_row + 1 if is_in_time else 0
-        if is_in_time or seconds >= self.needed:
-            self._times.append(seconds if is_in_time else seconds * _UNFINISHED)
-            times = sorted(self._times.copy())
-            self.needed = _MARGIN * times[len(times) * 3 // 4]
+        if is_in_time or seconds >= _BEGUN * self.needed:
+            cut_off = min(_UNFINISHED * max(seconds, self.needed), self._deadline)
+            self._times.append(seconds if is_in_time else cut_off)
+            times = sorted(self._times)
+            self.needed = _MARGIN * times[len(times) * 7 // 8]
+
+
+class Throttle:
+    """Withholds some of a stream's window, by halving it and then widening it step by step."""
+
+    def __init__(self, deadline: float, size: int, clock: Callable[[], float]) -> None:
+        self._deadline, self._size, self._clock = deadline, size, clock
+        self._allowed, self._withheld, self._met_in_a_row = size, 0, 0
+        self._narrowed = -math.inf  # when it last was
+
+    def note_end(self, start: float, seconds: float, is_in_time: bool) -> None:
+        """As in `Slack`. Only an item that began at the present width can narrow it."""
+        if is_in_time:
+            self._met_in_a_row += 1
+            if self._met_in_a_row % _CALM == 0:
+                self._allowed = min(self._allowed + max(self._allowed // 4, 1), self._size)
+        elif seconds >= _TOO_SLOW * self._deadline and start >= self._narrowed:
+            self._allowed, self._met_in_a_row = max(self._allowed // 2, 1), 0
+            self._narrowed = self._clock()
+
+    def free_place(self) -> int:
+        """How many more items may start, now that one has given up its place."""
+        free = max(1 + self._withheld - (self._size - self._allowed), 0)
+        self._withheld += 1 - free
+        return free
 
 
 class WaitingTime:
@@ -52,6 +84,7 @@ class WaitingTime:
         """The item waits from now until `end_wait`, for room in its stream."""
         self._slack, self._cancellation, self._clock = slack, cancellation, clock
         self._seconds, self._since = 0.0, clock()
+        self._read = self._since
         self._waits, self._jobs = 1, 0
         self._lock = threading.Lock()
 
@@ -59,6 +92,11 @@ class WaitingTime:
     def seconds(self) -> float:
         is_waiting = self._waits and not self._jobs
         return self._seconds + (self._clock() - self._since if is_waiting else 0)
+
+    @property
+    def other_seconds(self) -> float:
+        """The rest of the time since the item was read."""
+        return self._clock() - self._read - self.seconds
 
     def begin_wait(self) -> None:
         self._change(waits=1)
@@ -78,7 +116,8 @@ class WaitingTime:
         return self.seconds + (holders - 1) * self._slack.needed <= self._slack.seconds
 
     def is_too_long(self) -> bool:
-        return self.seconds > self._slack.seconds
+        slack = self._slack
+        return self.seconds > slack.seconds and self.other_seconds <= _BEGUN * slack.needed
 
     def give_up(self) -> None:
         self._cancellation.time_out()

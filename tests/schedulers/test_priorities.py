@@ -1,6 +1,7 @@
 """Priorities, overtaking, ageing and backpressure."""
 
 import itertools
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -140,3 +141,56 @@ async def test_an_aged_waiter_does_not_shut_the_reserve(autojump_clock, flow_eng
             await trio.sleep(0.025)
             assert await timed(short.run(X, priority=1)) < 0.021
         nursery.cancel_scope.cancel()
+
+
+async def test_ageing_buys_a_workload_and_not_a_segment(autojump_clock, flow_engine):
+    engine = await flow_engine([SimulatedDevice("npu", seconds=0.001)])
+    long, short = await engine.load(line(500)), await engine.load(line(1))
+    with engine.trace() as trace:
+        async with trio.open_nursery() as nursery:
+            await start_in_turn(nursery, long, [0, 1])
+            for turn in range(60):
+                await trio.sleep_until(0.0205 + 0.006 * turn)
+                assert await timed(short.run(X, priority=10)) == pytest.approx(0.0015)
+            until = trio.current_time()
+    slices = [s for s in computing(trace) if s.request == 0 and 0.02 < s.start < until]
+    assert len(slices) > 3
+    assert [s.end - s.start for s in slices] == pytest.approx([0.001] * len(slices))
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_the_top_priority_waits_for_one_workload_at_most(autojump_clock, flow_engine, seed):
+    """Beside any mix of lengths, priorities and deadlines, each of which goes on advancing."""
+    chance = random.Random(seed)
+    seconds = {f"n{n}": chance.uniform(0.1, 1) for n in range(12)} | {"top0": 0.3, "top1": 0.2}
+    engine = await flow_engine([SimulatedDevice("npu", seconds=lambda w: seconds[w.name])])
+    top, priorities = await engine.load(line(2, "top")), chance.choices(range(6), k=5)
+    with engine.trace() as trace:
+        async with trio.open_nursery() as nursery:
+            for priority in sorted(priorities, reverse=chance.random() < 0.3):
+                model = await engine.load(line(chance.randint(1, 12)))
+                stream = model.stream(
+                    itertools.repeat(X),
+                    priority=priority,
+                    max_in_flight=chance.randint(1, 5),
+                    deadline=chance.choice([None, None, 5000]),
+                )
+                nursery.start_soon(drain, stream)
+                await trio.sleep(chance.random())
+            start = trio.current_time()
+            for _ in range(300):
+                await trio.sleep(chance.expovariate(1))
+                assert await timed(top.run(X, priority=9)) <= 0.5 + max(seconds.values()) + 1e-9
+            nursery.cancel_scope.cancel()
+    assert {span.priority for span in computing(trace) if span.start > start} == {9, *priorities}
+
+
+async def test_ever_rising_priorities_starve_nobody(autojump_clock, flow_engine):
+    engine = await flow_engine([DEVICE], max_requests=1000)
+    model = await engine.load(line(2))
+    with engine.trace() as trace:
+        async with trio.open_nursery() as nursery:
+            for priority in range(8 * PASSES):
+                nursery.start_soon(partial(model.run, X, priority=priority))
+                await trio.sleep(0.9)
+    assert 0 in finish_order(trace)[: 4 * PASSES]
