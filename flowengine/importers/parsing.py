@@ -31,8 +31,8 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
         from flowengine.importers.tflite.reader import build_graph, check_model
 
         model = flatbuffer.parse(file.read() if file else source, subject_of(file), signature)
-        interface = check_model(model, shapes)
-        return ParsedModel(interface, partial(build_graph, model, interface))
+        interface, table = check_model(model, shapes)
+        return ParsedModel(interface, partial(build_graph, model, table, interface))
     if isinstance(source, Graph) and signature is None:
         if shapes is not None:
             raise InputError("shapes cannot change a Graph: pass it to read_graph instead")

@@ -39,8 +39,8 @@ _HINTS = (
 _CHANGING_CODES = ("CAST", "IF", "QUANTIZE", "SOFTMAX", "STABLEHLO_COMPOSITE")
 
 
-def check_model(model: Model, shapes: OpenShapes | None = None) -> Interface:
-    """Makes the checks that hold for all inputs, and reads the declared types.
+def check_model(model: Model, shapes: OpenShapes | None = None) -> tuple[Interface, VariableTable]:
+    """Makes the checks that hold for all inputs, reads the declared types and finds the variables.
 
     `shapes` replace those of the inputs. The shapes of the variables may follow from them.
     """
@@ -66,12 +66,12 @@ def check_model(model: Model, shapes: OpenShapes | None = None) -> Interface:
             graph.input(name, kind.dims, kind.dtype, quant=kind.quant)
         return {name: y.type for name, y in _add_run(model, table, graph)[1].items()}
 
-    return replace(interface, variables=carried_variables(table, initial, next_types))
+    return replace(interface, variables=carried_variables(table, initial, next_types)), table
 
 
-def build_graph(model: Model, interface: Interface, case: InputCase) -> Graph:
+def build_graph(model: Model, table: VariableTable, interface: Interface, case: InputCase) -> Graph:
     """A variable that is among the case's parts is an input, and its next value an output."""
-    graph, table = Graph(), VariableTable(model)
+    graph = Graph()
     add_inputs(graph, interface.with_variables(), case)
     outputs, variables = _add_run(model, table, graph)
     for (name, _), value in zip(model.main.outputs, outputs, strict=True):
