@@ -38,17 +38,17 @@ def scale_ratio(
         return float(first * second / divisor)
 
 
-def rescaled(x: Term, scale: float) -> Term:
+def rescaled(x: Term, scale: float, limit: int = 2**30) -> Term:
     """An int32 times a scale that has a 31-bit mantissa. Mantissa and exponent each round.
 
-    The result is kept small enough that a code can be added to it.
+    The usual limit keeps the result small enough that a code can be added to it.
     """
     mantissa, exponent = math.frexp(scale)
     require(math.isfinite(scale) and exponent < 31, f"the scales have a ratio of {scale}")
     factor, raised = round(mantissa * 2**31), max(exponent, 0)
     bits = 31 - raised
     product = (x.cast(INT64) * factor + 2 ** (bits - 1)).call("shift_right", bits)
-    return shifted(product, min(raised - exponent, 62)).max(-(2**30)).min(2**30).cast(INT32)
+    return shifted(product, min(raised - exponent, 62)).max(-limit - 1).min(limit).cast(INT32)
 
 
 def saturated(x: Term, dtype: DType) -> Term:
@@ -59,6 +59,8 @@ def saturated(x: Term, dtype: DType) -> Term:
 def codes_of(sums: Value, ratio: float, dtype: DType, quant: Quant | None) -> Value:
     """From int32 sums, whose scale is `ratio` times the result's."""
     zero = quant.zero_point if quant else 0
+    if dtype == INT32:  # which has no zero point
+        return trace(lambda t: rescaled(t, ratio, np.iinfo(INT32).max), sums, quant=quant)
     return trace(
         lambda t: saturated(rescaled(t, ratio) + zero, dtype).cast(dtype), sums, quant=quant
     )

@@ -18,6 +18,7 @@ from tests.support.tflite_files import (
     describe,
     litert,
     options,
+    refusals_of_damaged,
     result,
     run_operator,
     serialise,
@@ -215,17 +216,24 @@ def test_a_truncated_file(cpu):
 
 
 def test_a_damaged_file_gives_a_graph_or_a_flow_error():
-    random, refused = np.random.default_rng(0), 0
-    for kind, dtype, make in CASES:
-        data = serialise(describe(kind, *make(maker_for(dtype)))[0])
-        for _ in range(10):
-            damaged = bytearray(data)
-            damaged[random.integers(8, len(data))] = random.integers(256)
-            try:
-                fe.read_graph(damaged)
-            except fe.FlowError:
-                refused += 1
-    assert refused > len(CASES)
+    descriptions = (describe(kind, *make(maker_for(dtype)))[0] for kind, dtype, make in CASES)
+    assert refusals_of_damaged(descriptions, 10) > len(CASES)
+
+
+@pytest.mark.parametrize(
+    "source, target, ratio",
+    [
+        ("int16", "int8", 0.0039),
+        ("int16", "int16", 0.31),
+        ("int16", "int32", 40_000.3),
+        ("int32", "int16", 0.11),
+    ],
+)
+def test_wide_codes_are_requantized_exactly_as_in_litert(engine, source, target, ratio):
+    codes = Operand(np.arange(-(2**15), 2**15).astype(source), 0.01 * ratio)
+    description, feed = describe("QUANTIZE", [codes], [result(target, 0.01, target == "int8")])
+    data = serialise(description)
+    assert_matches(engine.load(data, fallback=False).run(feed), litert(data, feed))
 
 
 def test_an_operator_named_only_by_the_newer_field(cpu):

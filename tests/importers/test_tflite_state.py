@@ -1,11 +1,12 @@
 """TFLite models that keep state, against one LiteRT interpreter over many calls."""
 
+import platform
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import flowengine as fe
 from tests.support import tflite_stateful as models
@@ -19,6 +20,7 @@ from tests.support.tflite_files import (
     describe,
     handle,
     options,
+    refusals_of_damaged,
     serialise,
 )
 from tests.support.tflite_stateful import accumulate, floats, initialised, initialiser
@@ -135,56 +137,41 @@ def test_a_subgraphs_variable_tensors_start_anew_with_its_operator(engine, make)
         assert_matches(model.run(feed), session.run(feed))
 
 
-def public(engine, folder, name):
-    data = (folder / f"{name}.tflite").read_bytes()
-    return engine.load(data, fallback=False), data
-
-
 def test_dtln(engine, model_folder):
-    """One step in the result of its dense layer is up to three after the last sigmoid."""
-    model, data = public(engine, model_folder, "dtln_int8")
-    state, session = model.new_state(), Session(data)
-    for feed in noise(model.inputs):
-        assert distance(model.run(feed, state=state), session.run(feed)) <= 3
-        assert distance(state.read(), session.read(model.carried)) == 0
+    assert_equals_litert(engine, model_folder / "dtln_int8.tflite")
 
 
 def test_keyword_svdf(engine, model_folder):
-    """Its output is constant. The inputs are whole steps, which its first QUANTIZE keeps."""
-    model, data = public(engine, model_folder, "keyword_svdf")
-    state, session, [(name, kind)] = model.new_state(), Session(data), model.inputs.items()
-    step = session.interpreter.get_tensor_details()[0]["quantization"][0]
-    for codes in np.random.default_rng(0).integers(0, 256, (CALLS, *kind.shape)):
-        feed, before = {name: kind.quantize(codes * step)}, state.read()
-        assert distance(model.run(feed, state=state), session.run(feed)) == 0
-        assert distance(state.read(), session.read(model.carried)) == 0
-        assert distance(state.read(), before) > 0
+    assert_equals_litert(engine, model_folder / "keyword_svdf.tflite")
 
 
 def test_wake_word(engine, model_folder):
-    """Its output is nearly constant, so LiteRT is made to give what each run reads as well.
+    assert_equals_litert(engine, model_folder / "wake_word_int8.tflite")
 
-    Each convolution may be one step from LiteRT's, and those add up from layer to layer.
+
+def is_quantized(tensor):
+    return tensor.quantization is not None and tensor.quantization.scale is not None
+
+
+def assert_equals_litert(engine, path):
+    """Every quantized result is made an output, since a model's own may be nearly constant.
+
+    LiteRT has its default kernels, XNNPACK's. Its others round products differently, by up to 4
+    steps in these models, and so do XNNPACK's on other processors than x86.
     """
-    model, data = public(engine, model_folder, "wake_word_int8")
-    description = schema.ModelT.InitFromPackedBuf(data)
-    main, reads = description.subgraphs[0], {}
-    handles = {
-        op.outputs[0]: op.builtinOptions.sharedName.decode()
-        for op in main.operators
-        if isinstance(op.builtinOptions, schema.VarHandleOptionsT)
-    }
-    for op in main.operators:
-        if len(op.inputs) == 1 and op.inputs[0] in handles:
-            reads[handles[op.inputs[0]]] = main.tensors[op.outputs[0]].name.decode()
-            main.outputs = [*main.outputs, op.outputs[0]]
-    assert reads.keys() == model.carried.keys()
-    state, session, errors = model.new_state(), Session(serialise(description)), []
+    description = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    main, description.signatureDefs = description.subgraphs[0], []
+    results = [number for op in main.operators for number in op.outputs]
+    main.outputs = [n for n in results if is_quantized(main.tensors[n])]
+    for number in main.outputs:
+        main.tensors[number].name = f"y{number}"
+    data = serialise(description)
+    model, session = engine.load(data, fallback=False), Session(data, OpResolverType.AUTO)
+    state, steps = model.new_state(), 0 if platform.machine() == "x86_64" else 4
     for feed in noise(model.inputs):
-        found = {reads[name]: x for name, x in state.read().items()} | model.run(feed, state=state)
-        errors.append(distance(found, session.run(feed)))
-    assert max(errors) <= len(reads)
-    assert distance(state.read(), model.new_state().read()) > 100
+        expected = session.run(feed)
+        assert distance(model.run(feed, state=state), expected) <= steps
+    assert distance(model.run(feed, state=model.new_state()), expected) > 10
 
 
 def test_a_graph_starts_from_the_initial_values_and_has_the_files_own_ends(cpu):
@@ -353,14 +340,5 @@ def test_what_cannot_be_carried_is_refused(cpu, subgraphs, error, words):
 
 
 def test_a_damaged_file_gives_a_graph_or_a_flow_error():
-    random, refused = np.random.default_rng(0), 0
-    for description in *(make() for make in models.COMPOUND), models.integer_lstm("LSTM", (2, 5)):
-        data = serialise(description)
-        for _ in range(40):
-            damaged = bytearray(data)
-            damaged[random.integers(8, len(data))] = random.integers(256)
-            try:
-                fe.read_graph(damaged)
-            except fe.FlowError:
-                refused += 1
-    assert refused > 40
+    descriptions = *(make() for make in models.COMPOUND), models.integer_lstm("LSTM", (2, 5))
+    assert refusals_of_damaged(descriptions, 40) > 40

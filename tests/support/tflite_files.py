@@ -7,6 +7,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+import flowengine as fe
 from tests.support.nets import assert_matches
 
 
@@ -169,11 +170,8 @@ def litert(data, feed, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
 class Session:
     """One LiteRT interpreter, which carries its variables from each call to the next."""
 
-    def __init__(self, data):
-        self.interpreter = Interpreter(
-            model_content=data,
-            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-        )
+    def __init__(self, data, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES):
+        self.interpreter = Interpreter(model_content=data, experimental_op_resolver_type=kernels)
         self.interpreter.allocate_tensors()
         details = self.interpreter.get_tensor_details()
         self.places = {each["name"] or f"tensor{each['index']}": each["index"] for each in details}
@@ -204,6 +202,20 @@ def assert_as_in_litert(engine, description, feed):
         else:
             assert_matches({name: outputs[name]}, {name: wanted})
     return model
+
+
+def refusals_of_damaged(descriptions, copies):
+    """Reads copies of each model that have one byte changed. Any error but a FlowError escapes."""
+    random, refused = np.random.default_rng(0), 0
+    for data in map(serialise, descriptions):
+        for _ in range(copies):
+            damaged = bytearray(data)
+            damaged[random.integers(8, len(data))] = random.integers(256)
+            try:
+                fe.read_graph(damaged)
+            except fe.FlowError:
+                refused += 1
+    return refused
 
 
 def run_operator(*description):

@@ -7,12 +7,13 @@ import numpy as np
 
 from flowengine import layers
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, activation, converts
+from flowengine.layers.fixed_point import codes_of
 from flowengine.layers.from_data import reduce_by_data
 from flowengine.layers.graph import Value
 from flowengine.layers.numbers import centred, pointwise, real, relabelled, scale_of, stored
 from flowengine.layers.reduction import cumulative
 from flowengine.layers.terms import Term, apply, compute, trace
-from flowengine.ops.types import FLOAT32, INT32, require
+from flowengine.ops.types import INT32, is_byte, require
 
 Layer = Callable[..., Value]
 
@@ -211,13 +212,15 @@ def cast(node: Node, x: Value) -> Value:
 
 @converts("QUANTIZE")
 def quantize(node: Node, x: Value) -> Value:
+    """LiteRT's kernels all rescale wide codes in fixed point. They disagree about bytes."""
     require(node.quant is not None, "the output has no scale")
     assert node.quant is not None
-    if node.outputs[0].dtype != INT32 or not x.quant:
-        return layers.quantize(x, node.quant, node.outputs[0].dtype)
+    dtype = node.outputs[0].dtype
+    is_wide = x.dtype in (np.int16, INT32) or (is_byte(x.dtype) and dtype == INT32)
+    if not (x.quant and is_wide and x.quant.axis is node.quant.axis is None):
+        return layers.quantize(x, node.quant, dtype)
     ratio = scale_of(x.quant) / scale_of(node.quant)
-    steps = trace(lambda codes: (centred(codes, x.quant, FLOAT32) * ratio).call("rint"), x)
-    return cast(node, steps)
+    return codes_of(trace(lambda codes: centred(codes, x.quant), x), ratio, dtype, node.quant)
 
 
 @converts("DEQUANTIZE")
