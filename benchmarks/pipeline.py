@@ -119,7 +119,7 @@ class WithOpenCv(ByHand):
 
 
 def from_threads(kind: type[ByHand], folder: Path, threads: int) -> Stream:
-    """A frame at a time on each thread, which is faster than splitting each."""
+    """A frame at a time on each thread, so that one samples while another is in LiteRT."""
     own = threading.local()
     pool = ThreadPoolExecutor(threads, initializer=lambda: setattr(own, "run", kind(folder, 1)))
     return partial(pool.map, lambda frame: own.run(frame))
