@@ -236,8 +236,8 @@ class Variants:
         if self._source is None:
             blame_axis_names(self.interface, form)
             raise InputError(
-                "these inputs change a rank in this Graph, which was read for other ones: "
-                "load the model's file itself"
+                "these inputs change a rank, or how an attention's cache is filled, in this Graph, "
+                "which was read for other ones: load the model's file itself"
             )
         self._require_guards(form, case, self._guards.get(key_of(case), []))
         return case

@@ -18,6 +18,7 @@ USUAL_SIZE = 1 << 12
 
 
 # The Squeezes with no axes that drop some because of data: each node's name, and those axes.
+# `CacheNotFull.KEY` may be among the names.
 Squeezed: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
 
@@ -39,10 +40,12 @@ class Assumptions:
         """Whether the inputs' shapes alone decide it."""
         return names_in(dim) <= names_in(tuple(value.dims for value in self._inputs.values()))
 
-    def likely(self, dim: Dim) -> int:
-        """Assumes its value in the example, or without one its value at usual sizes."""
+    def likely(self, dim: Dim, usual: int | None = None) -> int:
+        """Assumes its value in the example, or without one `usual`, or its value at usual sizes."""
         if isinstance(dim, int):
             return dim
+        if self.example is None and usual is not None:
+            return self.values.setdefault(dim, usual)
         sizes = defaultdict(lambda: USUAL_SIZE) if self.example is None else self.example
         return self.values.setdefault(dim, evaluate(dim, sizes))
 

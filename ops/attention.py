@@ -2,21 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from flowengine.ops.composite import AddOp
 from flowengine.ops.dense import MatMul, in_order
 from flowengine.ops.elementwise import Elementwise
+from flowengine.ops.errors import CacheNotFull, InputError
 from flowengine.ops.formula import Formula, Recorder
 from flowengine.ops.graph import Value
 from flowengine.ops.guards import equal, may_hold
-from flowengine.ops.movement import CheckIndices, Concat, Reshape, Slice, Transpose, axis_last
+from flowengine.ops.movement import (
+    Broadcast,
+    CheckIndices,
+    Concat,
+    Reshape,
+    Slice,
+    Transpose,
+    axis_last,
+)
 from flowengine.ops.reductions import Reduce, Softmax
 from flowengine.ops.sizes import Dim, Dims, product
 from flowengine.ops.strided import Layout, StridedOp
 from flowengine.ops.types import FLOAT32, DType, TensorType, format_shape, may_equal, require
+
+T = TypeVar("T")
 
 _LARGEST_HEAD = 256  # a kernel keeps a few arrays of this many vectors on its stack
 HIDING = -1e30  # a bias this low hides its key: it takes the score's place, even if that is NaN
@@ -29,6 +40,9 @@ class Attention(StridedOp):
     The batch may be left out. K and V may have fewer heads than Q: neighbours then share one.
     `bias` is a formula of the other inputs, which broadcast to (batch, heads, queries, keys). So a
     mask that follows from positions, as a causal one or a window does, is never stored.
+
+    If it `has_sinks`, the last input has a *sink* for each head: the score of one more key, whose
+    value is zero.
     """
 
     arity = 3
@@ -38,6 +52,10 @@ class Attention(StridedOp):
     # Which queries give zeros in place of NaN: those whose scores are all minus infinity, or
     # all those whose softmax is not a number.
     zeroes: Literal["none", "masked", "undefined"] = "none"
+    has_sinks: bool = False
+
+    def bias_operands(self, inputs: Sequence[T]) -> Sequence[T]:
+        return inputs[3 : len(inputs) - self.has_sinks]
 
     def can_read(self, layout: Layout) -> bool:
         """Only heads may be repeated."""
@@ -52,23 +70,26 @@ class Attention(StridedOp):
         return q.dtype == FLOAT32 and is_fixed and isinstance(heads_in_group(q, k), int)
 
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:
-        q, k, v, *operands = self.moved_types(inputs)
+        q, k, v = self.moved_types(inputs)[:3]
         fits = q.rank == k.rank == v.rank in (3, 4) and q.dtype == k.dtype == v.dtype
         fits = fits and q.dtype.kind == "f" and may_equal(q.dims[-1], k.dims[-1])
         fits = fits and all(map(may_equal, (*q.dims[:-3], *v.dims[:-1]), k.dims[:-3] + k.dims))
         fits = fits and may_equal(heads_in_group(q, k) * k.dims[-3], q.dims[-3])
         require(fits, f"queries {q} do not fit keys {k} and values {v}")
-        for operand in operands:
+        if self.has_sinks:
+            fits = inputs[-1].rank == 1 and may_equal(inputs[-1].dims[0], q.dims[-3])
+            require(fits, f"{q.dims[-3]} heads need a sink each, got {inputs[-1]}")
+        for operand in self.bias_operands(inputs):
             _require_broadcast("a mask", operand, (*q.dims[:-1], k.dims[-2]))
         return [TensorType(q.dtype, in_order((*q.dims[:-1], v.dims[-1]), self.result_order))]
 
     def expand(self, add: AddOp, inputs: Sequence[Value]) -> list[Value]:
-        q, k, v, *operands = self._moved(add, inputs)
+        (q, k, v), operands = self._moved(add, inputs)[:3], self.bias_operands(inputs)
         scores = _grouped_product(
             add, q, add(Transpose(axis_last(k.type.rank, k.type.rank - 2)), k)
         )
         scores = add(Elementwise(self._adjustment(q.dtype)), scores, *operands)
-        weights = add(Softmax(), scores)
+        weights = _with_sinks(add, scores, inputs[-1]) if self.has_sinks else add(Softmax(), scores)
         if self.zeroes == "undefined":
             weights = add(Elementwise(_without_nan(q.dtype)), weights)
         y = _grouped_product(add, weights, v)
@@ -148,8 +169,15 @@ class Requirement(CheckIndices):
 
     explanation: str = ""
 
-    def problem(self, index: int, extent: int) -> str:
-        return self.explanation
+    def error(self, index: int, extent: int) -> InputError:
+        return InputError(self.explanation)
+
+
+class FullCache(Requirement):
+    """The requirement that a cache is full. A run that breaks it goes to another variant."""
+
+    def error(self, index: int, extent: int) -> InputError:
+        return CacheNotFull()
 
 
 def heads_in_group(q: TensorType, k: TensorType) -> Dim:
@@ -169,6 +197,14 @@ def _grouped_product(add: AddOp, a: Value, b: Value) -> Value:
     rows = heads_in_group(a.type, b.type) * a.dims[-2]
     stacked = add(Reshape((*b.dims[:-2], rows, a.dims[-1])), a)
     return add(Reshape((*a.dims[:-1], b.dims[-1])), add(MatMul(None), stacked, b))
+
+
+def _with_sinks(add: AddOp, scores: Value, sinks: Value) -> Value:
+    """The softmax, without the share that the sinks take."""
+    column = add(Broadcast((*scores.dims[:-1], 1)), add(Reshape((*sinks.dims, 1, 1)), sinks))
+    last = scores.type.rank - 1
+    weights = add(Softmax(), add(Concat(last), scores, column))
+    return add(Slice.of(weights.dims, {last: (0, 1, scores.dims[last])}), weights)
 
 
 def _without_nan(dtype: DType) -> Formula:

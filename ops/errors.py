@@ -25,6 +25,16 @@ class RankChanged(InputError):
         self.node, self.axes = node, axes
 
 
+class CacheNotFull(RankChanged):
+    """An attention's cache has padding or spare room, so the request needs another variant too."""
+
+    KEY = "<a cache that is not full>"  # in place of a node's name, since it holds for them all
+
+    def __init__(self) -> None:
+        super().__init__(self.KEY, ())
+        self.args = ("a cache of keys and values has padding or spare room",)
+
+
 def missing_extra(purpose: str, extra: str) -> UnsupportedError:
     return UnsupportedError(
         f"{purpose} needs flowengine's {extra!r} extra: pip install 'path/to/flowengine[{extra}]'"

@@ -226,13 +226,13 @@ class Lookup(Op):
     def extent(self, inputs: Sequence[TensorType]) -> Dim:
         """The extent of that axis."""
 
-    def problem(self, index: int, extent: int) -> str:
-        return f"index {index} is out of range for an axis of {extent} entries"
+    def error(self, index: int, extent: int) -> InputError:
+        return InputError(f"index {index} is out of range for an axis of {extent} entries")
 
     def _check_range(self, indices: Array, extent: int, wraps: bool = True) -> None:
         bad = indices[(indices < (-extent if wraps else 0)) | (indices >= extent)]
         if bad.size:
-            raise InputError(self.problem(int(bad[0]), extent))
+            raise self.error(int(bad[0]), extent)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from flowengine.devices.kernels.attention_spec import (
     biased,
     gives_zeros,
     shift_for,
+    with_sink,
 )
 from flowengine.devices.kernels.gemm import add_outer_product
 from flowengine.devices.kernels.indexing import unravel
@@ -37,7 +38,7 @@ class AttentionKernel(Kernel):
     """Attention for some tiles of each group of heads.
 
     A group's rows are its queries in order, each with all of the group's heads. The pointers are
-    the result, Q, K, V, and then the operands of the bias.
+    the result, Q, K, V, the operands of the bias, and any sinks.
     """
 
     spec: AttentionSpec
@@ -57,6 +58,8 @@ class AttentionKernel(Kernel):
             with k.when(tile.load_bias(start, count)):
                 tile.score(start, count)
                 tile.mix(start, count, tile.exponentiate(count))
+        if self.spec.has_sinks:
+            tile.add_sinks()
         tile.store_results()
 
 
@@ -86,6 +89,7 @@ class _Tile:
         )
         self._peaks = [k.cell(-math.inf, FLOAT32, k.lanes) for _ in self._vectors]
         self._totals = [k.cell(0, FLOAT32, k.lanes) for _ in self._vectors]
+        self._bias_operands = pointers[4 : 4 + len(spec.bias_strides)]
         self._rows_share_bias = all(each[1:3] == (0, 0) for each in spec.bias_strides)
 
     def load_queries(self) -> None:
@@ -109,7 +113,7 @@ class _Tile:
 
         seen = k.cell(0, FLOAT32, k.lanes)
         for row in k.range(1 if self._rows_share_bias else self._rows):
-            for key, bias in spec.biases(self._pointers[4:], (*self._place(row), start), keys):
+            for key, bias in spec.biases(self._bias_operands, (*self._place(row), start), keys):
                 seen.set(k.select(bias <= floor, seen.get(), 1))
                 self._staged.store(row * self._pitch + key, bias)
         return k.any(seen.get() > 0)
@@ -170,6 +174,13 @@ class _Tile:
                 k.prefetch(ahead + (key * key_stride + left))
                 self._add_products(products, self._scores, key, [x + key * stride for x in columns])
             self._store(self._sums, left, products, updated)
+
+    def add_sinks(self) -> None:
+        k, sinks = self._k, self._zeros(self._span)
+        for row in k.range(self._rows):
+            sinks.store(row, self._pointers[-1].load(self._place(row)[1]))
+        for lane, total, peak in zip(self._vectors, self._totals, self._peaks, strict=True):
+            total.set(with_sink(total.get(), sinks.load(lane, k.lanes), peak.get()))
 
     def store_results(self) -> None:
         k, spec = self._k, self._spec

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.functions import FormulaEmitter
 from flowengine.devices.kernels.indexing import dot
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
@@ -43,6 +44,7 @@ class AttentionSpec:
     zeroes: str
     bias: Formula | None
     bias_strides: tuple[Dims, ...]  # each operand's, along the batch, heads, queries and keys
+    has_sinks: bool
 
     def biases(
         self, operands: Sequence[Pointer], place: Sequence[Var], keys: Var
@@ -76,6 +78,11 @@ def biased(score: Var, bias: Var) -> Var:
 def shift_for(peak: Var) -> Var:
     """What is subtracted from the scores, given the largest. Two infinities would give NaN."""
     return peak.k.select(peak.equals(-math.inf), 0, peak)
+
+
+def with_sink(total: Var, sink: Var, peak: Var) -> Var:
+    """The total of a query's weights, and of its sink's. If that overflows, the result is zero."""
+    return total + functions.exp(sink - shift_for(peak))
 
 
 def gives_zeros(zeroes: str, total: Var, keys: Index) -> Var:

@@ -19,6 +19,7 @@ from flowengine.devices.kernels.attention_spec import (
     biased,
     gives_zeros,
     shift_for,
+    with_sink,
 )
 from flowengine.devices.kernels.indexing import ravel, unravel
 from flowengine.devices.kernels.kernel import Kernel
@@ -118,7 +119,7 @@ class StepKernel(Kernel):
 
 @dataclass(frozen=True)
 class MergeKernel(Kernel):
-    """Merges each head's partial results. The pointers are the result, and those."""
+    """Merges each head's partial results. The pointers are the result, those, and any sinks."""
 
     batch: Dim
     heads: Dim
@@ -126,6 +127,7 @@ class MergeKernel(Kernel):
     width: int
     result: Heads
     zeroes: str
+    has_sinks: bool
 
     def items(self, target: Target) -> Dim:
         return self.batch * self.heads
@@ -147,6 +149,8 @@ class MergeKernel(Kernel):
                 cell.set(k.fma(partial.load(column, k.lanes, lanes), factor, cell.get()))
 
         sample, head = unravel(item, [k.size(self.heads)])
+        if self.has_sinks:
+            total.set(with_sink(total.get(), pointers[2].load(head), peak.get()))
         result = pointers[0] + self.result.offset(k, sample, head, k.var(0))
         is_zero = gives_zeros(self.zeroes, k.var(total.get(), lanes=k.lanes), blocks)
         for cell, (column, lanes) in zip(sums, parts, strict=True):

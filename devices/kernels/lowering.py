@@ -48,7 +48,7 @@ from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.trees import TreeKernel
 from flowengine.devices.kernels.windows import PeakPlacesKernel, PoolKernel, RowPoolKernel
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.attention import Attention, Requirement, Rotary
+from flowengine.ops.attention import Attention, FullCache, Requirement, Rotary
 from flowengine.ops.blend import Blend
 from flowengine.ops.dense import Conv, GatherColumns, MatMul, in_order
 from flowengine.ops.distances import SquaredDistances
@@ -289,6 +289,7 @@ def _gather_elements(_: Lowering, op: GatherElements, inputs: Sequence[Value], y
 
 @lowers(CheckIndices)
 @lowers(Requirement)
+@lowers(FullCache)
 def _check_indices(_: Lowering, op: CheckIndices, inputs: Sequence[Value], y: Value) -> Call:
     return Call(CheckIndicesKernel(y.type.size, op.count, op.wraps), y, *inputs, STATUS)
 

@@ -60,8 +60,10 @@ def _spec(op: Attention, inputs: Sequence[Value], y: Value) -> AttentionSpec:
         zeroes=op.zeroes,
         bias=op.bias,
         bias_strides=tuple(
-            broadcast_strides(x.dims, (batch, heads, queries, keys)) for x in inputs[3:]
+            broadcast_strides(x.dims, (batch, heads, queries, keys))
+            for x in op.bias_operands(inputs)
         ),
+        has_sinks=op.has_sinks,
     )
 
 
@@ -100,11 +102,14 @@ def _step(spec: AttentionSpec, is_step: Dim, y: Value, places: Sequence[Place]) 
     dims = batch, heads, blocks, spec.width + STATISTICS
     partials = Value("scratch", TensorType(FLOAT32, dims))
     read = batch * spec.groups * spec.keys * (spec.depth + spec.width)
-    merge = MergeKernel(batch, heads, blocks, spec.width, spec.tensors[0], spec.zeroes)
-    step = StepKernel(replace(spec, batch=batch), blocks)
+    merge = MergeKernel(
+        batch, heads, blocks, spec.width, spec.tensors[0], spec.zeroes, spec.has_sinks
+    )
+    step = StepKernel(replace(spec, batch=batch, has_sinks=False), blocks)
+    places, sinks = (places[:-1], places[-1:]) if spec.has_sinks else (places, [])
     return [
         Call(step, partials, *places, work=MOVE_COST * read),
-        Call(merge, y, partials, work=MOVE_COST * partials.type.size),
+        Call(merge, y, partials, *sinks, work=MOVE_COST * partials.type.size),
     ]
 
 

@@ -117,7 +117,8 @@ class KernelProgram(Program):
             if status[2 * number]:
                 assert isinstance(workload.op, Lookup)
                 extent = evaluate(workload.op.extent([x.type for x in workload.inputs]), sizes)
-                raise workload.input_error(workload.op.problem(status[2 * number + 1], extent))
+                with workload.blaming_inputs():
+                    raise workload.op.error(status[2 * number + 1], extent)
 
     def raise_failed_check(self, position: int, sizes: Sizes) -> NoReturn:
         check = self._checks[position]

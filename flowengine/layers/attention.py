@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from flowengine.layers.conversion import cast
 from flowengine.layers.creation import constant, positions, size_value
@@ -16,14 +17,20 @@ from flowengine.ops.types import INT32, DType, may_equal, require
 
 
 def attend(
-    q: Value, k: Value, v: Value, bias: Value | None, scale: float | None, softcap: float = 0
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None,
+    scale: float | None,
+    softcap: float = 0,
+    sinks: Value | None = None,
 ) -> Value:
     """The scale is by default 1 / sqrt(features). A query that may see no key gives zeros."""
     if scale is None:
         q, scale = _with_usual_scale(q)
     formula = Formula((q.dtype,)) if bias else None
     op = Attention(((), (), ()), (), scale, max(softcap, 0), formula, "masked" if bias else "none")
-    return q.graph.emit(op, q, k, v, *filter(None, [bias]))
+    return q.graph.emit(replace(op, has_sinks=bool(sinks)), q, k, v, *filter(None, [bias, sinks]))
 
 
 def _with_usual_scale(q: Value) -> tuple[Value, float]:
@@ -77,7 +84,7 @@ def masked_bias(bias: Value | None, rules: Sequence[Value], dtype: DType) -> Val
     return apply("where", allowed, bias or constant(allowed.graph, 0, dtype), -math.inf)
 
 
-def required(lengths: Value, conditions: Value, explanation: str) -> Value:
+def required(lengths: Value, conditions: Value, requirement: Requirement) -> Value:
     """The lengths as they are, in a run where all the conditions hold. Any other run fails."""
-    zeros = lengths.graph.emit(Requirement(1, False, explanation), cast(~conditions, INT32))
+    zeros = lengths.graph.emit(requirement, cast(~conditions, INT32))
     return lengths + cast(zeros, lengths.dtype)

@@ -1,6 +1,7 @@
 """Recognises attention where an exporter has spelt it out, and lets it compute its own mask."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -167,12 +168,13 @@ def absorb_masks(graph: Graph) -> None:
             return None
         q, k = op.moved_types([x.type for x in inputs])[:2]
         mask = _Mask(workload, (*q.dims[:-1], k.dims[-2]), _MAX_STEPS - len(op.bias.steps))
-        for operand in inputs[3:]:
+        for operand in (operands := op.bias_operands(inputs)):
             mask.visit(operand)
         if not mask.inlined:
             return None
-        op = replace(op, bias=mask.formula(op.bias))
-        return rewriter.add(op, [*inputs[:3], *mask.operands], workload)
+        op = replace(op, bias=mask.formula(op.bias, operands))
+        sinks = inputs[3 + len(operands) :]
+        return rewriter.add(op, [*inputs[:3], *mask.operands, *sinks], workload)
 
     rewrite(graph, rule)
 
@@ -198,7 +200,7 @@ class _Mask:
         else:
             self.operands.append(value)
 
-    def formula(self, bias: Formula) -> Formula:
+    def formula(self, bias: Formula, inputs: Sequence[Value]) -> Formula:
         steps = Recorder([x.dtype for x in self.operands])
         positions = {x: position for position, x in enumerate(self.operands)}
 
@@ -209,7 +211,7 @@ class _Mask:
             positions[value] = _formula_of(workload).run(
                 steps, [*map(position_of, workload.inputs)]
             )
-        result = bias.run(steps, [positions[x] for x in self._attention.inputs[3:]])
+        result = bias.run(steps, [positions[x] for x in inputs])
         if result != len(steps.formula().dtypes) - 1:  # a formula's result is its last step
             steps.call("cast", [result], bias.dtype)
         return steps.formula()

@@ -20,11 +20,16 @@ def grouped(net, step, is_packed=False, lengths=None, total=None, extra=(), **at
     operands = [*(net.input([batch, new, n]) for n in widths), *[""] * (3 - len(widths))]
     operands += [net.input([batch, 2, past, ("features", 16)]) for _ in range(2)]
     operands.append(net.input([batch], "int32", values=np.array(lengths or [keys] * step[2]) - 1))
-    operands.append(net.input([], "int32", values=total or keys))
+    if "mask" in extra:  # as onnxruntime-genai's model builder has it
+        mask = net.input([batch, ("keys", total or keys)])
+        operands.append(net.Cast(net.Gather(net.Shape(mask), 1), to=6))
+    else:
+        operands.append(net.input([], "int32", values=total or keys))
     operands += [net.weights(80, 8) if attributes.get("do_rotary") else "" for _ in range(2)]
     ids = net.random.integers(0, 60, (step[2], step[1]))
     operands.append(net.input([batch, new], "int64", values=ids) if "ids" in extra else "")
-    operands.append(net.input([batch, 1, new, ("keys", keys)]) if "bias" in extra else "")
+    operands.append(net.input([batch, 1, new, ("keys", total or keys)]) if "bias" in extra else "")
+    operands.append(net.input([4], values=[-200, 0.5, 3, 200]) if "sinks" in extra else "")
     heads = {"num_heads": 4, "kv_num_heads": 2}
     return net.model(
         *net.GroupQueryAttention(*operands, outputs=3, **heads, **attributes, **MICROSOFT)
@@ -38,6 +43,8 @@ GROUPED = [
     {"local_window_size": 3, "softcap": 1.5, "scale": 0.4},
     {"extra": ["bias"]},
     {"causal": 0},
+    {"extra": ["sinks", "bias"], "local_window_size": 5},
+    {"smooth_softmax": 1},
 ]
 
 
@@ -78,11 +85,92 @@ def test_a_first_prompt_may_be_padded(engine):
         np.testing.assert_allclose(found[name][1, ..., :4, :], y[1, ..., :4, :], atol=1e-4)
 
 
-@pytest.mark.parametrize("lengths, total", [([71, 60], 71), ([60, 60], 60), ([71, 72], 71)])
-def test_a_cache_with_padding_or_spare_room_is_an_error(engine, lengths, total):
-    source = grouped(net := Net(), STEPS[1], lengths=lengths, total=total)
-    with pytest.raises(fe.InputError, match="no padding or spare room"):
+NOT_FULL = {
+    "padded": ((70, 1, 2), [71, 60], 71),
+    "spare room": ((80, 1, 2), [66, 3], 66),
+    "the last place": ((80, 1, 2), [80, 80], 80),
+    "a first prompt": ((80, 7, 2), [7, 7], 7),
+    "a later prompt": ((80, 4, 1), [9], 9),
+}
+
+
+@pytest.mark.parametrize("source_of_total", ["data", "mask"])
+@pytest.mark.parametrize("options", GROUPED[1:5], ids=str)
+def test_a_cache_with_padding_or_spare_room(cpu, options, source_of_total):
+    """One model takes them all, and a full cache afterwards."""
+    options, model = options | {"extra": [*options.get("extra", ()), source_of_total]}, None
+    for step, lengths, total in *NOT_FULL.values(), (STEPS[1], None, None):
+        source = grouped(net := Net(), step, lengths=lengths, total=total, **options)
+        if model is None:  # its tables of angles are random, so it must stay the same model
+            model, first = cpu.load(source, fallback=False), source
+        assert_matches(model.run(net.feed), peer(first, net.feed))
+
+
+def test_spare_room_may_hold_anything_and_sinks_work_on_any_device(any_tiling):
+    for step, lengths, total in NOT_FULL["spare room"], NOT_FULL["a later prompt"]:
+        case = {"lengths": lengths, "total": total, "extra": ["mask", "sinks"]}
+        source = grouped(net := Net(), step, **case)
+        for name in "x3", "x4":
+            net.feed[name][:, :, total:] = np.nan
+        assert_matches(
+            any_tiling.load(source, fallback=False).run(net.feed), peer(source, net.feed)
+        )
+
+
+def test_sinks_where_there_is_no_kernel():
+    source = grouped(net := Net(), STEPS[2], extra=["sinks"])
+    with fe.Engine(["reference"]) as engine:
+        assert_matches(engine.load(source).run(net.feed), peer(source, net.feed))
+
+
+@pytest.mark.parametrize("name", ["padded", "spare room"])
+@pytest.mark.parametrize("extra", [[], ["mask"]], ids=str)
+def test_a_cache_of_a_fixed_length(cpu, name, extra):
+    step, lengths, total = NOT_FULL[name]
+    source = grouped(net := Net(), step, lengths=lengths, total=total, extra=extra)
+    model = cpu.load(source, shapes={x: net.feed[x].shape for x in ("x3", "x4")})
+    assert_matches(model.run(net.feed), peer(source, net.feed))
+
+
+@pytest.mark.parametrize("capacity", [0, 12])
+def test_a_state_follows_a_padded_batch(engine, capacity):
+    """With no room it is appended to at first, and then goes to the variant that can pad."""
+    source = grouped(net := Net(), (capacity, 5, 2), lengths=[5, 2], total=5, extra=["mask"])
+    y, *presents = (output.name for output in source.graph.output)
+    carry = dict(zip(presents, ("x3", "x4"), strict=True))
+    model, cache = engine.load(source, carry=carry), {x: net.feed[x] for x in carry.values()}
+    state = model.new_state(cache)
+    for count, new in enumerate([5, 1, 1, 1]):
+        feed = {x: net.weights(2, new, net.feed[x].shape[2]) for x in ("x0", "x1", "x2")}
+        feed |= {"x5": np.int32([4, 1]) + count, "x6": net.weights(2, 5 + count)}
+        expected = peer(source, feed | cache)
+        cache = {x: expected[present] for present, x in carry.items()}
+        found = model.run(feed, state=state)[y]
+        assert_matches({y: found[:, :2]}, {y: expected[y][:, :2]})  # the others may be padding
+        assert_matches(state.read(), cache)
+
+
+@pytest.mark.parametrize(
+    "step, lengths, total",
+    [
+        ((70, 1, 2), [71, 72], 71),
+        ((70, 1, 2), [71, 0], 71),
+        ((70, 1, 2), [9, 9], 2**31 - 1),
+        ((5, 4, 1), [7], 7),
+        ((9, 4, 1), [3], 6),
+    ],
+)
+def test_lengths_that_make_no_sense_are_an_error(engine, step, lengths, total):
+    source = grouped(net := Net(), step, lengths=lengths, total=total, do_rotary=1)
+    with pytest.raises(fe.InputError, match="total_sequence_length must be"):
         engine.load(source).run(net.feed)
+
+
+def test_a_graph_cannot_turn_to_another_variant(cpu):
+    step, lengths, total = NOT_FULL["padded"]
+    source = grouped(net := Net(), step, lengths=lengths, total=total)
+    with pytest.raises(fe.InputError, match="load the model's file itself"):
+        cpu.load(fe.read_graph(source)).run(net.feed)
 
 
 def test_a_position_must_be_in_the_tables(cpu):
@@ -91,7 +179,7 @@ def test_a_position_must_be_in_the_tables(cpu):
         cpu.load(source).run(net.feed)
 
 
-@pytest.mark.parametrize("name", ["smooth_softmax", "qk_output", "sliding_window_cache"])
+@pytest.mark.parametrize("name", ["qk_output", "sliding_window_cache"])
 def test_what_grouped_attention_lacks_is_refused(cpu, name):
     with pytest.raises(fe.UnsupportedError, match=name):
         cpu.load(grouped(Net(), STEPS[0], **{name: 1}))
@@ -102,11 +190,12 @@ def padding(net, step):
     return net.input([("batch", step[2]), ("keys", step[0] + step[1])], "int32", values=flags)
 
 
-def multi_head(net, step):
+def multi_head(net, step, outputs=3, unidirectional=1):
     past, new, batch = axes(*step)
     operands = [*(net.input([batch, new, 16]) for _ in range(3)), net.weights(48)]
     operands += [padding(net, step), "", *(net.input([batch, 2, past, 8]) for _ in range(2))]
-    return net.MultiHeadAttention(*operands, num_heads=2, unidirectional=1, outputs=3, **MICROSOFT)
+    options = {"num_heads": 2, "unidirectional": unidirectional, **MICROSOFT}
+    return net.MultiHeadAttention(*operands, outputs=outputs, **options)
 
 
 def packed(net, step):
@@ -131,12 +220,25 @@ def test_caches_of_the_other_operators(cpu, build, step):
     assert_matches(cpu.load(source, fallback=False).run(net.feed), peer(source, net.feed))
 
 
+@pytest.mark.parametrize("is_causal", [0, 1])
+@pytest.mark.parametrize("step", STEPS, ids=str)
+def test_the_scores_of_multi_head_attention(cpu, step, is_causal):
+    source = (net := Net()).model(*multi_head(net, step, outputs=4, unidirectional=is_causal))
+    scores = source.graph.output[3]
+    scores.type.tensor_type.elem_type = 1
+    found, expected = cpu.load(source, fallback=False).run(net.feed), peer(source, net.feed)
+    np.testing.assert_allclose(found.pop(scores.name), expected.pop(scores.name), 1e-6, 1e-5)
+    assert_matches(found, expected)
+
+
 @pytest.mark.parametrize(
     "shape, ids, attributes",
     [
         ([2, ("new", 3), 32], [[4, 0, 2], [9, 9, 1]], {}),
         ([2, 4, ("new", 3), 8], [5], {"interleaved": 1}),
         ([2, ("new", 3), 32], [5], {"num_heads": 2, "rotary_embedding_dim": 8}),
+        ([2, ("new", 3), 32], [7], {"num_heads": 4, "rotary_embedding_dim": 4}),
+        ([1, 2, ("new", 3), 8], [[9, 0, 4]], {"num_heads": 2, "rotary_embedding_dim": 6}),
     ],
 )
 def test_rotary_embedding(cpu, shape, ids, attributes):

@@ -72,12 +72,12 @@ def attention(
     y = attend(q, k, v, bias, scale, softcap)
     results = [node.rounded(joined_heads(y) if is_packed else y, dtype), present_k, present_v]
     if node.output_count > 3:
-        shown = _stages(q, k, bias, scale, softcap)[qk_matmul_output_mode]
+        shown = score_stages(q, k, bias, scale, softcap)[qk_matmul_output_mode]
         results.append(node.rounded(shown, dtype))
     return results
 
 
-def _stages(
+def score_stages(
     q: Value, k: Value, bias: Value | None, scale: float | None, softcap: float
 ) -> list[Value]:
     """The whole matrix of scores: scaled, then capped, then with the bias, and then as weights."""

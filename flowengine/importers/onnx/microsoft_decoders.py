@@ -2,32 +2,25 @@
 
 from flowengine import layers
 from flowengine.importers.onnx import attention
+from flowengine.importers.onnx.microsoft_caches import CacheLayout, cache_layout
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.layers.attention import (
-    appended,
     attend,
     by_heads,
     joined_heads,
     masked_bias,
-    required,
     window_rules,
 )
 from flowengine.layers.conversion import cast, wide
-from flowengine.layers.creation import positions, size_value
+from flowengine.layers.creation import full, positions
 from flowengine.layers.graph import Value
 from flowengine.layers.indexing import checked
 from flowengine.layers.movement import cut, pieces, view
 from flowengine.layers.normalisation import standardised
 from flowengine.layers.rotary import rotated
 from flowengine.ops.errors import UnsupportedError
-from flowengine.ops.sizes import Dim, minimum
+from flowengine.ops.sizes import Dim
 from flowengine.ops.types import INT32, INT64, require
-
-_FULL_CACHE = (
-    "the cache must hold just the earlier tokens, with no padding or spare room: "
-    "total_sequence_length must be the cache's length plus the number of new tokens, and seqlens_k "
-    "one less. Only a first prompt may be padded, at its end"
-)
 
 
 @converts("com.microsoft.RotaryEmbedding")
@@ -55,16 +48,30 @@ def rotary_embedding(
         num_heads = x.graph.assumptions.exact(heads, "the number of heads must be fixed")
     if position_ids.rank < 2:
         position_ids = view(position_ids, (1, 1)) + positions(node.graph, x.dims[-2])
+    position_ids = checked(position_ids, cosines.dims[0], wraps=False)
+    if rotary_embedding_dim:
+        head = x.dims[3] if x.rank == 4 else x.dims[2] // num_heads
+        cosines, sines = (
+            _narrowed(t, head // 2, rotary_embedding_dim // 2) for t in (cosines, sines)
+        )
     return attention.rotary_embedding(
         node,
         x,
         cosines,
         sines,
-        checked(position_ids, cosines.dims[0], wraps=False),
+        position_ids,
         interleaved=interleaved,
         num_heads=num_heads,
         rotary_embedding_dim=rotary_embedding_dim,
     )
+
+
+def _narrowed(table: Value, widest: Dim, width: int) -> Value:
+    """A table may be as wide as half a head. ONNX Runtime still reads its rows `width` apart."""
+    rows, given = table.dims
+    if not (isinstance(given, int) and given > width and given == widest):
+        return table
+    return view(cut(view(table, (rows * given,)), {0: (0, 1, rows * width)}), (rows, width))
 
 
 @converts("com.microsoft.GroupQueryAttention")
@@ -107,7 +114,7 @@ def group_query_attention(
     v_quant_type: str = "NONE",
 ) -> list[Value]:
     """Without a key and a value, the query has all three side by side."""
-    attention.refuse(head_sink=head_sink, smooth_softmax=smooth_softmax > 0, qk_output=qk_output)
+    attention.refuse(qk_output=qk_output)
     attention.refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
     attention.refuse(k_scale=k_scale, v_scale=v_scale, kv_cache_bit_width=kv_cache_bit_width)
     attention.refuse(query_seqlens=query_seqlens, sliding_window_cache=sliding_window_cache)
@@ -116,23 +123,26 @@ def group_query_attention(
     require(fits, "local_window_size must be -1, or be positive in causal attention")
     q, k, v = _heads(node, query, key, value, num_heads, kv_num_heads)
     (batch, _, queries, _), past = q.dims, past_key.dims[2] if past_key else 0
-    lengths = _lengths(view(seqlens_k, (batch,)), view(total_sequence_length, ()), past, queries)
+    bias = attention_bias and wide(attention_bias)
+    cache = cache_layout(node, batch, past, queries, seqlens_k, total_sequence_length, bias)
 
     q = _normalised(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         require(bool(cosines and sines), "do_rotary needs cos_cache and sin_cache")
-        places = _places(node, position_ids, past, queries)
+        places = _places(cache, position_ids, queries)
         angles = [_angles(table, places) for table in (cosines, sines) if table]
         q, k = (rotated(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (q, k))
-    present_key, k = appended(past_key, cast(k, query.dtype))
-    present_value, v = appended(past_value, cast(v, query.dtype))
+    present_key, k = cache.with_new(past_key, cast(k, query.dtype))
+    present_value, v = cache.with_new(past_value, cast(v, query.dtype))
 
     before = local_window_size - 1 if local_window_size > 0 else None
-    rules = window_rules(q, k.dims[2], size_value(node.graph, past), before, 0 if causal else None)
-    rules.append(positions(node.graph, k.dims[2], dtype=INT32) < view(lengths, (batch, 1, 1, 1)))
-    bias = masked_bias(attention_bias and wide(attention_bias), rules, q.dtype)
-    y = attend(q, wide(k), wide(v), bias, scale or None, softcap)
+    rules = window_rules(q, k.dims[2], cache.starts, before, 0 if causal else None)
+    rules.append(positions(node.graph, k.dims[2], dtype=INT32) < cache.lengths)
+    bias = masked_bias(bias and cache.bias(bias), rules, q.dtype)
+    if head_sink is None and smooth_softmax > 0:
+        head_sink = full(node.graph, (num_heads,), 0, q.dtype)
+    y = attend(q, wide(k), wide(v), bias, scale or None, softcap, head_sink and wide(head_sink))
     return [node.rounded(joined_heads(y), query.dtype), present_key, present_value]
 
 
@@ -152,24 +162,14 @@ def _normalised(x: Value, weights: Value | None, epsilon: float) -> Value:
     return standardised(x, [3], epsilon, centres=False) * wide(weights) if weights else x
 
 
-def _lengths(last_keys: Value, total: Value, past: Dim, queries: Dim) -> Value:
-    """Each sample's number of keys. The run fails unless its new ones belong after the cache."""
-    graph, lengths = total.graph, cast(last_keys, INT32) + 1
-    keys = size_value(graph, past + queries, INT32)
-    fewest = size_value(graph, minimum(past, 1) * (past + queries - 1) + 1, INT32)
-    fits = (lengths >= fewest) & (lengths <= keys) & layers.equal(cast(total, INT32), keys)
-    return required(lengths, fits, _FULL_CACHE)
-
-
-def _places(node: Node, given: Value | None, past: Dim, queries: Dim) -> Value:
+def _places(cache: CacheLayout, given: Value | None, queries: Dim) -> Value:
     """The new tokens' positions. Those of a first prompt count on from the first one given."""
-    steps = view(positions(node.graph, queries), (1, queries))
+    steps = view(positions(cache.node.graph, queries), (1, queries))
     if given is None:
-        return steps + size_value(node.graph, past)
+        return steps + cast(view(cache.starts, cache.starts.dims[:2]), INT64)
     require(given.rank == 2, f"position_ids must have rank 2, got {given.type}")
     given = cast(given, INT64)
-    counted = steps + cut(given, {0: (0, 1, 1), 1: (0, 1, 1)})
-    return layers.select(size_value(node.graph, past) > 0, given, counted)
+    return layers.select(cache.is_first, steps + cut(given, {0: (0, 1, 1), 1: (0, 1, 1)}), given)
 
 
 def _angles(table: Value, places: Value) -> Value:

@@ -8,8 +8,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from flowengine import layers
-from flowengine.importers.onnx.attention import refuse
+from flowengine.importers.onnx.attention import refuse, score_stages
 from flowengine.importers.onnx.microsoft_dynamic import matmul_integer_to_float
 from flowengine.importers.onnx.node import Node, converts, in_float32
 from flowengine.importers.onnx.normalisation import layer_normalization
@@ -34,6 +36,7 @@ from flowengine.ops.sizes import Dim
 from flowengine.ops.types import INT32, INT64, may_equal, require
 
 _MASKED = -10000.0  # what a mask adds to a score, unless `mask_filter_value` says otherwise
+_LOWEST = float(np.finfo(np.float32).min)  # the score that is shown for a later token
 
 
 @converts("com.microsoft.EmbedLayerNormalization")
@@ -166,8 +169,8 @@ def multi_head_attention(
     q, k, v = (by_heads(x, num_heads) for x in (query, key, value))
     (present_key, k), (present_value, v) = appended(past_key, k), appended(past_value, v)
     past = past_key.dims[2] if past_key else 0
-    y = _attend(node, q, k, v, past, mask, attention_bias, **attributes)
-    return [y, present_key, present_value]
+    y, *scores = _attend(node, q, k, v, past, mask, attention_bias, **attributes)
+    return [y, present_key, present_value, *scores]
 
 
 def _attend_packed(
@@ -184,9 +187,8 @@ def _attend_packed(
     rotary_embedding_dim: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    """The cache is the keys and the values, stacked."""
-    refuse(do_rotary=do_rotary, rotary_embedding_dim=rotary_embedding_dim)
-    refuse(past_present_share_buffer=past_present_share_buffer)
+    """The cache is the keys and the values, stacked. `rotary_embedding_dim` needs `do_rotary`."""
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     require(packed.rank == 3, "the input must have rank 3")
     require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have 3 entries")
     parts = pieces(packed, 2, qkv_hidden_sizes or [packed.dims[2] // 3] * 3)
@@ -197,7 +199,7 @@ def _attend_packed(
         whole = {axis: (0, 1, k.dims[axis - 1]) for axis in (2, 4)}
         k, v = (pick(cut(present[0], whole), 0, number) for number in (0, 1))
     earlier = past.dims[3] if past else 0
-    return [_attend(node, q, k, v, earlier, mask, attention_bias, **attributes), *present]
+    return [_attend(node, q, k, v, earlier, mask, attention_bias, **attributes)[0], *present]
 
 
 def _attend(
@@ -212,8 +214,8 @@ def _attend(
     mask_filter_value: float = _MASKED,
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> Value:
-    """The first `past` keys and values come from the cache."""
+) -> list[Value]:
+    """The first `past` keys come from the cache. A node of four outputs also gets the scores."""
     (batch, _, queries, _), keys, rules = q.dims, k.dims[2], []
     if unidirectional:
         if not may_equal(past + queries, keys):
@@ -224,7 +226,12 @@ def _attend(
         masked = node.constant(mask_filter_value, q.dtype)
         penalties = apply("where", _is_visible(mask, batch, keys), 0, masked)
         bias = penalties + bias if bias else penalties
-    return joined_heads(attend(q, k, v, masked_bias(bias, rules, q.dtype), scale or None))
+    bias = masked_bias(bias, rules, q.dtype)
+    y = joined_heads(attend(q, k, v, bias, scale or None))
+    if node.output_count < 4:
+        return [y]
+    scores = score_stages(q, k, bias, scale or None, 0)[2]
+    return [y, apply("where", rules[0], scores, _LOWEST) if rules else scores]
 
 
 def _is_visible(mask: Value, batch: Dim, keys: Dim) -> Value:
