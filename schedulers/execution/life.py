@@ -94,7 +94,7 @@ def _run_graph(
         steps = deferred.run_deferred(plan, reservation.buffers, partial(_run_body, request, run))
         needs_thread = not (request.engine.has_simulation or deferred.is_quick(plan))
         sizes, host_bytes = (yield OnThread(steps)) if needs_thread else (yield from steps)
-        plan = route.planner.plan(sizes, plan)
+        plan, run.sizes = route.planner.plan(sizes, plan), sizes
 
     if forecast and run.busy:
         router.learn(route, forecast, run.busy)
