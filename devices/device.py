@@ -56,6 +56,16 @@ class Compilation(NamedTuple):
     library: Library | None = None
 
 
+class ModelOutline(NamedTuple):
+    """A model that is about to be placed."""
+
+    graph: Graph
+    name: str
+    number: int  # in the order of loading
+    carried: Mapping[Value, Value]  # inputs, and the outputs that they will be in the next run
+    devices: Sequence[str]  # all the engine's
+
+
 class Program(ABC):
     """A segment, compiled for all values of its named sizes."""
 
@@ -162,11 +172,8 @@ class Device(ABC):
     def release_compiler(self) -> None:  # noqa: B027
         """Gives back the memory that only compiling needs. The device can still compile."""
 
-    def study(self, graph: Graph, name: str, carried: Mapping[Value, Value]) -> None:  # noqa: B027
-        """Shows the device a whole model, before any of it is placed. A simulated one needs that.
-
-        `carried` maps inputs to the outputs that they will be in the next run.
-        """
+    def study(self, model: ModelOutline) -> None:  # noqa: B027
+        """Shows the device a whole model before it is placed. A simulated one needs that."""
 
     def seconds(self, workload: Workload, sizes: Sizes) -> float:
         """How long a simulated device takes. Real ones are measured."""

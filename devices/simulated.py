@@ -1,13 +1,33 @@
 """Describes a device that takes the time that it is told to. `simulator/` has the device itself."""
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
+from flowengine.devices.device import ModelOutline
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Workload
+from flowengine.ops.sizes import Sizes
+
+Duration: TypeAlias = Callable[
+    [Sizes], float
+]  # one workload's. DeviceError says that it is unknown
+
+
+class KnownTimes(ABC):
+    """Durations that depend only on the workload and its sizes, such as those of a trace."""
+
+    @abstractmethod
+    def of_model(
+        self, model: ModelOutline, false_sizes: set[str]
+    ) -> Mapping[Workload, Duration | str]:
+        """For each workload that computes, its duration, or why it should go to another device.
+
+        Requests will have the `false_sizes` that zeros give, and not those of real results.
+        """
 
 
 @dataclass(frozen=True)
@@ -23,7 +43,7 @@ class SimulatedDevice:
 
     name: str
     _: KW_ONLY
-    seconds: float | Callable[[Any], float]
+    seconds: float | Callable[[Any], float] | KnownTimes
     supports: Callable[[Workload], bool] | None = None
     bandwidth: float | None = None
     fail: Callable[[Any], bool] | None = None
@@ -33,7 +53,7 @@ class SimulatedDevice:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.name in ("", "reference", "host"):
             raise InputError(f"a simulated device cannot be named {self.name!r}")
-        if not callable(self.seconds):
+        if not (callable(self.seconds) or isinstance(self.seconds, KnownTimes)):
             as_duration(self.seconds)
         if not (
             self.bandwidth is None or (isinstance(self.bandwidth, Real) and self.bandwidth > 0)

@@ -81,6 +81,7 @@ class AsyncModel(LoadedModel):
                 request, life = self._request(
                     inputs, into, keep_on_device, priority, timeout, tag, turn, retry
                 )
+                request.record("running")
                 try:
                     outputs = await awaiting.run(request, life)
                     break

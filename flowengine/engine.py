@@ -73,6 +73,7 @@ class Model(LoadedModel):
                 request, life = self._request(
                     inputs, into, keep_on_device, priority, timeout, tag, turn, retry
                 )
+                request.record("running")
                 try:
                     outputs = blocking.run(request, life)
                     break

@@ -15,6 +15,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
 from flowengine.cache.models import ModelCache
+from flowengine.devices.device import ModelOutline
 from flowengine.devices.errors import ClosedError, OutOfMemoryError
 from flowengine.devices.host import collector_paused
 from flowengine.devices.memory.pool import Lease
@@ -314,8 +315,12 @@ class Variants:
     def _show_to_devices(self, prepared: "Prepared") -> None:
         graph, names = prepared.graph, prepared.carry.next_types
         carried = {graph.inputs[name]: graph.outputs[next_of(name)] for name in names}
-        for device in self.runtime.devices:
-            device.study(graph, self.name, carried)
+        devices = self.runtime.devices
+        model = ModelOutline(
+            graph, self.name, self.label.number, carried, [d.name for d in devices]
+        )
+        for device in devices:
+            device.study(model)
 
     def _compiled(
         self,

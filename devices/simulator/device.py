@@ -5,16 +5,17 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from flowengine.devices.device import Compilation, Device, Program, Store
+from flowengine.devices.device import Compilation, Device, ModelOutline, Program, Store
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.buffers import Buffer, Data, DeviceArray, Memory
 from flowengine.devices.reference import Evaluation, evaluations
-from flowengine.devices.simulated import SimulatedDevice, as_duration
+from flowengine.devices.simulated import Duration, KnownTimes, SimulatedDevice, as_duration
 from flowengine.devices.simulator.program import Part, SimulatedProgram
-from flowengine.devices.simulator.steering import Role, roles_in
+from flowengine.devices.simulator.steering import Role, steering_of
 from flowengine.devices.simulator.workloads import SizedWorkload
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.control import all_workloads
-from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.graph import Workload
 from flowengine.ops.sizes import Sizes
 
 
@@ -29,18 +30,29 @@ class Simulator(Device):
         super().__init__(name, "simulated", queue, memory)
         self._spec = spec
         self._parts: WeakKeyDictionary[Workload, Part] = WeakKeyDictionary()
+        self._refusals: WeakKeyDictionary[Workload, str] = WeakKeyDictionary()
 
-    def study(self, graph: Graph, name: str, carried: Mapping[Value, Value]) -> None:
-        spec = self._spec
-        roles = roles_in(graph, carried) if spec.results == "zeros" else {}
-        seconds = None if callable(spec.seconds) else partial(_constant, float(spec.seconds))
-        for workload in all_workloads(graph):
-            self._parts[workload] = Part(name, roles.get(workload, Role("compute")), seconds)
+    def study(self, model: ModelOutline) -> None:
+        seconds, workloads = self._spec.seconds, all_workloads(model.graph)
+        is_zeros = self._spec.results == "zeros"
+        roles, false_sizes = steering_of(model.graph, model.carried) if is_zeros else ({}, set())
+        times: Mapping[Workload, Duration | str] = {}
+        if isinstance(seconds, KnownTimes):
+            times = seconds.of_model(model, false_sizes)
+        elif not callable(seconds):
+            times = dict.fromkeys(workloads, partial(_constant, float(seconds)))
+        for workload in workloads:
+            if isinstance(time := times.get(workload), str):
+                self._refusals[workload] = time
+            else:
+                self._parts[workload] = Part(model.name, roles.get(workload, Role("compute")), time)
 
     def refusal(self, workload: Workload) -> str | None:
         supports = self._spec.supports
         is_supported = workload.is_view or supports is None or supports(workload)
-        return None if is_supported else f"no support for {workload.op.name}"
+        return (
+            self._refusals.get(workload) if is_supported else f"no support for {workload.op.name}"
+        )
 
     def compile(self, workloads: Sequence[Workload], store: Store) -> Compilation:
         return evaluations(workloads, store)
@@ -51,7 +63,10 @@ class Simulator(Device):
     def seconds(self, workload: Workload, sizes: Sizes) -> float:
         part = self._parts[workload]
         if part.seconds:
-            return part.seconds(sizes)
+            try:
+                return part.seconds(sizes)
+            except DeviceError:  # which a request reports, if it ever gets to this workload
+                return 0.0
         assert callable(self._spec.seconds)
         return as_duration(self._spec.seconds(SizedWorkload(workload, sizes, part.model_name)))
 

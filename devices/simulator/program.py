@@ -8,7 +8,7 @@ import bisect
 import itertools
 import operator
 import random
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from flowengine.devices.device import Job
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.buffers import Buffers, Locations
 from flowengine.devices.reference import Evaluation, Interpreter, Places
-from flowengine.devices.simulated import SimulatedDevice, as_duration
+from flowengine.devices.simulated import Duration, SimulatedDevice, as_duration
 from flowengine.devices.simulator.steering import Role
 from flowengine.devices.simulator.workloads import SizedWorkload
 from flowengine.devices.simulator.zeros import Action, actions_for
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
     model_name: str
     role: Role
-    seconds: Callable[[Sizes], float] | None  # its duration, if only the sizes decide that
+    seconds: Duration | None  # unless the user's function gives it
 
 
 class SimulatedProgram(Interpreter):

@@ -33,6 +33,13 @@ class Role(NamedTuple):
     may_not_end: bool = False  # whether it is in a loop that zeros might keep going for ever
 
 
+class Steering(NamedTuple):
+    """What zeros mean for one model."""
+
+    roles: dict[Workload, Role]
+    false_sizes: set[str]  # the named sizes that are read off zeros, such as a number of boxes
+
+
 class _Origin(IntEnum):
     """What a tensor's contents depend on. Of several origins, the greatest counts."""
 
@@ -42,13 +49,13 @@ class _Origin(IntEnum):
     ACTIVATION = 3
 
 
-def roles_in(graph: Body, carried: Mapping[Value, Value]) -> dict[Workload, Role]:
+def steering_of(graph: Body, carried: Mapping[Value, Value]) -> Steering:
     """For the graph and its bodies. `carried` maps inputs to their values in the next run."""
     workloads = [workload for workload in all_workloads(graph) if not workload.is_view]
     copies: dict[Value, list[Value]] = defaultdict(list)
     for target, source in (*carried.items(), *(pair for w in workloads for pair in _copies(w))):
         copies[target].append(source.storage)
-    origins = _origins(graph, workloads, copies)
+    origins, sizes = _origins(graph, workloads, copies)
 
     # A loop that waits for an activation to change would never end, so its condition is false.
     conditions = {
@@ -73,7 +80,7 @@ def roles_in(graph: Body, carried: Mapping[Value, Value]) -> dict[Workload, Role
     reads = Counter(x.storage for w in workloads for x in w.inputs)
     reads.update(y.storage for each in _graphs(graph) for y in each.outputs.values())
     endless = {w for body in unsure for w in all_workloads(body)}
-    return {
+    roles = {
         w: Role(
             "compute" if w in computed else "check" if w in checked else "skip",
             tuple(reads[y] for y in w.outputs),
@@ -81,6 +88,7 @@ def roles_in(graph: Body, carried: Mapping[Value, Value]) -> dict[Workload, Role
         )
         for w in workloads
     }
+    return Steering(roles, {name for name, origin in sizes.items() if origin >= _Origin.ZEROS})
 
 
 def _is_index(value: Value) -> bool:
@@ -117,8 +125,8 @@ def _copies(workload: Workload) -> Iterator[tuple[Value, Value]]:
 
 def _origins(
     graph: Body, workloads: list[Workload], copies: Mapping[Value, list[Value]]
-) -> dict[Value, _Origin]:
-    """Loops and states feed back, so this repeats until nothing changes."""
+) -> tuple[dict[Value, _Origin], dict[str, _Origin]]:
+    """Of tensors and named sizes. Loops and states feed back, so it repeats until none changes."""
     origins: dict[Value, _Origin] = defaultdict(lambda: _Origin.SIZES)
     origins |= dict.fromkeys(graph.inputs.values(), _Origin.INPUTS)
     sizes: dict[str, _Origin] = defaultdict(lambda: _Origin.SIZES)
@@ -143,7 +151,7 @@ def _origins(
         for target, sources in copies.items():
             origins[target] = max(origins[each] for each in (target, *sources))
         if sum(origins.values()) + sum(sizes.values()) == before:
-            return origins
+            return origins, sizes
 
 
 def _producers(

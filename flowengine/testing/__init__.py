@@ -2,15 +2,48 @@
 
 import gc
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, Self
 
 from flowengine.async_engine import AsyncEngine
-from flowengine.devices.simulated import SimulatedDevice
+from flowengine.devices import simulated
 from flowengine.engine import Engine
+from flowengine.ops.errors import InputError
+from flowengine.schedulers.placement.traced_times import TracedTimes
+from flowengine.schedulers.tracing.chrome import TracedWork, read_work
 from flowengine.schedulers.tracing.trace import Trace
+from flowengine.testing.latency import assert_latency
 
-__all__ = ["SimulatedDevice", "assert_no_leaks", "assert_order", "assert_overlap", "finish_order"]
+__all__ = [
+    "SimulatedDevice",
+    "assert_latency",
+    "assert_no_leaks",
+    "assert_order",
+    "assert_overlap",
+    "finish_order",
+]
+
+
+class SimulatedDevice(simulated.SimulatedDevice):
+    __doc__ = simulated.SimulatedDevice.__doc__
+
+    @classmethod
+    def from_trace(cls, trace: Trace | str | os.PathLike[str], device: str, **options: Any) -> Self:
+        """A device of that name, whose workloads take as long as they did in the trace.
+
+        `trace` may be the path of a saved one. `options` are the constructor's, but for `seconds`.
+        """
+        if isinstance(trace, Trace):
+            starts = {each.number: each.start for each in trace.requests if each.outcome == "done"}
+            spans = [span for span in trace.spans if span.kind == "compute"]
+            work = TracedWork(spans, starts, trace.dropped)
+        elif isinstance(trace, str | os.PathLike):
+            work = read_work(trace)
+        else:
+            raise InputError(f"trace must be a Trace, or the path of a saved one, got {trace!r}")
+        return cls(device, seconds=TracedTimes(work, device), **options)
 
 
 def assert_overlap(trace: Trace, first: str, second: str, *, at_least: float = 0) -> None:

@@ -109,7 +109,7 @@ class Request(Work):
         )
 
     def record(self, outcome: str) -> None:
-        """Adds it to the open traces, if there was one when it was called."""
+        """Tells the open traces that it is "running", or how it ended, if one saw its call."""
         if self.start is not None:
             tracer, item = self.engine.tracer, self.item.number if self.item else None
             who = self.context.rank.number, *self.label, self.tag, self.priority, item

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from flowengine.devices.sync.job_context import Timing
@@ -25,9 +26,11 @@ class Trace:
     It keeps the newest `max_spans` of each. `dropped` counts the older spans that it discarded.
     """
 
-    def __init__(self, origin: float, per_workload: bool, max_spans: int) -> None:
-        self.dropped = 0
-        self._origin, self._per_workload = origin, per_workload
+    def __init__(self, clock: Callable[[], float], per_workload: bool, max_spans: int) -> None:
+        self.dropped = self._dropped_requests = 0
+        self._origin, self._per_workload = clock(), per_workload
+        self._clock = clock  # it stops when the trace closes
+        self._called: dict[int, RequestRecord] = {}  # the requests that have not ended
         self._spans: deque[Span] = deque(maxlen=max_spans)
         self._requests: deque[RequestRecord] = deque(maxlen=max_spans)
         self._items: deque[ItemRecord] = deque(maxlen=max_spans)
@@ -57,7 +60,7 @@ class Trace:
         """Writes the trace in Chrome's trace format, which Perfetto opens."""
         from flowengine.schedulers.tracing.chrome import chrome_events
 
-        events = list(chrome_events(self.spans))
+        events = list(chrome_events(self.spans, self.requests, self.items))
         save_text(path, json.dumps({"traceEvents": events, "otherData": {"dropped": self.dropped}}))
 
     def __repr__(self) -> str:
@@ -86,6 +89,19 @@ class Trace:
             f"{repr(self)[1:-1]}. Shown: {len(spans)}, over {format_seconds(seconds)}"
         )
         return f'<p>{caption}</p><svg width="900" height="{22 * len(lanes)}">{"".join(parts)}</svg>'
+
+    def _running(self) -> list[RequestRecord]:
+        """The requests that have not ended, each as far as now or the trace's end."""
+        end = self._clock() - self._origin
+        return [record._replace(end=end) for record in self._called.copy().values()]
+
+    def _add_request(self, record: RequestRecord) -> None:
+        if record.outcome == "running":
+            self._called[record.number] = record
+        else:
+            self._called.pop(record.number, None)
+            self._dropped_requests += len(self._requests) == self._requests.maxlen
+            self._requests.append(record)
 
     def _add(self, span: Span) -> None:
         with self._lock:
@@ -129,7 +145,7 @@ class Tracer:
 
     @contextmanager
     def trace(self, per_workload: bool, max_spans: int) -> Iterator[Trace]:
-        trace = Trace(self.clock(), per_workload, max_spans)
+        trace = Trace(self.clock, per_workload, max_spans)
         self._open.append(trace)
         self._refresh()
         try:
@@ -137,6 +153,7 @@ class Tracer:
         finally:
             self._open.remove(trace)
             self._refresh()
+            trace._clock = partial(float, self.clock())
 
     def record(
         self,
@@ -161,7 +178,7 @@ class Tracer:
         """Its times are by the engine's clock."""
         for trace in tuple(self._open):
             start, end = record.start - trace._origin, record.end - trace._origin
-            trace._requests.append(record._replace(start=start, end=end))
+            trace._add_request(record._replace(start=start, end=end))
 
     def record_item(self, record: ItemRecord) -> None:
         """Its times are by the engine's clock."""

@@ -54,7 +54,7 @@ MEMBERS = {
     "TensorType": ["dequantize", "dtype", "of", "quant", "quantize", "rank", "shape"],
     "Quant": ["axis", "scale", "zero_point"],
     "Plan": ["dag", "describe", "to_dict", "to_dot"],
-    "testing.SimulatedDevice": [],
+    "testing.SimulatedDevice": ["from_trace"],
 }
 
 
