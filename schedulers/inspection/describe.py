@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory.buffers import Memory
-from flowengine.ops.control import ControlOp
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.op import DeferredOp
-from flowengine.ops.sizes import Dim, evaluate, names_in
-from flowengine.schedulers.placement.candidates import Candidates
-from flowengine.schedulers.placement.timetable import CostTable, Timetable
-from flowengine.schedulers.planning.plan import StagePlan
+from flowengine.ops.sizes import Dim
+from flowengine.schedulers.inspection.arenas import describe_arenas, most_held
+from flowengine.schedulers.inspection.bodies import choice, describe_inner, inner_workloads, known
+from flowengine.schedulers.inspection.stage_plans import GraphPlan
+from flowengine.schedulers.placement.timetable import Timetable
 from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.planning.stages import Segment, Transfer
 
 if TYPE_CHECKING:
     import networkx as nx
-
-_READS_DATA = "it reads a shape from data"
-_INLINED = "its device runs its bodies with no help from the host"
 
 
 def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
@@ -47,17 +44,16 @@ def as_dag(schedule: Schedule) -> nx.DiGraph[Any]:
 
 
 class Description:
-    """Writes the dict that `Plan.to_dict` returns, from the plan of a model's first stage."""
+    """Writes the dict that `Plan.to_dict` returns."""
 
-    def __init__(self, plan: StagePlan, table: CostTable, weights: Mapping[Memory, int]) -> None:
-        schedule, sizes, layouts = plan.schedule, plan.sizes, plan.layouts
-        self._schedule, self._stage, self._sizes, self._layouts = (
-            schedule,
-            plan.stage,
-            sizes,
-            layouts,
-        )
-        self._dag, self._table, self._weights = as_dag(schedule), table, weights
+    def __init__(self, graph: GraphPlan, weights: Mapping[Memory, int]) -> None:
+        plan, self._graph, self._table = graph.stages[0], graph, graph.costs
+        self._schedule = schedule = plan.schedule
+        self._layouts = layouts = plan.layouts
+        self._stage, self._sizes = plan.stage, plan.sizes
+        self._dag, self._weights = as_dag(schedule), weights
+        deferred = filter(_is_decided_by_data, schedule.placement.order)
+        self._inner = {node: list(inner_workloads(node, graph)) for node in deferred}
         self._assigned = schedule.placement.assigned
         self._numbers = {segment: number for number, segment in enumerate(schedule.segments)}
         self._shared = {w: kind for each in layouts.values() for w, kind in each.shared.items()}
@@ -66,6 +62,11 @@ class Description:
         schedule = self._schedule
         timetable = Timetable.of(self._table, self._assigned, self._assigned)
         holding = [device for device, layout in self._layouts.items() if layout.spans]
+        positions = {
+            member.workload: (node.name, number)
+            for node, members in self._inner.items()
+            for number, member in enumerate(members)
+        }
         return {
             "placement": schedule.placement.policy,
             "inputs": [self._end(name, value) for name, value in schedule.inputs.items()],
@@ -73,21 +74,22 @@ class Description:
             "workloads": [self._workload(workload) for workload in schedule.placement.choices],
             "segments": [self._segment(segment) for segment in schedule.segments],
             "transfers": [self._transfer(s) for s in self._dag if isinstance(s, Transfer)],
-            "deferred": [
-                self._deferred(w) for w in schedule.placement.order if _is_decided_by_data(w)
-            ],
+            "deferred": [self._deferred(node) for node in self._inner],
             "memory": {
                 device.name: self._memory(device) for device in (*schedule.devices, *holding)
             },
             "weights": {memory.name: nbytes for memory, nbytes in self._weights.items() if nbytes},
             "tensors": self._tensors(),
+            "arenas": list(describe_arenas(self._graph, positions)),
+            "arena_bytes": dict(most_held(self._graph)),
+            "has_all_arenas": self._graph.is_complete,
             "seconds": timetable.makespan,
             "is_measured": all(map(self._is_measured, self._assigned)),
             "critical_path": [workload.name for workload in timetable.critical_path()],
         }
 
     def _known(self, dim: Dim) -> int | None:
-        return evaluate(dim, self._sizes) if names_in(dim) <= self._sizes.keys() else None
+        return known(dim, self._sizes)
 
     def _shape(self, value: Value) -> list[int | None]:
         return [self._known(dim) for dim in value.dims]
@@ -126,9 +128,10 @@ class Description:
 
     def _deferred(self, workload: Workload) -> dict[str, Any]:
         return {
-            **_choice(workload, self._table.candidates),
+            **choice(workload, self._table.candidates),
             "after": _producers(workload),
-            "inner": list(_inner(workload, self._table.candidates)),
+            "sources": list(workload.sources),
+            "inner": describe_inner(self._inner[workload]),
         }
 
     def _segment(self, segment: Segment) -> dict[str, Any]:
@@ -188,35 +191,6 @@ class Description:
 
 def _is_decided_by_data(workload: Workload) -> bool:
     return isinstance(workload.op, DeferredOp | InlinedControl)
-
-
-def _choice(workload: Workload, candidates: Candidates) -> dict[str, Any]:
-    """What is settled about a deferred node or a body's workload before a request gets there."""
-    if workload in candidates.devices:
-        devices, is_fallback = candidates.devices[workload], candidates.is_fallback(workload)
-        usual = _INLINED if isinstance(workload.op, InlinedControl) else "placed with its body"
-        reason = candidates.forced(workload) or usual
-    else:
-        devices, is_fallback = [], False
-        reason = "it runs graphs of its own" if isinstance(workload.op, ControlOp) else _READS_DATA
-    return {
-        "name": workload.name,
-        "op": workload.op.name,
-        "devices": [device.name for device in devices] or ["host"],
-        "reason": reason,
-        "is_fallback": is_fallback,
-    }
-
-
-def _inner(workload: Workload, candidates: Candidates) -> Iterator[dict[str, Any]]:
-    if isinstance(workload.op, InlinedControl):
-        shared = _choice(workload, candidates) | {"reason": "placed with its body"}
-        for each in workload.op.body_workloads:
-            yield shared | {"name": each.name, "op": each.op.name}
-    for body in workload.op.bodies if isinstance(workload.op, ControlOp) else ():
-        for each in body.workloads:
-            yield _choice(each, candidates.bodies[body])
-            yield from _inner(each, candidates.bodies[body])
 
 
 def _weight_format(workload: Workload) -> str | None:

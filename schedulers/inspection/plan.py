@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.inspection.describe import Description, as_dag
 from flowengine.schedulers.inspection.dot import as_dot
+from flowengine.schedulers.inspection.stage_plans import GraphPlanners, plan_of_model
 from flowengine.schedulers.inspection.text import PlanText
-from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.plan import StagePlan
 
@@ -22,10 +20,10 @@ class Plan:
     """What a model does for one set of input shapes: where its work runs, and in what memory."""
 
     def __init__(
-        self, first_stage: StagePlan, compiled: CompiledModel, costs: Callable[[Sizes], CostTable]
+        self, first_stage: StagePlan, compiled: CompiledModel, planners: GraphPlanners
     ) -> None:
-        self.first_stage, self.model = first_stage, compiled.model
-        self._weights, self._costs = compiled.weights, costs
+        self.first_stage, self.model, self.model_name = first_stage, compiled.model, compiled.name
+        self._weights, self._planners = compiled.weights, planners
         self.schedule, self.sizes = first_stage.schedule, first_stage.sizes
 
     @property
@@ -35,7 +33,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Where everything runs and why, what is transferred, and the memory. Ready for JSON."""
-        return Description(self.first_stage, self._costs(self.sizes), self._weights).as_dict()
+        return Description(plan_of_model(self.first_stage, self._planners), self._weights).as_dict()
 
     def describe(self, *, full: bool = False) -> str:
         """A readable table. Unless it is `full`, long lists and names are cut short."""

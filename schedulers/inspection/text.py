@@ -14,6 +14,9 @@ Data: TypeAlias = Mapping[str, Any]
 
 _SHORT_ROWS = 8
 _SHORT_NAME = 56
+_ARENA_KEYS: tuple[str, ...] = ("arena", "lower_bound", "unshared")
+_ARENA_HEADING = ("arena", "most live", "with no reuse")
+MISSING_ARENAS = "Arenas whose sizes come from data are left out until a request has used them."
 
 
 class PlanText:
@@ -25,6 +28,7 @@ class PlanText:
     def __init__(self, plan: Data, full: bool) -> None:
         self._plan, self._full, self._is_cut = plan, full, False
         self._workloads = {workload["name"]: workload for workload in plan["workloads"]}
+        self._has_stages = any(node["devices"] == ["host"] for node in plan["deferred"])
 
     def lines(self) -> Iterator[str]:
         plan = self._plan
@@ -32,10 +36,12 @@ class PlanText:
         source = "guessed from the arithmetic" if guessed else "measured"
         if guessed and any(w["is_measured"] and w["seconds"] for w in self._workloads.values()):
             source = printable(f"measured, but only guessed for {self._some(guessed)}")
+        on_host = (node for node in plan["deferred"] if node["devices"] == ["host"])
+        besides = ", besides the bodies that the host runs" * any(n["inner"] for n in on_host)
         yield (
             f"Placement {plan['placement']!r}: {_count(len(self._workloads), 'workload')} in "
             f"{_count(len(plan['segments']), 'segment')}, predicted to take "
-            f"{format_seconds(plan['seconds'])} with launches ({source})"
+            f"{format_seconds(plan['seconds'])} with launches ({source}){besides}"
         )
         for title, lines in (
             ("Inputs and outputs", self._ends()),
@@ -43,7 +49,9 @@ class PlanText:
             ("Transfers", self._transfers()),
             ("Fallbacks", self._fallbacks() or ["none"]),
             ("Decided by data", table(map(_deferred_row, plan["deferred"]))),
+            ("Inside Ifs and Loops, for one run of each body", self._bodies()),
             ("Memory", self._memory()),
+            ("Arenas of stages and bodies", self._arenas()),
             ("Critical path", self._critical_path()),
             ("Workloads" if self._full else "Slowest workloads", self._listing()),
         ):
@@ -116,20 +124,49 @@ class PlanText:
         ]
 
     def _memory(self) -> list[str]:
-        arenas, weights = self._plan["memory"], self._plan["weights"]
-        keys = ("arena", "lower_bound", "unshared")
+        """With deferred nodes, there is a table of the arenas, and here only the most at once."""
+        plan, keys = self._plan, _ARENA_KEYS
+        arenas, weights = plan["memory"], plan["weights"]
+        heading: tuple[str, ...] = ("device", "weights", *_ARENA_HEADING)
+        if self._has_stages:
+            arenas = arenas | {name: {"arena": n} for name, n in plan["arena_bytes"].items()}
+            heading, keys = ("device", "weights", "arenas at once"), ("arena",)
         rows = [
             (
                 name,
-                *map(
-                    format_bytes,
-                    (weights.get(name, 0), *(arenas.get(name, {}).get(k, 0) for k in keys)),
-                ),
+                format_bytes(weights.get(name, 0)),
+                *(format_bytes(arenas.get(name, {}).get(key, 0)) for key in keys),
             )
             for name in arenas | weights
         ]
-        heading = ("device", "weights", "arena", "most live", "with no reuse")
-        return self._table(heading, rows, (1, 2, 3, 4))
+        rest = [] if plan["has_all_arenas"] else [MISSING_ARENAS]
+        return self._table(heading, rows, (1, 2, 3, 4)) + rest
+
+    def _arenas(self) -> list[str]:
+        rows = [
+            (
+                self._name(arena["within"]) if arena["within"] else "the model",
+                str(arena["stage"]),
+                arena["device"],
+                *(format_bytes(arena[key]) for key in _ARENA_KEYS),
+            )
+            for arena in sorted(self._plan["arenas"], key=lambda arena: -arena["arena"])
+            if self._has_stages
+        ]
+        return self._table(("of", "stage", "device", *_ARENA_HEADING), rows, (1, 3, 4, 5))
+
+    def _bodies(self) -> list[str]:
+        members = [
+            (node if w["within"] is None else node["inner"][w["within"]], w)
+            for node in self._plan["deferred"]
+            for w in node["inner"]
+        ]
+        if not self._full:
+            members.sort(key=lambda member: -member[1]["seconds"])
+        rows = [
+            (self._name(w["name"]), self._name(node["name"]), *_figures(w)) for node, w in members
+        ]
+        return self._table(("name", "in", "op", "device", "time", "result"), rows, (4,))
 
     def _critical_path(self) -> list[str]:
         path, rows = (self._workloads[name] for name in self._plan["critical_path"]), []
@@ -148,9 +185,7 @@ class PlanText:
         for w in workloads:
             fused = [source for source in w["sources"] if source != w["name"]]
             last = (w["reason"], ", ".join(fused)) if self._full else (self._some(fused),)
-            seconds = "~" * (not w["is_measured"]) + format_seconds(w["seconds"])
-            figures = w["op"], w["device"], seconds, _shape(w["shape"])
-            rows.append((self._name(w["name"]), *figures, *last))
+            rows.append((self._name(w["name"]), *_figures(w), *last))
         heading = ("name", "op", "device", "time", "result", *["why"] * self._full, "also does")
         return self._table(heading, rows, (3,))
 
@@ -176,6 +211,11 @@ class PlanText:
         self._is_cut |= len(names) > 2
         shown = ", ".join(self._name(name, _SHORT_NAME // 3) for name in names[:2])
         return shown + (f" and {len(names) - 2} more" if len(names) > 2 else "")
+
+
+def _figures(workload: Data) -> tuple[str, ...]:
+    seconds = "~" * (not workload["is_measured"]) + format_seconds(workload["seconds"])
+    return workload["op"], workload["device"], seconds, _shape(workload["shape"])
 
 
 def _deferred_row(node: Data) -> tuple[str, ...]:

@@ -209,11 +209,15 @@ class Layout:
 
     def most_live(self, step: int | None = None) -> int:
         """The most bytes live at once, ever or in one step, if steps run in the stage's order."""
-        most = 0
+        return self.peak(step)[1]
+
+    def peak(self, step: int | None = None) -> tuple[Use, int]:
+        """The first moment at which the most bytes are live, and those bytes."""
+        when, most = Use(step or 0, 0), 0
         live: list[Slot] = []
         coming = sorted(self.spans, key=lambda slot: slot.uses[0], reverse=True)
         moments = {slot.uses[0] for slot in coming if step in (None, slot.uses[0].step)}
-        for now in sorted(moments | {Use(step or 0, 0)}):
+        for now in sorted(moments | {when}):
             while coming and coming[-1].uses[0] <= now:
                 live.append(coming.pop())
             live = [other for other in live if other.uses[-1] >= now]
@@ -221,5 +225,6 @@ class Layout:
             for start, end in sorted(self.spans[other] for other in live):
                 covered += max(end - max(start, reached), 0)
                 reached = max(reached, end)
-            most = max(most, covered)
-        return most
+            if covered > most:
+                when, most = now, covered
+        return when, most

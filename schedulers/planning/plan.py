@@ -131,7 +131,7 @@ class Planner:
     """Makes a schedule's plans, and keeps them for the next request of the same sizes."""
 
     def __init__(self, schedule: Schedule, is_tight: bool) -> None:
-        self._schedule, self._is_tight = schedule, is_tight
+        self.schedule, self._is_tight = schedule, is_tight
         self._plans: dict[Hashable, StagePlan] = {}
         fitting = _CACHED_WORKLOADS // max(len(schedule.placement.order), 1)
         self._most = min(max(fitting, _FEWEST_PLANS * len(schedule.stages)), _CACHED_PLANS)
@@ -141,6 +141,9 @@ class Planner:
         key = parent and parent.depth, *sizes.items()
         plan = self._plans.get(key)
         if plan is None:
-            plan = StagePlan(self._schedule, sizes, parent, self._is_tight)
+            plan = StagePlan(self.schedule, sizes, parent, self._is_tight)
             remember(self._plans, key, plan, self._most)
         return plan
+
+    def recent_plans(self) -> list[StagePlan]:
+        return list(self._plans.copy().values())

@@ -22,8 +22,6 @@ from flowengine.schedulers.routing.route import Forecast, Route
 
 if TYPE_CHECKING:
     from flowengine.schedulers.inspection.plan import Plan
-    from flowengine.schedulers.placement.timetable import CostTable
-    from flowengine.schedulers.planning.compiled import CompiledModel
 
 _MARGIN = 1.05  # a later route must be this much faster, so that noise does not decide
 _CACHED_FORECASTS = 1024
@@ -92,7 +90,7 @@ class Router:
 
     def describer(self, plan: StagePlan) -> Callable[[], Plan]:
         """It gives the plan as users see it, even once the model is closed."""
-        return partial(_described, plan, self.compiled, self.placer.cost_table)
+        return partial(_described, plan, self)
 
     def _has_room(self, route: Route, sizes: Sizes) -> bool:
         plan = route.planner.plan(sizes)
@@ -126,9 +124,13 @@ class Router:
         return routes, *(sizes if self.engine.is_threadless else rounded_up(sizes)).values()
 
 
-def _described(
-    plan: StagePlan, compiled: CompiledModel, costs: Callable[[Sizes], CostTable]
-) -> Plan:
+def _described(plan: StagePlan, router: Router) -> Plan:
     from flowengine.schedulers.inspection.plan import Plan  # which a run does not need
+    from flowengine.schedulers.inspection.stage_plans import GraphPlanners
 
-    return Plan(plan, compiled, costs)
+    def planners(each: Router) -> GraphPlanners:
+        bodies = {body: planners(inner) for body, inner in each.bodies.items()}
+        own = [route.planner for route in each.placer.routes]
+        return GraphPlanners(own, each.placer.cost_table, bodies)
+
+    return Plan(plan, router.compiled, planners(router))
