@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a plan, and a trace of its runs."""
+"""One self-contained HTML page about a trace and its models, or about one model's plan."""
 
 import base64
 import hashlib
@@ -12,20 +12,32 @@ from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.saving import save_text
 from flowengine.schedulers.tracing.trace import Trace
 
-_SCRIPTS = ("page.js", "timeline.js", "graph.js", "arena.js", "table.js")
+_SCRIPTS = (
+    *("page.js", "names.js", "records.js"),  # which the others use
+    *("summary.js", "latency.js", "breakdown.js", "timeline.js"),
+    *("model.js", "graph.js", "table.js", "arena.js", "start.js"),
+)
 
 
 def write_report(
-    path: str | os.PathLike[str], plan: Plan, trace: Trace | None = None, *, title: str = "Model"
+    path: str | os.PathLike[str],
+    plan: Plan | None = None,
+    trace: Trace | None = None,
+    *,
+    title: str | None = None,
 ) -> None:
-    """Writes an HTML page about the plan, and about the trace if there is one.
+    """Writes an HTML page about a trace and every model in it, about a plan, or about both.
 
-    The page works offline. A trace made with `per_workload=True` gives it measured times.
+    A model is shown at the shapes of its latest request, unless `plan` is its plan. The page works
+    offline. A trace made with `per_workload=True` gives it each workload's measured time.
     """
     from flowengine.report.contents import contents_of
 
-    if not isinstance(plan, Plan) or not isinstance(trace, Trace | None):
-        raise InputError("write_report takes a path, then a model's plan(), then a trace or None")
+    if not (isinstance(plan, Plan | None) and isinstance(trace, Trace | None) and (plan or trace)):
+        raise InputError(
+            "write_report takes a path, and then a model's plan(), a trace, or both: "
+            "write_report(path, trace=trace) or write_report(path, plan, trace)"
+        )
     files = resources.files(__name__)
     script = "\n".join(files.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     # A model's names are only ever data: no tag can start here, and the page adds them as text.

@@ -1,114 +1,54 @@
-"""What a report opens with: utilisation, overlap and the bottleneck, in plain words."""
+"""What a report says about the trace as a whole: the devices' use, overlap and bottleneck."""
 
 import itertools
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
+from flowengine.report.breakdown import queue_name
+from flowengine.report.snapshot import Snapshot
+from flowengine.report.verdicts import SATURATED
+from flowengine.report.wording import count, listing, percent
 from flowengine.schedulers.formatting import format_seconds
-from flowengine.schedulers.tracing.spans import Span, computing_together
-
-_SATURATED = 0.8  # a queue that is busy for this share of the time is the bottleneck
-_TINY = 1e-4  # seconds, which is about what a request costs besides its work
+from flowengine.schedulers.tracing.spans import computing_together
 
 
-class Summary:
-    """The headline figures and sentences of a report, worked out from a plan's data and spans."""
-
-    def __init__(self, plan: Mapping[str, Any], spans: Sequence[Span], dropped: int) -> None:
-        self._plan, self._dropped = plan, dropped
-        # If spans were dropped, requests that overlap the oldest one left may be incomplete.
-        lost = {None} | {span.request for span in spans if dropped and span.start <= spans[0].end}
-        whole = [span for span in spans if span.request not in lost]
-        self._spans = spans = whole or [span for span in spans if span.request is not None]
-        self._lives: dict[int | None, list[Span]] = defaultdict(list)
-        for span in spans:
-            self._lives[span.request].append(span)
-        self._seconds = _extent(spans)
-        devices = sorted({span.device for span in spans if span.kind == "compute"})
-        self._busy = {device: self._share(computing_together(spans, device)) for device in devices}
-        self._overlaps = {
-            pair: self._share(computing_together(spans, *pair))
-            for pair in itertools.combinations(devices, 2)
-        }
-
-    def figures(self) -> list[list[str]]:
-        """The headline figures, each as a value and its caption."""
-        figures = [[format_seconds(self._plan["seconds"]), "predicted for one request"]]
-        if self._seconds:
-            latency = statistics.median(map(_extent, self._lives.values()))
-            figures.append([format_seconds(latency), "median, with waiting"])
-            rate = len(self._lives) / self._seconds
-            figures.append([f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}", "requests a second"])
-        figures += [[f"{share:.0%}", f"{device} busy"] for device, share in self._busy.items()]
-        return figures + [
-            [f"{s:.0%}", f"{a} and {b} at once"] for (a, b), s in self._overlaps.items()
-        ]
-
-    def sentences(self) -> list[str]:
-        return [*self._about_the_run(), *self._about_the_workloads()]
-
-    def _about_the_run(self) -> Iterator[str]:
-        if not self._seconds:
-            yield "No run was traced, so all times are predictions."
-            return
-        busy = " and ".join(f"{name} for {share:.0%}" for name, share in self._busy.items())
-        together = "".join(
-            f" {a} and {b} overlapped for {share:.0%}." for (a, b), share in self._overlaps.items()
-        )
-        count = f"{len(self._lives)} request{'s' * (len(self._lives) != 1)}"
-        took = f"{count} took {format_seconds(self._seconds)}."
-        yield f"{took} Of that time, work ran on {busy or 'no device'}.{together}"
-        yield self._bottleneck()
-        if self._dropped:
-            yield f"The trace was full: its oldest {self._dropped:,} spans were dropped."
-
-    def _bottleneck(self) -> str:
-        shares = Counter({f"computing on {device}": share for device, share in self._busy.items()})
-        copying: dict[str, float] = defaultdict(float)
-        for span in self._spans:
-            if span.kind == "transfer":
-                copying[f"the {span.queue} queue of {span.device}"] += span.end - span.start
-        shares.update({name: self._share(seconds) for name, seconds in copying.items()})
-        name, share = max(shares.items(), key=lambda pair: pair[1], default=("waiting", 1))
-        if len(self._busy) > 1 and min(self._busy.values()) >= _SATURATED:
-            return "Every device is kept busy, so only faster kernels or another device would help."
-        if share >= _SATURATED:
-            return f"The bottleneck is {name}."
-        if share * self._seconds / len(self._lives) < _TINY:
-            return "The requests are so small that starting them is the bottleneck: try batches."
-        return (
-            f"Nothing is saturated: the most used is {name}, at {share:.0%}. The devices wait for "
-            "each other or for your code, so more requests in flight should help."
+def about_the_trace(trace: Snapshot) -> Iterator[str]:
+    if trace.requests:
+        yield from _about_the_devices(trace)
+        if not trace.per_workload:
+            yield "Workloads' shares are predictions. Trace with per_workload=True to measure them."
+    elif not trace.spans:
+        yield "No run was traced, so all times are predictions."
+    else:
+        yield "The trace holds no whole request."
+    if failed := sum(request.outcome == "failed" for request in trace.requests):
+        yield f"{count(failed, 'request')} failed."
+    if trace.dropped:
+        yield (
+            f"The trace was full: its oldest {trace.dropped:,} spans were dropped. The figures "
+            f"leave out what began in its first {format_seconds(trace.since)}."
         )
 
-    def _about_the_workloads(self) -> Iterator[str]:
-        workloads = self._plan["workloads"]
-        is_complete = all(
-            w["measured"] is not None for w in workloads if w["seconds"] and not w["shares"]
-        )
-        key = "measured" if is_complete and self._seconds else "seconds"
-        by_op: dict[str, float] = defaultdict(float)
-        for workload in workloads:
-            by_op[workload["op"]] += workload[key] or 0
-        if total := sum(by_op.values()):
-            op, slowest = (
-                max(by_op, key=by_op.__getitem__),
-                max(workloads, key=lambda w: w[key] or 0),
-            )
-            kind = "measured" if key == "measured" else "predicted"
-            yield (
-                f"{by_op[op] / total:.0%} of a request's {kind} time goes to {op}. The slowest "
-                f"workload is {slowest['name']}, with {slowest[key] / total:.0%}."
-            )
-        fallbacks = Counter((w["device"], w["reason"]) for w in workloads if w["is_fallback"])
-        for (device, reason), count in fallbacks.items():
-            yield f"{count} workload{'s' * (count != 1)} fell back to {device}, since {reason}."
 
-    def _share(self, seconds: float) -> float:
-        return seconds / self._seconds if self._seconds else 0.0
+def _about_the_devices(trace: Snapshot) -> Iterator[str]:
+    start = min(request.start for request in trace.requests)
+    end = max(request.end for request in trace.requests)
+    took = f"{count(len(trace.requests), 'request')} took {format_seconds(end - start)}."
+    if end <= start:
+        yield took
+        return
+    busy = {place: each.busy(start, end) / (end - start) for place, each in trace.queues.items()}
+    devices = {place[0]: busy[place] for place in sorted(busy) if place[1] == "compute"}
+    shares = listing(f"{name} for {percent(share)}" for name, share in devices.items())
+    sentences = [took, f"Of that time, work ran on {shares or 'no device'}."]
+    for pair in itertools.combinations(devices, 2):
+        spans = (s for name in pair for s in trace.work[name, "compute"] if s.start >= start)
+        if together := computing_together((s for s in spans if s.end <= end), *pair):
+            sentences.append(f"{listing(pair)} overlapped for {percent(together / (end - start))}.")
+    yield " ".join(sentences)
 
-
-def _extent(spans: Sequence[Span]) -> float:
-    return max(span.end for span in spans) - min(span.start for span in spans) if spans else 0.0
+    busiest = max(busy, key=busy.__getitem__, default=None)
+    if len(devices) > 1 and min(devices.values()) >= SATURATED:
+        yield "Every device is kept busy, so only faster kernels or another device would help."
+    elif busiest and busy[busiest] >= SATURATED:
+        work = "computing on " if busiest[1] == "compute" else ""
+        yield f"The bottleneck is {work}{queue_name(*busiest)}."

@@ -168,5 +168,7 @@ def test_a_report_takes_measured_times_only_from_requests_of_the_plans_shape(cpu
     with cpu.trace(per_workload=True) as trace:
         model.run(feed)
     same, other = (contents_of(model.plan({"x": (n, 16)}), trace, "") for n in (4, 4096))
+    [same], [other] = same["models"], other["models"]
     assert same["workloads"][0]["measured"] > 0 and other["workloads"][0]["measured"] is None
-    assert "measured time" in same["sentences"][-1] and "predicted time" in other["sentences"][-1]
+    assert "measured time" in same["sentences"][0] and "predicted time" in other["sentences"][0]
+    assert "No request in the trace had the plan's shapes" in other["sentences"][0]
