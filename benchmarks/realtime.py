@@ -147,7 +147,9 @@ async def deadlines(rounds: int) -> None:
         for (name, path), cameras in itertools.product(HEAVY.items(), (1, 4)):
             model = await engine.load(path())
             lone = 1 / await rate(model, engine, 1, period=0, max_in_flight=1)
-            measure = partial(rate, model, engine, cameras, period=lone / 3, when_full="drop_oldest")
+            measure = partial(
+                rate, model, engine, cameras, period=lone / 3, when_full="drop_oldest"
+            )
             multiples, shares = (1.5, 2, 3, 6), []
             for _ in range(rounds):
                 full = await measure()

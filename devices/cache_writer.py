@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from flowengine.devices.background import giving_way
 from flowengine.devices.cache import DiskCache
 
 _PATIENCE = 2.0  # seconds for which an engine must be idle, if a model has not been run yet
@@ -50,7 +51,10 @@ class EntryWriter:
     def _run(self) -> None:
         while True:
             while self._jobs:
-                self._take_next().write()
+                job = self._take_next()
+                with giving_way():
+                    job.write()
+                    del job
             self._cache.trim()
             with self._lock:
                 if not self._jobs:

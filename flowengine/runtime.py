@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from flowengine.devices import discovery, host
+from flowengine.devices.background import giving_way
 from flowengine.devices.cache_writer import EntryWriter
 from flowengine.devices.device import Device
 from flowengine.devices.errors import ClosedError, engine_closed
@@ -108,6 +109,10 @@ class Runtime:
         tensors = [f"{tensor} unreleased" for tensor in self.handles.unreleased()]
         return [f"{requests} requests in flight"] * bool(requests) + tensors
 
+    def loading(self) -> AbstractContextManager[None]:
+        """An engine's first model delays no request, so it may load the quickest way."""
+        return giving_way() if self._models else host.collector_paused()
+
     def compile(
         self, graph: Graph, options: LoadOptions, label: ModelLabel, cancellation: Cancellation
     ) -> tuple[Compiled, Image]:
@@ -174,7 +179,7 @@ class Runtime:
         def run() -> None:
             work = Work(self.context, Cancellation())
             try:
-                with suppress(ClosedError, Interrupted):
+                with suppress(ClosedError, Interrupted), giving_way():
                     work.begin()
                     work.cancellation.follow(cancellation)
                     function(work.cancellation)

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from flowengine.cache.models import ModelCache
 from flowengine.devices.device import ModelOutline
 from flowengine.devices.errors import ClosedError, OutOfMemoryError
-from flowengine.devices.host import collector_paused
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.cleanup import call_with_cleanup
@@ -202,7 +201,7 @@ class Variants:
         work.begin()
         source = ModelSource(given, self.options.signature, self.options.shapes)
         cache = ModelCache(self.runtime, source, self.options)
-        with collector_paused():
+        with self.runtime.loading():
             stored = cache.find(None, partial(self._restore_first, work.cancellation))
             stored = stored or self._compile_first(source, cache, work.cancellation)
         self.interface = stored.interface
@@ -262,7 +261,7 @@ class Variants:
         if source is None or cache is None or self.find(form):
             return
         try:
-            with collector_paused():
+            with self.runtime.loading():
                 new = self._new_variant(form, case, source, cache)
         except OutOfMemoryError:
             if not self._others:

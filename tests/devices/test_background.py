@@ -1,0 +1,87 @@
+"""Loading beside running models sets off no full collection, and leaves Python's settings alone."""
+
+import gc
+import sys
+import threading
+
+import pytest
+
+import flowengine as fe
+from flowengine.devices.background import giving_way
+from flowengine.runtime import Runtime
+from tests.support.nets import chain, wait_until
+
+
+@pytest.fixture(autouse=True)
+def nothing_in_the_background():
+    """An earlier test's cache entry may still be waiting to be written."""
+    wait_until(lambda: all(each.name != "flowengine-cache" for each in threading.enumerate()))
+
+
+@pytest.fixture
+def full_collections():
+    """Those that the collector begins by itself from now on."""
+    begun = []
+
+    def note(phase, info):
+        if phase == "start" and info["generation"] == 2:
+            begun.append(info)
+
+    gc.collect()
+    gc.callbacks.append(note)
+    yield begun
+    gc.callbacks.remove(note)
+
+
+def lasting_objects():
+    """Enough to make a full collection due."""
+    return [[] for _ in range(len(gc.get_objects()) + 100_000)]
+
+
+def test_objects_made_in_the_background_cause_no_full_collection(full_collections):
+    counts = []
+    for _ in range(2):  # since one time in sixteen is let through
+        gc.collect()
+        full_collections.clear()
+        with giving_way():
+            kept = lasting_objects()
+        kept += [[] for _ in range(10_000)]
+        counts.append(len(full_collections))
+    assert min(counts) == 0
+    kept += lasting_objects()
+    assert full_collections  # the collector is at work again
+
+
+def test_the_settings_come_back_after_the_last_work():
+    before = sys.getswitchinterval(), gc.get_threshold()
+    with pytest.raises(KeyError), giving_way():
+        with giving_way():
+            pass
+        assert sys.getswitchinterval() < 0.001
+        raise KeyError
+    assert (sys.getswitchinterval(), gc.get_threshold()) == before
+
+
+def test_objects_that_the_program_froze_stay_frozen():
+    gc.freeze()
+    try:
+        with giving_way():
+            lasting_objects()
+        assert gc.get_freeze_count() > 10_000
+    finally:
+        gc.unfreeze()
+
+
+def test_a_second_model_loads_with_the_collector_on(monkeypatch):
+    seen, compile_graph = [], Runtime.compile
+
+    def watched(*arguments):
+        seen.append((gc.isenabled(), sys.getswitchinterval() < 0.001))
+        return compile_graph(*arguments)
+
+    with fe.Engine(["reference"]) as engine:
+        first = engine.load(chain()[0])
+        monkeypatch.setattr(Runtime, "compile", watched)
+        engine.load(chain()[0])
+        first.close()
+    assert seen == [(True, True)]
