@@ -159,11 +159,12 @@ class PrioritySemaphore:
         for holder in self._holders:
             urgency, deadline, _ = holder.rank
             if waiter and waiter.rank[:2] < (urgency, deadline):
-                holder.outranked[0], self._overtaker = 1, waiter
-            elif urgency > top:
-                holder.outranked[0] = 1
-                if wake := holder.on_outranked:
-                    wake()
+                self._overtaker = waiter
+            elif urgency == top:
+                continue
+            holder.outranked[0] = 1
+            if wake := holder.on_outranked:
+                wake()
 
     def _end_wait(self, context: JobContext) -> None:
         context.blocked_by = self.blockers_of(context)

@@ -143,8 +143,9 @@ async def test_an_aged_waiter_does_not_shut_the_reserve(autojump_clock, flow_eng
         nursery.cancel_scope.cancel()
 
 
-async def test_ageing_buys_a_workload_and_not_a_segment(autojump_clock, flow_engine):
-    engine = await flow_engine([SimulatedDevice("npu", seconds=0.001)])
+@pytest.mark.parametrize("results", ["computed", "zeros"])
+async def test_ageing_buys_a_workload_and_not_a_segment(autojump_clock, flow_engine, results):
+    engine = await flow_engine([SimulatedDevice("npu", seconds=0.001, results=results)])
     long, short = await engine.load(line(500)), await engine.load(line(1))
     with engine.trace() as trace:
         async with trio.open_nursery() as nursery:
