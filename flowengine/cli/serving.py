@@ -63,7 +63,7 @@ def serve(
 
     async def load() -> dict[str, AsyncModel]:
         one = partial(engine.load, placement=placement, precision=precision, carry={})
-        return {name: await one(source) for name, source in sources.items()}
+        return {name: await one(source, name=name) for name, source in sources.items()}
 
     limits = Limits(
         max_body * _MIB, max_json * _MIB, max_answer * _MIB, max_queue, client_timeout, drain
