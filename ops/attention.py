@@ -30,7 +30,7 @@ from flowengine.ops.types import FLOAT32, DType, TensorType, format_shape, may_e
 T = TypeVar("T")
 
 _LARGEST_HEAD = 256  # a kernel keeps a few arrays of this many vectors on its stack
-HIDING = -1e30  # a bias this low hides its key: it takes the score's place, even if that is NaN
+HIDING = -1e30  # a bias this low hides its key, whatever the score is
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Attention(StridedOp):
     # all those whose softmax is not a number.
     zeroes: Literal["none", "masked", "undefined"] = "none"
     has_sinks: bool = False
+    hiding: float = HIDING  # a bias this low takes the score's place, even if that is NaN
 
     def bias_operands(self, inputs: Sequence[T]) -> Sequence[T]:
         return inputs[3 : len(inputs) - self.has_sinks]
@@ -109,7 +110,7 @@ class Attention(StridedOp):
             score = steps.call("mul", [steps.call("tanh", [score]), cap])
         if self.bias:
             bias = steps.include(self.bias, range(1, 1 + len(operands)))
-            hides = steps.call("less_equal", [bias, steps.literal(np.array(HIDING, dtype))])
+            hides = steps.call("less_equal", [bias, steps.literal(np.array(self.hiding, dtype))])
             steps.call("where", [hides, bias, steps.call("add", [score, bias])])
         return steps.formula()
 

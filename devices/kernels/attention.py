@@ -16,7 +16,6 @@ from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.attention_spec import (
     BLOCK,
     AttentionSpec,
-    biased,
     gives_zeros,
     shift_for,
     with_sink,
@@ -228,7 +227,7 @@ class _Tile:
         if spec.bias:
             is_shared = self._rows_share_bias
             bias = self._staged.load(key) if is_shared else self._biases.load(at, k.lanes)
-            score = biased(score, bias)
+            score = spec.biased(score, bias)
         if spec.softcap or spec.bias:
             self._scores.store(at, score)
         return score

@@ -8,7 +8,6 @@ from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.functions import FormulaEmitter
 from flowengine.devices.kernels.indexing import dot
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
-from flowengine.ops.attention import HIDING
 from flowengine.ops.formula import Formula
 from flowengine.ops.sizes import Dim, Dims
 from flowengine.ops.types import FLOAT32
@@ -45,6 +44,7 @@ class AttentionSpec:
     bias: Formula | None
     bias_strides: tuple[Dims, ...]  # each operand's, along the batch, heads, queries and keys
     has_sinks: bool
+    hiding: float
 
     def biases(
         self, operands: Sequence[Pointer], place: Sequence[Var], keys: Var
@@ -69,10 +69,9 @@ class AttentionSpec:
             return product
         return FormulaEmitter(product.k).call("tanh", [product], FLOAT32) * self.softcap
 
-
-def biased(score: Var, bias: Var) -> Var:
-    bias = score.k.var(bias, FLOAT32, score.lanes)
-    return score.k.select(bias <= HIDING, bias, score + bias)
+    def biased(self, score: Var, bias: Var) -> Var:
+        bias = score.k.var(bias, FLOAT32, score.lanes)
+        return score.k.select(bias <= self.hiding, bias, score + bias)
 
 
 def shift_for(peak: Var) -> Var:

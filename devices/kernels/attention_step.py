@@ -16,7 +16,6 @@ from flowengine.devices.kernels.attention_spec import (
     BLOCK,
     AttentionSpec,
     Heads,
-    biased,
     gives_zeros,
     shift_for,
     with_sink,
@@ -111,7 +110,7 @@ class StepKernel(Kernel):
         peaks = k.cell(-math.inf, FLOAT32, k.lanes)
         for key in k.range(0, count, k.lanes):
             totals = _totals([products(key + lane) for lane in range(k.lanes)])
-            score = biased(spec.capped(totals), scores.load(key, k.lanes))
+            score = spec.biased(spec.capped(totals), scores.load(key, k.lanes))
             scores.store(key, score)
             peaks.set(k.maximum(peaks.get(), score))
         return k.fold(peaks.get(), k.maximum)

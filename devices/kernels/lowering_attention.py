@@ -64,6 +64,7 @@ def _spec(op: Attention, inputs: Sequence[Value], y: Value) -> AttentionSpec:
             for x in op.bias_operands(inputs)
         ),
         has_sinks=op.has_sinks,
+        hiding=op.hiding,
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,27 +25,36 @@ _QUICK = {"add", "sub", "mul", "neg", "abs", "min", "max", "cast", "where"}
 _QUICK |= {"equal", "less", "less_equal", "and", "or", "not"}
 
 
+class _Masking(NamedTuple):
+    """A mask that is added to the scores, or flags that choose between the scores and `fill`."""
+
+    operand: Value
+    fill: float | None = None
+    keeps_if_true: bool = True
+
+
 class _Scores(Matcher):
     """Matches attention backwards from its second product, and notes what is done to the scores."""
 
     def __init__(self, rewriter: Rewriter, last: Workload) -> None:
         super().__init__(last)
         self._rewriter = rewriter
-        self._masks: list[Value] = []  # those that are added
-        self._choices: list[tuple[Value, list[float]]] = []  # each with its bias if true and false
+        self._masks: list[_Masking] = []  # from the last to the first
         self.op = Attention(((), (), ()), (), scale=1.0)
         scores = self._step(self._past_nan_guard(last.inputs[0]), "softmax").inputs[0]
         self.product = self._step(self._past_factors(self._past_masks(scores)), "matmul")
 
     def bias(self) -> tuple[Formula | None, list[Value]]:
-        """The sum of all the masks, and its operands."""
-        operands = [*self._masks, *(condition for condition, _ in self._choices)]
-        steps, terms = Recorder([x.dtype for x in operands]), list(range(len(self._masks)))
-        for position, (_, biases) in enumerate(self._choices, len(terms)):
-            numbers = [steps.literal(np.array(bias, FLOAT32)) for bias in biases]
-            terms.append(steps.call("where", [position, *numbers]))
-        while len(terms) > 1:
-            terms.append(steps.call("add", [terms.pop(), terms.pop()]))
+        """What the masks would make of a score of 0, and their operands."""
+        operands = [mask.operand for mask in self._masks]
+        steps, bias = Recorder([x.dtype for x in operands]), None
+        for position, (_, fill, keeps_if_true) in reversed(list(enumerate(self._masks))):
+            if fill is None:
+                bias = position if bias is None else steps.call("add", [bias, position])
+                continue
+            kept = steps.literal(np.zeros((), FLOAT32)) if bias is None else bias
+            choices = kept, steps.literal(np.array(fill, FLOAT32))
+            bias = steps.call("where", [position, *choices[:: 1 if keeps_if_true else -1]])
         return steps.formula() if operands else None, operands
 
     def _step(self, value: Value, name: str) -> Workload:
@@ -72,15 +82,16 @@ class _Scores(Matcher):
             *condition, a, b = self._step(scores, name).inputs
             is_first = _leads_to_product(a)
             scores, other = (a, b) if is_first else (b, a)
-            if not condition:
-                self._masks.append(other)
-                continue
-            fill = number_in(other)
-            expect(fill is not None and fill <= HIDING)
-            # A finite fill discards any mask before it, which a sum would not.
-            expect(fill == -math.inf or name_of(scores.producer) not in ("add", "where"))
-            assert fill is not None
-            self._choices.append((condition[0], [0, fill] if is_first else [fill, 0]))
+            if condition:
+                fill = number_in(other)
+                expect(fill is not None and fill < 0)
+                self._masks.append(_Masking(condition[0], fill, is_first))
+            else:
+                self._masks.append(_Masking(other))
+        # A fill such as -1e4 must take the score's place, and a sum with that bias must not.
+        fills = [mask.fill for mask in self._masks if mask.fill is not None]
+        self.op = replace(self.op, hiding=max([HIDING, *fills]))
+        expect(self.op.hiding == HIDING or len(fills) == len(self._masks))
         return scores
 
     def _past_factors(self, scores: Value) -> Value:

@@ -71,6 +71,38 @@ def test_padding_and_wholly_masked_rows(engine, fill, is_guarded):
     np.testing.assert_allclose(model.run(first)[y], wanted[:, :, :1], atol=1e-5)
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_finite_fill_takes_the_place_of_the_scores(engine, fill):
+    """So a query that sees no key averages the values, and a far lower score loses to the fill."""
+    net = Net()
+    q, k, v = (net.input([1, 2, length, 8]) for length in (QUERIES, KEYS, KEYS))
+    net.feed[k][..., 0], net.feed[q][..., 0], net.feed[q][:, :, 2, 0] = 1, 0, 3 * fill
+    hidden = net.input([QUERIES, KEYS], "bool", values=~np.tri(37, 150, -1, dtype=bool))
+    source = net.model(spelt_out(net, q, k, v, lambda s: net.Where(hidden, fill, s)))
+    model = engine.load(source, fallback=False)
+    assert computing_ops(model, net.feed) == {"attention": 1}
+    for rows in slice(None), slice(1), slice(2, 3):
+        feed = net.feed | {name: net.feed[name][..., rows, :] for name in (q, hidden)}
+        assert_matches(model.run(feed), peer(source, feed))
+
+
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_a_float16_model_may_take_its_softmax_in_float32(engine, is_chosen):
+    """Rounding these large scores to float16 would move the results by several steps."""
+    net = Net()
+    q, k, v = (net.input([1, 2, 9, 8], "float16") for _ in range(3))
+    net.feed[q] *= 3
+    scores = net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
+    if is_chosen:
+        scores = net.Where(net.input([9, 9], "bool"), scores, np.array(-1e4, "float16"))
+    else:
+        scores = net.Add(scores, net.input([9, 9], "float16"))
+    source = net.model(net.MatMul(net.Cast(net.Softmax(net.Cast(scores, to=1)), to=10), v))
+    model = engine.load(source, fallback=False)
+    assert "attention" in ops_of(model, net.feed)
+    assert_matches(model.run(net.feed), peer(source, net.feed), 5e-4)
+
+
 def test_no_keys_give_zeros_and_no_queries_give_nothing(engine):
     net = Net()
     operands = (net.input([1, 2, length, 8]) for length in (QUERIES, KEYS, KEYS))
@@ -85,6 +117,13 @@ ADJUSTMENTS = {
     "two masks": lambda net, s: net.Add(net.Add(s, net.input([KEYS])), net.input([4, QUERIES, 1])),
     "kept": lambda net, s: net.Where(net.input([QUERIES, KEYS], "bool"), net.Mul(0.5, s), LOWEST),
     "filled": lambda net, s: net.Where(net.input([QUERIES, KEYS], "bool"), -INF, s),
+    "a mild fill": lambda net, s: net.Where(net.input([QUERIES, KEYS], "bool"), s, -2.0),
+    "two fills": lambda net, s: net.Where(
+        net.input([KEYS], "bool"), -1.0, net.Where(net.input([QUERIES, KEYS], "bool"), s, -1e4)
+    ),
+    "a sum and a fill": lambda net, s: net.Where(
+        net.input([QUERIES, 1], "bool"), net.Add(s, net.input([KEYS])), LOWEST
+    ),
     "capped": lambda net, s: net.Mul(net.Tanh(net.Div(net.Mul(s, 0.3), 2.0)), 2.0),
     "other names": lambda net, s: net.Add(s, net.input([("a", 2), 1, ("b", 1), ("c", 150)])),
 }
@@ -101,7 +140,10 @@ def test_what_exporters_do_to_the_scores(cpu, adjust):
 
 
 LOOKALIKES = {
-    "a mild fill": lambda net, s: net.Where(net.input([QUERIES, KEYS], "bool"), s, -2.0),
+    "a fill of 0": lambda net, s: net.Where(net.input([QUERIES, KEYS], "bool"), s, 0.0),
+    "a mild fill and a sum": lambda net, s: net.Add(
+        net.Where(net.input([QUERIES, KEYS], "bool"), s, -2.0), net.input([KEYS])
+    ),
     "a factor for each key": lambda net, s: net.Mul(s, net.input([KEYS])),
     "a scaled mask": lambda net, s: net.Mul(net.Add(s, net.input([KEYS])), 0.5),
 }

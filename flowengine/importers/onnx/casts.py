@@ -27,7 +27,12 @@ _POWER_OF_TWO = "float8_e8m0fnu"  # it has only an exponent, from -127 to 127, a
 def cast_(
     node: Node, x: AnyTensor, *, to: int, saturate: int = 1, round_mode: str = "up"
 ) -> AnyTensor:
-    return any_converted(x, element_type(to), saturate, round_mode)
+    """What a half-precision model casts back from a Softmax passes on unrounded."""
+    dtype = element_type(to)
+    is_narrowing = x.dtype == FLOAT32 and dtype.name in ("float16", "bfloat16")
+    if is_narrowing and isinstance(x, Value) and x in node.origins.probabilities:
+        return node.rounded(x, dtype)
+    return any_converted(x, dtype, saturate, round_mode)
 
 
 @converts("CastLike")

@@ -134,6 +134,7 @@ class Origins:
     floats: dict[Value, Value] = field(default_factory=dict)  # before they were rounded
     weights: dict[Value, tuple[Codes, int]] = field(default_factory=dict)
     matrices: dict[tuple[Value, bool], NarrowMatrix | None] = field(default_factory=dict)
+    probabilities: set[Value] = field(default_factory=set)  # the results of Softmax
     tied: frozenset[str] = frozenset()
     blocks: dict[object, tuple[NarrowMatrix, Sequence[Array]]] = field(default_factory=dict)
 

@@ -1,5 +1,6 @@
 """Converters for ONNX's normalisations and its Softmax family."""
 
+import typing
 from collections.abc import Callable, Sequence
 
 from flowengine import layers
@@ -18,8 +19,9 @@ from flowengine.layers.normalisation import (
     standardised,
 )
 from flowengine.layers.terms import apply, trace
+from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.sizes import Dim, product
-from flowengine.ops.types import FLOAT64, axis_in, may_equal, require
+from flowengine.ops.types import FLOAT32, FLOAT64, axis_in, may_equal, require
 
 
 def _per_channel(numbers: Value, x: Value, count: Dim | None = None) -> Value:
@@ -196,8 +198,24 @@ def _hardmax(x: Value) -> Value:
     return one_hot(layers.argmax(x), x.dims[-1], on, off, -1)
 
 
+@converts("Softmax")
+def softmax(node: Node, x: Value, *, axis: int | None = None) -> Value:
+    """Half-precision models cast their scores to float32 for it. Those pass unrounded too."""
+    if x.dtype == FLOAT32 and (source := _cast_from(x)) in node.origins.floats:
+        x = node.origins.floats[source]
+    y: Value = _of_rows(layers.softmax)(node, x, axis=axis)
+    node.origins.probabilities.add(y)
+    return y
+
+
+def _cast_from(x: Value) -> Value:
+    """The value itself, unless it is a cast."""
+    op, inputs = (x.producer.op, x.producer.inputs) if x.producer else (None, ())
+    is_cast = isinstance(op, Elementwise) and op.formula.plain_function == "cast"
+    return typing.cast(Value, inputs[0]) if is_cast else x
+
+
 CONVERTERS.update(
-    Softmax=_of_rows(layers.softmax),
     LogSoftmax=_of_rows(layers.log_softmax),
     Hardmax=_of_rows(_hardmax),
 )
