@@ -1,23 +1,20 @@
 """`InferenceSession`: an engine with one model."""
 
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
-
 from flowengine.compat.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from flowengine.compat.providers import Options, Providers, choose, devices_of
 from flowengine.devices import host
 from flowengine.engine import Engine
-from flowengine.importers.onnx.protos import code_of
-from flowengine.importers.onnx.wire import parse
-from flowengine.importers.sources import ModelFile
+from flowengine.importers.interface import Header
 from flowengine.inputs import listed
-from flowengine.ops.errors import InputError
+from flowengine.ops.errors import InputError, ModelError
 from flowengine.ops.types import DType, TensorType
 from flowengine.ops.value_types import (
     MapType,
@@ -30,6 +27,8 @@ from flowengine.ops.value_types import (
 from flowengine.schedulers.tracing.trace import Trace
 
 Shape = list[int | str | None]
+
+_ELEMENTS = {"float32": "float", "float64": "double", "object": "string"}
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,9 @@ class InferenceSession:
     ) -> None:
         if not isinstance(sess_options, SessionOptions | None):
             raise InputError(f"sess_options must be flowengine's own, got {type(sess_options)}")
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise InputError(f"a session takes a path or bytes, got {type(path_or_bytes).__name__}")
         self._source, self._options = path_or_bytes, sess_options or SessionOptions()
-        self._metadata, self._declared = _read_header(path_or_bytes)
         self._trace: Trace | None = None
         self._process = 0
         self._open(providers, provider_options)
@@ -141,6 +141,11 @@ class InferenceSession:
             placement="ordered" if options.use_deterministic_compute else "auto",
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         )
+        if (header := self._model._interface.header) is None:
+            engine.close()
+            raise ModelError("a session takes an ONNX model: load a TFLite one with an Engine")
+        self._metadata = _metadata(header)
+        self._declared = {name: list(shape) for name, shape in header.shapes.items()}
         self._providers, self._profiling, self._trace = chosen, ExitStack(), None
         self._process = host.process_id()
         if options.enable_profiling:
@@ -172,28 +177,12 @@ def _type_name(kind: ValueType) -> str:
 
 
 def _element_name(dtype: DType | None) -> str:
-    return str(onnx.TensorProto.DataType.Name(0 if dtype is None else code_of(dtype))).lower()
+    """ONNX's name, in lower case. It drops the suffix of a float that comes in only one form."""
+    if dtype is None:
+        return "undefined"
+    return _ELEMENTS.get(dtype.name) or re.sub(r"_|(?<=e2m1|e2m3|e3m2|e8m0)fnu?", "", dtype.name)
 
 
-def _read_header(source: str | bytes | os.PathLike[str]) -> tuple[ModelMetadata, dict[str, Shape]]:
-    """What a graph does not keep: the model's notes, and the shapes as they are declared."""
-    if not isinstance(source, str | bytes | os.PathLike):
-        raise InputError(f"a session takes a path or bytes, got {type(source).__name__}")
-    model, _ = parse(source if isinstance(source, bytes) else ModelFile.find(source))
-    metadata = ModelMetadata(
-        model.producer_name,
-        model.graph.name,
-        model.graph.doc_string,
-        model.domain,
-        model.doc_string,
-        model.model_version if model.HasField("model_version") else 2**63 - 1,  # as ONNX Runtime's
-        {entry.key: entry.value for entry in model.metadata_props},
-    )
-    inputs = {info.name: _declared_shape(info.type) for info in model.graph.input}
-    outputs = (info for info in model.graph.output if info.name not in inputs)
-    return metadata, inputs | {info.name: _declared_shape(info.type) for info in outputs}
-
-
-def _declared_shape(kind: onnx.TypeProto) -> Shape:
-    tensor = (kind.optional_type.elem_type if kind.HasField("optional_type") else kind).tensor_type
-    return [n.dim_value if n.dim_value > 0 else n.dim_param or None for n in tensor.shape.dim]
+def _metadata(header: Header) -> ModelMetadata:
+    version = 2**63 - 1 if header.version is None else header.version  # as ONNX Runtime has it
+    return ModelMetadata(*header[:5], version, dict(header.properties))

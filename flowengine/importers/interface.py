@@ -50,6 +50,20 @@ class Variable(NamedTuple):
     initial: Array
 
 
+class Header(NamedTuple):
+    """What an ONNX file says of itself, and its graph does not keep."""
+
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int | None
+    properties: Mapping[str, str]
+    # As they are written, for the inputs in their order and then the outputs.
+    shapes: Mapping[str, Sequence[int | str | None]]
+
+
 @dataclass(frozen=True)
 class Interface:
     """The types of a model's inputs and outputs. An optional input may be left out."""
@@ -63,6 +77,7 @@ class Interface:
     constants: Mapping[str, Array] = field(default_factory=dict)  # no longer among the inputs
     carried: Mapping[str, str] = field(default_factory=dict)  # inputs, each with its output
     initial: Mapping[str, Array] = field(default_factory=dict)  # the file's, of carried inputs
+    header: Header | None = None
 
     @property
     def all_inputs(self) -> dict[str, ValueType]:

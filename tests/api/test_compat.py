@@ -17,7 +17,11 @@ from onnx import TensorProto, helper
 import flowengine as fe
 from benchmarks import models
 from flowengine import compat
+from flowengine.compat.session import _element_name
+from tests.cache.conftest import output_of, python, saved
 from tests.support.nets import Net, assert_matches, chain, peer, wait_until
+from tests.support.tflite_files import serialise
+from tests.support.tflite_stateful import running_sum
 
 NOTES = ["producer_name", "graph_name", "graph_description", "domain", "description", "version"]
 
@@ -107,6 +111,35 @@ def test_mistakes_are_named():
         options.optimized_model_filepath = "out.onnx"
     with pytest.warns(UserWarning, match="no effect"):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
+def test_a_tflite_model_is_refused():
+    with pytest.raises(fe.ModelError, match="takes an ONNX model"):
+        compat.InferenceSession(serialise(running_sum()))
+
+
+def test_element_types_have_onnxs_names():
+    for name, code in TensorProto.DataType.items():
+        dtype = helper.tensor_dtype_to_np_dtype(code) if code else None
+        assert _element_name(dtype) == name.lower()
+
+
+WARM = """
+import sys
+from flowengine import compat
+session = compat.InferenceSession(sys.argv[1])
+print(session.get_inputs(), session.get_outputs(), session.get_modelmeta(), "onnx" in sys.modules)
+"""
+
+
+def test_a_session_from_the_cache_says_the_same_without_importing_onnx(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOWENGINE_CACHE_DIR", str(tmp_path))
+    helper.set_model_props(source := chain()[0], {"labels": "chat"})
+    path = saved(tmp_path / "model.onnx", source)
+    cold, warm = (output_of(python(WARM, path)) for _ in range(2))
+    assert "'rows'" in cold
+    assert "'chat'" in cold
+    assert warm == cold.replace("True", "False") != cold
 
 
 def test_threads_share_a_session_whose_own_end_with_it():

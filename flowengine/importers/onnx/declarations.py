@@ -2,7 +2,7 @@
 
 from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto
 
-from flowengine.importers.interface import Interface, axis_size
+from flowengine.importers.interface import Header, Interface, axis_size
 from flowengine.importers.onnx.protos import element_type
 from flowengine.ops.errors import UnsupportedError
 from flowengine.ops.sizes import Dim, Size
@@ -34,7 +34,29 @@ def interface_of(model: ModelProto) -> Interface:
             (optional if isinstance(kind, OptionalType) else inputs)[info.name] = kind
         elif model.ir_version >= _FIRST_WITH_DEFAULTS:
             optional[info.name] = _tensor_type(info.name, info.type, defaults[info.name].data_type)
-    return Interface(inputs, optional, {y.name: _declared("output", y) for y in graph.output})
+    outputs = {y.name: _declared("output", y) for y in graph.output}
+    return Interface(inputs, optional, outputs, header=_header(model))
+
+
+def _header(model: ModelProto) -> Header:
+    graph, shapes = model.graph, dict[str, list[int | str | None]]()
+    for info in *graph.input, *graph.output:
+        kind = (
+            info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+        )
+        dims = kind.tensor_type.shape.dim
+        shape = [n.dim_value if n.dim_value > 0 else n.dim_param or None for n in dims]
+        shapes.setdefault(info.name, shape)
+    return Header(
+        model.producer_name,
+        graph.name,
+        graph.doc_string,
+        model.domain,
+        model.doc_string,
+        model.model_version if model.HasField("model_version") else None,
+        {entry.key: entry.value for entry in model.metadata_props},
+        shapes,
+    )
 
 
 def _input_type(info: ValueInfoProto) -> ValueType:
