@@ -45,18 +45,14 @@ class SpanNames:
         return any(self._range(body, piece) for body in self._bodies)
 
     def members(self, pieces: Collection[Piece]) -> Iterator[tuple[Piece, list[Workload]]]:
-        """Deals the workloads among one request's pieces. Each goes to the narrowest around it."""
+        """Deals the workloads among one request's pieces, each to at most one."""
         ranges = {
             graph: [found for piece in pieces if (found := self._range(graph, piece))]
             for graph in self._orders
         }
-        for graph, order in self._orders.items():
-            owners: dict[Workload, Piece] = {}
-            for piece, first, last in sorted(ranges[graph], key=lambda r: r.first - r.last):
-                stage = self._stages[order[first]]
-                owners |= {w: piece for w in order[first : last + 1] if self._stages[w] == stage}
+        for graph in self._orders:
             dealt = defaultdict(list)
-            for workload, piece in owners.items():
+            for workload, piece in self._owners(graph, ranges[graph]).items():
                 if isinstance(op := workload.op, ControlOp):
                     inner = (each for body in op.bodies for each in _graphs(body))
                     computes = not op.defines and not any(ranges[each] for each in inner)
@@ -65,6 +61,18 @@ class SpanNames:
                 if computes:
                     dealt[piece].append(workload)
             yield from dealt.items()
+
+    def _owners(self, graph: Body, ranges: Sequence[_Range]) -> dict[Workload, Piece]:
+        """A name tells only a segment's ends. What lies between goes to the narrowest around it."""
+        order, owners = self._orders[graph], dict[Workload, Piece]()
+        segments = sorted((r for r in ranges if r.first < r.last), key=lambda r: r.first - r.last)
+        # Devices that run side by side may take the workloads in another order than the graph's.
+        if segments and len({each.piece.device for each in ranges}) > 1:
+            owners |= dict.fromkeys(order, segments[0].piece)
+        for piece, first, last in segments:
+            stage = self._stages[order[first]]
+            owners |= {w: piece for w in order[first:last] if self._stages[w] == stage}
+        return owners | {order[end]: piece for piece, *ends in ranges for end in ends}
 
     def _range(self, graph: Body, piece: Piece) -> _Range | None:
         positions, words = self._positions[graph], piece.name.split(_BETWEEN)

@@ -107,6 +107,11 @@ class TracedTimes(KnownTimes):
         if not named:
             known = ", ".join(sorted({repr(course.model_name) for course in self._courses}))
             return f"Its models are {known}: trace {model.name!r} too, or load it by such a name"
+        if named[0].model_name is None:
+            return (
+                "An earlier version saved it, which may have cut the model into other workloads, "
+                "or else it did not run this one: take the trace again"
+            )
         if not fitting:
             stranger = next(piece for piece in named[0].samples if not names.has(piece))
             return (

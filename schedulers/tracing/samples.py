@@ -13,6 +13,7 @@ from flowengine.schedulers.tracing.spans import Span
 SizeItems: TypeAlias = tuple[tuple[str, int], ...]
 
 _ALONE = 0.95  # of its time, for which work had the device to itself
+_ENOUGH_ALONE = 0.25  # of the samples. Fewer would be a saturated device's luckiest
 
 
 class Piece(NamedTuple):
@@ -69,8 +70,9 @@ def courses_in(work: TracedWork) -> list[Course]:
 
 
 def typical_seconds(samples: Sequence[Sample], is_repeated: bool) -> float:
-    """The median, of those that had the device alone if any did. A repeated piece's is per span."""
-    chosen = [sample for sample in samples if sample.was_alone] or samples
+    """The median, of those that had the device alone if enough did. If repeated, it is per span."""
+    alone = [sample for sample in samples if sample.was_alone]
+    chosen = alone if len(alone) >= _ENOUGH_ALONE * len(samples) else samples
     return statistics.median(s.seconds / s.spans if is_repeated else s.seconds for s in chosen)
 
 

@@ -1,6 +1,7 @@
 """`SimulatedDevice.from_trace`. Most traces here are of simulated devices, with known times."""
 
 import json
+import random
 import statistics
 from functools import partial
 
@@ -16,7 +17,7 @@ from flowengine.schedulers.tracing.samples import courses_in, typical_seconds
 from flowengine.schedulers.tracing.spans import Span
 from flowengine.testing import SimulatedDevice
 from tests.support.nets import parsed
-from tests.support.virtual import X, computing, devices_of, line, timed
+from tests.support.virtual import X, computing, dag, devices_of, line, timed
 
 W = np.ones((64, 64), "float32")
 both_ways = pytest.mark.parametrize("per_workload", [False, True])
@@ -113,7 +114,7 @@ async def overtake(model):
     await model.run(X, priority=1)
 
 
-def test_requests_that_shared_a_device_count_only_if_none_had_it_alone():
+def test_requests_that_shared_a_device_count_only_if_few_had_it_alone():
     def typical(*times):
         spans = [
             Span("a", "compute", "cpu", "compute", n, *t, model=0) for n, t in enumerate(times)
@@ -124,6 +125,7 @@ def test_requests_that_shared_a_device_count_only_if_none_had_it_alone():
 
     assert typical((0, 4), (0, 4)) == 2
     assert typical((0, 4), (0, 4), (5, 8)) == 3
+    assert typical((0, 4), (0, 4), (4, 8), (4, 8), (9, 10)) == 2
 
 
 @both_ways
@@ -140,6 +142,20 @@ async def test_work_goes_to_the_device_that_did_it(autojump_clock, flow_engine, 
     alone = await (await flow_engine(twins[1:])).load(line(6))
     with pytest.raises(fe.DeviceError, match="a: the trace has no time for 'n3'"):
         await alone.run(X)
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_segments_that_ran_side_by_side_keep_their_time(autojump_clock, flow_engine, seed):
+    chance = random.Random(seed)
+    edges = {f"n{n}": [f"n{k}" for k in range(n) if chance.random() < 0.15] for n in range(14)}
+    seconds = {name: chance.uniform(1, 9) for name in edges}
+    devices = [SimulatedDevice(name, seconds=lambda w: seconds[w.name]) for name in "ab"]
+    trace = await traced(devices, dag(edges), [X], placement="latency")
+    engine = await flow_engine([SimulatedDevice.from_trace(trace, name) for name in "ab"])
+    with engine.trace() as simulated:
+        await (await engine.load(dag(edges), placement="latency")).run(X)
+    for name in "ab":
+        assert total(computing(simulated, name)) == pytest.approx(total(computing(trace, name)))
 
 
 def detector():
@@ -245,6 +261,8 @@ async def test_a_file_from_an_earlier_version(autojump_clock, flow_engine, tmp_p
 
     path, seconds = await old_trace(line(3), [X])
     assert await timed((await twin_of(flow_engine, path, line(3))).run(X)) == pytest.approx(seconds)
+    with pytest.raises(fe.DeviceError, match=r"'n3'\. An earlier version saved it"):
+        await (await twin_of(flow_engine, path, line(4))).run(X)
     path, seconds = await old_trace(network(), map(rows, (1, 2, 3)))
     with pytest.warns(UserWarning, match="all sizes will take the same time"):
         model = await twin_of(flow_engine, path, network())
