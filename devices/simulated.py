@@ -66,9 +66,13 @@ class SimulatedDevice:
 
 
 def as_duration(seconds: Any) -> float:
-    """It is called for each execution of a workload, so it tries the usual case first."""
-    if type(seconds) is float and 0 <= seconds < math.inf:
-        return seconds
-    if not (isinstance(seconds, int | Real) and 0 <= float(seconds) < math.inf):
+    if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
         raise InputError(f"a duration must be a number of seconds, got {seconds!r}")
     return float(seconds)
+
+
+def as_durations(seconds: list[Any]) -> list[float]:
+    """Each run of a segment needs this, so plain numbers are checked all at once."""
+    if {*map(type, seconds)} <= {float, int} and min(seconds) >= 0 and sum(seconds) < math.inf:
+        return seconds
+    return list(map(as_duration, seconds))

@@ -17,7 +17,7 @@ from flowengine.devices.device import Job
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.buffers import Buffers, Locations
 from flowengine.devices.reference import Evaluation, Interpreter, Places
-from flowengine.devices.simulated import Duration, SimulatedDevice, as_duration
+from flowengine.devices.simulated import Duration, SimulatedDevice, as_durations
 from flowengine.devices.simulator.steering import Role
 from flowengine.devices.simulator.workloads import SizedWorkload
 from flowengine.devices.simulator.zeros import Action, actions_for
@@ -139,7 +139,7 @@ class _Job:
     def _durations(self, request: int) -> Sequence[float]:
         spec, durations = self._spec, self._fixed
         if durations is None and callable(spec.seconds):
-            durations = list(map(as_duration, map(spec.seconds, self._sized)))
+            durations = as_durations(list(map(spec.seconds, self._sized)))
         elif durations is None:
             durations = self._fixed = [p.seconds(self._sizes) for p in self._parts if p.seconds]
         if spec.seed is None:

@@ -4,7 +4,7 @@ import math
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 from flowengine.devices.sync.cancellation import Cancellation
@@ -51,16 +51,22 @@ class Wait:
 
         event: trio.Event | asyncio.Event
         call_soon: Callable[..., object]
+        limit: Callable[[float], AbstractContextManager[object]]
         if trio.lowlevel.in_trio_task():
             event, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
+            limit = trio.move_on_after
         else:
             event, call_soon = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
+            limit = anyio.move_on_after
         try:
             seconds, times_out = self._start(partial(call_soon, event.set))
             if self.is_woken:
                 event.set()
-            with anyio.move_on_after(seconds):
-                await event.wait()
+            if not seconds:
+                await anyio.lowlevel.checkpoint()
+            else:
+                with nullcontext() if seconds == math.inf else limit(seconds):
+                    await event.wait()
             self._note_timeout(times_out)
         finally:
             self._stop_listening()

@@ -26,6 +26,8 @@ def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]
         return in_order(request, run, stage.prerequisites, request.context)
     if stage.is_chain and not request.engine.has_simulation:
         return _on_thread(in_order(request, run, stage.prerequisites, request.context))
+    if len(stage.prerequisites) == 1 and next(iter(stage.prerequisites)).is_simulated:
+        return in_order(request, run, stage.prerequisites, request.context)
     return in_parallel(request, run, stage)
 
 
