@@ -14,6 +14,7 @@ from flowengine.devices.sync.wait import Wait
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
+from flowengine.ops.value_types import ValueType
 
 # A job runs on one request's buffers, and returns or raises only once the device has finished with
 # them. Many threads may call it at once, each holding a slot of the job's queue. A simulated
@@ -62,6 +63,7 @@ class ModelOutline(NamedTuple):
     graph: Graph
     name: str
     number: int  # in the order of loading
+    outputs: Mapping[str, ValueType]  # as its caller sees them
     carried: Mapping[Value, Value]  # inputs, and the outputs that they will be in the next run
     devices: Sequence[str]  # all the engine's
 

@@ -314,11 +314,9 @@ class Variants:
     def _show_to_devices(self, prepared: "Prepared") -> None:
         graph, names = prepared.graph, prepared.carry.next_types
         carried = {graph.inputs[name]: graph.outputs[next_of(name)] for name in names}
-        devices = self.runtime.devices
-        model = ModelOutline(
-            graph, self.name, self.label.number, carried, [d.name for d in devices]
-        )
-        for device in devices:
+        number, devices = self.label.number, [device.name for device in self.runtime.devices]
+        model = ModelOutline(graph, self.name, number, prepared.outputs, carried, devices)
+        for device in self.runtime.devices:
             device.study(model)
 
     def _compiled(

@@ -35,7 +35,7 @@ class Simulator(Device):
     def study(self, model: ModelOutline) -> None:
         seconds, workloads = self._spec.seconds, all_workloads(model.graph)
         is_zeros = self._spec.results == "zeros"
-        roles, false_sizes = steering_of(model.graph, model.carried) if is_zeros else ({}, set())
+        roles, false_sizes = steering_of(model) if is_zeros else ({}, set())
         times: Mapping[Workload, Duration | str] = {}
         if isinstance(seconds, KnownTimes):
             times = seconds.of_model(model, false_sizes)

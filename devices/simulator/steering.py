@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+from flowengine.devices.device import ModelOutline
 from flowengine.ops.attention import Attention
 from flowengine.ops.control import If, Loop, all_workloads, bodies_of
 from flowengine.ops.dense import Conv, MatMul
@@ -20,6 +21,13 @@ from flowengine.ops.op import DeferredOp
 from flowengine.ops.recurrent import LstmCell
 from flowengine.ops.trees import TreeEnsemble
 from flowengine.ops.types import BOOL, INT32, INT64
+from flowengine.ops.value_types import (
+    MapType,
+    OptionalType,
+    SequenceType,
+    VaryingRankType,
+    output_parts,
+)
 
 _HEAVY_OPS = Attention, Conv, LstmCell, MatMul, SquaredDistances, TreeEnsemble
 _INDEX_DTYPES = BOOL, INT32, INT64
@@ -49,8 +57,9 @@ class _Origin(IntEnum):
     ACTIVATION = 3
 
 
-def steering_of(graph: Body, carried: Mapping[Value, Value]) -> Steering:
-    """For the graph and its bodies. `carried` maps inputs to their values in the next run."""
+def steering_of(model: ModelOutline) -> Steering:
+    """For its graph and for the bodies in that."""
+    graph, carried = model.graph, model.carried
     workloads = [workload for workload in all_workloads(graph) if not workload.is_view]
     copies: dict[Value, list[Value]] = defaultdict(list)
     for target, source in (*carried.items(), *(pair for w in workloads for pair in _copies(w))):
@@ -75,6 +84,7 @@ def steering_of(graph: Body, carried: Mapping[Value, Value]) -> Steering:
     needed = [*conditions.values(), *(w.inputs[-1] for w in checked)]
     needed += (x for w in workloads for x in _deciding_inputs(w))
     needed += (y for y in graph.outputs.values() if _is_index(y) and not origins[y.storage])
+    needed += filter(_is_index, _parts_of_structures(model))
     computed = _producers(needed, copies, skipped)
 
     reads = Counter(x.storage for w in workloads for x in w.inputs)
@@ -93,6 +103,13 @@ def steering_of(graph: Body, carried: Mapping[Value, Value]) -> Steering:
 
 def _is_index(value: Value) -> bool:
     return value.dtype in _INDEX_DTYPES
+
+
+def _parts_of_structures(model: ModelOutline) -> Iterator[Value]:
+    """Some say how the others are cut up, as into the tensors of a sequence."""
+    for name, kind in model.outputs.items():
+        if isinstance(kind, MapType | OptionalType | SequenceType | VaryingRankType):
+            yield from (model.graph.outputs[part] for part in output_parts(name, kind))
 
 
 def _graphs(graph: Body) -> list[Body]:

@@ -89,6 +89,13 @@ def test_inputs_select_as_usual_but_activations_select_nothing(npu, scores, rows
     assert npu.load(source).run(ROWS)["y"].shape == (2, rows)
 
 
+def test_a_sequence_keeps_its_tensors_shapes(npu):
+    body = "product = MatMul(x, w) y = SplitToSequence(product, parts)"
+    source = parsed("(float[3, 4] x, int64[2] parts) => (seq(float[n, 4]) y)", body, w=W)
+    outputs = npu.load(source).run({"x": ROWS, "parts": np.array([1, 2])})
+    assert [y.tolist() for y in outputs["y"]] == [[[0] * 4], [[0] * 4] * 2]
+
+
 def test_suppression_of_activations_keeps_no_box(npu):
     source = parsed(
         "(float[1, 4, 4] boxes, float[1, 1, 4] x) => (int64[n, 3] y)",
