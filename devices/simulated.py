@@ -39,6 +39,7 @@ class SimulatedDevice:
     workload; `fail` is asked at each execution, and true raises DeviceError in that request alone.
     With `seed`, each execution takes a random multiple of its duration, from 0.1 to 10.
     With `results="zeros"` it computes only what decides shapes, branches and loops.
+    For `seconds` and `fail`, a workload also has `.model_name` and the request's real shapes.
     """
 
     name: str

@@ -1,6 +1,8 @@
 """`results="zeros"`: what it skips, what it still gets right, and that its times are the same."""
 
+import asyncio
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -13,7 +15,7 @@ from flowengine import layers
 from flowengine.devices.simulator import program
 from flowengine.ops.graph import Workload
 from flowengine.testing import SimulatedDevice
-from tests.support.nets import chain, parsed, peer, ramp
+from tests.support.nets import chain, is_computing, parsed, peer, ramp, wait_until
 from tests.support.virtual import X, computing, line, timed
 
 ZEROS = SimulatedDevice("npu", seconds=0, results="zeros")
@@ -267,6 +269,26 @@ async def test_one_sleep_gives_the_times_of_many(autojump_clock, seed, per_workl
     expected = await spans("computed")
     assert len(expected) > len({request for request, *_ in expected})  # some were overtaken
     assert await spans("zeros") == expected
+
+
+def test_a_sleeping_job_gives_way_on_threads_and_under_asyncio():
+    device = SimulatedDevice("npu", seconds=0.01, results="zeros")
+
+    async def under_asyncio():
+        async with fe.AsyncEngine([device]) as engine:
+            long, short = await engine.load(line(1000)), await engine.load(line(1))
+            running = asyncio.ensure_future(long.run(X))
+            await asyncio.sleep(0.02)
+            await short.run(X, priority=1, timeout=5)
+            assert running.cancel()
+
+    asyncio.run(under_asyncio())
+    with ThreadPoolExecutor() as pool, fe.Engine([device]) as engine:
+        long, short = engine.load(line(1000)), engine.load(line(1))
+        running = pool.submit(long.run, X)
+        wait_until(lambda: is_computing(engine))
+        short.run(X, priority=1, timeout=5)
+        assert not running.done()
 
 
 async def test_a_failure_comes_when_its_workload_ends(autojump_clock, flow_engine):

@@ -130,7 +130,7 @@ async def test_leak(flow_engine):
     kept.append((await flow_engine([SimulatedDevice("a", seconds=1)])).device("a").allocate(3))
 """
     report = run_pytest(tmp_path, "\n".join([*blocks, leak]))
-    assert "11 passed, 1 error" in report and "<Tensor float32(3) on a> unreleased" in report
+    assert "12 passed, 1 error" in report and "<Tensor float32(3) on a> unreleased" in report
 
 
 async def test_the_live_example_drops_stale_frames(autojump_clock, flow_engine):
