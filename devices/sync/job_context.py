@@ -43,7 +43,6 @@ class JobContext:
 
     times_bodies: bool = True  # or else an inlined If or Loop counts as one workload
 
-    model_name: str = ""
     # Whether it would still meet its deadline among so many holders. None if any number will do.
     can_share: Callable[[int], bool] | None = None
 

@@ -71,7 +71,6 @@ class Request(Work):
         self.context: JobContext = JobContext(
             Rank(-priority, deadline, number), cancellation, clock
         )
-        self.context.model_name = label.name
         if self.waiting_time:
             self.context.can_share = self.waiting_time.can_share
         self.callers = nesting.callers.get()
@@ -104,7 +103,6 @@ class Request(Work):
             own.rank,
             own.cancellation,
             own.clock,
-            model_name=own.model_name,
             can_share=own.can_share,
         )
 
