@@ -7,7 +7,7 @@
   const selectable = ({ workload }) => (workload === null ? {} : { "data-workload": workload });
 
   function chart(arena, alive, width) {
-    const { steps, peak, tensors } = arena, plot = width - LEFT - 4, bottom = TOP + PLOT;
+    const { steps, peak, tensors } = arena, plot = Math.max(width - LEFT - 4, 1), bottom = TOP + PLOT;
     const xAt = (step) => LEFT + (plot * step) / steps.length, yAt = (bytes) => TOP + PLOT * (1 - bytes / arena.arena);
     const text = (x, y, anchor, words, more) => svg("text", { x, y, "text-anchor": anchor, ...more }, words);
     const peakX = xAt(peak + 0.5), isLeft = peak + 0.5 <= steps.length / 2;

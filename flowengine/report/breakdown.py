@@ -15,9 +15,8 @@ from flowengine.report.occupancy import Occupancy
 from flowengine.report.snapshot import Snapshot, Subject, by_model
 from flowengine.schedulers.tracing.spans import Span
 
-_HAND_OFF = (
-    1e-3  # seconds. A shorter pause is taken to be the engine's own, such as waking a thread
-)
+_HAND_OFF = 1e-3  # seconds. A shorter pause is the engine's own, such as for waking a thread
+_SLOW_START = 1e-2  # the same for starting an item, in a stream that shows no sign of being full
 
 
 class Activity(Enum):
@@ -151,10 +150,11 @@ class Breakdowns:
         streams.pop(None, None)
         for items in streams.values():
             working = Occupancy((s.start, s.end, 0) for s in items if s.start is not None)
+            least = _HAND_OFF if any(s.outcome == "dropped" for s in items) else _SLOW_START
             reads, ends = [s.read for s in items], [_end_of_room_wait(s) for s in items]
             for item, end, behind in zip(items, ends, working.busy(reads, ends), strict=True):
                 seconds = end - item.read
-                rest = Activity.CONSUMER if seconds - behind >= _HAND_OFF else Activity.ENGINE
+                rest = Activity.CONSUMER if seconds - behind >= least else Activity.ENGINE
                 share = min(behind / seconds, 1) if seconds >= _HAND_OFF else 0
                 yield item.number, [(Part(Activity.ROOM), share), (Part(rest), 1 - share)]
 

@@ -150,7 +150,7 @@ class ModelSection:
                 if own := seconds.get((*key, row["device"])):
                     row["measured"] = statistics.median(own.values())
                     alike = [s for request, s in own.items() if request in self._alike and s]
-                    if alike and row["operations"] and not (row["has_body"] or self._in_loop(row)):
+                    if alike and row["operations"] and self._has_known_work(row):
                         row["rate"] = row["operations"] / statistics.median(alike) / 1e9
 
     def _measured_slowest(self) -> str:
@@ -162,6 +162,7 @@ class ModelSection:
         key = max(spent, key=spent.__getitem__)
         rows = [self._rows[n] for n in self._named.get(key, ())]
         name = self._placed(rows[0]) if len(rows) == 1 else brief(key[0])
+        name += " (its own copying and counting)" * (len(rows) == 1 and rows[0]["has_body"])
         name += f" ({len(rows)} workloads have that name)" * (len(rows) > 1)
         text = _slowest("measured", ops, name, spent[key])
         if unrun := sum(row["share"] is None and bool(row["seconds"]) for row in self._bodies()):
@@ -208,8 +209,12 @@ class ModelSection:
     def _is_inlined(self, row: Row) -> bool:
         return row["within"] is not None and self._rows[row["within"]]["device"] != "host"
 
-    def _in_loop(self, row: Row) -> bool:
-        return any(self._rows[n]["op"] == "loop" for n in self._around(row))
+    def _has_known_work(self, row: Row) -> bool:
+        """Data decides how often a loop's body runs, and the sizes of one that the host runs."""
+        around = [self._rows[n] for n in self._around(row)]
+        return not (
+            row["has_body"] or any(n["op"] == "loop" or n["device"] == "host" for n in around)
+        )
 
     def _placed(self, row: Row) -> str:
         around = (f", in {brief(self._rows[n]['name'])}" for n in self._around(row)[:1])

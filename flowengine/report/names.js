@@ -59,6 +59,7 @@ function shortener(names) {
 
   return (name, room) => {
     if (name.length <= room) return name;
+    room = Math.max(room, 4);
     if (!byRoom.has(room)) byRoom.set(room, cutAll(room));
     return byRoom.get(room).get(name) ?? `…${name.slice(1 - room)}`;
   };

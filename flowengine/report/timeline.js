@@ -7,7 +7,7 @@
   const begin = -maximum(lanes.map((lane) => -lane.starts[0]), -Infinity), end = maximum(lanes.map((lane) => lane.ends.at(-1)), begin + 1);
   const shortenTo = shortener(labels.map((label) => label.name));
   // Each length is worked out for all names at once, so only a few are used.
-  const shorten = (name, room) => (name.length <= room ? name : room < 8 ? "" : shortenTo(name, [64, 32, 16, 8].find((size) => size <= room)));
+  const shorten = (name, room) => (name.length <= room ? name : room < 16 ? "" : shortenTo(name, [64, 32, 16].find((size) => size <= room)));
   let from = begin, to = end, left = 0, width = 0, pen = null, colours = null;
   let cursor = null; // the span that the keys or a click have reached, as a lane and a position
 
@@ -60,7 +60,7 @@
   function caption(lane, n, room) {
     const owner = lane.owners[n], { name } = labels[lane.labels[n]];
     const tag = (lane.kind === "user" ? items : requests).get(owner)?.tag;
-    let text = lane.kind === "user" ? shorten(name, room) : owner < 0 ? "" : `#${owner}`;
+    let text = lane.kind === "user" ? shorten(name, room) || name.slice(0, room - 1) + "…" : owner < 0 ? "" : `#${owner}`;
     if (text.length > room) return "";
     const rest = () => room - text.length - 1;
     if (tag && rest() >= Math.min(tag.length, 6)) text += ` ${tag.length > rest() ? `…${tag.slice(1 - rest())}` : tag}`;

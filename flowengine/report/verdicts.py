@@ -71,7 +71,8 @@ class _Diagnosis:
         self._names, trace = group.trace.model_names, group.trace
         self._is_losing = len(group.lost) >= _LOSING * len(group.subjects)
         self._is_on_time = group.deadline is not None and not self._is_losing
-        self._is_backlogged = group.under_way() >= _MOST
+        self._under_way = under_way = group.under_way()
+        self._is_backlogged, self._is_never_idle = under_way >= _MOST, under_way >= 0.95
         self._started = sum(subject.start is not None for subject in group.subjects) or 1
         self._whose = "an item's time" if group.is_stream else "a request's time"
         room = sum(each.get(Part(Activity.ROOM), 0) for each in group.breakdowns)
@@ -115,7 +116,7 @@ class _Diagnosis:
                 f"{self._losses()}{busy}{needs * (self._demand >= 1.05)}.{queue}",
                 f"Send fewer {self._noun}s, or use {cure}. {no_more}",
             )
-        if self._is_on_time or (queueing < _NOTABLE and self._busy < 0.95):
+        if self._is_on_time or (queueing < _NOTABLE and not self._is_never_idle):
             return None
         if group.is_stream and queueing >= _NOTABLE:
             no_more += " A live source would be overloading it, and its items would be read late."
@@ -131,6 +132,9 @@ class _Diagnosis:
         times = self._times
         if times.share(times.python) < _LARGE or not self._matters(times.python, 0.75):
             return None
+        each = (Times([parts], ()).python for parts in self._group.breakdowns)
+        if not self._is_losing and statistics.median(sum(p.values()) for p in each) < 2 * _TINY:
+            return None  # no more than calling `run` takes, with one slow first call
         own = times.of(Activity.USER, Activity.UNMARKED)
         part = _largest(own if times.share(own) >= 0.1 else times.python)
         if part.activity is Activity.CONSUMER:
@@ -242,7 +246,7 @@ class _Diagnosis:
         if (queueing := times.share(times.queueing)) >= _NOTABLE:
             if self._is_backlogged:
                 advice = f"More in flight would not help: {percent(queueing)} is queueing already."
-        elif group.under_way() >= SATURATED and self._has_devices and self._busy < SATURATED:
+        elif self._under_way >= SATURATED and self._has_devices and self._busy < SATURATED:
             advice = (
                 "The devices take turns and hardly anything queues: more in flight should help."
             )
@@ -252,7 +256,9 @@ class _Diagnosis:
                 "your code there with engine.span."
             )
         is_broken = all(subject.outcome != "done" for subject in group.subjects)
-        title = f"No {self._noun} was finished" if is_broken else "Keeps up"
+        is_unclear = self._is_never_idle and not self._is_on_time
+        title = "No single bottleneck" if is_unclear else "Keeps up"
+        title = f"No {self._noun} was finished" if is_broken else title
         return Verdict("none", title, " ".join(filter(None, sentences)), advice * (not is_broken))
 
     def _behind(self, how: str, times: Times, lead: str) -> Verdict:
@@ -282,7 +288,7 @@ class _Diagnosis:
             )
         return Verdict(
             "model",
-            f"{how} by another model: {names}",
+            f"{how} by {'another model' if len(models) == 1 else 'other models'}: {names}",
             f"{lead} is lost to {names}, mostly in {how_lost}.",
             advice,
         )
@@ -294,7 +300,7 @@ class _Diagnosis:
         if self._is_losing:
             is_too_much = self._demand > 1 and times.share(times.python) < _LARGE
             return self._busy >= SATURATED or (is_too_much and self._busy >= _MOST)
-        return self._own_busy >= SATURATED or (is_queued and self._group.under_way() >= 0.95)
+        return self._own_busy >= SATURATED or (is_queued and self._is_never_idle)
 
     def _in_python(self, name: str, evidence: str) -> Verdict:
         return Verdict(

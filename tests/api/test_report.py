@@ -209,7 +209,7 @@ def test_an_inlined_loop(shown, cpu):
     for span in trace.spans:
         times[span.name] = times.get(span.name, 0) + span.end - span.start
     with shown(trace) as page:
-        assert f"slowest workload is {max(times, key=times.get)}," in page.inner_text("#sentences")
+        assert f"slowest workload is {max(times, key=times.get)}" in page.inner_text("#sentences")
         assert names(page) == ["first", "loop", "heavy", "odd", "light"]
         assert page.locator("#graph .inner").count() == 3
     with shown(None, model.plan()) as page:

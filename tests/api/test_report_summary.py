@@ -128,6 +128,20 @@ async def test_items_left_over_when_a_stream_closes_are_no_overload(autojump_clo
     assert verdict(trace)["cause"] == "device"
 
 
+async def test_one_slow_first_call_is_not_blamed_on_the_users_code(autojump_clock, flow_engine):
+    engine = await flow_engine([SimulatedDevice("npu", seconds=0.001)])
+    model = await engine.load(line(1))
+
+    async def analyse(number):
+        await trio.sleep(0.02 * (number == 0))
+        await model.run(X)
+
+    with engine.trace() as trace:
+        await drain(engine.stream(analyse, range(10), max_in_flight=1))
+    found = verdict(trace)
+    assert found["cause"] == "none" and "1 item took far longer than most" in found["evidence"]
+
+
 def test_a_full_trace_leaves_out_the_items_whose_spans_it_has_lost():
     trace = application(max_spans=40)
     found = breakdowns(trace)
