@@ -229,7 +229,11 @@ class _Diagnosis:
         slow = self._slow()
         if not slow or (self._is_on_time and not self._group.lost):
             return None
-        times = Times((self._group.breakdowns[n] for n in slow), self._group.models)
+        group = self._group
+        period = (group.end - group.start) * len(group.streams) / len(group.subjects)
+        if not group.lost and all(group.subjects[n].latency < period for n in slow):
+            return None  # each was still done before the next came
+        times = Times((group.breakdowns[n] for n in slow), group.models)
         if (share := times.share(times.behind_others)) < _MOST:
             return None
         lead = f"{self._about(slow)} Of that, {percent(share)}"
@@ -279,7 +283,7 @@ class _Diagnosis:
         if ours > theirs:
             advice = (
                 "These runs already have the higher priority, but a running workload cannot always "
-                f"be interrupted. Give {names} smaller inputs, or move it to another device."
+                f"be interrupted. Give {names} smaller inputs, or another device."
             )
         elif ours < theirs:
             advice = (
