@@ -17,7 +17,7 @@ from flowengine import layers
 from flowengine.testing import SimulatedDevice
 
 WORKLOADS, REQUESTS = 1000, 100
-CAMERAS, FRAMES = 32, 1800  # a minute, which about fills a trace
+CAMERAS, FRAMES = 32, 1800  # a minute, which fills a trace
 X = np.ones((16, 64), np.float32)
 NEXT_FRAME = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 CLICKS = {
@@ -51,7 +51,7 @@ async def busy_application() -> fe.Trace:
             yield number
             await trio.sleep(1 / 30)
 
-    async with fe.AsyncEngine([SimulatedDevice("npu", seconds=0.0006, seed=0)]) as engine:
+    async with fe.AsyncEngine([SimulatedDevice("npu", seconds=0.0004, seed=0)]) as engine:
         models = [await engine.load(graph_of(1), name=name) for name in ("detector", "classifier")]
 
         async def analyse(_: int) -> None:
