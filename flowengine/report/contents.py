@@ -48,7 +48,7 @@ def contents_of(plan: Plan | None, trace: Trace | None, title: str | None) -> di
     groups = groups_of(snapshot, breakdowns)
     names = listing(section.name for section in sections.values())
     contents = {
-        "title": (names or "Trace") if title is None else str(title),
+        "title": ("Model" if plan else names or "Trace") if title is None else str(title),
         "sentences": list(about_the_trace(snapshot)),
         "colours": list(map(list, zip(sorted(devices), itertools.cycle(COLOURS)))),
         "modelNames": [[number, name] for number, name in snapshot.model_names.items()],
