@@ -37,9 +37,10 @@ for _ in range(100):
     if "position_ids" in names:
         inputs["position_ids"] = numpy.arange(length - len(tokens), length)[None]
     tokens = [int(run(inputs)["logits"][0, -1].argmax())]
-for thread in threading.enumerate():
-    if thread.name == "flowengine-cache":  # which may still be writing the entry
-        thread.join()
+    # Writing the entry drops the weights' pages, so the tokens that bring them back come after it.
+    for thread in threading.enumerate():
+        if thread.name == "flowengine-cache":
+            thread.join()
 """
 
 

@@ -12,7 +12,7 @@ for people. The second lists the model's objects, each of which has a number. Th
 
 Objects of one type and length form a *group*, which is made in one step. The numbers of all the
 groups' parts are in the first blob. Spaces end the second line, so that the next blob starts on a
-page, and a table of embeddings does too. Only flowengine's own classes and functions can be named.
+page, and large weights do too. Only flowengine's own classes and functions can be named.
 """
 
 import importlib

@@ -24,7 +24,6 @@ from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.ops.graph import Graph, Value, Workload, constants_in
 from flowengine.ops.inline import flattened
-from flowengine.ops.movement import Gather
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import Array
@@ -32,7 +31,7 @@ from flowengine.schedulers.tracing.trace import ModelLabel, Owner, Tracer
 
 _STORING = "storing the weights"
 _RETURNED_BYTES = 1 << 24  # of originals that are dropped before the system gets them back
-_LARGE_TABLE = 1 << 22  # bytes. A smaller one is not worth a mapping of its own
+_LEAST_PAGED_BYTES = 1 << 22  # fewer are not worth a mapping of their own
 _BYTE = np.dtype(np.uint8)
 
 
@@ -168,36 +167,37 @@ class CompiledModel:
     def _store(
         self, memory: Memory, cancellation: Cancellation, sources: WeightSources
     ) -> Constants:
-        """Writes the constants into as few buffers as the device allows, apart from tables."""
-        tables = [] if memory.isolation else _large_tables(self.graph, sources)
-        places = self._allocate(memory, cancellation, [x for x in sources if x not in tables])
-        for table in tables:
-            buffer = Buffer(None, nbytes := _bytes_of(table))
-            _, lease = self.budget.allocate(_STORING, memory, [nbytes], cancellation, exists=True)
-            self._keep(memory, [buffer], lease)
-            buffer.take_over(Buffer.of(Pages.allocate(nbytes)))
-            places[table] = buffer, 0
-        dropped = 0
-        for value in list(sources):
-            memory.write(sources.pop(value), value.type, *places[value])
-            if (dropped := dropped + _bytes_of(value)) > _RETURNED_BYTES:
-                return_free_memory()
-                dropped = 0
-        return places
-
-    def _allocate(
-        self, memory: Memory, cancellation: Cancellation, constants: Sequence[Value]
-    ) -> dict[Value, tuple[Buffer, int]]:
+        """Writes the constants into as few buffers as the device allows."""
         sizes: list[int] = []
         places = {}
-        for value in constants:
-            if not sizes or aligned(sizes[-1]) + _bytes_of(value) > memory.largest:
+        for value in sources:
+            nbytes = evaluate(value.type.nbytes, {})
+            if not sizes or aligned(sizes[-1]) + nbytes > memory.largest:
                 sizes.append(0)
-            places[value] = len(sizes) - 1, aligned(sizes[-1])
-            sizes[-1] = aligned(sizes[-1]) + _bytes_of(value)
-        buffers, lease = self.budget.allocate(_STORING, memory, sizes, cancellation)
+            places[value] = len(sizes) - 1, aligned(sizes[-1]), nbytes
+            sizes[-1] = aligned(sizes[-1]) + nbytes
+        buffers, dropped = self._allocate(memory, cancellation, sizes), 0
+        for value, (number, offset, nbytes) in places.items():
+            memory.write(sources.pop(value), value.type, buffers[number], offset)
+            if (dropped := dropped + nbytes) > _RETURNED_BYTES:
+                return_free_memory()
+                dropped = 0
+        return {value: (buffers[number], offset) for value, (number, offset, _) in places.items()}
+
+    def _allocate(
+        self, memory: Memory, cancellation: Cancellation, sizes: Sequence[int]
+    ) -> list[Buffer]:
+        """Large weights get `Pages`, which the model's entry in the cache replaces once written.
+
+        Only plain host memory does, since a driver may not follow such a change.
+        """
+        is_paged = type(memory) is Memory and min(sizes, default=0) >= _LEAST_PAGED_BYTES
+        buffers, lease = self.budget.allocate(_STORING, memory, sizes, cancellation, is_paged)
+        buffers = [Buffer(None, nbytes) for nbytes in sizes] if is_paged else buffers
         self._keep(memory, buffers, lease)
-        return {value: (buffers[number], offset) for value, (number, offset) in places.items()}
+        for buffer in buffers if is_paged else ():
+            buffer.take_over(Buffer.of(Pages.allocate(buffer.nbytes)))
+        return buffers
 
     def _restore_weights(
         self, memory: Memory, weights: Mapping[Buffer, Data], cancellation: Cancellation
@@ -214,20 +214,6 @@ class CompiledModel:
     def _keep(self, memory: Memory, buffers: list[Buffer], lease: Lease) -> None:
         self._stored[memory].append((buffers, lease))
         self.weights[memory] += sum(buffer.nbytes for buffer in buffers)
-
-
-def _large_tables(graph: Graph, sources: WeightSources) -> list[Value]:
-    """The constants from which rows are picked, such as tables of embeddings.
-
-    Most rows are never read. So each table gets `Pages`, which the model's entry in the cache
-    replaces once it is written.
-    """
-    picked = {w.inputs[0].storage for w in flattened(graph.workloads) if w.op == Gather(0)}
-    return [x for x in sources if x in picked and _bytes_of(x) >= _LARGE_TABLE]
-
-
-def _bytes_of(constant: Value) -> int:
-    return evaluate(constant.type.nbytes, {})
 
 
 def _inputs_of(workloads: Sequence[Workload]) -> list[Value]:

@@ -35,7 +35,7 @@ def embeddings():
     return net.model(*rows, net.MatMul(rows[0], net.weights(63, 5))), ids
 
 
-def test_tables_move_into_the_entry_while_runs_read_them(starts):
+def test_weights_move_into_the_entry_while_runs_read_them(starts):
     source, ids = embeddings()
     few, every = {ids: np.int64([3, 7])}, {ids: np.arange(20_001)}
     expected = peer(source, few)
@@ -53,7 +53,7 @@ def test_tables_move_into_the_entry_while_runs_read_them(starts):
         assert not kilobytes(f"{entry.name} (deleted)")
 
 
-def test_an_entry_with_tables_is_a_hit(starts):
+def test_an_entry_whose_weights_start_on_a_page_is_a_hit(starts):
     source, ids = embeddings()
     feed = {ids: np.int64([0, -1])}
     for is_hit in False, True:
