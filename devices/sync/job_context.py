@@ -43,8 +43,7 @@ class JobContext:
 
     times_bodies: bool = True  # or else an inlined If or Loop counts as one workload
 
-    # Whether it would still meet its deadline among so many holders. None if any number will do.
-    can_share: Callable[[int], bool] | None = None
+    max_holders: float = math.inf  # of its priority, itself included, or it would miss its deadline
 
     # The queue sets these.
     outranked: Flag = field(default_factory=new_flag)

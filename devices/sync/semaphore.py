@@ -150,8 +150,7 @@ class PrioritySemaphore:
         if not self._preemptive:
             return True
         equals = [holder for holder in self._holders if holder.rank.urgency == rank.urgency]
-        sharing = [each.can_share for each in (context, *equals) if each.can_share and equals]
-        return all(can_share(len(equals) + 1) for can_share in sharing)
+        return all(len(equals) + 1 <= each.max_holders for each in (context, *equals))
 
     def _ask_to_leave(self) -> None:
         waiter = self._queue.best

@@ -49,12 +49,13 @@ class ItemSource:
         self.unsettled[item] = None
         return item
 
-    def note_end(self, start: float, seconds: float, is_in_time: bool) -> None:
-        """For an item with a deadline. `seconds` is how long it took, apart from waiting."""
+    def note_end(self, start: float, waiting: WaitingTime, is_in_time: bool) -> None:
+        """For an item with a deadline."""
+        seconds = waiting.other_seconds
         assert self.slack
         with self.lock:
-            self.slack.note_end(seconds, is_in_time)
-            self._throttle.note_end(start, seconds, is_in_time)
+            self.slack.note_end(seconds, waiting.lost, is_in_time)
+            self._throttle.note_end(start, seconds - waiting.lost, is_in_time)
 
     def free_place(self) -> int:
         """How many more items may start, now that one has given up its place in the window."""
@@ -134,7 +135,7 @@ class Item:
             self._caller.is_active = False
             is_late = is_stopped or self.is_late()
             if is_late or self._outcome == "done":
-                self._source.note_end(self._start, self._own_waiting.other_seconds, not is_late)
+                self._source.note_end(self._start, self._own_waiting, not is_late)
             if is_late:
                 self.drop()
         if isinstance(error, BaseExceptionGroup):
@@ -146,7 +147,8 @@ class Item:
         with self._source.lock:
             self._source.dropped += not self.is_dropped
             self.is_dropped = True
-        if self._caller:
+        if self._caller and self._source.slack:
+            self._source.slack.note_drop()
             self._caller.cancellation.time_out()
         self.settle()
 

@@ -4,7 +4,7 @@ Under overload, the item with the earliest deadline is the one that has waited l
 item were started, each would be cancelled part-way, and none would ever be finished. So a stream
 learns how long an item takes when it waits for nobody. The rest of the deadline is the item's
 *slack*. While the stream is missing deadlines, an item that has waited for longer than its slack is
-dropped at once, and one with little slack left does not share its device.
+dropped at once. Jobs that share a device take longer, so it also learns how many may do that.
 
 Items can also slow each other where the scheduler sees no wait, as in Python that holds the GIL.
 So a stream whose items are late without having waited keeps fewer of them in flight.
@@ -17,7 +17,9 @@ from collections.abc import Callable
 
 from flowengine.devices.sync.cancellation import Cancellation
 
-_HISTORY = 16  # items. The stream counts as overloaded until so many in a row have met the deadline
+_HISTORY = 16  # items, from which times are learnt
+_RECOVERED = 64  # items in a row that meet the deadline, after which a stream is not overloaded
+_SHARED = 0.85  # of the deadline, to which sharing a device may stretch an item
 _MARGIN = 1.05  # on the time that an item is expected to need
 _BEGUN = 1 / 8  # of that time. An item that has done so much is worth finishing
 _UNFINISHED = 1.25  # an item that was cut off is taken to need this much more than was thought
@@ -27,25 +29,37 @@ _CALM = 32  # items in a row that meet the deadline, after which a narrowed wind
 
 
 class Slack:
-    """How long one stream's items may wait, as learnt from its recent ones."""
+    """How long one stream's items may wait, and with how many they may share a device."""
 
     def __init__(self, deadline: float) -> None:
         self.needed = 0.0  # by an item that waits for nobody
-        self._deadline, self._times = deadline, deque[float](maxlen=_HISTORY)
-        self._met_in_a_row = _HISTORY
+        self._deadline, self._met_in_a_row = deadline, _RECOVERED
+        self._times = deque[float](maxlen=_HISTORY)
+        self._times_alone = deque[float](maxlen=_HISTORY)  # had they not shared a device
 
     @property
     def seconds(self) -> float:
-        if self._met_in_a_row >= _HISTORY:
+        if self._met_in_a_row >= _RECOVERED:
             return math.inf
         return max(self._deadline - self.needed, _LEAST_SLACK * self._deadline)
 
-    def note_end(self, seconds: float, is_in_time: bool) -> None:
-        """`seconds` is how long the item took, or had taken, apart from waiting."""
-        self._met_in_a_row = self._met_in_a_row + 1 if is_in_time else 0
+    @property
+    def max_holders(self) -> float:
+        times = sorted(self._times_alone.copy())
+        if self._met_in_a_row >= _RECOVERED or not any(times):
+            return math.inf
+        return max(_SHARED * self._deadline / max(times[len(times) // 2], 1e-9), 1)
+
+    def note_drop(self) -> None:
+        self._met_in_a_row = 0
+
+    def note_end(self, seconds: float, lost: float, is_in_time: bool) -> None:
+        """The item took `seconds` apart from waiting, of which it `lost` some by sharing."""
+        self._met_in_a_row += is_in_time
         if is_in_time or seconds >= _BEGUN * self.needed:
             cut_off = min(_UNFINISHED * max(seconds, self.needed), self._deadline)
             self._times.append(seconds if is_in_time else cut_off)
+            self._times_alone.append((seconds - lost) * (1 if is_in_time else _UNFINISHED))
             times = sorted(self._times)
             self.needed = _MARGIN * times[len(times) * 7 // 8]
 
@@ -59,7 +73,7 @@ class Throttle:
         self._narrowed = -math.inf  # when it last was
 
     def note_end(self, start: float, seconds: float, is_in_time: bool) -> None:
-        """As in `Slack`. Only an item that began at the present width can narrow it."""
+        """`seconds` are the item's own. Only one that began at the present width can narrow it."""
         if is_in_time:
             self._met_in_a_row += 1
             if self._met_in_a_row % _CALM == 0:
@@ -85,6 +99,8 @@ class WaitingTime:
         self._slack, self._cancellation, self._clock = slack, cancellation, clock
         self._seconds, self._since = 0.0, clock()
         self._read = self._since
+        self.lost = 0.0  # by sharing devices with other jobs
+        self.max_holders = slack.max_holders
         self._waits, self._jobs = 1, 0
         self._lock = threading.Lock()
 
@@ -108,12 +124,9 @@ class WaitingTime:
         self._change(jobs=1)
 
     def end_job(self, start: float, holders: int) -> None:
-        """The part of the device that other jobs had meanwhile counts as waiting."""
-        share = (1 - 1 / holders) if self._jobs == 1 else 0  # or they may be the item's own
-        self._change(jobs=-1, lost=(self._clock() - start) * share)
-
-    def can_share(self, holders: int) -> bool:
-        return self.seconds + (holders - 1) * self._slack.needed <= self._slack.seconds
+        if self._jobs == 1:  # or the other holders may be the item's own
+            self.lost += (self._clock() - start) * (1 - 1 / holders)
+        self._change(jobs=-1)
 
     def is_too_long(self) -> bool:
         slack = self._slack
@@ -122,8 +135,8 @@ class WaitingTime:
     def give_up(self) -> None:
         self._cancellation.time_out()
 
-    def _change(self, waits: int = 0, jobs: int = 0, lost: float = 0) -> None:
+    def _change(self, waits: int = 0, jobs: int = 0) -> None:
         with self._lock:
-            self._seconds, self._since = self.seconds + lost, self._clock()
+            self._seconds, self._since = self.seconds, self._clock()
             self._waits += waits
             self._jobs += jobs

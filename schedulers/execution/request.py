@@ -72,7 +72,7 @@ class Request(Work):
             Rank(-priority, deadline, number), cancellation, clock
         )
         if self.waiting_time:
-            self.context.can_share = self.waiting_time.can_share
+            self.context.max_holders = self.waiting_time.max_holders
         self.callers = nesting.callers.get()
         self.outer_reservation: Reservation | None = None  # if a custom layer started this request
         self.slots: dict[JobContext, PrioritySemaphore] = {}  # held, or waited for
@@ -103,7 +103,7 @@ class Request(Work):
             own.rank,
             own.cancellation,
             own.clock,
-            can_share=own.can_share,
+            max_holders=own.max_holders,
         )
 
     def record(self, outcome: str) -> None:
