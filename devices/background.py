@@ -24,12 +24,13 @@ class _Settings:
     def __init__(self) -> None:
         self._works: set[object] = set()
         self._before: tuple[float, int] | None = None  # the interval and the threshold
-        self._postponed = 0
+        self._count = self._postponed = 0  # the first is towards a full collection, before the work
         self._lock = threading.RLock()
 
     def begin(self, work: object) -> None:
         with self._lock:
             self._works.add(work)
+            self._count = self._count if self._before else gc.get_count()[2]
             young, middle, old = gc.get_threshold()
             interval, _ = self._before = self._before or (sys.getswitchinterval(), old)
             sys.setswitchinterval(min(interval, _SWITCH_INTERVAL))
@@ -39,7 +40,7 @@ class _Settings:
         with self._lock:
             self._works.discard(work)
             if self._before and not self._works:
-                self._postpone_collection(self._before[1])
+                self._postpone_collection()
                 self._restore()
 
     def reset(self) -> None:
@@ -53,9 +54,9 @@ class _Settings:
             gc.set_threshold(*gc.get_threshold()[:2], self._before[1])
             self._before = None
 
-    def _postpone_collection(self, threshold: int) -> None:
+    def _postpone_collection(self) -> None:
         """Freezing starts the count towards the next full collection again, and walks nothing."""
-        if gc.get_count()[2] <= threshold or gc.get_freeze_count() > _OWN_FROZEN:
+        if gc.get_count()[2] <= self._count or gc.get_freeze_count() > _OWN_FROZEN:
             return
         self._postponed = (self._postponed + 1) % _MOST_POSTPONED
         if self._postponed:

@@ -45,7 +45,7 @@ def print_lead_group(instructions: InstructionSet, name: str) -> str:
             has_paused.set(1)
             k.leave()
 
-        chosen, count = _gather(k, group, frame)
+        before, (chosen, count) = spent.get(), _gather(k, group, frame)
         is_shared = at_product & ((count > 1) | (frame.load(runner.PANEL) > 0))
         is_spread = ~at_product & (count > 1)
         with k.when(is_shared):
@@ -57,6 +57,7 @@ def print_lead_group(instructions: InstructionSet, name: str) -> str:
             spent.set(spent.get() + k.instruction(frame).load(runner.WORK))
             take_step(k, frame, lambda call: run_part(k, lane, frame, call))
         spent.set(spent.get() + INSTRUCTION_WORK)
+        k.count_work(lane, spent.get() - before)
     k.free_lane(lane)
     return k.finish(has_paused.get())
 

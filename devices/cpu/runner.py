@@ -50,9 +50,10 @@ ROW_OPERANDS, ROW_FRAME, ROW_NUMBER = range(ROW_WORDS := 3)
 # The shared state is made of cache lines: a header, a line for each helper, then the lanes.
 LINE = 8
 # In the header, LEADERS is the address of a count, and SMALL_STEPS that of a function. CROWDED is
-# that of a flag which is up while Python needs one of the threads' cores.
-THREADS, LEADERS, CLOSING, WORKSPACES, SMALL_STEPS, CROWDED = range(6)
-ASLEEP, LOCK = range(2)  # in a helper's line
+# that of a flag which is up while Python needs one of the threads' cores. OFFERS counts the times
+# that leaders have offered their cores to other threads.
+THREADS, LEADERS, CLOSING, WORKSPACES, SMALL_STEPS, CROWDED, OFFERS = range(7)
+ASLEEP, LOCK, NEXT_OFFER = range(3)  # in a helper's line
 
 
 def state_words(threads: int) -> int:

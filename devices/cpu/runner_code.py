@@ -22,6 +22,8 @@ from flowengine.devices.cpu.runner import (
     LEAST_WORK,
     LINE,
     LOCK,
+    NEXT_OFFER,
+    OFFERS,
     OPCODE,
     OUTRANKED,
     PART,
@@ -43,7 +45,7 @@ from flowengine.ops.types import BOOL
 INSTRUCTION_WORK = 10_000  # counted for each, so that a loop of tiny calls uses its allowance too
 
 # A lane has one line for these, and then a line for each thread's range.
-_IS_TAKEN, _INSTRUCTION, _FRAME, _FIRST, _COUNT, _UNFINISHED = range(6)
+_IS_TAKEN, _INSTRUCTION, _FRAME, _FIRST, _COUNT, _UNFINISHED, _NEXT_OFFER, _UNOFFERED = range(8)
 _RANGE_BASE = 1 << 32  # a range is end * _RANGE_BASE + first
 
 # An idle thread spins, then yields its core, and then, if it is a helper, sleeps. Spinning for
@@ -150,6 +152,30 @@ class RunnerPrinter(LlvmPrinter):
         with self.when(rounds.get() > _SPINS):
             self.emit(self.external("i32", "sched_yield"))
 
+    def offer_core(self, next_offer: Pointer) -> None:
+        """Lets any thread that waits for this core have it.
+
+        When every core computes, a thread that wakes, such as an event loop with an urgent request,
+        may otherwise wait for several ticks of the system's scheduler. The next offer comes only
+        after as long as this one took, so another busy process cannot get more than its half.
+        """
+        before = self._ticks()
+        with self.when(before >= next_offer.load()):
+            self.emit(self.external("i32", "sched_yield"))
+            next_offer.store(0, 2 * self._ticks() - before)
+
+    def count_work(self, lane: Pointer, work: Var) -> None:
+        """The leader offers its core after each `LEAST_WORK`, and tells the helpers to."""
+        unoffered = lane.load(_UNOFFERED) + work
+        lane.store(_UNOFFERED, self.select(unoffered < LEAST_WORK, unoffered, self.var(0)))
+        with self.when(unoffered >= LEAST_WORK):
+            self.update("add", self.state + OFFERS, 1)
+            self.offer_core(lane + _NEXT_OFFER)
+
+    def _ticks(self) -> Var:
+        counter = "llvm.readcyclecounter" if self._is_x86 else "llvm.readsteadycounter"
+        return self.emit(self.external("i64", counter))
+
     def wake(self, end: Var) -> None:
         """Wakes the helpers whose numbers are below `end`."""
         for helper in self.range(1, end):
@@ -183,8 +209,10 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
         gives_way = k.is_up(frame, OUTRANKED) & (spent.get() >= LEAST_WORK)
         with k.when(must_stop | gives_way | (spent.get() >= frame.load(ALLOWANCE))):
             k.leave()
-        spent.set(spent.get() + k.instruction(frame).load(WORK) + INSTRUCTION_WORK)
+        work = k.instruction(frame).load(WORK) + INSTRUCTION_WORK
         take_step(k, frame, lambda call: run_part(k, lane, frame, call))
+        spent.set(spent.get() + work)
+        k.count_work(lane, work)
     k.free_lane(lane)
     return k.finish()
 
@@ -261,6 +289,7 @@ def print_help(instructions: InstructionSet, name: str) -> str:
     helper = k.parameters[1]
     k.take_workspace(k.threads + helper)
     line, rounds = k.state + LINE * helper, k.cell(_SPINS + _YIELDS)
+    offers = k.cell(0)
 
     def is_wanted() -> Var:
         return helper < k.active_threads()
@@ -271,6 +300,9 @@ def print_help(instructions: InstructionSet, name: str) -> str:
             with k.when(k.read(lane + _UNFINISHED) > 0):  # noqa: SIM117
                 with k.when(k.work(lane, helper, is_wanted)):
                     rounds.set(0)
+        with k.when(k.read(k.state + OFFERS) > offers.get()):
+            offers.set(k.read(k.state + OFFERS))
+            k.offer_core(line + NEXT_OFFER)
         k.idle(rounds)
         with k.when((rounds.get() > _SPINS + _YIELDS) | ~is_wanted()):
             # A wake-up that is missed here costs one part's help. Closing is never missed.

@@ -55,6 +55,11 @@ class PrioritySemaphore:
     def holder_numbers(self) -> tuple[int, ...]:
         return tuple([holder.rank.number for holder in self._holders.copy()])
 
+    def is_overtaken_by(self, context: JobContext) -> bool:
+        """Whether it has a higher priority than all the holders, and they would make way."""
+        urgency = context.rank.urgency
+        return self._preemptive and all(urgency < x.rank.urgency for x in self._holders.copy())
+
     def blockers_of(self, context: JobContext) -> tuple[int, ...]:
         """The requests that have held slots during its wait, which may not be over."""
         since = self._grants - self._grants_before.get(context, self._grants)

@@ -26,6 +26,7 @@ from flowengine.devices.memory.buffers import (
 from flowengine.devices.memory.copies import copy
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.memory.reservation import BufferSpec, Demand
+from flowengine.devices.sync.job_context import JobContext
 from flowengine.ops.sizes import evaluate
 from flowengine.ops.types import DType, format_shape
 from flowengine.schedulers.caching import remember
@@ -134,9 +135,10 @@ class StageTasks:
                 found[each].append(task)
         return found
 
-    def would_wait(self) -> bool:
-        for queue in self._queues:  # noqa: SIM110 - `any` would take three times as long
-            if queue.occupancy[0] >= queue.slots:
+    def would_wait(self, context: JobContext) -> bool:
+        """For longer than it takes to overtake."""
+        for queue in self._queues:
+            if queue.occupancy[0] >= queue.slots and not queue.is_overtaken_by(context):
                 return True
         return False
 

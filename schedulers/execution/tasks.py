@@ -22,7 +22,7 @@ def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]
     """Runs the tasks here, on one thread, or side by side, whichever is worth its hand-offs."""
     if request.engine.tracer.is_on and not run.is_body:
         _number_tasks(request, run, stage)
-    if stage.is_short and not stage.would_wait():
+    if stage.is_short and not stage.would_wait(request.context):
         return in_order(request, run, stage.prerequisites, request.context)
     if stage.is_chain and not request.engine.has_simulation:
         return _on_thread(in_order(request, run, stage.prerequisites, request.context))
