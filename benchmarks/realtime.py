@@ -117,10 +117,11 @@ def loading(rounds: int) -> None:
         )
 
 
-async def camera(period: float, until: float) -> AsyncIterator[float]:
+async def camera(period: float, first: float, until: float) -> AsyncIterator[float]:
+    """It keeps its rhythm, and so skips a frame that is not read in time."""
     while (now := anyio.current_time()) < until:
         yield now
-        await anyio.sleep(period)
+        await anyio.sleep(period - (anyio.current_time() - first) % period if period else 0)
 
 
 async def rate(model: fe.AsyncModel, engine: fe.AsyncEngine, cameras: int, **options: Any) -> float:
@@ -128,15 +129,14 @@ async def rate(model: fe.AsyncModel, engine: fe.AsyncEngine, cameras: int, **opt
     period, image, ages = options.pop("period"), models.image(), []
     start = anyio.current_time()
 
-    async def watch() -> None:
-        frames = camera(period * cameras, start + STREAM_SECONDS)
+    async def watch(number: int) -> None:
+        frames = camera(period * cameras, start + number * period, start + STREAM_SECONDS)
         async with engine.stream(lambda _: model.run(image), frames, **options) as results:
             ages.extend([anyio.current_time() - read async for read, _ in results])
 
     async with anyio.create_task_group() as tasks:
-        for _ in range(cameras):
-            tasks.start_soon(watch)
-            await anyio.sleep(period)
+        for number in range(cameras):
+            tasks.start_soon(watch, number)
     assert max(ages, default=0) <= options.get("deadline", np.inf) + 0.002  # for these clock reads
     return len(ages) / (anyio.current_time() - start)
 

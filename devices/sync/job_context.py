@@ -44,6 +44,8 @@ class JobContext:
     times_bodies: bool = True  # or else an inlined If or Loop counts as one workload
 
     max_holders: float = math.inf  # of its priority, itself included, or it would miss its deadline
+    # Asked when its turn comes. It says yes, and cancels the request, if that is too late.
+    gives_up: Callable[[], bool] | None = None
 
     # The queue sets these.
     outranked: Flag = field(default_factory=new_flag)

@@ -112,6 +112,9 @@ class PrioritySemaphore:
 
     def _admit(self) -> None:
         while context := self._next():
+            if context.gives_up and context not in self._holders and context.gives_up():
+                self._queue.discard(context)  # its cancellation has woken it, and it will leave
+                continue
             self._waits[context].wake()  # first, so that Ctrl-C cannot leave a holder asleep
             self._holders.add(context)
             self._end_wait(context)

@@ -114,7 +114,7 @@ class Item:
         """Ask when the stream has room for it. It is dropped if it has waited too long for that."""
         if self._own_waiting:
             self._own_waiting.end_wait()
-            if self.is_late() or self._own_waiting.is_too_long():
+            if self.is_late() or self._own_waiting.gives_up():
                 self.drop()
         return not self.is_dropped
 

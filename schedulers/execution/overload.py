@@ -128,12 +128,13 @@ class WaitingTime:
             self.lost += (self._clock() - start) * (1 - 1 / holders)
         self._change(jobs=-1)
 
-    def is_too_long(self) -> bool:
+    def gives_up(self) -> bool:
+        """Cancels the item if it has waited too long to end in time, and has hardly begun."""
         slack = self._slack
-        return self.seconds > slack.seconds and self.other_seconds <= _BEGUN * slack.needed
-
-    def give_up(self) -> None:
-        self._cancellation.time_out()
+        is_hopeless = self.seconds > slack.seconds and self.other_seconds <= _BEGUN * slack.needed
+        if is_hopeless:
+            self._cancellation.time_out()
+        return is_hopeless
 
     def _change(self, waits: int = 0, jobs: int = 0) -> None:
         with self._lock:

@@ -73,6 +73,7 @@ class Request(Work):
         )
         if self.waiting_time:
             self.context.max_holders = self.waiting_time.max_holders
+            self.context.gives_up = self.waiting_time.gives_up
         self.callers = nesting.callers.get()
         self.outer_reservation: Reservation | None = None  # if a custom layer started this request
         self.slots: dict[JobContext, PrioritySemaphore] = {}  # held, or waited for
@@ -104,6 +105,7 @@ class Request(Work):
             own.cancellation,
             own.clock,
             max_holders=own.max_holders,
+            gives_up=own.gives_up,
         )
 
     def record(self, outcome: str) -> None:

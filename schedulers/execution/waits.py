@@ -35,10 +35,7 @@ def waiting(
     place: Place,
     blocked_by: Callable[[], Iterable[int]],
 ) -> Steps[None]:
-    """Waits until `again` gives no further wait. The time is a span, even if it is cancelled.
-
-    An item of an overloaded stream is dropped here, if it has now waited too long to end in time.
-    """
+    """Waits until `again` gives no further wait. The time is a span, even if it is cancelled."""
     tracer, waiting_time = request.engine.tracer, request.waiting_time
     since = tracer.clock()
     if waiting_time:
@@ -54,9 +51,6 @@ def waiting(
             (name, device, queue), owner = place, run.owner(request) if run else request.owner
             owner = owner._replace(blocked_by=blockers(request, blocked_by()))
             tracer.record(name, "wait", device, queue, owner, since)
-    if waiting_time and waiting_time.is_too_long():
-        waiting_time.give_up()
-        request.cancellation.check()
 
 
 def blockers(request: Request, numbers: Iterable[int]) -> tuple[int, ...]:
