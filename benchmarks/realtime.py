@@ -142,13 +142,13 @@ async def rate(model: fe.AsyncModel, engine: fe.AsyncEngine, cameras: int, **opt
 
 
 async def deadlines(rounds: int) -> None:
-    """Cameras give three times the frames that can be done. A deadline is a multiple of one run."""
+    """Cameras give two frames in the time of one run. A deadline is a multiple of one run."""
     async with fe.AsyncEngine(["cpu"], threads=THREADS) as engine:
         for (name, path), cameras in itertools.product(HEAVY.items(), (1, 4)):
             model = await engine.load(path())
             lone = 1 / await rate(model, engine, 1, period=0, max_in_flight=1)
             measure = partial(
-                rate, model, engine, cameras, period=lone / 3, when_full="drop_oldest"
+                rate, model, engine, cameras, period=lone / 2, when_full="drop_oldest"
             )
             multiples, shares = (1.5, 2, 3, 6), []
             for _ in range(rounds):

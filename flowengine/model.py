@@ -40,7 +40,7 @@ _NUMBERS = int, float, np.number
 
 
 class Retry(NamedTuple):
-    """How a run starts again on another variant, after a Squeeze has changed a rank."""
+    """How a run starts again on another variant, after data has broken what this one assumes."""
 
     earlier: Request
     timeout: float | None
