@@ -13,6 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from flowengine.devices.cache import DiskCache, cache_key
+from flowengine.devices.cpu import arm_features
 from flowengine.devices.device import Library
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.target import Target
@@ -67,8 +68,13 @@ class InstructionSet:
     @staticmethod
     def of_host() -> "InstructionSet":
         """This machine's, within the cap that the environment sets."""
-        features = llvm.get_host_cpu_features().flatten()
-        host = InstructionSet(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        triple = llvm.get_process_triple()
+        if triple.startswith(("aarch64", "arm64")):
+            # A core's name would imply features that the chip's other cores may lack.
+            host = InstructionSet(triple, "generic", arm_features.host_features())
+        else:
+            features = llvm.get_host_cpu_features().flatten()
+            host = InstructionSet(triple, llvm.get_host_cpu_name(), features)
         return host.capped(os.environ.get(CAP_VARIABLE) or "all")
 
     def capped(self, cap: str) -> "InstructionSet":
@@ -103,7 +109,8 @@ class InstructionSet:
 
     @property
     def description(self) -> str:
-        return f"{self.cpu}, {32 * self.target.lanes}-bit vectors"
+        name = self.cpu if self.is_x86 else "Arm" + self.features.replace(",", "").replace("+", " ")
+        return f"{name}, {32 * self.target.lanes}-bit vectors"
 
     def machine(self) -> llvm.TargetMachine:
         _initialise(is_foreign=self.triple != llvm.get_process_triple())
