@@ -6,6 +6,9 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.buffers import Buffer, Buffers, Locations, Memory
 from flowengine.devices.sync.cancellation import Flag
 from flowengine.devices.sync.job_context import JobContext
@@ -180,6 +183,18 @@ class Device(ABC):
     def seconds(self, workload: Workload, sizes: Sizes) -> float:
         """How long a simulated device takes. Real ones are measured."""
         raise NotImplementedError
+
+    def self_test(self) -> None:
+        """Raises DeviceError if the device has stopped working. The engine then stops using it.
+
+        It is called after each failure on the device, while other jobs may be running. This version
+        only copies a few bytes there and back.
+        """
+        buffer, sent = self.memory.allocate(8), np.arange(1, 9, dtype=np.uint8)
+        self.memory.upload(sent, buffer, 0)
+        self.memory.download(buffer, 0, received := np.zeros_like(sent))
+        if (received != sent).any():
+            raise DeviceError(f"{self.name}: its memory does not keep what is written to it")
 
     def close(self) -> None:  # noqa: B027
         """Stops the device's threads. No job is running, and none will start."""

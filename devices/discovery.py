@@ -1,6 +1,7 @@
 """Opens devices by name. A device's library is imported only when the device is wanted."""
 
 import re
+import warnings
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 
@@ -40,6 +41,15 @@ def default_names() -> list[str]:
     return names
 
 
+def working_default_names(cache: DiskCache) -> list[str]:
+    """The devices that a default engine would have. It opens each GPU to find out."""
+    first, *gpus = default_names()
+    opened = open_devices(gpus, 1, cache, (), optional=gpus)
+    for device in opened:
+        device.close()
+    return [first, *(device.name for device in opened if device.name in gpus)]
+
+
 def describe_all() -> dict[str, str]:
     """Every device's description, or for a missing OpenCL driver what to install."""
     from flowengine.devices.cpu.jit import InstructionSet
@@ -61,8 +71,12 @@ def open_devices(
     threads: int,
     cache: DiskCache,
     discrete: Collection[str],
+    optional: Collection[str] = (),
 ) -> list[Device]:
-    """The devices in order, with reference last unless it is named."""
+    """The devices in order, with reference last unless it is named.
+
+    An `optional` one that cannot be opened is left out, with a warning.
+    """
     devices: list[Device] = []
     with ExitStack() as on_failure:
         for each in dict.fromkeys([*wanted, "reference"]):
@@ -71,7 +85,13 @@ def open_devices(
 
                 devices.append(Simulator(each))
             else:
-                devices.append(_open(each, threads, cache, each in discrete))
+                try:
+                    devices.append(_open(each, threads, cache, each in discrete))
+                except DeviceError as error:
+                    if each not in optional:
+                        raise
+                    warnings.warn(f"{each} cannot be opened, so is not used: {error}", stacklevel=1)
+                    continue
             on_failure.callback(devices[-1].close)
         on_failure.pop_all()
     return devices

@@ -67,10 +67,12 @@ class Runtime:
         memory_limit = as_count("memory_limit", options.memory_limit)
         wanted = options.wanted_devices()
         discrete = options.discrete_names(wanted)
+        unnamed = wanted if options.devices is None else []
+        optional = [str(name) for name in unnamed if name not in ("cpu", *discrete)]
         self.cache = cache = open_cache(options.cache_dir, options.cache_limit)
         with host.collector_paused():  # a device imports its library
-            self.devices = discovery.open_devices(wanted, threads, cache, discrete)
-        self.named = self.devices[: len(wanted)]
+            self.devices = discovery.open_devices(wanted, threads, cache, discrete, optional)
+        self.named = self.devices if "reference" in wanted else self.devices[:-1]
         self.budget = MemoryBudget([device.memory for device in self.devices], memory_limit)
         self.handles = Handles(self.devices, self.budget)
         # Enough for every device to be busy, with as many again transferring or ready to follow.
@@ -79,7 +81,7 @@ class Runtime:
             PrioritySemaphore("admission", max_requests or usual, 0 if max_requests else usual),
             self.budget,
             Tracer(clock),
-            Backlog(clock) if len(wanted) > 1 else None,
+            Backlog(clock) if len(self.named) > 1 else None,
             cache,
             any(options.simulated),
             all(options.simulated),

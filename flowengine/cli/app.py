@@ -37,6 +37,7 @@ from flowengine.ops.errors import FlowError, InputError
 from flowengine.ops.text import TEXT
 from flowengine.ops.types import Array, TensorType, format_shape, widened
 from flowengine.ops.value_types import is_numeric
+from flowengine.options import open_cache
 from flowengine.schedulers.saving import save_text
 
 app = typer.Typer(
@@ -112,7 +113,8 @@ def bench(
     """Measure latency, throughput and memory for each placement, and name the best."""
     graph, arrays = _graph_and_inputs(path, inputs, shapes, seed)
     results = {}
-    for name, (used, placement) in benchmarking.contenders(device_names(devices)).items():
+    names = device_names(devices) or discovery.working_default_names(open_cache())
+    for name, (used, placement) in benchmarking.contenders(names).items():
         with Engine(used, threads=threads) as engine:
             load = partial(engine.load, graph, placement=placement, precision=precision)
             results[name] = benchmarking.measure(engine, used, load, arrays, seconds)
@@ -181,7 +183,7 @@ def compare(
     """Find the first workload at which two runs of a model disagree, or give NaN."""
     from flowengine.comparing import compare_devices, compare_passes  # `run` needs no layers
 
-    names = device_names(devices)
+    names = device_names(devices) or []
     if len(names) > 2 or len(names) <= devices.count(","):
         raise InputError(f"compare takes one device, or two different ones, got {devices!r}")
     graph, arrays = _graph_and_inputs(path, inputs, shapes, seed)
@@ -228,7 +230,7 @@ app.command("cache")(caching.show_cache)
 @app.command("devices")
 def list_devices() -> None:
     """List the devices on this machine."""
-    defaults = discovery.default_names()
+    defaults = discovery.working_default_names(open_cache())
     for name, description in discovery.describe_all().items():
         use = "default" if name in defaults else "fallback" if name == "reference" else "if named"
         say(f"{name:11}{use:10}{description}")

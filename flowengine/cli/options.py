@@ -41,9 +41,10 @@ TracePath = Annotated[
 ]
 
 
-def device_names(devices: str | None) -> list[str]:
+def device_names(devices: str | None) -> list[str] | None:
+    """None leaves the choice to the engine, which goes on without a GPU that does not open."""
     if devices is None:
-        return discovery.default_names()
+        return None
     return list(dict.fromkeys(discovery.canonical_name(n.strip()) for n in devices.split(",")))
 
 

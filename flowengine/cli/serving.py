@@ -48,7 +48,7 @@ def serve(
     except ModuleNotFoundError:
         raise missing_extra("serving", "serve") from None
 
-    sources, names = _by_name(arguments), device_names(devices)
+    sources = _by_name(arguments)
     token = os.environ.get(server.TOKEN_VARIABLE)
     if token is not None and not re.fullmatch(r"[!-~]+", token):
         raise InputError(
@@ -59,7 +59,8 @@ def serve(
 
     from flowengine.async_engine import AsyncEngine, AsyncModel
 
-    engine = AsyncEngine(names, threads=threads, memory_limit=memory)
+    engine = AsyncEngine(device_names(devices), threads=threads, memory_limit=memory)
+    names = [device.name for device in engine._runtime.named]
 
     async def load() -> dict[str, AsyncModel]:
         one = partial(engine.load, placement=placement, precision=precision, carry={})

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from flowengine.devices import discovery
 from flowengine.ops.errors import InputError
+from flowengine.options import open_cache
 
 CPU, OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
 Options: TypeAlias = Mapping[str, Any]
@@ -60,5 +61,6 @@ def devices_of(chosen: Mapping[str, Options]) -> list[str]:
 
 
 def _defaults() -> dict[str, Options]:
-    gpus = [name.partition(":")[2] or "0" for name in discovery.default_names()[1:]]
+    names = discovery.working_default_names(open_cache())
+    gpus = [name.partition(":")[2] or "0" for name in names[1:]]
     return {OPENCL: {"device_id": gpus[0]}, CPU: {}} if gpus else {CPU: {}}
