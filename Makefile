@@ -57,6 +57,22 @@ conformance: .venv/has-test .venv/has-pocl
 gpu: .venv/has-openvino .venv/has-bench .venv/has-test
 	FLOWENGINE_TEST_DOWNLOADS=1 $(BIN)/python -m benchmarks.gpu
 
+.PHONY: gpu-kernels
+gpu-kernels: .venv/has-bench .venv/has-test .venv/has-gpu-compilers
+	$(BIN)/python -m benchmarks.gpu_kernels --compilers .venv/gpu-compilers $(ARGS)
+
+# Debian 12's packages are only unpacked, so Intel's driver is not registered with the system.
+GPU_COMPILERS := intel-opencl-icd libigc1 libigdfcl1 libigdgmm12 libopencl-clang14 libllvmspirvlib14 \
+	libllvm14 libclang-cpp14 clang-15 libclang-common-15-dev libclang-cpp15 libllvm15 libclc-15 \
+	libedit2 libxml2 libz3-4
+.venv/has-gpu-compilers: | $(BIN)/pip
+	rm -rf .venv/gpu-compilers && mkdir .venv/gpu-compilers
+	cd .venv/gpu-compilers && apt-get download -qq $(GPU_COMPILERS) && \
+		for package in *.deb; do dpkg --extract $$package . && rm $$package || exit; done
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/gpu-compilers \
+		'nvidia-cuda-nvcc==13.*' 'nvidia-cuda-nvdisasm==13.*'
+	@touch $@
+
 # Its dependencies are NumPy, and a package that sends telemetry.
 .venv/has-openvino: | $(BIN)/pip
 	@$(BIN)/python -m pip install --quiet --no-deps openvino
