@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
@@ -39,6 +40,7 @@ _PARTIAL = ".partial"
 # make a container copy it out of its image.
 _USED = ".used"
 _SOURCES = ".py", ".pyc", ".toml"
+_FLOORS = "devices", "ops", "schedulers"
 # The folder may hold the user's own files too. Earlier releases began some names with an f.
 _ENTRY_NAME = re.compile(r"f?[0-9a-f]{32}(\.[0-9a-f]+\.partial)?")
 
@@ -105,11 +107,15 @@ class DiskCache:
             with suppress(FileNotFoundError), ExitStack() as stack:
                 with replacing(folder / key) as file:
                     file.writelines([*parts, _checksum(key, parts)])
-                    # By name it might be another process's entry, once it has been renamed.
-                    stack.callback(os.close, written := os.dup(file.fileno()))
-                _replace_pages(parts, written)
+                    if paged := _pages_among(parts):
+                        # By name it might be another process's entry, once it has been renamed.
+                        stack.callback(os.close, written := os.dup(file.fileno()))
+                for pages, offset in paged:
+                    pages.replace_with(written, offset)
         except OSError as error:
-            self._warn(kind, error.strerror)
+            # Windows does not replace a file that is in use. Then another writer was quicker.
+            if not (isinstance(error, PermissionError) and self.get(kind, key) is not None):
+                self._warn(kind, error.strerror)
 
     def entries(self) -> Iterator[Entry]:
         for kind in get_args(Kind):
@@ -158,17 +164,27 @@ def source_hash() -> str:
     """
     package = sys.modules["flowengine"]
     digest = xxh3_128(f"{sys.version_info[:2]} {np.__version__} {sys.byteorder}".encode())
-    paths: list[str] = []
-    for folder, inner, names in os.walk(package.__path__[0], followlinks=True):
-        inner[:] = sorted(set(inner) - {"__pycache__"})
-        paths += (f"{folder}/{name}" for name in sorted(names) if name.endswith(_SOURCES))
+    if paths := _source_files("flowengine", skipped=_FLOORS):
+        # Python says where the lower floors are, since a checkout may lack its links to them.
+        paths += (path for floor in _FLOORS for path in _source_files(f"flowengine.{floor}"))
     # With no files of its own, the code is in a zip archive or is frozen into the program.
     for path in paths or [getattr(package.__loader__, "archive", sys.executable)]:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - it is quicker
             digest.update(file.readall())
-            if package._IMPORT_TIME < os.fstat(file.fileno()).st_ctime <= time.time():
+            status = os.fstat(file.fileno())
+            # On Windows `st_ctime` is when the file was made.
+            changed = status.st_mtime if sys.platform == "win32" else status.st_ctime
+            if package._IMPORT_TIME < changed <= time.time():
                 return os.urandom(16).hex()
     return digest.hexdigest()
+
+
+def _source_files(package: str, skipped: Iterable[str] = ()) -> list[str]:
+    paths: list[str] = []
+    for folder, inner, names in os.walk(import_module(package).__path__[0], followlinks=True):
+        inner[:] = sorted(set(inner) - {"__pycache__", *skipped})
+        paths += (f"{folder}/{name}" for name in sorted(names) if name.endswith(_SOURCES))
+    return paths
 
 
 @contextmanager
@@ -185,12 +201,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def _replace_pages(parts: Iterable[Any], descriptor: int) -> None:
-    offset = 0
+def _pages_among(parts: Iterable[Any]) -> list[tuple[Pages, int]]:
+    """Those of an entry's parts that lie in `Pages`, with their offsets."""
+    found, offset = [], 0
     for part in parts:
         if (pages := Pages.behind(part)) is not None:
-            pages.replace_with(descriptor, offset)
+            found.append((pages, offset))
         offset += len(part)
+    return found
 
 
 def _entry(kind: Kind, file: os.DirEntry[str]) -> Entry:

@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,14 +28,22 @@ def cores() -> int:
 
 def memory() -> int:
     """The bytes of memory that are installed, or that a cgroup allows if that is less."""
-    installed = math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
     limits = *_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
-    return min([installed, *(limit for [limit] in limits)])
+    return min([_installed_memory(), *(limit for [limit] in limits)])
+
+
+def _installed_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX: its own size, then the total
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return int(status[1])
+    return math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
 
 
 def return_free_memory() -> None:
     """glibc keeps what loading has freed, several times the model's size, unless it is asked."""
-    if platform.libc_ver()[0] == "glibc":
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

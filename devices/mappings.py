@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 class Pages(mmap.mmap):
     """Memory that is a mapping of its own, so that a file with the same bytes can replace it."""
+
+    are_replaceable = sys.platform != "win32"  # which cannot map a file over memory that is in use
 
     @staticmethod
     def allocate(nbytes: int) -> Array:
@@ -57,6 +60,8 @@ def drop_library_pages(folder: Path) -> None:
     They stay mapped, and the system brings back those that are used again. A mapping that has been
     written to is left alone, as the loader's relocated tables are, since no file has its bytes.
     """
+    if sys.platform != "linux":
+        return
     with suppress(OSError):
         libc, report = ctypes.CDLL(None), Path("/proc/self/smaps").read_bytes()
         libc.madvise.argtypes = _ADDRESS, _SIZE, _INT

@@ -1,5 +1,4 @@
 import os
-import resource
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -131,6 +130,7 @@ def downloads():
 @pytest.fixture
 def small_files():
     """Within its block, writing a file fails after its first bytes, as on a full disk."""
+    resource = pytest.importorskip("resource")
 
     @contextmanager
     def limited():

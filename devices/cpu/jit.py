@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -38,6 +39,7 @@ FROM_C = (
     "fmodf",
     *(f"{name}f" for name in LIBRARY_FUNCTIONS),
 )
+FROM_SOME_C = ("sincosf", "__sincosf_stret", "bzero")  # LLVM uses each only where it exists
 # By the lanes of a vector: the features that bring a dot product of bytes, the best first.
 _BYTE_DOTS: dict[int, list[tuple[str, Any]]] = {
     16: [("+avx512vnni", "vnni")],
@@ -205,8 +207,18 @@ def _initialise(is_foreign: bool) -> None:
         llvm.initialize_all_asmprinters()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    libc = ctypes.CDLL(None)
-    paired = ("sincosf",) if hasattr(libc, "sincosf") else ()  # LLVM uses it only where it exists
-    for compiled, names in ((libc, FROM_C + paired), (ctypes.pythonapi, FROM_PYTHON)):
-        for name in names:
-            llvm.add_symbol(name, ctypes.cast(getattr(compiled, name), ctypes.c_void_p).value)
+    for name, function in _outside_functions().items():
+        llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+
+
+def _outside_functions() -> dict[str, Any]:
+    """What generated code may call on this system, by the names that it uses."""
+    if sys.platform == "win32":
+        libc, kernel = ctypes.CDLL("ucrtbase"), ctypes.CDLL("kernel32")
+        # A function with over a page of stack calls the second, which touches each page in turn.
+        found = {"sched_yield": kernel.SwitchToThread, "__chkstk": ctypes.CDLL("ntdll")["__chkstk"]}
+    else:
+        libc = ctypes.CDLL(None)
+        found = {name: libc[name] for name in FROM_SOME_C if hasattr(libc, name)}
+    found |= {name: libc[name] for name in FROM_C if name not in found}
+    return found | {name: ctypes.pythonapi[name] for name in FROM_PYTHON}

@@ -191,7 +191,8 @@ class CompiledModel:
 
         Only plain host memory does, since a driver may not follow such a change.
         """
-        is_paged = type(memory) is Memory and min(sizes, default=0) >= _LEAST_PAGED_BYTES
+        is_large = min(sizes, default=0) >= _LEAST_PAGED_BYTES
+        is_paged = is_large and type(memory) is Memory and Pages.are_replaceable
         buffers, lease = self.budget.allocate(_STORING, memory, sizes, cancellation, is_paged)
         buffers = [Buffer(None, nbytes) for nbytes in sizes] if is_paged else buffers
         self._keep(memory, buffers, lease)

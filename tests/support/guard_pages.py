@@ -6,6 +6,7 @@ and once with each ending right before one. A kernel that strays by a byte kills
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
@@ -15,8 +16,16 @@ from flowengine.devices.sync.job_context import JobContext
 from flowengine.ops.sizes import evaluate
 
 GUARD = 1 << 24  # bytes on each side, so that a whole row too far still lands in it
-protect = ctypes.CDLL(None).mprotect
-protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def forbid(address):
+    """Makes any use of the next `GUARD` bytes a fault."""
+    span = ctypes.c_void_p(address), ctypes.c_size_t(GUARD)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_uint32())
+        assert ctypes.windll.kernel32.VirtualProtect(*span, no_access, before)
+    else:
+        assert ctypes.pythonapi.mprotect(*span, 0) == 0
 
 
 def guarded(engine):
@@ -27,9 +36,10 @@ def guarded(engine):
 
 def between_guards(address, nbytes, at_end):
     span = nbytes + -nbytes % mmap.PAGESIZE
-    whole = np.frombuffer(mmap.mmap(-1, span + 2 * GUARD, mmap.MAP_PRIVATE), np.uint8)
+    whole = np.frombuffer(mmap.mmap(-1, span + 2 * GUARD, access=mmap.ACCESS_COPY), np.uint8)
     base, start = whole.ctypes.data, GUARD + (span - nbytes) * at_end
-    assert protect(base, GUARD, 0) == protect(base + GUARD + span, GUARD, 0) == 0
+    forbid(base)
+    forbid(base + GUARD + span)
     ctypes.memmove(base + start, address, nbytes)
     return Buffer(whole[start : start + nbytes], nbytes, base + start)
 
