@@ -135,6 +135,7 @@ class Device(ABC):
     is_slow_to_compile = False
     runs_control = False  # whether it can run an If or a Loop as the steps of ops/inline.py
     uses_our_threads = False  # so that feeding other devices takes time from it
+    allows_aliases = True  # whether a result may share bytes with an input, as `Program.bind` says
     # Rough times, which decide only whether some work is worth handing to another thread.
     seconds_per_workload = math.inf
     seconds_per_operation = 0.0

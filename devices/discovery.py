@@ -21,11 +21,16 @@ def canonical_name(name: object, known: Collection[str] = ()) -> str:
     """
     if isinstance(name, str) and name in known:
         return name
-    if not isinstance(name, str) or not re.fullmatch(r"cpu|reference|opencl(:(0|[1-9]\d*))?", name):
-        raise DeviceError(
-            f"unknown device {name!r}: use 'cpu', 'opencl', 'opencl:N' or 'reference'"
-        )
-    return name.removesuffix(":0")
+    if isinstance(name, str) and re.fullmatch(r"cpu|reference|opencl(:(0|[1-9]\d*))?", name):
+        return name.removesuffix(":0")
+
+    from flowengine.devices.plugins.registry import installed
+
+    plugins = installed()
+    if isinstance(name, str) and name in plugins:
+        return name
+    names = ", ".join(map(repr, dict.fromkeys(["cpu", "opencl", "opencl:N", *plugins])))
+    raise DeviceError(f"unknown device {name!r}: use {names} or 'reference'")
 
 
 def default_names() -> list[str]:
@@ -67,7 +72,7 @@ def describe_all() -> dict[str, str]:
 
 
 def open_devices(
-    wanted: Sequence[str | SimulatedDevice],
+    wanted: Sequence[str | SimulatedDevice | Device],
     threads: int,
     cache: DiskCache,
     discrete: Collection[str],
@@ -80,7 +85,9 @@ def open_devices(
     devices: list[Device] = []
     with ExitStack() as on_failure:
         for each in dict.fromkeys([*wanted, "reference"]):
-            if isinstance(each, SimulatedDevice):
+            if isinstance(each, Device):
+                devices.append(each)
+            elif isinstance(each, SimulatedDevice):
                 from flowengine.devices.simulator.device import Simulator
 
                 devices.append(Simulator(each))
@@ -104,6 +111,10 @@ def _open(name: str, threads: int, cache: DiskCache, discrete: bool) -> Device:
         from flowengine.devices.cpu.device import CpuDevice
 
         return CpuDevice(threads, cache)
+    if name.partition(":")[0] != "opencl":
+        from flowengine.devices.plugins.registry import open_plugin
+
+        return open_plugin(name)
 
     from flowengine.devices.opencl.device import OpenClDevice
 

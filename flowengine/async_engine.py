@@ -19,14 +19,13 @@ import trio
 
 from flowengine.async_streams import AsyncFlow, open_stream
 from flowengine.devices.errors import ClosedError
-from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.model import LoadedModel, Retry, Shapes
 from flowengine.ops.errors import InputError, RankChanged
-from flowengine.options import EngineOptions, LoadOptions
+from flowengine.options import DeviceChoice, EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import awaiting
 from flowengine.schedulers.inspection.plan import Plan
@@ -136,7 +135,7 @@ class AsyncEngine:
 
     def __init__(
         self,
-        devices: Sequence[str | SimulatedDevice] | None = None,
+        devices: Sequence[DeviceChoice] | None = None,
         *,
         threads: int | None = None,
         max_requests: int | None = None,

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from flowengine.devices.simulated import SimulatedDevice
 from flowengine.devices.sync.cleanup import call_with_cleanup
 from flowengine.devices.tensors.handle import DeviceHandle, Tensor
 from flowengine.importers import Source
@@ -14,7 +13,7 @@ from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import WhenFull, drops_oldest
 from flowengine.model import LoadedModel, Retry, Shapes
 from flowengine.ops.errors import RankChanged
-from flowengine.options import EngineOptions, LoadOptions
+from flowengine.options import DeviceChoice, EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import blocking
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
@@ -133,7 +132,7 @@ class Engine:
 
     def __init__(
         self,
-        devices: Sequence[str | SimulatedDevice] | None = None,
+        devices: Sequence[DeviceChoice] | None = None,
         *,
         threads: int | None = None,
         max_requests: int | None = None,

@@ -6,18 +6,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import platformdirs
 
 from flowengine.devices import discovery
 from flowengine.devices.cache import DEFAULT_LIMIT, DiskCache
+from flowengine.devices.device import Device
 from flowengine.devices.simulated import SimulatedDevice
 from flowengine.importers.interface import OpenShapes
 from flowengine.inputs import as_names
 from flowengine.ops.errors import InputError, UnsupportedError
 from flowengine.schedulers.placement.candidates import POLICIES
+
+if TYPE_CHECKING:
+    from flowengine.devices.plugins import interface
+
+DeviceChoice: TypeAlias = "str | SimulatedDevice | interface.Device"
+_Wanted: TypeAlias = str | SimulatedDevice | Device
 
 LIMIT_VARIABLE = "FLOWENGINE_CACHE_LIMIT"
 _PRECISIONS = ("exact", "fp16")
@@ -27,7 +34,7 @@ _PRECISIONS = ("exact", "fp16")
 class EngineOptions:
     """As the caller gave them. The methods check them."""
 
-    devices: Sequence[str | SimulatedDevice] | None
+    devices: Sequence[DeviceChoice] | None
     threads: int | None
     max_requests: int | None
     memory_limit: int | None
@@ -46,14 +53,9 @@ class EngineOptions:
     def simulated(self) -> list[bool]:
         return [isinstance(each, SimulatedDevice) for each in self.listed]
 
-    def wanted_devices(self) -> list[str | SimulatedDevice]:
+    def wanted_devices(self) -> list[_Wanted]:
         listed = discovery.default_names() if self.devices is None else self.listed
-        if not all(isinstance(each, str | SimulatedDevice) for each in listed):
-            raise InputError(f"devices must be a list of names, got {self.devices!r}")
-        given = [
-            d if isinstance(d, SimulatedDevice) else discovery.canonical_name(d) for d in listed
-        ]
-        wanted: list[str | SimulatedDevice] = list(dict.fromkeys(given))
+        wanted = list(dict.fromkeys(map(self._checked, listed)))
         names = [each if isinstance(each, str) else each.name for each in wanted]
         if not wanted:
             raise InputError("an engine needs at least one device")
@@ -61,7 +63,20 @@ class EngineOptions:
             raise InputError(f"each device needs a name of its own, got {names}")
         return wanted
 
-    def discrete_names(self, wanted: Sequence[str | SimulatedDevice]) -> list[str]:
+    def _checked(self, device: object) -> _Wanted:
+        if isinstance(device, str):
+            return discovery.canonical_name(device)
+        if isinstance(device, SimulatedDevice):
+            return device
+
+        from flowengine.devices.plugins import interface
+        from flowengine.devices.plugins.device import PluginDevice
+
+        if not isinstance(device, interface.Device):
+            raise InputError(f"devices must be a list of names or devices, got {self.devices!r}")
+        return PluginDevice(device, closes_plugin=False)
+
+    def discrete_names(self, wanted: Sequence[_Wanted]) -> list[str]:
         names = list(map(discovery.canonical_name, as_names("discrete", self.discrete)))
         for name in names:
             if name not in wanted or not name.startswith("opencl"):

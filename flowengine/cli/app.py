@@ -230,10 +230,12 @@ app.command("cache")(caching.show_cache)
 @app.command("devices")
 def list_devices() -> None:
     """List the devices on this machine."""
+    from flowengine.devices.plugins.registry import describe_plugins
+
     defaults = discovery.working_default_names(open_cache())
-    for name, description in discovery.describe_all().items():
+    for name, description in (discovery.describe_all() | describe_plugins()).items():
         use = "default" if name in defaults else "fallback" if name == "reference" else "if named"
-        say(f"{name:11}{use:10}{description}")
+        say(f"{name:10} {use:10}{description}")
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from flowengine.ops.errors import InputError
 from flowengine.schedulers.placement.traced_times import TracedTimes
 from flowengine.schedulers.tracing.chrome import TracedWork, read_work
 from flowengine.schedulers.tracing.trace import Trace
+from flowengine.testing.device_checks import check_device
 from flowengine.testing.latency import assert_latency
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "assert_no_leaks",
     "assert_order",
     "assert_overlap",
+    "check_device",
     "finish_order",
 ]
 

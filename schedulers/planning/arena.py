@@ -51,12 +51,17 @@ class Arena:
     """One arena, for all sizes. It adds its expressions to a table, whose values a layout takes."""
 
     def __init__(
-        self, key: int, slots: Sequence[Slot], ancestors: Sequence[int], table: SizeTable
+        self,
+        key: int,
+        slots: Sequence[Slot],
+        ancestors: Sequence[int],
+        table: SizeTable,
+        allows_aliases: bool,
     ) -> None:
         """`slots` are in order of first use. `ancestors` has a bit mask for each step."""
         self.key, self.slots = key, slots
         conflicts = find_conflicts([slot for slot in slots if slot.port is None], ancestors)
-        self.aliases = find_aliases(slots, ancestors)
+        self.aliases = find_aliases(slots, ancestors) if allows_aliases else {}
         self.holds = {slot: table.add_guards(alias.guards) for slot, alias in self.aliases.items()}
         self.lengths = table.add_all(slot.nbytes for slot in slots)
 

@@ -64,7 +64,7 @@ class StageTables:
         ancestors = _ancestors(stage)
         self.is_chain = _is_chain(stage, ancestors)
         self.arenas = {
-            device: Arena(next(keys), slots, ancestors, sizes)
+            device: Arena(next(keys), slots, ancestors, sizes, device.allows_aliases)
             for device, slots in schedule.slots.of_stage[stage].items()
         }
         self.ports = [

@@ -97,7 +97,7 @@ class _Probe:
         program = compiled.program(device, workloads)
         GuardTable(workloads).check(sizes)
         table, slots = SizeTable(), _slots(Segment(device, workloads), program)
-        arena = Arena(0, slots, [0], table)
+        arena = Arena(0, slots, [0], table, device.allows_aliases)
         layout = arena.lay_out(table.evaluate(sizes))
         rows = {slot.value: row for row, slot in enumerate(slots)}
         locations = layout.locations.select(np.array([rows[x] for x in program.tensors], np.intp))

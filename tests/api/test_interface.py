@@ -13,7 +13,7 @@ from pathlib import Path
 import typer.main
 
 import flowengine as fe
-from flowengine import compat, layers, onnx_backend, testing
+from flowengine import compat, layers, onnx_backend, plugins, testing
 from flowengine.cli.app import app
 
 PINNED = Path(__file__).parents[1] / "interface.txt"
@@ -39,6 +39,7 @@ def describe_class(name, kind):
     fields = (
         {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
     )
+    fields = {*fields, *(inspect.get_annotations(kind) if name.startswith("plugins.") else ())}
     for member in sorted({*fields, *(member for base in own for member in vars(base))}):
         if not member.startswith("_") and member in MEMBERS.get(name, [member]):
             value = getattr(kind, member, None)
@@ -59,7 +60,7 @@ MEMBERS = {
 
 
 def interface():
-    for module in (fe, layers, testing, compat, onnx_backend):
+    for module in (fe, layers, testing, compat, onnx_backend, plugins):
         for member in sorted(module.__all__):
             name = f"{module.__name__}.{member}".removeprefix("flowengine.")
             value = getattr(module, member)

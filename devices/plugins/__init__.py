@@ -1,0 +1,1 @@
+"""Devices from other packages: the public interface, and its adapter to the private one."""
