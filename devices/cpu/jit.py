@@ -56,7 +56,9 @@ _CAPS = {
     "all": (),
 }
 _WORKSPACE = 512 * 1024  # half of a recent core's second-level cache
-FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock")
+# `time.perf_counter_ns`, without the GIL. The newer function takes a pointer for its result.
+PERF_COUNTER = "PyTime_PerfCounterRaw" if sys.version_info >= (3, 13) else "_PyTime_GetPerfCounter"
+FROM_PYTHON = ("PyThread_acquire_lock", "PyThread_release_lock", PERF_COUNTER)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A segment on cpu: its instructions in the form that the native runner reads."""
 
 import itertools
+import time
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -179,10 +180,13 @@ class _Job:
         if self._is_long:
             frame[runner.ALLOWANCE] = _SLICE_WORK if self._must_pause(context) else _ENDLESS
         while frame[runner.POSITION] < self._length:
-            if context.per_workload and context.timings is not None:
+            if context.timings is None:
+                self._program.pool.lead(frame, self._is_long)
+            elif context.per_workload:
                 self._lead_one_workload(frame, context, context.timings)
             else:
-                self._lead(frame, context)
+                context.timings.append(self._lead_timed(frame, context, None))
+            self.conclude(context)
             if context.outranked[0]:
                 break
         context.is_finished = frame[runner.POSITION] == self._length
@@ -210,22 +214,28 @@ class _Job:
         may_hide_error = self._program.has_loops and self._program.status_words
         return bool(may_hide_error) or context.cancellation.timeout is not None or on_main_thread()
 
-    def _lead(self, frame: "array[int]", context: JobContext) -> None:
+    def _lead_timed(
+        self, frame: "array[int]", context: JobContext, workload: Workload | None
+    ) -> Timing:
+        """The runner notes the times, since waiting for the GIL may take longer than the work."""
         self._program.pool.lead(frame, self._is_long)
-        self.conclude(context)
+        clock = context.clock  # which is trio's if the engine also has a simulated device
+        ahead = 0 if clock is time.perf_counter else clock() - time.perf_counter()
+        start, end = frame[runner.STARTED] / 1e9, frame[runner.STOPPED] / 1e9
+        return Timing(workload, start + ahead, end + ahead)
 
     def _lead_one_workload(
         self, frame: "array[int]", context: JobContext, timings: list[Timing]
     ) -> None:
         workload, span = self._program.spans[context.times_bodies][frame[runner.POSITION]]
-        frame[runner.BEGIN], frame[runner.END], began = span.start, span.stop, context.clock()
+        frame[runner.BEGIN], frame[runner.END] = span.start, span.stop
         try:
-            self._lead(frame, context)
+            timing = self._lead_timed(frame, context, workload)
         finally:
             frame[runner.BEGIN], frame[runner.END] = 0, self._length
         has_worked = self._table[span.start : span.stop, runner.ITEMS].any()
         if has_worked and not isinstance(workload.op, Marker):
-            timings.append(Timing(workload, began, context.clock()))
+            timings.append(timing)
 
 
 class _LockstepJob(_Job, LockstepJob):

@@ -34,10 +34,11 @@ ROWS, SHARED, PANELS, HEIGHT = range(9, INSTRUCTION_WORDS)
 # to END, the flags at the addresses CANCELLED and OUTRANKED are down, and it has done less work
 # than its ALLOWANCE. NULL is 0 and SELF is the frame's address, as bases for pointers. FAILED is
 # set by a check. In a group, PANEL is where a shared product goes on, and a step that has
-# LARGE_CHUNKS is given all the threads.
-FRAME_HEADER = 13
+# LARGE_CHUNKS is given all the threads. A leader with no group notes when it STARTED and STOPPED,
+# in the nanoseconds of `time.perf_counter_ns`.
+FRAME_HEADER = 15
 NULL, SELF, TABLE, POSITION, PART, BEGIN, END, ALLOWANCE, CANCELLED, OUTRANKED = range(10)
-FAILED, PANEL, LARGE_CHUNKS = range(10, FRAME_HEADER)
+FAILED, PANEL, LARGE_CHUNKS, STARTED, STOPPED = range(10, FRAME_HEADER)
 
 # A group: how many MEMBERS it has, and the address of a flag that stops it. Their frames'
 # addresses follow, with the leader's first.

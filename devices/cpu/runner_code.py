@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from flowengine.devices.cpu.jit import InstructionSet
+from flowengine.devices.cpu.jit import PERF_COUNTER, InstructionSet
 from flowengine.devices.cpu.printer import LlvmPrinter, typed
 from flowengine.devices.cpu.runner import (
     ALLOWANCE,
@@ -30,6 +30,8 @@ from flowengine.devices.cpu.runner import (
     PARTS,
     POSITION,
     SELF,
+    STARTED,
+    STOPPED,
     TABLE,
     TARGET,
     THREADS,
@@ -176,6 +178,12 @@ class RunnerPrinter(LlvmPrinter):
         counter = "llvm.readcyclecounter" if self._is_x86 else "llvm.readsteadycounter"
         return self.emit(self.external("i64", counter))
 
+    def note_time(self, word: Pointer) -> None:
+        if PERF_COUNTER.endswith("Raw"):
+            self.emit(self.external("i32", PERF_COUNTER, typed(word)))
+        else:
+            word.store(0, self.emit(self.external("i64", PERF_COUNTER)))
+
     def wake(self, end: Var) -> None:
         """Wakes the helpers whose numbers are below `end`."""
         for helper in self.range(1, end):
@@ -201,6 +209,7 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
     k = RunnerPrinter(instructions, name, 2)
     frame, lane = k.pointer(k.parameters[1]), k.take_lane()
     frame.store(SELF, k.parameters[1])
+    k.note_time(frame + STARTED)
     spent = k.cell(0)
     with k.forever():
         position = frame.load(POSITION)
@@ -214,6 +223,7 @@ def print_lead(instructions: InstructionSet, name: str) -> str:
         spent.set(spent.get() + work)
         k.count_work(lane, work)
     k.free_lane(lane)
+    k.note_time(frame + STOPPED)
     return k.finish()
 
 

@@ -1,5 +1,6 @@
 """What a trace says about whose work it was: names, tags, items, blockers and the user's spans."""
 
+import time
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import trio
 
 import flowengine as fe
+from flowengine.devices.cpu.pool import Pool
 from flowengine.testing import SimulatedDevice
 from tests.support.nets import Net, chain
 from tests.support.virtual import X, computing, drain, line
@@ -170,3 +172,38 @@ def test_a_span_outside_a_trace_is_not_recorded(cpu):
     with cpu.span("early"), cpu.trace() as trace:
         pass
     assert trace.spans == []
+
+
+def one_kernel():
+    graph = fe.Graph()
+    graph.output("y", -graph.input("x", X.shape, X.dtype))
+    return graph
+
+
+@pytest.mark.parametrize("per_workload", [False, True])
+def test_waiting_for_the_gil_is_not_computing(cpu, monkeypatch, per_workload):
+    """Another thread may take the GIL just before the native code starts, or while it runs."""
+    model, lead, bounds = cpu.load(one_kernel()), Pool.lead, []
+
+    def delayed(*arguments):
+        time.sleep(0.001)
+        before = time.perf_counter()
+        lead(*arguments)
+        bounds.append((before, time.perf_counter()))
+        time.sleep(0.001)
+
+    model.run(X)
+    monkeypatch.setattr(Pool, "lead", delayed)
+    with cpu.trace(per_workload=per_workload) as trace:
+        model.run(X)
+    [span], [(before, after)] = computing(trace), bounds
+    assert before - 1e-6 < span.start + trace._origin <= span.end + trace._origin < after + 1e-6
+
+
+async def test_a_real_device_beside_a_simulated_one_is_on_trios_clock(flow_engine):
+    engine = await flow_engine(["cpu", DEVICE])
+    model = await engine.load(one_kernel(), pins={"*": "cpu"})
+    with engine.trace() as trace:
+        await model.run(X)
+    [span], [request] = computing(trace), trace.requests
+    assert span.device == "cpu" and request.start - 1 < span.start <= span.end < request.end + 1
