@@ -33,7 +33,7 @@ class Activity(Enum):
     UNMARKED = "user", "in your code, outside any span"
     STALLED = "host", "held on the host while your code “{place}” runs"
     COMPILING = "host", "compiling or measuring {model}"
-    ENGINE = "host", "in the engine's own Python, or in deferred nodes"
+    ENGINE = "host", "in the engine's own Python or deferred nodes, or waiting for Python's lock"
 
     def __init__(self, kind: str, words: str) -> None:
         self.kind, self.words = kind, words
@@ -94,12 +94,16 @@ class Breakdowns:
         self._intervals: dict[int | None, list[_Interval]] = defaultdict(list)  # by request
         # For each request, the seconds that it had of each queue, with shared time divided.
         self.device_seconds: dict[int | None, dict[tuple[str, str], float]] = defaultdict(dict)
+        self._on_host = _uses_of_host(trace)
         self._add_work()
         self._add_waits()
         self._room = dict(self._room_waits())
         pauses: list[tuple[Breakdown, float, float]] = []
         self.of_subjects = [self._divide(subject, pauses) for subject in trace.subjects]
-        self._explain(pauses)
+        causes = self._causes([pause[1] for pause in pauses], [pause[2] for pause in pauses])
+        for (parts, _, _), shares in zip(pauses, causes, strict=True):
+            for part, seconds in shares.items():
+                parts[part] += seconds
 
     def _add_work(self) -> None:
         """Requests that compute on a device at once share it, unless they are in lock-step."""
@@ -120,21 +124,33 @@ class Breakdowns:
                 self._add(span, parts)
 
     def _add_waits(self) -> None:
-        """A wait is divided among its blockers' models, by how long each was at work meanwhile."""
+        """A wait is divided among its blockers' models, by how long each was at work meanwhile.
+
+        If the device stood idle meanwhile, its holders were held on the host, and so was this.
+        """
         trace, waits = self._trace, defaultdict[tuple[str, str], list[Span]](list)
         for span in trace.spans:
             if span.kind == "wait":
                 waits[span.device, span.queue].append(span)
+        traced = {request.number for request in trace.requests}  # with all of their work
         everywhere = by_model(itertools.chain(*trace.work.values()))
         for (device, queue), spans in waits.items():
             activity = Activity.LIMITED if device == "host" else Activity.QUEUEING
             place = queue if device == "host" else queue_name(device, queue)
             occupancy = trace.queues.get((device, queue), everywhere)
-            for span, shares in zip(spans, occupancy.shares(*_bounds(spans)), strict=True):
+            bounds = _bounds(spans)
+            rows = zip(spans, occupancy.shares(*bounds), self._causes(*bounds), strict=True)
+            for span, shares, causes in rows:
                 models = dict.fromkeys(map(trace.model_of.get, span.blocked_by), 1.0)
                 weights = {m: s for m, s in shares.items() if m in models} or models or shares
-                parts = {Part(activity, place, m): s for m, s in (weights or {None: 1}).items()}
-                self._add(span, parts)
+                weights, seconds = weights or {None: 1}, span.end - span.start
+                idle = seconds - sum(shares.values())
+                is_known = span.blocked_by and traced.issuperset(span.blocked_by)
+                if device == "host" or idle < _HAND_OFF or not is_known:
+                    idle = 0
+                each = (seconds - idle) / sum(weights.values())
+                parts = {Part(activity, place, m): s * each for m, s in weights.items()}
+                self._add(span, parts | {p: s * idle / seconds for p, s in causes.items() if idle})
 
     def _add(self, span: Span, weights: Mapping[Part, float]) -> None:
         if span.end > span.start and (total := sum(weights.values())):
@@ -185,24 +201,20 @@ class Breakdowns:
         yield _Interval(start, subject.end, _Rank.function, _UNMARKED)
         yield _Interval(subject.read, start, _Rank.room, self._room[subject.number])
 
-    def _explain(self, pauses: list[tuple[Breakdown, float, float]]) -> None:
+    def _causes(self, starts: Sequence[float], ends: Sequence[float]) -> list[Breakdown]:
         """A long pause in a request may be for compiling, or for Python's lock or event loop."""
-        uses = [
-            (span.start, span.end, Part(Activity.STALLED, span.name))
-            for span in self._trace.python_spans
-        ]
-        uses += [
-            (span.start, span.end, Part(Activity.COMPILING, "", span.model))
-            for span in self._trace.of_request.get(None, ())
-        ]
-        starts, ends = [pause[1] for pause in pauses], [pause[2] for pause in pauses]
-        for (parts, start, end), shares in zip(
-            pauses, Occupancy(uses).shares(starts, ends), strict=True
-        ):
-            shares[Part(Activity.ENGINE)] = end - start - sum(shares.values())
-            for part, seconds in shares.items():
-                if seconds > 1e-9:
-                    parts[part] += seconds
+        found = self._on_host.shares(starts, ends)
+        for start, end, shares in zip(starts, ends, found, strict=True):
+            if (rest := end - start - sum(shares.values())) > 1e-9:
+                shares[Part(Activity.ENGINE)] = rest
+        return found
+
+
+def _uses_of_host(trace: Snapshot) -> Occupancy[Part]:
+    uses = [(s.start, s.end, Part(Activity.STALLED, s.name)) for s in trace.python_spans]
+    compiles = trace.of_request.get(None, ())
+    uses += [(s.start, s.end, Part(Activity.COMPILING, "", s.model)) for s in compiles]
+    return Occupancy(uses)
 
 
 def queue_name(device: str, queue: str) -> str:

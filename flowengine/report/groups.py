@@ -84,6 +84,12 @@ class Group:
         seconds = self.subjects[-1].read - self.start
         return each * arrivals / seconds if seconds else 0.0
 
+    def piles_up(self) -> bool:
+        """Whether the last ones took far longer than the first. Callers that wait cause no pile."""
+        seconds = [subject.latency for subject in self.subjects]
+        quarter = max(len(seconds) // 4, 1)
+        return bool(np.median(seconds[-quarter:]) >= 2 * np.median(seconds[:quarter]))
+
     def starved(self) -> float:
         """The share of the time in which a stream had an item to start, but no results taken."""
         seconds = sum(each.get(Part(Activity.CONSUMER), 0) for each in self.breakdowns)

@@ -51,6 +51,7 @@ def verdict_on(group: Group) -> Verdict:
     each = _Diagnosis(group)
     return (
         each.other_model()
+        or each.too_little_time()
         or each.overload()
         or each.python()
         or each.consumer()
@@ -98,6 +99,19 @@ class _Diagnosis:
             return None
         return self._behind("Held up", times, f"{self._losses()}{self._share(waits)}")
 
+    def too_little_time(self) -> Verdict | None:
+        """Most of the lost ones were cut off as they computed, so less load would not save them."""
+        group, lost = self._group, set(self._group.lost)
+        if not self._is_losing:
+            return None
+        alone = sum(
+            sum(s for part, s in parts.items() if part.activity is Activity.COMPUTING)
+            >= SATURATED * subject.latency
+            for subject, parts in zip(group.subjects, group.breakdowns, strict=True)
+            if subject in lost and subject.start is not None
+        )
+        return self._cut_off() if alone > _MOST * len(lost) else None
+
     def overload(self) -> Verdict | None:
         group, queueing = self._group, self._times.share(self._times.queueing)
         if not self._is_saturated():
@@ -108,7 +122,7 @@ class _Diagnosis:
         queue = f" {self._share(self._times.queueing)} goes to queueing." * (queueing >= 0.01)
         cure = "a smaller model or another device"
         no_more = "More in flight would only lengthen the queue."
-        if self._is_losing or (queueing > _MOST and not group.is_stream):
+        if self._is_losing or (queueing > _MOST and not group.is_stream and group.piles_up()):
             needs = f", and all the {self._noun}s would need {self._demand:.2g} times what it has"
             return Verdict(
                 "overload",
@@ -189,7 +203,7 @@ class _Diagnosis:
         pauses = times.of(Activity.ENGINE, Activity.COMPILING)
         if times.share(pauses) < _MOST or not self._matters(pauses, 0.75):
             return None
-        part = _largest(pauses)
+        part, is_brief = _largest(pauses), sum(pauses.values()) / self._started < 5 * _TINY
         title, advice = (
             "Held up on the host",
             "Deferred nodes take such time. So does waiting for Python's lock or event loop while "
@@ -199,7 +213,7 @@ class _Diagnosis:
             advice += " Tracing with per_workload=True adds to it."
         if part.activity is Activity.COMPILING:
             title, advice = "Held up by compiling", "Call model.prepare before the work begins."
-        elif sum(times.of(Activity.COMPUTING).values()) / self._started < _TINY:
+        elif sum(times.of(Activity.COMPUTING).values()) / self._started < _TINY and is_brief:
             title, advice = (
                 "The requests are so small that starting them costs most",
                 "Try batches.",
@@ -209,18 +223,15 @@ class _Diagnosis:
 
     def other_losses(self) -> Verdict | None:
         """Drops, though no queue is saturated."""
-        times = self._times
+        times, lost = self._times, self._group.lost
         if not (self._is_losing and times.total):
             return None
         evidence = f"{self._losses()}{self._largest_part(times)} {self._idle()}"
         if times.share(times.queueing) >= _NOTABLE:
             advice = "Spread their arrivals out. More in flight would only lengthen the queue."
             return Verdict("overload", "Overloaded in bursts", evidence, advice)
-        if 2 * sum(subject.start is not None for subject in self._group.lost) >= len(
-            self._group.lost
-        ):
-            advice = "They run out of time with little waiting. Allow longer, or do less for each."
-            return Verdict("deadline", "The work takes longer than it is given", evidence, advice)
+        if sum(subject.start is not None for subject in lost) >= _MOST * len(lost):
+            return self._cut_off()
         advice = "They hardly wait for a device, so a larger max_in_flight should help."
         return Verdict("turns", "Overloaded, with too few items in flight", evidence, advice)
 
@@ -264,6 +275,14 @@ class _Diagnosis:
         title = "No single bottleneck" if is_unclear else "Keeps up"
         title = f"No {self._noun} was finished" if is_broken else title
         return Verdict("none", title, " ".join(filter(None, sentences)), advice * (not is_broken))
+
+    def _cut_off(self) -> Verdict:
+        return Verdict(
+            "deadline",
+            "The work takes longer than it is given",
+            f"{self._losses()}{self._largest_part(self._times)} {self._idle()}",
+            "They run out of time with little waiting. Allow longer, or do less for each.",
+        )
 
     def _behind(self, how: str, times: Times, lead: str) -> Verdict:
         by_model: dict[int | None, float] = defaultdict(float)

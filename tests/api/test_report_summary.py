@@ -1,5 +1,7 @@
 """The verdicts and breakdowns of a report, on runs of simulated devices whose times are known."""
 
+from dataclasses import replace
+
 import pytest
 import trio
 
@@ -7,7 +9,7 @@ import flowengine as fe
 from flowengine.report.breakdown import Breakdowns
 from flowengine.report.contents import contents_of
 from flowengine.report.occupancy import Occupancy
-from flowengine.report.snapshot import Snapshot
+from flowengine.report.snapshot import Snapshot, by_model
 from flowengine.testing import SimulatedDevice
 from tests.support.applications import application
 from tests.support.virtual import X, drain, line
@@ -164,3 +166,55 @@ def test_it_covers_every_model_even_after_the_engine_has_closed(tmp_path):
         with pytest.raises(fe.InputError, match="write_report takes"):
             fe.write_report(tmp_path / "report.html", *arguments)
     assert not list(tmp_path.iterdir())
+
+
+async def test_requests_that_time_out_alone_are_no_overload(autojump_clock, flow_engine):
+    engine = await flow_engine([SimulatedDevice("npu", seconds=1)])
+    model = await engine.load(line(3))
+    with engine.trace() as trace:
+        for _ in range(10):
+            with pytest.raises(TimeoutError):
+                await model.run(X, timeout=2.5)
+    assert verdict(trace)["title"] == "The work takes longer than it is given"
+
+
+@pytest.mark.parametrize("callers, runs, cause", [(4, 20, "device"), (80, 1, "overload")])
+async def test_only_a_growing_queue_is_an_overload(
+    autojump_clock, flow_engine, callers, runs, cause
+):
+    engine = await flow_engine([SimulatedDevice("npu", seconds=1)])
+    model = await engine.load(line(1))
+
+    async def call():
+        for _ in range(runs):
+            await model.run(X)
+
+    with engine.trace() as trace:
+        async with trio.open_nursery() as nursery:
+            for _ in range(callers):
+                nursery.start_soon(call)
+                await trio.sleep(0.5)
+    assert verdict(trace)["cause"] == cause
+
+
+async def test_a_wait_for_an_idle_device_is_spent_on_the_host(autojump_clock, flow_engine):
+    """Request 0 is done after 1 s, and keeps the device for 3 more as it waits for the GIL."""
+    engine = await flow_engine([SimulatedDevice("npu", seconds=4)])
+    model = await engine.load(line(1))
+    with engine.trace() as trace:
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(model.run, X)
+            await trio.sleep(1)
+            with engine.span("draw"):
+                await trio.sleep(3)
+    snapshot = Snapshot(trace)
+    first, second = snapshot.work["npu", "compute"]
+    snapshot.work["npu", "compute"] = work = [replace(first, end=1), second]
+    snapshot.queues["npu", "compute"] = by_model(work)
+    parts = max(Breakdowns(snapshot).of_subjects, key=lambda parts: sum(parts.values()))
+    found = {part.text(snapshot.model_names): s for part, s in parts.items()}
+    assert found["waiting for npu, behind model"] == pytest.approx(1)
+    assert sum(s for part, s in parts.items() if part.activity.kind == "host") == pytest.approx(3)
+    # The idle time is divided as the whole wait is, and "draw" ran for three quarters of that.
+    assert found["held on the host while your code “draw” runs"] == pytest.approx(2.25)
