@@ -52,6 +52,8 @@ def _unused_name(graph: Graph, source: Source) -> str:
 def _add_call(
     graph: Graph, source: Source, inputs: Any, name: str, batched: bool
 ) -> dict[str, Value]:
+    is_list = isinstance(inputs, list | tuple) and any(isinstance(x, Value) for x in inputs)
+    require(not is_list, "the inputs must be a dict by name or one bare value, not a list")
     interface, build, _ = ModelSource(source).parse()
     if batched and interface.variables:
         raise UnsupportedError(

@@ -82,6 +82,8 @@ def stft(x: Value, step: Value, hop: Dim, window: Value, is_onesided: bool) -> V
 
 def _stft(is_onesided: bool, signal: Array, step: Array, window: Array) -> list[Array]:
     require(step.item() > 0, "frame_step must be positive")
+    length, size = signal.shape[1], len(window)
+    require(length >= size, f"{length} samples are fewer than the {size} of one frame")
     require(not is_onesided or signal.shape[-1] == 1, "a one-sided transform needs a real signal")
     frames = np.lib.stride_tricks.sliding_window_view(_complex(signal), len(window), 1)
     transform = np.fft.rfft if is_onesided else np.fft.fft

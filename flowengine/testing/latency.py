@@ -30,10 +30,13 @@ def assert_latency(
     fails if a request failed, if none ended, or if the trace has discarded records.
     """
     __tracebackhide__ = True
+    if not isinstance(trace, Trace):
+        raise InputError(f"trace must be what engine.trace() gives, got {trace!r}")
     if not (isinstance(at_most, Real) and at_most >= 0):
         raise InputError(f"at_most must be a number of seconds, got {at_most!r}")
-    if not (isinstance(percentile, Real) and 0 < percentile <= 100):
-        raise InputError(f"percentile must be above 0 and at most 100, got {percentile!r}")
+    if not (isinstance(percentile, Real) and 1 <= percentile <= 100):
+        # 0.99 is meant as 99, and would check only the quickest requests.
+        raise InputError(f"percentile must be from 1 to 100, such as 99, got {percentile!r}")
     if not (model is None or isinstance(model, str | LoadedModel)):
         raise InputError(f"model must be a loaded model, a model's name or None, got {model!r}")
     bound = at_most + _ROUNDING

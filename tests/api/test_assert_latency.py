@@ -20,7 +20,7 @@ async def test_percentiles_count_from_the_call(autojump_clock, flow_engine):
         async with trio.open_nursery() as nursery:
             for _ in range(100):
                 nursery.start_soon(model.run, X)
-    for percentile, seconds in ((100, 10), (99.5, 10), (99, 9.9), (7, 0.7), (0.1, 0.1)):
+    for percentile, seconds in ((100, 10), (99.5, 10), (99, 9.9), (7, 0.7), (1, 0.1)):
         assert_latency(trace, at_most=seconds, percentile=percentile)
         with pytest.raises(AssertionError, match="but at most"):
             assert_latency(trace, at_most=seconds - 0.001, percentile=percentile)
@@ -105,6 +105,7 @@ async def test_an_empty_or_truncated_trace_fails(autojump_clock, flow_engine):
         {"at_most": float("nan")},
         {"at_most": "1"},
         {"percentile": 0},
+        {"percentile": 0.99},
         {"percentile": 101},
         {"model": 0},
     ],
@@ -112,3 +113,8 @@ async def test_an_empty_or_truncated_trace_fails(autojump_clock, flow_engine):
 def test_bad_arguments(cpu, wrong):
     with cpu.trace() as trace, pytest.raises(fe.InputError, match=next(iter(wrong))):
         assert_latency(trace, **{"at_most": 1, **wrong})
+
+
+def test_a_saved_trace_is_refused():
+    with pytest.raises(fe.InputError, match="trace must be"):
+        assert_latency("trace.json", at_most=1)

@@ -370,6 +370,7 @@ def test_wrong_names_and_graphs_are_refused():
     for source, inputs, message in [
         (NEGATES, {"y": x}, "'x'"),
         (NEGATES, fe.Graph().input("x", (1, 4)), "another graph"),
+        (NEGATES, [x], "not a list"),
         (graph, x, "cannot call itself"),
     ]:
         with pytest.raises(fe.ModelError, match=message):

@@ -144,8 +144,8 @@ def test_a_mel_spectrogram_of_any_length(engine, scale, normalize):
         plain = {"power": 2, "center": False, "mel_filters": filters}
         expected = audio_utils.spectrogram(x, window, 400, 160, **plain).T
         np.testing.assert_allclose(model.run(x)["y"], expected, 1e-4)
-    for length in (399, 10):
-        with pytest.raises(fe.InputError):
+    for length, problem in ((399, "399 samples are fewer than the 400"), (10, "stft.*negative")):
+        with pytest.raises(fe.InputError, match=problem):
             model.run(x[:length])
 
 
