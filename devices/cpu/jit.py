@@ -40,11 +40,11 @@ FROM_C = (
     *(f"{name}f" for name in LIBRARY_FUNCTIONS),
 )
 FROM_SOME_C = ("sincosf", "__sincosf_stret", "bzero")  # LLVM uses each only where it exists
-# By the lanes of a vector: the features that bring a dot product of bytes, the best first.
+# By the lanes of a vector: the features that bring a way to multiply bytes, the best first.
 _BYTE_DOTS: dict[int, list[tuple[str, Any]]] = {
     16: [("+avx512vnni", "vnni")],
     8: [("+avxvnni", "vnni")],
-    4: [("+i8mm", "usdot"), ("+dotprod", "sdot")],
+    4: [("+i8mm", "smmla"), ("+dotprod", "sdot"), ("+neon", "smull")],
 }
 CAP_VARIABLE = "FLOWENGINE_MAX_CPU_ISA"
 # Each cap, with the x86 features that it switches off. LLVM drops those that build on them too.

@@ -40,6 +40,8 @@ _INSTRUCTIONS = {
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"} | {
     name: name for name in ("sqrt", "floor", "ceil", "rint", "log", "pow", "sin", "cos")
 }
+_NEON_PRODUCTS = "smull", "sdot", "udot", "smmla", "usmmla"
+_SHORT = np.dtype("int16")
 # `pmaddubsw` and `pmaddwd`, by the lanes of a vector.
 _PAIR_SUMS = {
     4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
@@ -172,22 +174,12 @@ class LlvmPrinter(Builder):
         return self.emit(self.external("i1", function, typed(mask)), BOOL)
 
     def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
-        def dot(function: str, start: Var, a: Var, b: Var) -> Var:
-            operands = typed(start), *(typed(self.reinterpret(v, BYTE)) for v in (a, b))
-            call = self.external(_type(INT32, start.lanes), f"llvm.{function}", *operands)
-            return self.emit(call, INT32, start.lanes)
-
-        match self.target.byte_dot:
-            case "vnni":
-                return dot(f"x86.avx512.vpdpbusd.{32 * total.lanes}", total, unsigned, signed)
-            case "usdot":
-                return dot("aarch64.neon.usdot.v4i32.v16i8", total, unsigned, signed)
-            case "sdot":  # it takes signed bytes only, and a·b = (a - 128)·b - (-128)·b
-                zero, lowest = (self.var(n, INT32, total.lanes) for n in (0, SIGN_BITS))
-                sdot = partial(dot, "aarch64.neon.sdot.v4i32.v16i8")
-                return sdot(total, unsigned ^ lowest, signed) - sdot(zero, lowest, signed)
+        if self.target.byte_dot == "vnni":
+            function = f"x86.avx512.vpdpbusd.{32 * total.lanes}"
+            operands = (self.reinterpret(value, BYTE) for value in (unsigned, signed))
+            return self._intrinsic(function, INT32, total.lanes, total, *operands)
         # The even bytes, then the odd ones, as 16-bit pairs: on x86 each becomes one `pmaddwd`.
-        a, b = (self.reinterpret(value, np.dtype("int16")) for value in (unsigned, signed))
+        a, b = (self.reinterpret(value, _SHORT) for value in (unsigned, signed))
         for shift in (8, 0):
             products = self._high_bytes("lshr", a << shift) * self._high_bytes("ashr", b << shift)
             even, odd = (self._shuffle(products, range(n, products.lanes, 2)) for n in (0, 1))
@@ -196,21 +188,63 @@ class LlvmPrinter(Builder):
 
     def dot_nibbles(self, total: Var, unsigned: Sequence[Var], signed: Sequence[Var]) -> Var:
         """Such small products can be summed in 16 bits, and `pmaddubsw` does not saturate."""
+        pairs = list(zip(unsigned, signed, strict=True))
+        if self.target.is_neon:
+            return self._neon_dot("s", total, pairs)
         if self.target.byte_dot or not self.target.has_pmaddubsw:
             return super().dot_nibbles(total, unsigned, signed)
 
         def pair_sums(function: str, a: Var, b: Var, dtype: DType) -> Var:
-            kind = _type(dtype, a.lanes // 2)
-            call = self.external(kind, f"llvm.x86.{function}", typed(a), typed(b))
-            return self.emit(call, dtype, a.lanes // 2)
+            return self._intrinsic(f"x86.{function}", dtype, a.lanes // 2, a, b)
 
-        (of_bytes, of_shorts), short = _PAIR_SUMS[total.lanes], np.dtype("int16")
+        of_bytes, of_shorts = _PAIR_SUMS[total.lanes]
         first, *others = (
-            pair_sums(of_bytes, self.reinterpret(a, BYTE), self.reinterpret(b, BYTE), short)
-            for a, b in zip(unsigned, signed, strict=True)
+            pair_sums(of_bytes, self.reinterpret(a, BYTE), self.reinterpret(b, BYTE), _SHORT)
+            for a, b in pairs
         )
-        ones = self.var(1, short, first.lanes)
+        ones = self.var(1, _SHORT, first.lanes)
         return total + pair_sums(of_shorts, sum(others, first), ones, INT32)
+
+    def _neon_product(self, name: str, total: Var, *factors: Var) -> Var:
+        """Adds the products of the bytes in vectors of words. `neon_gemm.py` has the forms."""
+        if name == "smull":  # each half of the first factor has a second factor of its own
+            a, *others = factors
+            lower, upper = (self._short_products("s", a, b, n) for n, b in enumerate(others))
+            return self._add_pairs("s", total, lower - upper)
+        a, b = factors
+        if name in ("sdot", "udot"):
+            return self._neon_dot(name[0], total, [(a, b)])
+        return self._neon_bytes(name, total, a, b)
+
+    def _neon_dot(self, sign: str, total: Var, pairs: Sequence[tuple[Var, Var]]) -> Var:
+        """`sdot` or `udot` of each pair. Plain NEON has neither, and sums in 16 bits.
+
+        So the products of two neighbouring bytes, from all the pairs, must add up within 16 bits.
+        """
+        if self.target.byte_dot != "smull":
+            for pair in pairs:
+                total = self._neon_bytes(f"{sign}dot", total, *pair)
+            return total
+        halves = ([self._short_products(sign, *pair, half) for pair in pairs] for half in (0, 1))
+        sums = [sum(others, first) for first, *others in halves]
+        neighbours = self._intrinsic("aarch64.neon.addp.v8i16", _SHORT, 8, *sums)
+        return self._add_pairs(sign, total, neighbours)
+
+    def _neon_bytes(self, name: str, total: Var, a: Var, b: Var) -> Var:
+        operands = total, self.reinterpret(a, BYTE), self.reinterpret(b, BYTE)
+        return self._intrinsic(f"aarch64.neon.{name}.v4i32.v16i8", INT32, 4, *operands)
+
+    def _short_products(self, sign: str, a: Var, b: Var, half: int) -> Var:
+        """The products of the lower eight bytes, or of the upper eight."""
+        operands = (self.print_half(self.reinterpret(each, BYTE), half) for each in (a, b))
+        return self._intrinsic(f"aarch64.neon.{sign}mull.v8i16", _SHORT, 8, *operands)
+
+    def _add_pairs(self, sign: str, total: Var, shorts: Var) -> Var:
+        return total + self._intrinsic(f"aarch64.neon.{sign}addlp.v4i32.v8i16", INT32, 4, shorts)
+
+    def _intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Var) -> Var:
+        call = self.external(_type(dtype, lanes), f"llvm.{name}", *map(typed, operands))
+        return self.emit(call, dtype, lanes)
 
     def _high_bytes(self, shift: str, pairs: Var) -> Var:
         eight = self.var(8, pairs.dtype, pairs.lanes)
@@ -249,6 +283,8 @@ class LlvmPrinter(Builder):
         first = operands[0]
         if name == "not":
             return first.equals(False)
+        if name in _NEON_PRODUCTS:
+            return self._neon_product(name, *operands)
         if name == "neg" and dtype != FLOAT32:
             return 0 - first
         if name in (*LIBRARY_FUNCTIONS, "fmod"):

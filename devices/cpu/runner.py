@@ -10,6 +10,12 @@ threads speed up a lone request, and take one request each under load.
 A claim is one compare-and-swap, and a part cannot end before its claimed chunks have. So whoever
 has claimed a chunk may read the lane, and the request's memory is still there.
 
+Nothing relies on x86's ordering of memory. Every word that one thread writes while another may read
+it is atomic, and sequentially consistent. Other data is handed over by such a word: a lane's fields
+by the ranges, results and frames by the count of unfinished chunks, and a lane by its flag. Python
+writes its flags and counts with plain aligned stores, so they say when to stop or to help, and
+never that other data is ready. The positions that it reads from running frames are only hints.
+
 A leader can also take a *group* of requests through one program together.
 
 This module has the layout of what the runner reads. `runner_code.py` writes the runner itself, and

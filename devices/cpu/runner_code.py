@@ -54,6 +54,7 @@ _RANGE_BASE = 1 << 32  # a range is end * _RANGE_BASE + first
 # longer answers sooner, but takes time from other threads when cores are short.
 _SPINS = 1000
 _YIELDS = 400
+_INSTRUCTION_BARRIER = "llvm.aarch64.isb", "i32 15"
 
 
 class RunnerPrinter(LlvmPrinter):
@@ -107,6 +108,7 @@ class RunnerPrinter(LlvmPrinter):
             with self.when(self.update("xchg", self.lane(number.get()) + _IS_TAKEN, 1).equals(0)):
                 self.leave()
             number.set((number.get() + 1) % self.threads)
+        self.see_new_code()
         self.take_workspace(number.get())
         return self.lane(number.get())
 
@@ -144,12 +146,19 @@ class RunnerPrinter(LlvmPrinter):
         instruction = self.pointer(lane.load(_INSTRUCTION))
         start, count, chunks = lane.load(_FIRST), lane.load(_COUNT), instruction.load(CHUNKS)
         first, end = (start + n * count // chunks for n in (chunk, chunk + 1))
+        self.see_new_code()
         self.call_kernel(instruction, lane.load(_FRAME), first, end)
         self.update("add", lane + _UNFINISHED, -1)
 
+    def see_new_code(self) -> None:
+        """An Arm core must drop what it has fetched before it runs code that another has loaded."""
+        if not self._is_x86:
+            self.statement(self.external("void", *_INSTRUCTION_BARRIER))
+
     def idle(self, rounds: Cell) -> None:
         rounds.set(rounds.get() + 1)
-        pause = ("llvm.x86.sse2.pause",) if self._is_x86 else ("llvm.aarch64.hint", "i32 1")
+        # Most Arm cores take no time over `yield`, so the spins would be over too soon.
+        pause = ("llvm.x86.sse2.pause",) if self._is_x86 else _INSTRUCTION_BARRIER
         self.statement(self.external("void", *pause))
         with self.when(rounds.get() > _SPINS):
             self.emit(self.external("i32", "sched_yield"))

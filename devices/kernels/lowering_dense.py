@@ -21,6 +21,7 @@ from flowengine.devices.kernels.narrow_gemm import (
     QuantizeBlocks,
     quantized_words,
 )
+from flowengine.devices.kernels.neon_gemm import NeonForm, NeonGemm
 from flowengine.devices.kernels.packing import Pack, pack, packed_shape
 from flowengine.devices.kernels.staged_gemm import StagedGemm
 from flowengine.devices.kernels.target import Target
@@ -255,11 +256,17 @@ class DenseLowering:
         data = None if order else constant_of(b)
         shape = Product(b.type.stored, count, rows, depth, columns)
         if is_byte(a.dtype) and data is not None:
-            form, run = ByteForm.of(a.dtype, b.dtype, zero_points), evaluate(depth[-1], {})
-            tile = self._tile(replace(shape, sums_rows=form.b_zero != 0), b)
+            form: ByteForm | NeonForm
+            gemm: Callable[..., Gemm]
+            if self._target.is_neon:
+                form, gemm = NeonForm.of(a.dtype, b.dtype, zero_points, self._target), NeonGemm
+            else:
+                form, gemm = ByteForm.of(a.dtype, b.dtype, zero_points), ByteGemm
+                shape = replace(shape, sums_rows=form.b_zero != 0)
+            tile, run = self._tile(shape, b), evaluate(depth[-1], {})
             extents, words = form.shape_of_words(data.shape, run), partial(form.words, data, run)
             packed = self._packed((b, form, run), extents, INT32, tile.width, words)
-            return _RightOperand([], packed, partial(ByteGemm, tile, form=form))
+            return _RightOperand([], packed, partial(gemm, tile, form=form))
         tile = self._tile(shape, b)
         kernel = partial(StagedGemm if tile.staging else Gemm, tile)
         if data is not None:

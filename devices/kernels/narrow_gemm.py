@@ -12,7 +12,7 @@ from typing import ClassVar
 from flowengine.devices.kernels.gemm import LINE, Block, Gemm, add_outer_product
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import BYTE, Builder, Cell, Index, Pointer, Var
+from flowengine.devices.kernels.language import BYTE, SIGN_BITS, Builder, Cell, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import FLOAT32, INT32
@@ -160,23 +160,24 @@ class ByteBlockGemm(_BlockGemm):
         length: int,
     ) -> None:
         form, lows = self.form, self.form.shifts[::WORD_BYTES]
-        mask = k.reinterpret(k.var(form.mask, BYTE, WORD_BYTES), INT32)
         a_blocks = [row + number * quantized_words(form) for row in a_rows]
         sums = [[k.cell(0, INT32, k.lanes) for _ in self.tile.columns] for _ in a_rows]
+        is_shifted = form.bits == 8 and k.target.is_neon  # whose products take only signed bytes
         for word in k.range(length // len(form.shifts)):
             words = self._words(k, b, form.header + word)
-            codes = [[k.apply("shift_right", each, low) & mask for low in lows] for each in words]
+            codes = [[self._codes(each, low) for low in lows] for each in words]
             for a, row_sums in zip(a_blocks, sums, strict=True):
-                a += _INPUT_HEADER + word * len(lows)
-                a_words = [k.var(a.load(step), lanes=k.lanes) for step in range(len(lows))]
+                a_words = _in_every_lane(a + (_INPUT_HEADER + word * len(lows)), len(lows))
                 for b_words, part in zip(codes, row_sums, strict=True):
-                    if form.bits == 8:
+                    if is_shifted:  # A has no -128, so two products fit 16 bits
+                        part.set(k.apply("sdot", part.get(), b_words[0] ^ SIGN_BITS, a_words[0]))
+                    elif form.bits == 8:
                         part.set(k.dot_bytes(part.get(), b_words[0], a_words[0]))
                     else:
                         part.set(k.dot_nibbles(part.get(), b_words, a_words))
 
         scales = self._floats(k, b, 0)
-        zero_points = self._zero_points(k, b)
+        zero_points = [each - 128 if is_shifted else each for each in self._zero_points(k, b)]
         for a, row_totals, row_sums in zip(a_blocks, totals, sums, strict=True):
             a_scale, a_sum = (k.reinterpret(a.load(n), FLOAT32) for n in range(_INPUT_HEADER))
             for total, part, scale, zero_point in zip(
@@ -184,6 +185,23 @@ class ByteBlockGemm(_BlockGemm):
             ):
                 centred = k.convert(part.get(), FLOAT32) - a_sum * zero_point
                 total.set(k.fma(centred, scale * a_scale, total.get()))
+
+    def _codes(self, word: Var, low: int) -> Var:
+        """The code that starts at that bit of each byte. Only Arm can shift single bytes."""
+        k, mask = word.k, word.k.var(self.form.mask, BYTE, WORD_BYTES)
+        if not k.target.is_neon:
+            return k.apply("shift_right", word, low) & k.reinterpret(mask, INT32)
+        shifted = k.apply("shift_right", k.reinterpret(word, BYTE), low)
+        return k.reinterpret(shifted & self.form.mask, INT32)
+
+
+def _in_every_lane(words: Pointer, count: int) -> list[Var]:
+    """Arm can multiply by one lane of a register, and so loads the words together."""
+    k = words.k
+    if count == 1 or not k.target.is_neon:
+        return [k.var(words.load(number), lanes=k.lanes) for number in range(count)]
+    loaded = words.load(0, count)
+    return [k.shuffle([loaded], [number] * k.lanes) for number in range(count)]
 
 
 def quantized_words(form: Blocks) -> int:

@@ -18,13 +18,18 @@ class Target:
     span: int  # elements of a row in one work item: many for a core, few for a GPU thread
     cache_bytes: int  # what one core can keep close while it streams through something else
     narrow_dtypes: tuple[DType, ...] = ()  # the 8 and 16-bit types that it can load, store, convert
-    byte_dot: Literal["vnni", "usdot", "sdot"] | None = None  # the instruction for `dot_bytes`
+    byte_dot: Literal["vnni", "smull", "sdot", "smmla"] | None = None  # how it multiplies bytes
     has_pmaddubsw: bool = False  # x86's products of bytes, which suit `dot_nibbles`
     widens_first: bool = False  # whether a GEMM converts a float16 A up front, not per load
     workspace: int = 0  # bytes of scratch memory that each thread has
     unrolls: bool = False  # whether unrolled code is worth the extra compile time
     pairs_halves: bool = False  # whether two half-width vectors cost only as much as a full one
     team: int = 1  # items that reduce a long row together
+
+    @property
+    def is_neon(self) -> bool:
+        """Whether its products of bytes are Arm's, which take two signed operands."""
+        return self.byte_dot in ("smull", "sdot", "smmla")
 
     @staticmethod
     def for_cpu(lanes: int, is_x86: bool = platform.machine() in ("x86_64", "AMD64")) -> Target:

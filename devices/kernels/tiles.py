@@ -18,6 +18,7 @@ _BUSY_ACCUMULATORS = 8  # with fewer, a multiply-add waits for the one before
 _LOAD_COST = 0.25  # relative to a multiply-add
 _UNPACKING_COST = 1.5  # of a vector of weights, likewise
 _UNPACKING_REGISTERS = 2
+_SHORT_PRODUCT_REGISTERS = 16  # in which plain NEON has products on their way to the sums
 _TYPICAL_EXTENT = 128  # stands in for an extent about which too little is known
 
 
@@ -105,14 +106,19 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
     """
     registers = target.registers
     if is_byte(product.dtype):  # without a dot product, both operands are held in pieces
-        registers -= {None: 5, "sdot": 1 + _MAX_VECTORS}.get(target.byte_dot, 1)
+        registers -= 1 if target.byte_dot else 5
+    holds_rows = is_byte(product.dtype) and target.is_neon  # a vector of each row of A
+    row_step = 2 if holds_rows and target.byte_dot == "smmla" else 1
 
     # Weights in blocks are unpacked from one more register for each vector, with a few constants.
     unpacks = isinstance(product.b_format, Blocks)
     registers -= _UNPACKING_REGISTERS * unpacks
+    rounds_a = isinstance(product.b_format, Blocks) and product.b_format.quantizes_input
+    if target.byte_dot == "smull" and (holds_rows or rounds_a):
+        registers -= _SHORT_PRODUCT_REGISTERS
 
     def accumulators(tile: Tile) -> int:
-        return tile.height * (tile.vectors + product.sums_rows)
+        return math.ceil(tile.height / row_step) * row_step * (tile.vectors + product.sums_rows)
 
     def cycles(tile: Tile) -> float:
         # A lone row would wait for each of its sums, if its panel had only one vector.
@@ -120,7 +126,8 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
         return product.blocks(tile) * (step_cycles(target, tile, accumulators(tile)) + unpacking)
 
     def fits(tile: Tile) -> bool:
-        return accumulators(tile) + tile.vectors * (1 + unpacks) < registers
+        operands = tile.vectors * (1 + unpacks) + tile.height * holds_rows
+        return accumulators(tile) + operands < registers
 
     widths = (
         (*widths, target.lanes // 2)

@@ -39,17 +39,9 @@ SETS = {
         r"vfmadd.*zmm",
         r"vpdpbusd.*zmm",
     ),
-    "neon": (InstructionSet(ARM, "cortex-a72", "+neon"), r"fmla.*\.4s", r"smull|mla"),
-    "neon-dotprod": (
-        InstructionSet(ARM, "neoverse-n1", "+neon,+dotprod"),
-        r"fmla.*\.4s",
-        r"\bsdot",
-    ),
-    "neon-i8mm": (
-        InstructionSet(ARM, "neoverse-v1", "+neon,+dotprod,+i8mm"),
-        r"fmla.*\.4s",
-        r"usdot",
-    ),
+    "neon": (InstructionSet(ARM, "generic", "+neon"), r"fmla.*\.4s", r"sadalp"),
+    "neon-dotprod": (InstructionSet(ARM, "generic", "+neon,+dotprod"), r"fmla.*\.4s", r"\bsdot"),
+    "neon-i8mm": (InstructionSet(ARM, "generic", "+neon,+dotprod,+i8mm"), r"fmla.*\.4s", r"smmla"),
 }
 SAMPLE = [
     "matrix_products",
@@ -96,10 +88,9 @@ def test_kernels_compile_to_the_right_instructions(name):
 @pytest.mark.parametrize("name", ["sse2", "avx2", "avx512", "neon"])
 @pytest.mark.parametrize("family", SAMPLE)
 def test_their_vector_widths_and_tiles_are_right_here(name, family, monkeypatch, tmp_path):
-    """LLVM splits or joins the vectors to suit this machine."""
-    target = replace(
-        SETS[name][0].target, narrow_dtypes=InstructionSet.of_host().target.narrow_dtypes
-    )
+    """LLVM splits or joins the vectors to suit this machine. Arm's products of bytes need Arm."""
+    narrow_dtypes = InstructionSet.of_host().target.narrow_dtypes
+    target = replace(SETS[name][0].target, narrow_dtypes=narrow_dtypes, byte_dot=None)
     monkeypatch.setattr(InstructionSet, "target", target)
     with fe.Engine(["cpu"], cache_dir=tmp_path) as engine:
         check(family, engine)

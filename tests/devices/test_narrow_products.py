@@ -21,7 +21,7 @@ from tests.importers.test_onnx_narrow_weights import n_bits
 from tests.support.groups import company_of, device_held, same, submit
 from tests.support.nets import Net, assert_matches, peer
 
-NIBBLE_PRODUCTS = {"avx2": r"vpmaddubsw.*ymm", "avx512": r"vpmaddubsw.*zmm"}
+NIBBLE_PRODUCTS = {"avx2": r"vpmaddubsw.*ymm", "avx512": r"vpmaddubsw.*zmm", "neon-i8mm": "sdot"}
 
 
 def every_kernel(net, x, depth, columns):
