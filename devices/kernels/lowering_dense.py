@@ -257,16 +257,17 @@ class DenseLowering:
         shape = Product(b.type.stored, count, rows, depth, columns)
         if is_byte(a.dtype) and data is not None:
             form: ByteForm | NeonForm
-            gemm: Callable[..., Gemm]
             if self._target.is_neon:
-                form, gemm = NeonForm.of(a.dtype, b.dtype, zero_points, self._target), NeonGemm
+                form = NeonForm.of(a.dtype, b.dtype, zero_points, self._target)
+                gemm: Callable[..., Gemm] = partial(NeonGemm, form=form)
             else:
-                form, gemm = ByteForm.of(a.dtype, b.dtype, zero_points), ByteGemm
+                form = ByteForm.of(a.dtype, b.dtype, zero_points)
+                gemm = partial(ByteGemm, form=form)
                 shape = replace(shape, sums_rows=form.b_zero != 0)
             tile, run = self._tile(shape, b), evaluate(depth[-1], {})
             extents, words = form.shape_of_words(data.shape, run), partial(form.words, data, run)
             packed = self._packed((b, form, run), extents, INT32, tile.width, words)
-            return _RightOperand([], packed, partial(gemm, tile, form=form))
+            return _RightOperand([], packed, partial(gemm, tile))
         tile = self._tile(shape, b)
         kernel = partial(StagedGemm if tile.staging else Gemm, tile)
         if data is not None:
