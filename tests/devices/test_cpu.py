@@ -2,16 +2,17 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import flowengine as fe
 from flowengine.devices import cache
-from flowengine.devices.cpu import jit
+from flowengine.devices.cpu import cores, jit, runner
 from flowengine.devices.cpu.cores import step_aside
 from tests.devices.test_instruction_sets import SETS, kernels_of
-from tests.support.nets import Net, assert_matches, chain, peer
+from tests.support.nets import Net, assert_matches, chain, peer, wait_until
 
 
 def run(cache_dir):
@@ -107,3 +108,35 @@ def test_a_leader_leaves_the_cores_that_are_taken_and_is_not_pinned():
         assert step_aside(allowed - {free}) == free
         assert os.sched_getaffinity(0) == allowed
     assert step_aside(allowed) in allowed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can move a thread")
+def test_a_leader_prefers_a_big_core(tmp_path, monkeypatch):
+    allowed = os.sched_getaffinity(0)
+    monkeypatch.setattr(cores, "_CORES", tmp_path)
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(machine="aarch64"))
+    monkeypatch.setattr(cores, "_little_cores", cores._little_cores.__wrapped__)
+    for big in sorted(allowed)[:2]:
+        for core in allowed:
+            (tmp_path / f"cpu{core}").mkdir(exist_ok=True)
+            (tmp_path / f"cpu{core}/cpu_capacity").write_text("1024\n" if core == big else "414\n")
+        assert step_aside([]) == big
+        assert step_aside([big]) in (allowed - {big} or allowed)
+        assert os.sched_getaffinity(0) == allowed
+
+
+def test_helpers_share_a_long_product_and_offer_their_cores():
+    source, feed = chain(layers=1, width=256, rows=256)
+    expected = peer(source, feed)
+    with fe.Engine(["cpu"], threads=2) as engine:
+        model, state = engine.load(source), engine._runtime.devices[0]._pool._state
+        header, helper = state.array(0, (2, runner.LINE), np.dtype("int64"))
+
+        def offers_again(after):
+            assert_matches(model.run(feed), expected)
+            return helper[runner.NEXT_OFFER] > after
+
+        wait_until(lambda: offers_again(0))
+        first = int(helper[runner.NEXT_OFFER])
+        wait_until(lambda: offers_again(first))  # so the CPU's counter advances
+        assert header[runner.OFFERS] >= 2
