@@ -3,7 +3,7 @@ PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-exhaustive test-simulator test-cluster test-install fuzz soak interrupts lint bench gemm conformance gpu
+.PHONY: demo test test-exhaustive test-simulator test-arm test-cluster test-install fuzz soak interrupts lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -23,6 +23,9 @@ test-exhaustive: .venv/has-test .venv/has-pocl
 
 test-simulator: .venv/has-test .venv/has-pocl
 	$(PYTEST) tests/simulator/test_oclgrind.py $(ARGS)
+
+test-arm: .venv/has-test .venv/has-arm
+	FLOWENGINE_TEST_ARM_ROOT=$(CURDIR)/.venv/arm $(PYTEST) tests/arm/test_emulated.py $(ARGS)
 
 test-cluster: .venv/has-test .venv/has-cluster
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster/test_ray.py $(ARGS)
@@ -76,6 +79,11 @@ GPU_COMPILERS := intel-opencl-icd libigc1 libigdfcl1 libigdgmm12 libopencl-clang
 # Its dependencies are NumPy, and a package that sends telemetry.
 .venv/has-openvino: | $(BIN)/pip
 	@$(BIN)/python -m pip install --quiet --no-deps openvino
+	@touch $@
+
+.venv/has-arm: pyproject.toml tests/arm/install | $(BIN)/pip
+	@echo "Installing an aarch64 Python into .venv/arm"
+	@tests/arm/install $(BIN)/python .venv/arm
 	@touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/pip

@@ -6,13 +6,12 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import BYTE, SIGN_BITS, Builder, Index, Pointer, Var
+from flowengine.devices.kernels.language import BYTE, Builder, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.memory.buffers import ALIGNMENT, aligned
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
