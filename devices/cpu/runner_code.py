@@ -184,8 +184,8 @@ class RunnerPrinter(LlvmPrinter):
             self.offer_core(lane + _NEXT_OFFER)
 
     def _ticks(self) -> Var:
-        counter = "llvm.readcyclecounter" if self._is_x86 else "llvm.readsteadycounter"
-        return self.emit(self.external("i64", counter))
+        """On Arm this is the system's timer. `llvm.readsteadycounter` is always 0 there."""
+        return self.emit(self.external("i64", "llvm.readcyclecounter"))
 
     def note_time(self, word: Pointer) -> None:
         if PERF_COUNTER.endswith("Raw"):

@@ -85,6 +85,17 @@ def test_kernels_compile_to_the_right_instructions(name):
     assert "sched_yield" in code and set(called) <= {*jit.FROM_C, *jit.FROM_PYTHON}
 
 
+@pytest.mark.parametrize("system", ["unknown-linux-gnu", "apple-darwin", "pc-windows-msvc"])
+@pytest.mark.parametrize("printer", [print_lead, print_help])
+def test_the_runner_has_its_barriers_and_timer_on_arm(system, printer):
+    """An emulator would not miss a barrier. Programs may not read Arm's counter of cycles."""
+    instructions = InstructionSet(f"aarch64-{system}", "generic", "+neon,+lse")
+    code = assembly_of(printer(instructions, "f"), instructions.machine())
+    assert set(re.findall(r"\smrs\s+\w+, (\w+)", code)) == {"CNTVCT_EL0"}
+    atomics = re.findall(r"\s(?:swp|cas|ldadd)(\w*)\s", code)
+    assert set(atomics) == {"al"} and "ldar" in code and "isb" in code  # al: acquire and release
+
+
 @pytest.mark.parametrize("name", ["sse2", "avx2", "avx512", "neon"])
 @pytest.mark.parametrize("family", SAMPLE)
 def test_their_vector_widths_and_tiles_are_right_here(name, family, monkeypatch, tmp_path):
