@@ -6,6 +6,7 @@ garbage collection, which stops every thread for tens or hundreds of millisecond
 """
 
 import gc
+import math
 import os
 import sys
 import threading
@@ -49,9 +50,12 @@ class _Settings:
         self._restore()
 
     def _restore(self) -> None:
+        """A setting that the program has changed meanwhile stays as it is."""
         if self._before:
-            sys.setswitchinterval(self._before[0])
-            gc.set_threshold(*gc.get_threshold()[:2], self._before[1])
+            if math.isclose(sys.getswitchinterval(), _SWITCH_INTERVAL, rel_tol=0.01):
+                sys.setswitchinterval(self._before[0])
+            if gc.get_threshold()[2] == _NEVER:
+                gc.set_threshold(*gc.get_threshold()[:2], self._before[1])
             self._before = None
 
     def _postpone_collection(self) -> None:

@@ -123,6 +123,7 @@ async def listen(
             hear,
             starts,
             max_in_flight=1,  # so that the state hears the chunks in order
+            when_full="drop_oldest",
             deadline=CHUNK_DEADLINE,
             tag=lambda start: f"sound at {start / RATE:.2f} s",
         ) as results:

@@ -24,7 +24,7 @@ class _Entry(Generic[T]):
     """One item of a stream, and its result or error once `done` is set."""
 
     item: T
-    timing: Item
+    status: Item  # its times, its deadline, and whether it is dropped
     done: anyio.Event = field(default_factory=anyio.Event)
     holds_room: bool = True  # or else one of the window's places for followers
     result: Any = None
@@ -93,11 +93,11 @@ class AsyncFlow(Generic[T]):
         if self._lent is not None:
             self._give_back(self._lent)
         self._lent = None
-        while (entry := await self._take()).timing.is_dropped or entry.timing.is_late():
-            if not entry.timing.is_dropped:  # or else its room is back already
-                entry.timing.drop()
+        while (entry := await self._take()).status.is_dropped or entry.status.is_late():
+            if entry.done.is_set() and not entry.status.is_dropped:  # or else `_work` does this
                 self._give_back(entry.holds_room)
-        entry.timing.settle()
+            entry.status.drop()
+        entry.status.settle()
         self._lent = entry.holds_room
         if entry.error is not None and not self._return_exceptions:
             raise entry.error
@@ -111,7 +111,7 @@ class AsyncFlow(Generic[T]):
             self._follower_room += 1
 
     async def _take(self) -> _Entry[T]:
-        """The next entry that is done."""
+        """The next entry, once it is done or dropped."""
         try:
             with suppress(anyio.WouldBlock, anyio.EndOfStream):
                 self.receiver.receive_nowait()
@@ -124,7 +124,10 @@ class AsyncFlow(Generic[T]):
             pass
         if self._next is None:
             raise self._ending or StopAsyncIteration
-        await self._next.done.wait()
+        with anyio.move_on_after(self._next.status.remaining()):
+            await self._next.done.wait()
+        if not self._next.done.is_set():
+            self._next.status.drop()
         entry, self._next = self._next, None
         return entry
 
@@ -138,7 +141,7 @@ class AsyncFlow(Generic[T]):
                 self._newest = None
 
             def start(entry: _Entry[T]) -> None:
-                if not entry.timing.may_start():
+                if not entry.status.may_start():
                     return self._room.release()
                 workers.start_soon(self._work, entry)
                 if self._ordered:
@@ -152,7 +155,7 @@ class AsyncFlow(Generic[T]):
                     del entry  # or its result would be kept
                     return await self._room.acquire()
                 if self._newest is not None:
-                    self._newest.timing.drop()
+                    self._newest.status.drop()
                     self._newest = entry
                 elif self._room.value:
                     self._room.acquire_nowait()
@@ -201,7 +204,7 @@ class AsyncFlow(Generic[T]):
     async def _work(self, entry: _Entry[T]) -> None:
         on_following.set(partial(self._note_follower, entry))
         try:
-            with entry.timing:
+            with entry.status:
                 entry.result = await self._call(entry)
         except Exception as error:
             entry.error = error
@@ -211,7 +214,7 @@ class AsyncFlow(Generic[T]):
             raise
         finally:
             entry.done.set()
-            if entry.timing.is_dropped:
+            if entry.status.is_dropped:
                 with suppress(ValueError):
                     self._ready.remove(entry)
                 self._give_back(entry.holds_room)
@@ -221,6 +224,6 @@ class AsyncFlow(Generic[T]):
     async def _call(self, entry: _Entry[T]) -> Any:
         if self._source.deadline is None:
             return await self._function(entry.item)
-        with anyio.move_on_after(entry.timing.remaining()):
+        with anyio.move_on_after(entry.status.remaining()):
             return await self._function(entry.item)
-        return entry.timing.drop()
+        return entry.status.drop()

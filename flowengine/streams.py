@@ -43,7 +43,7 @@ class Stream(Generic[T]):
         self._flow = _Flow(function, iter(items), source, ordered, drops)
         self._return_exceptions = return_exceptions
         self._process = host.process_id()
-        weakref.finalize(self, self._flow.stop)
+        weakref.finalize(self, self._flow.abandon)
 
     @property
     def dropped(self) -> int:
@@ -83,7 +83,7 @@ class _Entry(Generic[T]):
     """One item of a stream, and its result or error once it is done."""
 
     item: T
-    timing: Item
+    status: Item  # its times, its deadline, and whether it is dropped
     context: contextvars.Context
     done: bool = False
     holds_room: bool = True  # or else one of the window's places for followers
@@ -143,7 +143,7 @@ class _Flow(Generic[T]):
                     self._consumers.remove(wait)
                     if self._entries and not self._stopped:
                         self._followers_taken += not self._entries[0].holds_room
-                        self._entries[0].timing.settle()
+                        self._entries[0].status.settle()
                         return self._entries.popleft()
                     raise StopIteration if self._stopped or not self._ending else self._ending
             wait.block()
@@ -154,6 +154,10 @@ class _Flow(Generic[T]):
         self._cancellation.cancel()
         self._feeder.wake()
         self._wake_consumers()
+
+    def abandon(self) -> None:
+        self.stop()
+        self.source.close()
 
     def close(self) -> None:
         """Stops the stream, and blocks until its function's calls have ended."""
@@ -166,13 +170,13 @@ class _Flow(Generic[T]):
 
     def _drop_late(self) -> float:
         """Drops late entries from the front. Returns the seconds until it should look again."""
-        while self._entries and self._entries[0].timing.is_late():
+        while self._entries and self._entries[0].status.is_late():
             entry = self._entries.popleft()
-            entry.timing.drop()
+            entry.status.drop()
             if entry.done:
                 self._give_back(entry.holds_room)
         is_running = self._entries and not self._entries[0].done
-        seconds = self._entries[0].timing.remaining() if is_running else self.source.deadline
+        seconds = self._entries[0].status.remaining() if is_running else self.source.deadline
         return math.inf if seconds is None else seconds
 
     def _give_back(self, is_room: bool) -> None:
@@ -202,7 +206,7 @@ class _Flow(Generic[T]):
                 del item  # or it would be kept while the next one is awaited
                 with self._lock:
                     if self._newest:
-                        self._newest.timing.drop()
+                        self._newest.status.drop()
                     self._newest = entry
                     self._start_newest()
         except BaseException as error:
@@ -222,7 +226,7 @@ class _Flow(Generic[T]):
         if self._newest is None or not self._room or self._stopped:
             return
         entry, self._newest = self._newest, None
-        if not entry.timing.may_start():
+        if not entry.status.may_start():
             return self._wake_consumers()
         # These are cached daemon threads, so an abandoned stream does not hold up the exit.
         work = partial(entry.context.run, self._work, entry)
@@ -238,7 +242,7 @@ class _Flow(Generic[T]):
         hook = on_following.set(partial(self._make_room, entry))
         try:
             if self._workers.join(entry):
-                with entry.timing:
+                with entry.status:
                     entry.result = self._function(entry.item)
         except StopIteration as error:  # which would look like the end of the stream
             entry.error = RuntimeError("the stream's function raised StopIteration")
@@ -262,7 +266,7 @@ class _Flow(Generic[T]):
         with self._lock:
             entry.done = True
             self._running -= 1
-            if entry.timing.is_dropped:
+            if entry.status.is_dropped:
                 with suppress(ValueError):
                     self._entries.remove(entry)
                 self._give_back(entry.holds_room)

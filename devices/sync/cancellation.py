@@ -5,6 +5,7 @@ import threading
 import time
 from array import array
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 Flag: TypeAlias = "array[int]"
@@ -21,7 +22,16 @@ class Cancellation:
     It takes no lock, so a signal handler may use it. A listener may be called more than once.
     """
 
-    __slots__ = ("_clock", "_deadline", "_reasons", "_timed_by", "flag", "listeners", "timeout")
+    __slots__ = (
+        "_clock",
+        "_deadline",
+        "_outers",
+        "_reasons",
+        "_timed_by",
+        "flag",
+        "listeners",
+        "timeout",
+    )
 
     def __init__(
         self, timeout: float | None = None, clock: Callable[[], float] = time.monotonic
@@ -32,6 +42,7 @@ class Cancellation:
         self._clock, self._deadline = clock, math.inf if timeout is None else clock() + timeout
         self._reasons: list[Callable[[], BaseException]] = []
         self._timed_by: Cancellation | None = None  # the one whose deadline it has taken on
+        self._outers: tuple[Cancellation, ...] = ()  # all that it follows
 
     def cancel(self, reason: Callable[[], BaseException] = Interrupted) -> None:
         """From now on `check` raises `reason()`. The first reason stands."""
@@ -50,8 +61,7 @@ class Cancellation:
         self._reasons[:] = [Interrupted]
 
     def time_out(self) -> None:
-        message = f"the request took more than {self.timeout} s"
-        self.cancel(lambda: TimeoutError(message))
+        self.cancel(partial(TimeoutError, f"the request took more than {self.timeout} s"))
         if self._timed_by:
             self._timed_by.time_out()
 
@@ -66,7 +76,14 @@ class Cancellation:
         if (remaining := outer.remaining()) < self.remaining():
             self.timeout, self._deadline = outer.timeout, self._clock() + remaining
             self._timed_by = outer
-        outer.listen(self.cancel)
+        self._outers += (outer,)
+        outer.listen(self.stop_with_outer)
+
+    def stop_with_outer(self) -> None:
+        """The listener that `follow` adds. It passes on a timeout, but no other reason."""
+        reasons = [reason for outer in self._outers for reason in outer._reasons[:1]]
+        timeouts = (r for r in reasons if isinstance(r, partial) and r.func is TimeoutError)
+        self.cancel(next(timeouts, Interrupted))
 
     def remaining(self) -> float:
         """Seconds until the timeout."""

@@ -51,11 +51,11 @@ class ItemSource:
 
     def note_end(self, start: float, waiting: WaitingTime, is_in_time: bool) -> None:
         """For an item with a deadline."""
-        seconds = waiting.other_seconds
+        seconds = waiting.active
         assert self.slack
         with self.lock:
-            self.slack.note_end(seconds, waiting.lost, is_in_time)
-            self._throttle.note_end(start, seconds - waiting.lost, is_in_time)
+            self.slack.note_end(seconds, waiting.lost_to_sharing, is_in_time)
+            self._throttle.note_end(start, seconds - waiting.lost_to_sharing, is_in_time)
 
     def free_place(self) -> int:
         """How many more items may start, now that one has given up its place in the window."""
@@ -127,8 +127,8 @@ class Item:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         """It suppresses an error that follows from being dropped."""
         self.end = self._clock()
-        is_stopped = bool(self._caller and self._caller.cancellation.flag[0])
-        if not is_stopped:
+        is_stopped = self._is_stopped()
+        if not (is_stopped or (error and self._outer and self._outer._is_stopped())):
             is_failure = isinstance(error, Exception)
             self._outcome = "failed" if is_failure else "dropped" if error else "done"
         if self._caller and self._own_waiting and self._start is not None:
@@ -141,6 +141,9 @@ class Item:
         if isinstance(error, BaseExceptionGroup):
             return self.is_dropped and error.split((Exception, Interrupted))[1] is None
         return self.is_dropped and isinstance(error, Exception | Interrupted)
+
+    def _is_stopped(self) -> bool:
+        return bool(self._caller and self._caller.cancellation.flag[0])
 
     def drop(self) -> None:
         """Counts it as dropped, and stops its runs."""

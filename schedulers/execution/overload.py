@@ -7,7 +7,7 @@ learns how long an item takes when it waits for nobody. The rest of the deadline
 dropped at once. Jobs that share a device take longer, so it also learns how many may do that.
 
 Items can also slow each other where the scheduler sees no wait, as in Python that holds the GIL.
-So a stream whose items are late without having waited keeps fewer of them in flight.
+So a stream most of whose items are late without having waited keeps fewer of them in flight.
 """
 
 import math
@@ -25,7 +25,7 @@ _BEGUN = 1 / 8  # of that time. An item that has done so much is worth finishing
 _UNFINISHED = 1.25  # an item that was cut off is taken to need this much more than was thought
 _LEAST_SLACK = 0.05  # of the deadline, so that some items are always tried
 _TOO_SLOW = 0.9  # of the deadline, taken apart from waiting
-_CALM = 32  # items in a row that meet the deadline, after which a narrowed window widens
+_CALM = 32  # items that meet the deadline, after which a narrowed window widens
 
 
 class Slack:
@@ -69,18 +69,23 @@ class Throttle:
 
     def __init__(self, deadline: float, size: int, clock: Callable[[], float]) -> None:
         self._deadline, self._size, self._clock = deadline, size, clock
-        self._allowed, self._withheld, self._met_in_a_row = size, 0, 0
+        self._allowed, self._withheld, self._met = size, 0, 0
         self._narrowed = -math.inf  # when it last was
+        self._too_slow = deque[bool](maxlen=max(size, 2))  # of the newest items since then
 
     def note_end(self, start: float, seconds: float, is_in_time: bool) -> None:
-        """`seconds` are the item's own. Only one that began at the present width can narrow it."""
+        """`seconds` are the item's own. A few that stall say nothing about the window's width."""
         if is_in_time:
-            self._met_in_a_row += 1
-            if self._met_in_a_row % _CALM == 0:
+            self._met += 1
+            if self._met % _CALM == 0:
                 self._allowed = min(self._allowed + max(self._allowed // 4, 1), self._size)
-        elif seconds >= _TOO_SLOW * self._deadline and start >= self._narrowed:
-            self._allowed, self._met_in_a_row = max(self._allowed // 2, 1), 0
-            self._narrowed = self._clock()
+        if start >= self._narrowed:
+            self._too_slow.append(not is_in_time and seconds >= _TOO_SLOW * self._deadline)
+            count = max(self._allowed, 2)
+            if 2 * sum(list(self._too_slow)[-count:]) > count:
+                self._allowed, self._met = max(self._allowed // 2, 1), 0
+                self._narrowed = self._clock()
+                self._too_slow.clear()
 
     def free_place(self) -> int:
         """How many more items may start, now that one has given up its place."""
@@ -99,20 +104,20 @@ class WaitingTime:
         self._slack, self._cancellation, self._clock = slack, cancellation, clock
         self._seconds, self._since = 0.0, clock()
         self._read = self._since
-        self.lost = 0.0  # by sharing devices with other jobs
+        self.lost_to_sharing = 0.0  # of the active time, because other jobs were on the device
         self.max_holders = slack.max_holders
         self._waits, self._jobs = 1, 0
         self._lock = threading.Lock()
 
     @property
-    def seconds(self) -> float:
+    def waited(self) -> float:
         is_waiting = self._waits and not self._jobs
         return self._seconds + (self._clock() - self._since if is_waiting else 0)
 
     @property
-    def other_seconds(self) -> float:
+    def active(self) -> float:
         """The rest of the time since the item was read."""
-        return self._clock() - self._read - self.seconds
+        return self._clock() - self._read - self.waited
 
     def begin_wait(self) -> None:
         self._change(waits=1)
@@ -125,19 +130,19 @@ class WaitingTime:
 
     def end_job(self, start: float, holders: int) -> None:
         if self._jobs == 1:  # or the other holders may be the item's own
-            self.lost += (self._clock() - start) * (1 - 1 / holders)
+            self.lost_to_sharing += (self._clock() - start) * (1 - 1 / holders)
         self._change(jobs=-1)
 
     def gives_up(self) -> bool:
         """Cancels the item if it has waited too long to end in time, and has hardly begun."""
         slack = self._slack
-        is_hopeless = self.seconds > slack.seconds and self.other_seconds <= _BEGUN * slack.needed
+        is_hopeless = self.waited > slack.seconds and self.active <= _BEGUN * slack.needed
         if is_hopeless:
             self._cancellation.time_out()
         return is_hopeless
 
     def _change(self, waits: int = 0, jobs: int = 0) -> None:
         with self._lock:
-            self._seconds, self._since = self.seconds, self._clock()
+            self._seconds, self._since = self.waited, self._clock()
             self._waits += waits
             self._jobs += jobs

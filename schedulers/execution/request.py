@@ -137,7 +137,7 @@ class Request(Work):
             run.settle()
         self.engine.admission.leave(self.context)
         for caller in self.callers:
-            caller.cancellation.listeners.discard(self.cancellation.cancel)
+            caller.cancellation.listeners.discard(self.cancellation.stop_with_outer)
         Work.release(self)
 
 

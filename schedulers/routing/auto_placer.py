@@ -8,16 +8,17 @@ the device that compiles quickest.
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TypeAlias
 
 from flowengine.devices.device import Device
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.reservation import Reservation
-from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.cancellation import Cancellation, Interrupted
 from flowengine.devices.sync.job_context import JobContext, Rank
 from flowengine.devices.sync.semaphore import PrioritySemaphore
-from flowengine.ops.errors import InputError
+from flowengine.ops.errors import FlowError, InputError
 from flowengine.ops.graph import Workload
 from flowengine.ops.sizes import Sizes
 from flowengine.schedulers.placement.candidates import Candidates, Placement
@@ -56,6 +57,7 @@ class AutoPlacer:
         self._semaphore = PrioritySemaphore("preparation", 1)
         self._is_started = self._is_settled = policy == "ordered" or len(candidates.rivals) < 2
         self._callers_wait = policy != "auto" or engine_context.is_threadless
+        self._may_go_on_alone = not engine_context.is_threadless
         self._is_small = lru_cache(maxsize=256)(partial(_is_small, candidates))
         self._is_static = all(x.type.is_static for x in candidates.graph.inputs.values())
         self.cost_table = partial(CostTable, candidates, self.costs)
@@ -96,7 +98,14 @@ class AutoPlacer:
         For a body, `outer` is the reservation of the request that waits for it.
         """
         if self._callers_wait:
-            self.finish(sizes, cancellation, rank, outer)
+            try:
+                self.finish(sizes, cancellation, rank, outer)
+            except (TimeoutError, Interrupted):
+                # Or each of a row of requests with short timeouts would begin again, and none end.
+                if cancellation.timeout is not None and self._may_go_on_alone:
+                    self._may_go_on_alone = False
+                    self._in_background(partial(self._finish_unasked, sizes))
+                raise
         elif not self.has_started(sizes):
             self._is_started = True
             self._in_background(partial(self._finish_quietly, sizes))
@@ -132,6 +141,10 @@ class AutoPlacer:
             self.finish(sizes, cancellation)
         except InputError:  # the request that brought these sizes reports it
             self._is_started = False
+
+    def _finish_unasked(self, sizes: Sizes, cancellation: Cancellation) -> None:
+        with suppress(FlowError):  # the next request tries again, and reports it
+            self.finish(sizes, cancellation, ORDINARY)
 
     def _settle(
         self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None

@@ -73,8 +73,9 @@ class Group:
         leader, members = self.leader, self.members.copy()
         if new.job.program is not leader.job.program or new.thread == leader.thread:
             return False  # on the leader's own thread, such as in a signal handler, it cannot wait
-        if new.context.rank.urgency != leader.context.rank.urgency:
-            return False
+        own_rank, rank = new.context.rank, leader.context.rank
+        if own_rank.urgency != rank.urgency or own_rank.deadline < rank.deadline:
+            return False  # since the group queues as its leader does
         if new.job.load + sum([each.job.load for each in members]) > 1:
             return False
         own = new.progress()

@@ -11,12 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from flowengine.devices.sync.job_context import Timing
+from flowengine.schedulers.caching import remember
 from flowengine.schedulers.formatting import format_seconds, printable
 from flowengine.schedulers.saving import save_text
 from flowengine.schedulers.tracing.records import ItemRecord, RequestRecord
 from flowengine.schedulers.tracing.spans import Span, computing_together, lanes_of
 
 MAX_SPANS = 200_000  # about 40 MB
+_MOST_PLANS = 64  # since each keeps its model's graph, and its mapping of the cache
 _NOTEBOOK_SPANS = 3000
 
 
@@ -189,7 +191,7 @@ class Tracer:
 
     def record_plan(self, model: int, plan: Callable[[], Any]) -> None:
         for trace in tuple(self._open):
-            trace._plans[model] = plan
+            remember(trace._plans, model, plan, _MOST_PLANS)
 
     def _refresh(self) -> None:
         self.is_on = bool(self._open)

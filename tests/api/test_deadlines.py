@@ -6,11 +6,13 @@ import threading
 import time
 from collections import Counter
 
+import numpy as np
 import pytest
 import trio
 
 import flowengine as fe
 from flowengine.testing import SimulatedDevice, assert_order
+from tests.support.groups import device_held
 from tests.support.nets import wait_until
 from tests.support.virtual import X, drain, line, timed
 
@@ -121,6 +123,60 @@ async def test_items_that_slow_each_other_in_the_users_code_keep_the_rate(
 
     done = await drain(engine.stream(work, camera(0, 200), deadline=deadline, max_in_flight=8))
     assert len(done) >= 0.8 * 200
+
+
+async def test_a_few_items_that_stall_cost_only_themselves(autojump_clock, flow_engine):
+    engine = await flow_engine([DEVICE])
+
+    async def fetch(read):
+        await trio.sleep(3.5 if read % 20 else 99)
+
+    options = {"deadline": 9, "max_in_flight": 16, "when_full": "drop_oldest"}
+    assert len(await drain(engine.stream(fetch, camera(1, 400), **options))) == 380
+
+
+async def test_an_item_that_cannot_be_stopped_does_not_hold_back_others(
+    autojump_clock, flow_engine
+):
+    engine = await flow_engine([DEVICE])
+
+    async def work(read):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(0 if read else 50)
+
+    async with engine.stream(work, camera(1, 9), deadline=2.5, max_in_flight=4) as results:
+        assert [read async for read, _ in results] == [*range(1, 9)]
+    assert results.dropped == 1
+
+
+async def test_a_run_in_another_task_times_out_with_its_item(autojump_clock, flow_engine):
+    engine = await flow_engine([DEVICE])
+    model, errors = await engine.load(line(9)), []
+
+    async def aside():
+        try:
+            await model.run(X)
+        except Exception as error:
+            errors.append(type(error))
+
+    async def work(_):
+        nursery.start_soon(aside)
+        await trio.sleep(99)
+
+    async with trio.open_nursery() as nursery:
+        assert await drain(engine.stream(work, range(8), deadline=4)) == []
+    assert errors == [TimeoutError] * 8
+
+
+def test_measuring_goes_on_after_the_request_that_began_it_has_timed_out():
+    graph = fe.Graph()
+    graph.output("y", graph.input("x", ("rows", 64)) @ np.ones((64, 64), "float32"))
+    with fe.Engine(["cpu", "reference"]) as engine:
+        model = engine.load(graph, placement="latency")
+        placer = model._variants.first.router.placer
+        with device_held(engine), pytest.raises(TimeoutError):
+            model.run(np.ones((4, 64), "float32"), timeout=0.5)
+        wait_until(lambda: placer.routes)
 
 
 async def test_a_narrowed_window_widens_again(autojump_clock, flow_engine):

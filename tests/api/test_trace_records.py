@@ -11,7 +11,7 @@ import trio
 import flowengine as fe
 from flowengine.devices.cpu.pool import Pool
 from flowengine.testing import SimulatedDevice
-from tests.support.nets import Net, chain
+from tests.support.nets import Net, chain, wait_until
 from tests.support.virtual import X, computing, drain, line
 
 DEVICE = SimulatedDevice("npu", seconds=1)
@@ -166,6 +166,17 @@ def test_a_blocking_stream_records_its_items(cpu):
     for span in computing(trace):
         [item] = [item for item in trace.items if item.number == span.item]
         assert item.read <= item.start <= span.start <= span.end <= item.end
+
+
+def test_a_blocking_stream_that_is_abandoned_records_its_items(cpu):
+    source, feed = chain()
+    model = cpu.load(source)
+    with cpu.trace() as trace:
+        stream = model.stream([feed] * 2, max_in_flight=2)
+        next(stream)
+        wait_until(lambda: len(trace.requests) == 2)
+        del stream
+    assert len(trace.items) == 2
 
 
 def test_a_span_outside_a_trace_is_not_recorded(cpu):

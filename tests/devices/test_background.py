@@ -62,6 +62,16 @@ def test_the_settings_come_back_after_the_last_work():
     assert (sys.getswitchinterval(), gc.get_threshold()) == before
 
 
+def test_a_setting_that_the_program_changes_meanwhile_stays():
+    before = sys.getswitchinterval()
+    try:
+        with giving_way():
+            sys.setswitchinterval(0.02)
+        assert sys.getswitchinterval() == pytest.approx(0.02)
+    finally:
+        sys.setswitchinterval(before)
+
+
 def test_objects_that_the_program_froze_stay_frozen():
     gc.freeze()
     try:

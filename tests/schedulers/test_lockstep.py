@@ -175,6 +175,17 @@ def test_large_requests_and_other_priorities_stay_apart(loaded, crowd):
     assert company_of(trace) == [1, 0, 1, 0]
 
 
+def test_a_request_does_not_join_a_leader_with_a_later_deadline(loaded, crowd):
+    engine, model, _ = loaded
+    with engine.trace() as trace, ThreadPoolExecutor() as pool:
+        with device_held(engine):
+            first = crowd(7)
+            urgent = pool.submit(list, model.stream([sentence(7)], deadline=600))
+            wait_until(lambda: len(members_of(engine)) == 2)
+        assert first.result() and urgent.result()
+    assert company_of(trace) == [0, 0]
+
+
 def test_a_group_is_limited_in_members_and_counts_as_one_request(loaded, crowd):
     engine, _, alone = loaded
     with device_held(engine):
