@@ -2,12 +2,16 @@
 
 import math
 import queue
+import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
-from flowengine.devices.sync.cancellation import Cancellation
+from flowengine.devices.sync.cancellation import Cancellation, on_main_thread
+
+_SIGNAL_SECONDS = 0.05  # the longest that a wait on Windows holds up Ctrl-C
 
 
 class Wait:
@@ -36,8 +40,7 @@ class Wait:
         try:
             seconds, times_out = self._start(partial(woken.put, None))
             if not self.is_woken:
-                with suppress(queue.Empty):
-                    woken.get(timeout=None if seconds > threading.TIMEOUT_MAX else seconds)
+                _take(woken, seconds)
             self._note_timeout(times_out)
         finally:
             self._stop_listening()
@@ -88,3 +91,14 @@ class Wait:
     def _stop_listening(self) -> None:
         if self._cancellation:
             self._cancellation.listeners.discard(self.wake)
+
+
+def _take(woken: "queue.SimpleQueue[None]", seconds: float) -> None:
+    """On Windows no signal interrupts a wait, so there the main thread makes many short ones."""
+    if sys.platform == "win32" and on_main_thread():
+        end = time.perf_counter() + seconds
+        while (seconds := max(end - time.perf_counter(), 0)) > _SIGNAL_SECONDS:
+            with suppress(queue.Empty):
+                return woken.get(timeout=_SIGNAL_SECONDS)
+    with suppress(queue.Empty):
+        woken.get(timeout=None if seconds > threading.TIMEOUT_MAX else seconds)

@@ -1,10 +1,12 @@
 """The blocking engine: ownership of arrays, threads, priorities, timeouts and closing."""
 
 import gc
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -37,10 +39,14 @@ def signal_handler(number, handler):
         signal.signal(number, previous)
 
 
-def run_with_signal(engine, model, feed, number):
+def run_with_signal(engine, model, feed, number, after=0):
     def send():
         wait_until(lambda: is_computing(engine))
-        signal.pthread_kill(threading.main_thread().ident, number)
+        time.sleep(after)
+        if sys.platform == "win32":  # where Ctrl-C too arrives on another thread
+            signal.raise_signal(number)
+        else:
+            signal.pthread_kill(threading.main_thread().ident, number)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(send)
@@ -150,6 +156,19 @@ class TestStopping:
         assert not is_computing(engine)
         assert model.run(feed["x"][:1])
 
+    def test_ctrl_c_while_a_request_waits_for_its_turn(self, engine, pins):
+        source, feed = endless()
+        model = engine.load(source, pins=pins)
+        with ThreadPoolExecutor(1) as pool, engine:
+            running = pool.submit(model.run, feed, timeout=20)
+            wait_until(lambda: is_computing(engine))
+            with (
+                signal_handler(signal.SIGINT, signal.default_int_handler),
+                pytest.raises(KeyboardInterrupt),
+            ):
+                run_with_signal(engine, model, feed, signal.SIGINT, after=0.3)
+            assert not running.done()
+
     def test_closing_cancels_requests(self, engine, pins):
         source, feed = endless()
         model = engine.load(source, pins=pins)
@@ -178,10 +197,10 @@ class TestStopping:
         source, feed = endless()
         model = engine.load(source, pins=pins)
         with (
-            signal_handler(signal.SIGUSR1, lambda *_: engine.close()),
+            signal_handler(signal.SIGTERM, lambda *_: engine.close()),
             pytest.raises(fe.ClosedError),
         ):
-            run_with_signal(engine, model, feed, signal.SIGUSR1)
+            run_with_signal(engine, model, feed, signal.SIGTERM)
 
 
 def test_a_closed_model_refuses_and_others_go_on(cpu):
@@ -205,6 +224,7 @@ def test_an_engine_that_is_dropped_stops_its_threads():
     assert engine_threads() <= before
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 def test_a_forked_child_is_refused_and_an_abandoned_stream_lets_the_process_exit():
     script = """
 import os, flowengine as fe
