@@ -3,7 +3,7 @@ PYTHONS ?= $(PYTHON)
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-exhaustive test-simulator test-arm test-cluster test-install fuzz soak interrupts lint bench gemm conformance gpu
+.PHONY: demo test test-exhaustive test-simulator test-arm test-cluster test-install test-windows fuzz soak interrupts lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -32,6 +32,9 @@ test-cluster: .venv/has-test .venv/has-cluster
 
 test-install: .venv/has-test
 	$(BIN)/python -m tests.system.installation $(PYTHONS)
+
+test-windows:
+	PYTHON=$(PYTHON) tests/system/wine $(ARGS)
 
 fuzz: .venv/has-test
 	$(BIN)/python -m tests.system.fuzz onnx tflite $(ARGS)

@@ -114,7 +114,8 @@ class DiskCache:
                     pages.replace_with(written, offset)
         except OSError as error:
             # Windows does not replace a file that is in use. Then another writer was quicker.
-            if not (isinstance(error, PermissionError) and self.get(kind, key) is not None):
+            is_in_use = isinstance(error, PermissionError) and error.filename2 is not None
+            if not (is_in_use and sys.platform == "win32"):
                 self._warn(kind, error.strerror)
 
     def entries(self) -> Iterator[Entry]:

@@ -1,5 +1,6 @@
 """The subcommands of `flowengine`, and its entry point."""
 
+import io
 import json
 import reprlib
 import sys
@@ -239,6 +240,8 @@ def list_devices() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a pipe lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="flowengine")
     except FlowError as error:

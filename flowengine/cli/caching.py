@@ -4,6 +4,7 @@ import json
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -128,13 +129,14 @@ def show_cache(
         for line in _listing(cache, entries, tunings):
             say(line)
         return
-    try:
-        for entry in entries:
-            entry.remove()
-        for path in tunings:
-            path.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot remove {error.filename!r}: {error.strerror}") from None
+    failures = []
+    for remove in [e.remove for e in entries] + [partial(p.unlink, True) for p in tunings]:
+        try:
+            remove()
+        except OSError as error:  # as on Windows, for a model that some process has loaded
+            failures.append(f"cannot remove {error.filename!r}: {error.strerror}")
+    if failures:
+        raise InputError("\n".join(failures))
     say(f"Removed {len(entries) + len(tunings)} files, {_size(entries)}, from {cache.folder}")
 
 

@@ -104,9 +104,9 @@ def test_bench(command, opencl):
 def test_inspect(command):
     code, text = command("inspect two.onnx --shape a=4x7 --dot a.dot --html a.html --trace a.json")
     assert code == 0 and "(measured)" in text and r"sum\x1b[2J" in text and "\x1b" not in text
-    assert (
-        "digraph" in Path("a.dot").read_text() and "12 requests took" in Path("a.html").read_text()
-    )
+    assert "digraph" in Path("a.dot").read_text() and "12 requests took" in Path(
+        "a.html"
+    ).read_text("utf-8")
     assert json.loads(Path("a.json").read_text())["traceEvents"]
     plan = json.loads(command("inspect one.onnx --json --shape 3x16 --devices cpu")[1])
     assert plan["inputs"] == [{"name": "x", "dtype": "float32", "shape": [3, 16]}]

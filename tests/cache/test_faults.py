@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import shutil
-import signal
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -226,7 +226,7 @@ def test_an_entry_with_a_good_checksum_that_names_other_code(starts):
 
 
 KILLED = """
-import contextlib, os, signal, sys, flowengine as fe
+import contextlib, os, sys, flowengine as fe
 from flowengine.devices import cache
 
 @contextlib.contextmanager
@@ -235,7 +235,7 @@ def killed_half_way(path, replacing=cache.replacing):
         yield file
         if path.parent.name == "models":
             file.truncate(file.tell() // 2)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(9)
 
 cache.replacing = killed_half_way
 with fe.Engine(["cpu"], cache_dir=sys.argv[1]) as engine:
@@ -248,7 +248,7 @@ def test_a_writer_that_is_killed_half_way(starts, tmp_path):
     process = python(KILLED, starts.folder, path := saved(tmp_path / "model.onnx", source))
     process.communicate()
     [half] = starts.entries
-    assert process.returncode == -signal.SIGKILL and half.stat().st_size > 2**19
+    assert process.returncode == 9 and half.stat().st_size > 2**19
     check(starts, path, source, False, feed)
     check(starts, path, source, True, feed)
     assert half.exists()  # its writer might still be at work
@@ -302,8 +302,13 @@ def test_a_model_outlives_its_entry(starts, command):  # noqa: F811
     starts.run(source.SerializeToString(), feed)
     with starts.engine() as engine:
         model = engine.load(source.SerializeToString())
-        assert command(f"cache --clear --cache-dir {starts.folder}")[0] == 0
-        assert not starts.nbytes and starts.parses == 1
+        code, text = command(f"cache --clear --cache-dir {starts.folder}")
+        if sys.platform == "win32":  # which keeps a file while it is mapped
+            [entry] = starts.entries
+            assert code == 1 and entry.name in text and starts.nbytes == entry.stat().st_size
+        else:
+            assert code == 0 and not starts.nbytes
+        assert starts.parses == 1
         assert_matches(model.run(feed), peer(source, feed))
 
 
@@ -325,7 +330,8 @@ def test_a_filled_cache_works_read_only_from_another_path(starts, tmp_path, monk
     (tmp_path / "built").rename(tmp_path / "deployed")
     starts.folder = starts.folder.rename(tmp_path / "image")
     for path in starts.folder, *starts.folder.rglob("*"):  # other users may read them
-        assert path.stat().st_mode & 0o007 == (0o005 if path.is_dir() else 0o004)
+        mode = 0o005 if path.is_dir() else 0o004
+        assert sys.platform == "win32" or path.stat().st_mode & 0o007 == mode
     for name in "os.mkdir", "os.utime", "flowengine.devices.cache.replacing":
         monkeypatch.setattr(name, refuse)
     check(starts, tmp_path / "deployed/model.onnx", dense()[0], True)
