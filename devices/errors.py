@@ -11,6 +11,10 @@ class OutOfMemoryError(DeviceError):
     """A device could not provide the memory that a model, request or handle needs."""
 
 
+class DeviceLostError(DeviceError):
+    """A device has stopped working for good, and the work was running on it or needs it."""
+
+
 class HandleError(InputError):
     """A tensor handle, or memory of the caller's, cannot be used in the way that was asked."""
 

@@ -8,7 +8,13 @@ if TYPE_CHECKING:
     from flowengine import layers
     from flowengine.async_engine import AsyncEngine, AsyncModel
     from flowengine.batch import BatchPredictor
-    from flowengine.devices.errors import ClosedError, DeviceError, HandleError, OutOfMemoryError
+    from flowengine.devices.errors import (
+        ClosedError,
+        DeviceError,
+        DeviceLostError,
+        HandleError,
+        OutOfMemoryError,
+    )
     from flowengine.devices.memory.buffers import aligned_empty
     from flowengine.devices.memory.pool import MemoryUsage
     from flowengine.devices.tensors.handle import DeviceHandle, Tensor
@@ -38,6 +44,7 @@ __all__ = [
     "ClosedError",
     "DeviceError",
     "DeviceHandle",
+    "DeviceLostError",
     "Engine",
     "FlowError",
     "Graph",
@@ -73,7 +80,13 @@ _IMPORT_TIME = time.time()  # by which the cache notices an upgrade under a runn
 _MODULES = {
     "async_engine": ("AsyncEngine", "AsyncModel"),
     "batch": ("BatchPredictor",),
-    "devices.errors": ("ClosedError", "DeviceError", "HandleError", "OutOfMemoryError"),
+    "devices.errors": (
+        "ClosedError",
+        "DeviceError",
+        "DeviceLostError",
+        "HandleError",
+        "OutOfMemoryError",
+    ),
     "devices.memory.buffers": ("aligned_empty",),
     "devices.memory.pool": ("MemoryUsage",),
     "devices.tensors.handle": ("DeviceHandle", "Tensor"),

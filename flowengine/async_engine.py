@@ -28,6 +28,7 @@ from flowengine.ops.errors import InputError, RankChanged
 from flowengine.options import DeviceChoice, EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import awaiting
+from flowengine.schedulers.execution.rerouting import Rerouted
 from flowengine.schedulers.inspection.plan import Plan
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 from flowengine.state import State, Turn
@@ -84,7 +85,7 @@ class AsyncModel(LoadedModel):
                 try:
                     outputs = await awaiting.run(request, life)
                     break
-                except RankChanged as change:
+                except (RankChanged, Rerouted) as change:
                     retry = Retry.after(request, retry, change)
             results = self._signature.results(outputs, into, keep_on_device)
             if turn:

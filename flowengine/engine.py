@@ -16,6 +16,7 @@ from flowengine.ops.errors import RankChanged
 from flowengine.options import DeviceChoice, EngineOptions, LoadOptions
 from flowengine.runtime import Runtime
 from flowengine.schedulers.execution import blocking
+from flowengine.schedulers.execution.rerouting import Rerouted
 from flowengine.schedulers.tracing.trace import MAX_SPANS, Trace
 from flowengine.streams import Stream
 from flowengine.variants import Variants
@@ -76,7 +77,7 @@ class Model(LoadedModel):
                 try:
                     outputs = blocking.run(request, life)
                     break
-                except RankChanged as change:
+                except (RankChanged, Rerouted) as change:
                     retry = Retry.after(request, retry, change)
             results = self._signature.results(outputs, into, keep_on_device)
             if turn:

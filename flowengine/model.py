@@ -24,6 +24,7 @@ from flowengine.schedulers.execution import blocking
 from flowengine.schedulers.execution.effects import Call, Steps
 from flowengine.schedulers.execution.life import Outputs, life
 from flowengine.schedulers.execution.request import Request
+from flowengine.schedulers.execution.rerouting import Rerouted
 from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.routing.auto_placer import ORDINARY
 from flowengine.schedulers.routing.groups import StreamWindow
@@ -40,21 +41,23 @@ _NUMBERS = int, float, np.number
 
 
 class Retry(NamedTuple):
-    """How a run starts again on another variant, after data has broken what this one assumes."""
+    """How a run starts again: on another route, or on a variant that assumes what the data says."""
 
     earlier: Request
     timeout: float | None
     squeezed: Squeezed
 
     @staticmethod
-    def after(request: Request, last: "Retry | None", change: RankChanged) -> "Retry":
+    def after(request: Request, last: "Retry | None", change: RankChanged | Rerouted) -> "Retry":
         squeezed = last.squeezed if last else ()
-        if change.node in dict(squeezed):
-            problem = "without axes, it would give different ranks within one run"
-            raise InputError(f"the inputs do not fit node {change.node!r}: {problem}") from None
+        if isinstance(change, RankChanged):
+            if change.node in dict(squeezed):
+                problem = "without axes, it would give different ranks within one run"
+                raise InputError(f"the inputs do not fit node {change.node!r}: {problem}") from None
+            squeezed = (*squeezed, (change.node, change.axes))
         cancellation = request.cancellation
         timeout = None if cancellation.timeout is None else cancellation.remaining()
-        return Retry(request, timeout, (*squeezed, (change.node, change.axes)))
+        return Retry(request, timeout, squeezed)
 
 
 class LoadedModel:
@@ -79,6 +82,14 @@ class LoadedModel:
         self._signature = Signature(self._runtime.handles, interface, list(self.outputs))
         self._stateless_runs = itertools.count(1)
         self._runtime.adopt(self)
+
+    @property
+    def has_devices(self) -> bool:
+        """False once a device that the model cannot do without has been lost."""
+        routers = self._variants.routers
+        if routers:
+            return any(router.can_run() for router in routers)
+        return any(d not in self._runtime.context.health.lost for d in self._runtime.named)
 
     def new_state(self, initial: Mapping[str, Any] | None = None) -> "State":
         """A state for `run`, which starts from `initial`, the file's own values, or zeros.

@@ -15,7 +15,7 @@ from flowengine.devices import discovery, host
 from flowengine.devices.background import giving_way
 from flowengine.devices.cache_writer import EntryWriter
 from flowengine.devices.device import Device
-from flowengine.devices.errors import ClosedError, engine_closed
+from flowengine.devices.errors import ClosedError, DeviceError, engine_closed
 from flowengine.devices.host import return_free_memory
 from flowengine.devices.memory.budget import MemoryBudget
 from flowengine.devices.memory.pool import Lease
@@ -34,6 +34,7 @@ from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.routing.backlog import Backlog
 from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.groups import StreamWindow
+from flowengine.schedulers.routing.health import Health
 from flowengine.schedulers.routing.images import Image, RouterMaker
 from flowengine.schedulers.routing.router import Router
 from flowengine.schedulers.tracing.trace import MAX_SPANS, ModelLabel, Owner, Trace, Tracer
@@ -80,6 +81,7 @@ class Runtime:
         self.context = EngineContext(
             PrioritySemaphore("admission", max_requests or usual, 0 if max_requests else usual),
             self.budget,
+            Health(self.devices),
             Tracer(clock),
             Backlog(clock) if len(self.named) > 1 else None,
             cache,
@@ -121,7 +123,9 @@ class Runtime:
         """Places and compiles a prepared graph. The caller must be a `Work` that has begun."""
         with self._new_model(options, label, cancellation) as (maker, lease, background):
             allowed = self.devices if options.fallback else self.named
-            router, image = maker.compile(Candidates(graph, allowed, self.named), cancellation)
+            candidates = Candidates(graph, allowed, self.named).without(self.context.health.lost)
+            self._require_working(candidates)
+            router, image = maker.compile(candidates, cancellation)
         return_free_memory()
         return Compiled(router, lease, background), image
 
@@ -131,6 +135,13 @@ class Runtime:
         """The same, from what `compile` gave in an earlier process."""
         with self._new_model(options, label, cancellation) as (maker, lease, background):
             return Compiled(maker.restore(image, cancellation), lease, background)
+
+    def _require_working(self, candidates: Candidates) -> None:
+        for device in self.context.health.lost:
+            if candidates.on(device):
+                raise self.context.health.error(device, "the model cannot do without it")
+        for body in candidates.bodies.values():
+            self._require_working(body)
 
     @contextmanager
     def _new_model(
@@ -144,7 +155,12 @@ class Runtime:
             on_failure.callback(lease.let_go, background)
             spawn = partial(self._in_background, lease, background)
             maker = RouterMaker(label, self.devices, options.placement, self.context, spawn, models)
-            yield maker, lease, background
+            try:
+                yield maker, lease, background
+            except DeviceError as error:
+                for device in self.named:
+                    self.context.health.examine(device, error)
+                raise
             cancellation.check()
             on_failure.pop_all()
 

@@ -144,6 +144,10 @@ class Variants:
     def outputs(self) -> Mapping[str, ValueType]:
         return self.first.outputs if self.first else _declared_outputs(self.interface, self.options)
 
+    @property
+    def routers(self) -> list[Router]:
+        return [router for variant in self._all() if (router := variant.router)]
+
     def require_open(self) -> None:
         self._closing.check()
 

@@ -12,6 +12,9 @@ what leads to a release. If it stays stuck it fails, since the caller may be who
 With no limit the system would promise any amount, and then kill the process. So a request's first
 claim, if it is large, waits until it fits under a ceiling, and one that never could is refused.
 
+A device's own capacity is a limit too. Without `memory_limit` its requests are not made to run one
+at a time, so two that both claim again may be stuck on each other, and then one of them fails.
+
 The counts stay right under Ctrl-C, by the rules in devices/sync/cleanup.py.
 """
 
@@ -57,7 +60,7 @@ class MemoryBudget:
 
     def __init__(self, memories: Iterable[Memory], limit: int | None) -> None:
         self.limit = limit
-        self._pools = {memory: DevicePool(limit or math.inf) for memory in memories}
+        self._pools = {m: DevicePool(min(limit or math.inf, m.capacity)) for m in memories}
         self._ceiling = int(host.memory() * _CEILING)
         self._hosts = [memory for memory in self._pools if not memory.isolation]
         self._waiting: WaitQueue[Claim] = WaitQueue()
@@ -89,14 +92,16 @@ class MemoryBudget:
 
         However it ends, `settle` must follow.
         """
-        if self.limit or (demand.nbytes > _LARGE and self._may_wait(reservation, demand)):
-            if wait := self._queue(reservation, demand, cancellation):
-                return wait
-        else:
+        queues = self.limit or (demand.nbytes > _LARGE and self._may_wait(reservation, demand))
+        if not queues:
             with self._lock:
                 if self._returned:
                     self._update()
-                self._grant(reservation, demand)
+                queues = bool(demand.bounded) and self._is_crowded(reservation, demand)
+                if not queues:
+                    self._grant(reservation, demand)
+        if queues and (wait := self._queue(reservation, demand, cancellation)):
+            return wait
         buffers = reservation.buffers
         for key, memory, nbytes, _, exists in demand.needs:
             if key not in buffers and not exists:
@@ -209,7 +214,15 @@ class MemoryBudget:
 
     def _is_first_claim(self, claim: Claim) -> bool:
         reservation = claim.reservation
-        return not reservation.outer and reservation is not self._growing
+        return not (reservation.outer or reservation.held or reservation is self._growing)
+
+    def _is_crowded(self, reservation: Reservation, demand: Demand) -> bool:
+        """Whether a claim has to queue for a device's own capacity, or is queueing already."""
+        return (
+            self._may_have_waiters
+            or reservation.claim is not None
+            or any(demand.totals[memory] > self._pools[memory].room for memory in demand.bounded)
+        )
 
     def _queue(
         self, reservation: Reservation, demand: Demand, cancellation: Cancellation
@@ -229,20 +242,29 @@ class MemoryBudget:
         self._catch_up()
         if stuck_on and (claim.was_stuck or not reservation.is_patient):
             others = self._pools[stuck_on].running - reservation.holding(stuck_on)
-            raise self._shortage(reservation, demand, stuck_on, others if reservation.outer else 0)
+            is_later = reservation.outer or reservation.held
+            raise self._shortage(reservation, demand, stuck_on, others if is_later else 0)
         claim.was_stuck = stuck_on is not None
         return wait if reservation.claim else None
 
     def _require_possible(self, reservation: Reservation, demand: Demand) -> None:
+        for need in demand.needs:
+            if not need.exists:
+                need.memory.require_allocation(need.nbytes)
         for memory, nbytes in demand.totals.items():
             needed = nbytes + reservation.holding(memory)
             weights = reservation.weights.get(memory, 0)
-            if self.limit and needed + weights > self.limit:
+            if needed + weights > self._pools[memory].limit:
                 beside = f" beside {weights} bytes of weights" if weights else ""
                 raise OutOfMemoryError(
                     f"{memory.name}: {reservation.subject} needs {needed} bytes{beside}, "
-                    f"but memory_limit is {self.limit}"
+                    f"but {self._limit_on(memory)}"
                 )
+
+    def _limit_on(self, memory: Memory) -> str:
+        if self._pools[memory].limit == self.limit:
+            return f"memory_limit is {self.limit}"
+        return f"the device has {memory.capacity}"
 
     def _may_wait(self, reservation: Reservation, demand: Demand) -> bool:
         """For a large claim on an engine that has no limit."""
@@ -275,7 +297,9 @@ class MemoryBudget:
         request, totals, pools = claim.reservation.outermost, claim.demand.totals, self._pools
         if self._awaits_turn(claim) or any(n > pools[m].room for m, n in totals.items()):
             return False
-        if self._on_host(totals) > self._headroom():
+        reservation = claim.reservation
+        obeys_ceiling = reservation.is_patient and not any(map(reservation.holding, pools))
+        if obeys_ceiling and self._on_host(totals) > self._headroom():
             return False
         if self.limit and request.claims_again:
             self._growing = request
@@ -289,7 +313,8 @@ class MemoryBudget:
         for memory, nbytes in demand.totals.items():
             self._pools[memory].charge(reservation.held, memory, nbytes)
         for need in demand.pooled:
-            pool, slack = self._pools[need.memory], math.inf
+            pool = self._pools[need.memory]
+            slack = pool.room
             if self.limit:  # where slack keeps others waiting, or counts against the next claim
                 is_growing = reservation.outermost is self._growing
                 slack = 0 if is_growing else min(pool.room, need.nbytes)
@@ -297,16 +322,17 @@ class MemoryBudget:
             if buffer := pool.reuse(need.nbytes, slack):
                 reservation.buffers[need.key] = buffer
                 pool.charge(reservation.held, need.memory, buffer.nbytes - need.nbytes)
+        for memory in demand.bounded:
+            self._pools[memory].trim(self._pools[memory].room)
 
     def _stuck_on(self, claim: Claim) -> Memory | None:
         """A device on which the claim would not fit even if all requests ended that can.
 
-        Requests whose custom layers run models can each hold memory that the others wait for.
+        Requests that claim more than once can each hold memory that the others wait for.
         """
         own = claim.reservation
-        others = (
-            {c.reservation.outermost: c.reservation for c in self._waiting} if own.outer else {}
-        )
+        queued = self._waiting if own.outer or own.held else ()
+        others = {each.reservation.outermost: each.reservation for each in queued}
         waiting = (others | {own.outermost: own}).values()
         for memory, nbytes in claim.demand.totals.items():
             pool = self._pools[memory]
@@ -319,10 +345,12 @@ class MemoryBudget:
     ) -> OutOfMemoryError:
         needed = demand.totals[memory] + reservation.holding(memory)
         others = f", and running requests {running}" if running else ""
+        pool = self._pools[memory]
+        advice = ", or raise the limit" if pool.limit == self.limit else ""
         return OutOfMemoryError(
-            f"{memory.name}: {reservation.subject} needs {needed} bytes, but memory_limit "
-            f"is {self.limit}, of which weights and handles hold {self._pools[memory].lasting}"
-            f"{others}. Release a handle, close a model or a state, or raise the limit."
+            f"{memory.name}: {reservation.subject} needs {needed} bytes, but "
+            f"{self._limit_on(memory)}, of which weights and handles hold {pool.lasting}"
+            f"{others}. Release a handle, close a model or a state{advice}."
         )
 
 

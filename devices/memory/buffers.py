@@ -37,6 +37,7 @@ class Buffer:
     address: int = 0  # only host memory has one
     owner: Memory | None = None  # only a device's own memory has one
     views: dict[Memory, Any] = field(default_factory=dict)  # drivers' objects for host memory
+    last_command: Any = None  # on a device's own memory, if its driver needs to be told the order
 
     @staticmethod
     def on_host(nbytes: int, alignment: int = ALIGNMENT) -> Buffer:
@@ -71,7 +72,7 @@ class Buffer:
 
     def discard(self) -> None:
         """Lets go of the memory now, though plans may still name the buffer."""
-        self.native, self.views = None, {}
+        self.native, self.views, self.last_command = None, {}, None
 
 
 def _address_of(array: Any) -> int:
@@ -114,6 +115,7 @@ class Memory:
     isolation: str | None = None  # why the device cannot compute in host memory, if it cannot
     simulated_bandwidth: float | None = None  # bytes a second
     largest = sys.maxsize  # bytes in one buffer
+    capacity = sys.maxsize  # bytes in all its buffers together
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -121,6 +123,18 @@ class Memory:
         self.download_queue = PrioritySemaphore("download", 1)
         self.bytes_copied = 0
         self._lock = threading.Lock()
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it has limits of its own, which the host's memory does not have."""
+        return min(self.largest, self.capacity) < sys.maxsize
+
+    def require_allocation(self, nbytes: int) -> None:
+        """Raises OutOfMemoryError if no single buffer can be that large."""
+        if nbytes > self.largest:
+            raise OutOfMemoryError(
+                f"{self.name}: cannot allocate {nbytes} bytes; the limit is {self.largest}"
+            )
 
     def count_copy(self, nbytes: int) -> None:
         with self._lock:

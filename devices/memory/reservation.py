@@ -31,6 +31,7 @@ class Demand:
         for need in self.needs:
             self.totals[need.memory] += need.nbytes
         self.nbytes = self.totals.total()
+        self.bounded = [memory for memory in self.totals if memory.is_bounded]
         pooled = (need for need in self.needs if need.is_pooled)
         self.pooled = sorted(pooled, key=lambda need: need.nbytes, reverse=True)
 

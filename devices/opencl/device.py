@@ -91,6 +91,10 @@ class OpenClDevice(Device):
     def link(self, routines: Sequence[KernelRoutine]) -> Program:
         return OpenClProgram(routines, self.queue, self.tiling)
 
+    def self_test(self) -> None:
+        super().self_test()
+        self.memory.test_kernel(self.queue.native)
+
     def _tiles(self, tiling: Tiling, product: Product) -> list[Tile]:
         winner = self.tunings.tiles.get(product.key)
         tuned = [t for t in tiling.candidates(product) if str(t) == winner] if winner else []

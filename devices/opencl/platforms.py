@@ -83,6 +83,12 @@ def identify(device: cl.Device) -> str:
     return f"{describe(device)}, {device.version}, {device.max_compute_units} units"
 
 
+def tick_seconds(device: cl.Device) -> float:
+    """The unit of profiling times. It should be 1 ns, but Apple's own chips count at 24 MHz."""
+    is_apple_silicon = device.platform.name == "Apple" and device.name.startswith("Apple")
+    return 125e-9 / 3 if is_apple_silicon else 1e-9
+
+
 def kind_of(device: cl.Device) -> Kind:
     if is_cpu(device) and not is_gpu(device):
         return "cpu"

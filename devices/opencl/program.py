@@ -63,8 +63,8 @@ class _Job:
         if program.tiling.kind == "cpu":
             spread = -(-items // (_GROUPS_PER_CORE * program.tiling.units))
             shares = np.where(groups == 1, spread.clip(1), 1)
-        words = np.concatenate([items, shares, offsets, arguments])
-        self._words = words[program.word_order].tobytes()
+        self._operands = items, shares, offsets, arguments
+        self._words = self._pack(0)
         self._work_items = (-(-items // (shares * groups)) * groups).tolist()
         self._groups = groups.tolist()
         self._keys, self._offsets = keys.tolist(), offsets.tolist()
@@ -83,9 +83,20 @@ class _Job:
         program.queue.run(launches, _BATCH_WORK[program.tiling.kind], context)
         self._raise_reported(own)
 
+    def _pack(self, starts: Sequence[int] | int) -> bytes:
+        """The words of all the calls. `starts` are added to the pointers' offsets."""
+        items, shares, offsets, arguments = self._operands
+        words = np.concatenate([items, shares, offsets + starts, arguments])
+        return words[self._program.word_order].tobytes()
+
     def _launches(self, buffers: dict[int, Buffer]) -> Iterator[Launch]:
         program, keys = self._program, self._keys
         natives = {key: self._memory.native(buffers[key]) for key in set(keys)}
+        own = {key: buffers[key] for key in natives if buffers[key].owner}
+        words = self._words
+        if self._memory.sharing_unit > 1 and keys:
+            starts = {key: self._memory.start_of(buffers[key]) for key in natives}
+            words = self._pack([starts[key] for key in keys])
         position, counters = 0, [0] * program.counters
         while position < len(program.instructions):
             each, items, jumps = program.instructions[position], self._items[position], False
@@ -94,7 +105,8 @@ class _Job:
                     yield Launch(
                         each,
                         [natives[keys[pointer]] for pointer in each.pointers],
-                        self._words[program.word_bytes[position]],
+                        [own[keys[p]] for p in each.pointers if keys[p] in own] if own else (),
+                        words[program.word_bytes[position]],
                         self._work_items[position],
                         self._groups[position],
                         self._work[position],

@@ -4,13 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 
 from flowengine.devices.kernels.program import Instruction
+from flowengine.devices.memory.buffers import Buffer
 from flowengine.devices.opencl.memory import OpenClMemory
-from flowengine.devices.opencl.platforms import driver_errors
+from flowengine.devices.opencl.platforms import driver_errors, tick_seconds
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.ops.graph import Workload
@@ -24,6 +26,7 @@ class Launch(NamedTuple):
 
     instruction: Instruction
     buffers: list[Any]  # the driver's
+    owned: Sequence[Buffer]  # those of them that are in the device's own memory
     words: bytes
     work_items: int
     group: int
@@ -58,6 +61,7 @@ class ComputeQueue:
         self.native = cl.CommandQueue(context, properties=profiling)
         self.semaphore = PrioritySemaphore("compute", 1, preemptive=True)
         self.memory = memory
+        self._tick = tick_seconds(context.devices[0])
         self._tie = 0.0, -math.inf
         self._last: cl.Event | None = None  # the end of the newest batch, whoever queued it
 
@@ -89,7 +93,8 @@ class ComputeQueue:
                 self.native.finish()
                 raise
             if timed and context.timings is not None:
-                context.timings += _timings(timed, self._clock_offset(began, timed[0][1]), context)
+                offset = self._clock_offset(began, timed[0][1])
+                context.timings += _timings(timed, offset, self._tick, context)
         context.cancellation.check()
 
     def _clock_offset(self, before: float, event: cl.Event) -> float:
@@ -99,7 +104,8 @@ class ComputeQueue:
         each time would make neighbouring jobs seem to overlap.
         """
         when, offset = self._tie
-        offset = max(offset - _DRIFT * abs(before - when), before - 1e-9 * event.profile.queued)
+        queued = self._tick * event.profile.queued
+        offset = max(offset - _DRIFT * abs(before - when), before - queued)
         self._tie = before, offset
         return offset
 
@@ -109,9 +115,11 @@ class ComputeQueue:
             kernel.set_arg(position, buffer)
         # For bytes, `set_arg` comes here after trying other types, which takes 50 times as long.
         kernel._set_arg_buf(len(launch.buffers), launch.words)
-        return cl.enqueue_nd_range_kernel(
-            self.native, kernel, (launch.work_items,), (launch.group,)
-        )
+        sizes = (launch.work_items,), (launch.group,)
+        command = partial(cl.enqueue_nd_range_kernel, self.native, kernel, *sizes)
+        if launch.owned:
+            return self.memory.order.enqueue(self.native, launch.owned, command)
+        return command()
 
 
 def _wait_for(events: Sequence[cl.Event]) -> None:
@@ -121,7 +129,7 @@ def _wait_for(events: Sequence[cl.Event]) -> None:
 
 
 def _timings(
-    timed: Sequence[tuple[Instruction, cl.Event]], offset: float, context: JobContext
+    timed: Sequence[tuple[Instruction, cl.Event]], offset: float, tick: float, context: JobContext
 ) -> Iterator[Timing]:
     def workload_of(pair: tuple[Instruction, cl.Event]) -> Workload | None:
         if not context.per_workload:
@@ -131,4 +139,4 @@ def _timings(
     for workload, pairs in itertools.groupby(timed, workload_of):
         events = [event for _, event in pairs]
         ticks = events[0].profile.start, events[-1].profile.end
-        yield Timing(workload, *(offset + 1e-9 * tick for tick in ticks))
+        yield Timing(workload, *(offset + tick * count for count in ticks))

@@ -51,12 +51,13 @@ class Label(NamedTuple):
 class ModelCache:
     """Finds and stores the variants of one model, as loaded with one set of options.
 
-    It does neither for a `Graph` or a proto, which have no file, or for simulated devices.
+    It does neither for a `Graph` or a proto, which have no file, or for simulated devices. It
+    stops once a device is lost, since an entry is for all the engine's devices.
     """
 
     def __init__(self, runtime: Runtime, source: ModelSource, options: LoadOptions) -> None:
         self._cache, self._writer, self._source = runtime.cache, runtime.writer, source
-        self._devices = runtime.devices
+        self._devices, self._health = runtime.devices, runtime.context.health
         self._live = [part for device in runtime.devices for part in device.live_parts]
         self._label = Label(
             source.name, [d.name for d in runtime.named], options.precision, version()
@@ -67,7 +68,7 @@ class ModelCache:
 
     def find(self, case: object, restore: Callable[[Any], T | None]) -> T | None:
         """Gives `restore` what was stored for this case, if anything was. None is a miss."""
-        if self._digest is None:
+        if self._digest is None or self._health.lost:
             return None
         if self._data is None:
             listed = self._cache.get("sources", cache_key(self._digest))
@@ -97,7 +98,8 @@ class ModelCache:
 
     def store(self, case: object, contents: object, awaits_answer: Callable[[], bool]) -> None:
         """Has it written later. `contents` must not change meanwhile."""
-        if self._digest is not None and self._data is not None and self._cache.limit:
+        is_known = self._digest is not None and self._data is not None
+        if is_known and self._cache.limit and not self._health.lost:
             self._writer.add(Job(partial(self._write, self._key(case), contents), awaits_answer))
 
     def _write(self, key: str, contents: object) -> None:

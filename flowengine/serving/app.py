@@ -19,7 +19,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from flowengine.async_engine import AsyncModel
-from flowengine.devices.errors import OutOfMemoryError
+from flowengine.devices.errors import DeviceLostError, OutOfMemoryError
 from flowengine.devices.tensors.handle import DeviceHandle
 from flowengine.ops.errors import FlowError, InputError, UnsupportedError
 from flowengine.serving.intake import Intake, Limits
@@ -34,6 +34,7 @@ _STATUSES: dict[type[Exception], int] = {
     InputError: HTTPStatus.BAD_REQUEST,
     UnsupportedError: HTTPStatus.BAD_REQUEST,
     OutOfMemoryError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    DeviceLostError: HTTPStatus.SERVICE_UNAVAILABLE,
     ClientDisconnect: _GONE,
     TimeoutError: HTTPStatus.GATEWAY_TIMEOUT,
     FlowError: HTTPStatus.INTERNAL_SERVER_ERROR,
@@ -51,7 +52,7 @@ def make_app(
     guarded = partial(_guarded, token)
     routes = [
         Route("/v2/health/live", _constant({"live": True})),
-        Route("/v2/health/ready", _constant({"ready": True})),
+        Route("/v2/health/ready", service.confirm_all),
         Route("/v2", guarded(_constant(_server_metadata()))),
         Route("/metrics", guarded(service.report)),
     ]
@@ -82,7 +83,12 @@ class _Service:
         return JSONResponse(self._find(request).metadata())
 
     async def confirm(self, request: Request) -> Response:
-        return JSONResponse({"name": self._find(request).name, "ready": True})
+        name = self._find(request).name
+        return _readiness(self._models[name].has_devices, name=name)
+
+    async def confirm_all(self, request: Request) -> Response:
+        """It needs no token, so it names no model."""
+        return _readiness(all(model.has_devices for model in self._models.values()))
 
     async def report(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(self._metrics.registry)
@@ -170,6 +176,13 @@ def _guarded(token: str | None, endpoint: Endpoint) -> Endpoint:
         return await endpoint(request)
 
     return check
+
+
+def _readiness(is_ready: bool, **about: str) -> Response:
+    if is_ready:
+        return JSONResponse({**about, "ready": True})
+    content = {**about, "ready": False, "error": "a model has no working device left"}
+    return JSONResponse(content, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 def _constant(content: Mapping[str, object]) -> Endpoint:

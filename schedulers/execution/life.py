@@ -9,13 +9,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from flowengine.devices.device import Device
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.memory.reservation import BufferSpec, Demand
 from flowengine.devices.sync.wait import Wait
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
-from flowengine.schedulers.execution import tasks
+from flowengine.schedulers.execution import rerouting, tasks
 from flowengine.schedulers.execution.effects import Call, OnThread, Steps
 from flowengine.schedulers.execution.port_binding import PortBinding, Tensors
 from flowengine.schedulers.execution.request import GraphRun, Request
@@ -66,7 +67,8 @@ def _run_graph(
     carried = tensors.carried
     state = carried.on_devices if carried and request.engine.backlog else {}
     given = tensors.inputs, tensors.into, state
-    route, forecast = router.choose(sizes, run, request.priority, *given)
+    route, forecast = router.choose(sizes, run, request.priority, given, request.avoided)
+    run.route = route
     if forecast:
         run.busy = {}
     plan, binding = route.planner.plan(sizes), None
@@ -80,10 +82,14 @@ def _run_graph(
         if host_bytes:
             results = BufferSpec(_NO_KEY, plan.schedule.host.memory, host_bytes, False, exists=True)
             demand = Demand([*demand.needs, results])
-        if wait := budget.try_claim(reservation, demand, cancellation):
-            again = partial(budget.try_claim, reservation, demand, cancellation)
-            admitted = request.engine.admission.holder_numbers()
-            yield from waiting(request, run, wait, again, _MEMORY, partial(tuple, admitted))
+        try:
+            if wait := budget.try_claim(reservation, demand, cancellation):
+                again = partial(budget.try_claim, reservation, demand, cancellation)
+                admitted = request.engine.admission.holder_numbers()
+                yield from waiting(request, run, wait, again, _MEMORY, partial(tuple, admitted))
+        except DeviceError as error:
+            yield Call(partial(rerouting.after_failure, request, run, plan.schedule.devices, error))
+            raise
         binding.share(tensors, reservation.buffers)
 
         yield from tasks.run_stage(request, run, binding.tasks(plan, tensors))

@@ -16,6 +16,7 @@ from flowengine.schedulers.execution.work import Work
 from flowengine.schedulers.planning.task import Task
 from flowengine.schedulers.routing.engine_context import EngineContext
 from flowengine.schedulers.routing.groups import Member, on_following
+from flowengine.schedulers.routing.route import Route
 from flowengine.schedulers.routing.router import Router
 from flowengine.schedulers.tracing.records import RequestRecord
 from flowengine.schedulers.tracing.trace import ModelLabel, Owner
@@ -28,6 +29,7 @@ class Request(Work):
     """
 
     __slots__ = (
+        "avoided",
         "callers",
         "context",
         "item",
@@ -53,7 +55,7 @@ class Request(Work):
         require_open: Callable[[], object],
         earlier: "Request | None" = None,
     ) -> None:
-        """`earlier` is the same call's last attempt, if it is starting again on another variant."""
+        """`earlier` is the same call's last attempt, if it is starting again."""
         clock = engine.tracer.clock
         cancellation = Cancellation(timeout, clock)
         Work.__init__(self, engine, cancellation, leases, require_open)
@@ -74,6 +76,7 @@ class Request(Work):
         if self.waiting_time:
             self.context.max_holders = self.waiting_time.max_holders
             self.context.gives_up = self.waiting_time.gives_up
+        self.avoided: tuple[Route, ...] = earlier.avoided if earlier else ()  # they have failed it
         self.callers = nesting.callers.get()
         self.outer_reservation: Reservation | None = None  # if a custom layer started this request
         self.slots: dict[JobContext, PrioritySemaphore] = {}  # held, or waited for
@@ -144,7 +147,7 @@ class Request(Work):
 class GraphRun:
     """A request's run of its model, or of one body of an If or a Loop: its route and its memory."""
 
-    __slots__ = ("busy", "is_body", "owners", "reservation", "router", "sizes")
+    __slots__ = ("busy", "is_body", "owners", "reservation", "route", "router", "sizes")
 
     def __init__(
         self, request: Request, router: Router, sizes: Sizes, outer: "GraphRun | None" = None
@@ -156,6 +159,7 @@ class GraphRun:
             router.compiled.weights,
             outer.reservation if outer else request.outer_reservation,
         )
+        self.route: Route | None = None  # until it is chosen
         self.busy: dict[Device, float] | None = None  # seconds of computing, if the router asks
         self.owners: Mapping[Task, Owner] = {}  # of the tasks that were traced
         request.runs.append(self)

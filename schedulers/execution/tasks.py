@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.sync.cancellation import Interrupted
 from flowengine.devices.sync.job_context import JobContext
 from flowengine.devices.sync.wait import Wait
-from flowengine.schedulers.execution import lockstep, nesting
+from flowengine.schedulers.execution import lockstep, nesting, rerouting
 from flowengine.schedulers.execution.effects import Branch, OnThread, Parallel, Steps
 from flowengine.schedulers.execution.port_binding import StageTasks
 from flowengine.schedulers.execution.request import GraphRun, Request
@@ -36,6 +37,7 @@ def in_order(
 ) -> Steps[None]:
     """Runs the tasks one after another. A job that is outranked stops early, and queues again."""
     tracer, buffers = request.engine.tracer, run.reservation.buffers
+    suspects = request.engine.health.suspects
     for task in tasks:
         queue = request.slots[context] = task.queue
         context.state = None
@@ -49,11 +51,16 @@ def in_order(
             try:
                 if wait := queue.try_enter(context):
                     yield from _wait_in_queue(request, run, task, context, wait)
+                if suspects and task.device in suspects:
+                    rerouting.before_job(request, run, task.device)
                 is_timed = tracer.is_on or run.busy is not None or request.waiting_time
                 if is_timed or task.is_simulated or task.calls_python:
                     yield from _timed_job(request, run, task, context)
                 else:
                     task.job(buffers, context)
+            except DeviceError as error:
+                rerouting.after_failure(request, run, [task.device], error, task.kind == "compute")
+                raise
             finally:
                 queue.leave(context)
             if context.is_finished:

@@ -1,5 +1,6 @@
 """Which devices may run each workload, and placements that put a reason beside each choice."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -69,6 +70,19 @@ class Candidates:
         """The devices between which there is something to decide."""
         contested = {d for w in self.computing if len(self.devices[w]) > 1 for d in self.devices[w]}
         return [device for device in self._allowed if device in contested]
+
+    def without(self, excluded: Collection[Device]) -> "Candidates":
+        """The same, but an excluded device keeps only the workloads that have no other."""
+        if not excluded:
+            return self
+        fewer = copy.copy(self)
+        vars(fewer).pop("rivals", None)
+        fewer.bodies = {body: inner.without(excluded) for body, inner in self.bodies.items()}
+        fewer.devices = {
+            workload: [device for device in able if device not in excluded] or able[:1]
+            for workload, able in self.devices.items()
+        }
+        return fewer
 
     def on(self, device: Device) -> list[Workload]:
         return [workload for workload in self.computing if device in self.devices[workload]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,18 @@ class StagePlan:
         }
         self.bindings: dict[Hashable, Any] = {}  # a cache of the ways that requests use its ports
 
+    @cached_property
+    def fits_allocations(self) -> bool:
+        """Whether no buffer is beyond the largest allocation of a device that can reach it."""
+        buffers = [(arena.memory, arena.nbytes) for arena in self.arenas]
+        buffers += [(port.device.memory, nbytes) for port, nbytes in self.ports]
+        return all(
+            nbytes <= device.memory.largest
+            for memory, nbytes in buffers
+            for device in self.schedule.devices
+            if memory_of(device) is (memory if memory.isolation else None)
+        )
+
     def location(self, value: Value, memory: Memory | None) -> tuple[int, int]:
         """The key of the tensor's buffer, and its byte offset. None is host memory."""
         row = self.schedule.rows[value.storage, memory]
@@ -121,10 +134,10 @@ def _layouts(
     tables: StageTables, values: Array, roomier: Callable[[], Array] | None
 ) -> dict[Device, Layout]:
     layouts = {device: arena.lay_out(values, roomier) for device, arena in tables.arenas.items()}
-    return {
-        device: each if each.nbytes <= _LARGEST_ROUNDED_ARENA else each.arena.lay_out(values)
-        for device, each in layouts.items()
-    }
+    for device, each in layouts.items():
+        if each.nbytes > min(_LARGEST_ROUNDED_ARENA, device.memory.largest):
+            layouts[device] = each.arena.lay_out(values)
+    return layouts
 
 
 class Planner:

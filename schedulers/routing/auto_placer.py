@@ -7,7 +7,7 @@ the device that compiles quickest.
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TypeAlias
@@ -27,7 +27,7 @@ from flowengine.schedulers.placement.timetable import CostTable
 from flowengine.schedulers.planning.compiled import CompiledModel
 from flowengine.schedulers.planning.schedule import Schedule
 from flowengine.schedulers.routing.engine_context import EngineContext
-from flowengine.schedulers.routing.route import Route
+from flowengine.schedulers.routing.route import Route, open_routes
 
 _WORTH_A_SECOND_DEVICE = 20_000_000  # work that takes a core as long as an OpenCL launch takes
 _LOWEST, ORDINARY = Rank(math.inf), Rank(0)
@@ -35,6 +35,7 @@ _LOWEST, ORDINARY = Rank(math.inf), Rank(0)
 _FIRST = "the first device that supports it"
 _SMALL = "the model is too small to gain from another device"
 _MEANWHILE = "the quickest device to start; others are measured once a request is large enough"
+_RESERVE = "a device of the usual placement is lost, or has no room for this request"
 
 InBackground: TypeAlias = Callable[[Callable[[Cancellation], object]], None]
 
@@ -54,6 +55,7 @@ class AutoPlacer:
         self.candidates, self.compiled, self.costs = candidates, compiled, Costs()
         self.routes: tuple[Route, ...] = ()
         self._policy, self._cache, self._in_background = policy, engine_context.cache, in_background
+        self._health = engine_context.health
         self._semaphore = PrioritySemaphore("preparation", 1)
         self._is_started = self._is_settled = policy == "ordered" or len(candidates.rivals) < 2
         self._callers_wait = policy != "auto" or engine_context.is_threadless
@@ -86,8 +88,17 @@ class AutoPlacer:
         if self._is_static:
             self.start({}, ORDINARY, cancellation)
 
+    def can_run(self, avoided: Collection[Route] = ()) -> bool:
+        """Whether there is an open route, or `start` may still make one."""
+        if open_routes(self.routes, self._health.lost, avoided):
+            return True
+        is_placing = not self._is_settled and (not self.routes or self._is_stranded)
+        return is_placing and bool(self._working_rivals)
+
     def has_started(self, sizes: Sizes) -> bool:
         """Whether `start` has nothing to do."""
+        if self._is_stranded:
+            return self._is_settled
         return self._is_started or (not self._callers_wait and self._is_small(tuple(sizes.items())))
 
     def start(
@@ -97,7 +108,7 @@ class AutoPlacer:
 
         For a body, `outer` is the reservation of the request that waits for it.
         """
-        if self._callers_wait:
+        if self._callers_wait or self._is_stranded:
             try:
                 self.finish(sizes, cancellation, rank, outer)
             except (TimeoutError, Interrupted):
@@ -118,7 +129,8 @@ class AutoPlacer:
         outer: Reservation | None = None,
     ) -> None:
         """Blocks until the model has its final routes. If it is cancelled, a later call goes on."""
-        if self._is_settled or (not self._callers_wait and self._is_small(tuple(sizes.items()))):
+        is_needed = self._callers_wait or self._is_stranded
+        if self._is_settled or (not is_needed and self._is_small(tuple(sizes.items()))):
             return
         settle = partial(self._settle, sizes, rank, cancellation, outer)
         self._semaphore.call(JobContext(rank, cancellation), settle)
@@ -133,8 +145,12 @@ class AutoPlacer:
             if not device.is_simulated and device not in self.costs.speeds
         }
         self.costs.speeds |= measure(
-            self.compiled, workloads, sizes, self._cache, ORDINARY, cancellation
+            self.compiled, workloads, sizes, self._cache, ORDINARY, cancellation, self._fail
         )
+
+    def _fail(self, device: Device, error: DeviceError) -> None:
+        self._health.examine(device, error)
+        raise error
 
     def _finish_quietly(self, sizes: Sizes, cancellation: Cancellation) -> None:
         try:
@@ -149,53 +165,95 @@ class AutoPlacer:
     def _settle(
         self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None
     ) -> None:
-        # An engine of one device needs neither of these.
-        from flowengine.schedulers.placement.policies import placements_for
-        from flowengine.schedulers.routing.probe import measure
-
         if self._is_settled:  # by whoever this one waited for
             return
-        candidates, compiled = self.candidates, self.compiled
-        try:
-            compiled.compile(self._work_of_rivals, cancellation)
-            real = {d: candidates.on(d) for d in candidates.rivals if not d.is_simulated}
-            self.costs.speeds |= measure(
-                compiled, real, sizes, self._cache, rank, cancellation, outer
-            )
-        except DeviceError as error:
-            if self._callers_wait:
-                raise
-            self._give_up(error, cancellation)
-        else:
-            placements = placements_for(self._policy, self.cost_table(sizes))
-            self.routes = tuple(
-                self._route(self._schedule(each, cancellation)) for each in placements
-            )
+        failures = self._prepare_rivals(sizes, rank, cancellation, outer)
+        if self._working_rivals:
+            earlier, self.routes = self.routes, self._final_routes(sizes, failures, cancellation)
+            if failures:
+                self._give_up(failures, earlier)
         self._is_started = self._is_settled = True
-        compiled.seal()
+        self.compiled.seal()
+
+    def _prepare_rivals(
+        self, sizes: Sizes, rank: Rank, cancellation: Cancellation, outer: Reservation | None
+    ) -> dict[Device, DeviceError]:
+        """Compiles and measures on each. Returns the errors of those that have to be left out."""
+        from flowengine.schedulers.routing.probe import measure  # one device does not need it
+
+        failures: dict[Device, DeviceError] = {}
+
+        def leave_out(device: Device, error: DeviceError) -> None:
+            self._health.examine(device, error)
+            if self._callers_wait and device not in self._health.lost:
+                raise error
+            failures[device] = error
+
+        work = self._work_of_rivals
+        for device, own in work.items():
+            try:
+                self.compiled.compile({device: own}, cancellation)
+            except DeviceError as error:
+                leave_out(device, error)
+        real = {d: own for d, own in work.items() if not d.is_simulated and d not in failures}
+        self.costs.speeds |= measure(
+            self.compiled, real, sizes, self._cache, rank, cancellation, leave_out, outer
+        )
+        return failures
+
+    def _final_routes(
+        self, sizes: Sizes, failures: Mapping[Device, DeviceError], cancellation: Cancellation
+    ) -> tuple[Route, ...]:
+        from flowengine.schedulers.placement.policies import placements_for
+
+        policy, quickest, reserves = self._policy, self._quickest, []
+        candidates = self.candidates.without({*self._health.lost, *failures} - {quickest})
+        if len(candidates.rivals) < 2 or quickest in failures:
+            causes = "; ".join(map(str, {**self._health.lost, **failures}.values()))
+            reason = f"other devices could not be prepared: {causes}"
+            placements = [candidates.preferring(quickest, policy, reason)]
+        else:
+            placements = placements_for(policy, CostTable(candidates, self.costs, sizes))
+            if policy in ("latency", "pipeline"):
+                alone = (candidates.preferring(d, policy, _RESERVE) for d in candidates.rivals)
+                reserves = [each for each in alone if each.assigned != placements[0].assigned]
+        return (
+            *(self._route(self._schedule(each, cancellation)) for each in placements),
+            *(self._route(self._schedule(each, cancellation), True) for each in reserves),
+        )
 
     def _is_always_small(self) -> bool:
         return self._is_static and self._is_small(())
 
     @property
-    def _work_of_rivals(self) -> dict[Device, list[Workload]]:
-        return {device: self.candidates.on(device) for device in self.candidates.rivals}
+    def _is_stranded(self) -> bool:
+        """Whether every route so far needs a lost device."""
+        return bool(self._health.lost) and not open_routes(self.routes, self._health.lost)
 
-    def _give_up(self, error: DeviceError, cancellation: Cancellation) -> None:
-        reason = f"other devices could not be prepared: {error}"
-        placement = self.candidates.preferring(self._quickest, self._policy, reason)
-        self.routes = (self._route(self._schedule(placement, cancellation)),)
-        used = self.routes[0].schedule.devices
+    @property
+    def _working_rivals(self) -> list[Device]:
+        return [device for device in self.candidates.rivals if device not in self._health.lost]
+
+    @property
+    def _work_of_rivals(self) -> dict[Device, list[Workload]]:
+        return {device: self.candidates.on(device) for device in self._working_rivals}
+
+    def _give_up(self, failures: Mapping[Device, DeviceError], earlier: Iterable[Route]) -> None:
+        """Frees the weights that no route needs, and warns. Requests may be on `earlier` routes."""
+        used = {device: None for route in self.routes for device in route.schedule.devices}
+        needed = {*used, *(device for route in earlier for device in route.schedule.devices)}
         for device in self.candidates.rivals:
             holds_outputs = device is self.compiled.host and self.compiled.host_constants
-            if device not in used and not holds_outputs:
+            if device not in needed and not holds_outputs:
                 self.compiled.abandon(device.memory)
-        names = ", ".join(device.name for device in used)
-        warnings.warn(f"placement 'auto' keeps the model on {names}: {error}", stacklevel=1)
+        if errors := [str(e) for device, e in failures.items() if device not in self._health.lost]:
+            names, causes = ", ".join(device.name for device in used), "; ".join(errors)
+            warnings.warn(f"placement 'auto' keeps the model on {names}: {causes}", stacklevel=1)
 
     @property
     def _quickest(self) -> Device:
-        return min(self.candidates.rivals, key=lambda d: (d.is_slow_to_compile, d.name != "cpu"))
+        rivals = self._working_rivals or self.candidates.rivals
+        return min(rivals, key=lambda d: (d.is_slow_to_compile, d.name != "cpu"))
 
     def _schedule(
         self, placement: Placement, cancellation: Cancellation, is_last: bool = False
@@ -203,8 +261,8 @@ class AutoPlacer:
         self.compiled.compile(_by_device(placement), cancellation, is_last)
         return Schedule(self.compiled, placement)
 
-    def _route(self, schedule: Schedule) -> Route:
-        return Route(schedule, bool(self.compiled.budget.limit))
+    def _route(self, schedule: Schedule, is_reserve: bool = False) -> Route:
+        return Route(schedule, bool(self.compiled.budget.limit), is_reserve)
 
 
 def _by_device(placement: Placement) -> dict[Device, list[Workload]]:

@@ -12,6 +12,7 @@ from flowengine.devices.sync.semaphore import PrioritySemaphore
 from flowengine.devices.sync.work_group import WorkGroup
 from flowengine.schedulers.routing.backlog import Backlog
 from flowengine.schedulers.routing.groups import Groups
+from flowengine.schedulers.routing.health import Health
 from flowengine.schedulers.tracing.trace import Tracer
 
 
@@ -21,6 +22,7 @@ class EngineContext:
 
     admission: PrioritySemaphore  # its holders are the requests that may run
     budget: MemoryBudget
+    health: Health
     tracer: Tracer
     backlog: Backlog | None  # an engine of one device has no use for it
     cache: DiskCache

@@ -6,14 +6,15 @@ from as far away as they do in a request, and no Python function of the user's i
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import numpy as np
 
 from flowengine.devices.cache import DiskCache, cache_key
 from flowengine.devices.device import Device, Program
+from flowengine.devices.errors import DeviceError
 from flowengine.devices.memory.reservation import BufferSpec, Demand, Reservation
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import JobContext, Rank, Timing
@@ -43,19 +44,35 @@ def measure(
     cache: DiskCache,
     rank: Rank,
     cancellation: Cancellation,
+    on_failure: Callable[[Device, DeviceError], None],
     outer: Reservation | None = None,
 ) -> dict[Device, Speeds]:
     """Every kernel is run at least once, since some drivers finish compiling it only then.
 
+    The result leaves out a device that is too small for these sizes, and one that fails.
     A body is measured while its request holds memory. `outer` is that request's reservation.
     """
+    probes: dict[Device, _Probe] = {}
+    speeds: dict[Device, Speeds] = {}
+
+    @contextmanager
+    def using(device: Device) -> Iterator[None]:
+        try:
+            yield
+        except DeviceError as error:
+            probes.pop(device, None)
+            on_failure(device, error)
+
     with ExitStack() as stack:
-        probes = {}
         for device, own in workloads.items():
             reservation = Reservation("measuring", rank, compiled.weights, outer, is_patient=False)
             stack.callback(compiled.budget.settle, reservation)
-            probes[device] = _Probe(compiled, device, own, sizes, reservation, cancellation)
-            probes[device].run()
+            with using(device):
+                probe = _Probe(compiled, device, own, sizes, reservation, cancellation)
+                if probe.fits:
+                    probes[device] = probe
+                    compiled.budget.claim(reservation, probe.demand, cancellation)
+                    probe.run()
         entries = {device: cache.get("costs", probe.key) for device, probe in probes.items()}
         found = {d: Speeds.from_bytes(e.tobytes()) for d, e in entries.items() if e is not None}
         if len(found) == len(probes):
@@ -64,9 +81,12 @@ def measure(
         start = time.perf_counter()
         for number in range(_ROUNDS):
             if number < 2 or time.perf_counter() - start < _ENOUGH_SECONDS:
-                for probe in probes.values():
-                    probe.run()
-        speeds = {device: probe.speeds() for device, probe in probes.items()}
+                for device, probe in list(probes.items()):
+                    with using(device):
+                        probe.run()
+        for device, probe in list(probes.items()):
+            with using(device):
+                speeds[device] = probe.speeds()
     for device, probe in probes.items():
         cache.put("costs", probe.key, speeds[device].to_bytes())
     return speeds
@@ -102,8 +122,9 @@ class _Probe:
         rows = {slot.value: row for row, slot in enumerate(slots)}
         locations = layout.locations.select(np.array([rows[x] for x in program.tensors], np.intp))
         self._zeros = np.zeros(layout.nbytes, np.uint8)
-        demand = Demand([BufferSpec(0, device.memory, layout.nbytes, is_pooled=False)])
-        compiled.budget.claim(reservation, demand, cancellation)
+        memory = device.memory
+        self.demand = Demand([BufferSpec(0, memory, layout.nbytes, is_pooled=False)])
+        self.fits = layout.nbytes <= min(memory.largest, memory.capacity - compiled.weights[memory])
         self._job = program.bind(sizes, locations)
         self._least: dict[Workload, float] = {}
         self._launch = math.inf

@@ -1,7 +1,7 @@
 """One way through a model: a schedule, its plans, and how long they are expected to take."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from flowengine.devices.device import Device
@@ -29,7 +29,10 @@ class Forecast(NamedTuple):
 class Route:
     """A schedule that requests may take, with its plans and its recent errors of prediction."""
 
-    def __init__(self, schedule: Schedule, is_tight: bool) -> None:
+    def __init__(self, schedule: Schedule, is_tight: bool, is_reserve: bool = False) -> None:
+        """A reserve is only for requests that the other routes cannot take."""
+        self.is_reserve = is_reserve
+        self.is_bounded = any(device.memory.is_bounded for device in schedule.devices)
         self.schedule, placement = schedule, schedule.placement
         # Splitting a request ends it sooner, but takes more from the devices in all.
         self.only_when_idle = placement.policy == "auto" and placement.is_timetabled
@@ -63,3 +66,11 @@ class Route:
         recent = [error for when, error in self._errors[device] if now - when < _MEMORY_SECONDS]
         error = sorted([1.0, *recent])[len(recent) // 2]  # the lower median
         return 1.0 if 1 / _NOISE < error < _NOISE else error
+
+
+def open_routes(
+    routes: Iterable[Route], lost: Collection[Device], avoided: Collection[Route] = ()
+) -> list[Route]:
+    """Those that use no lost device. There are none unless one would serve a busy engine."""
+    found = [r for r in routes if r not in avoided and set(lost).isdisjoint(r.schedule.devices)]
+    return [] if all(route.only_when_idle for route in found) else found

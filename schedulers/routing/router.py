@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -18,7 +18,7 @@ from flowengine.schedulers.caching import remember
 from flowengine.schedulers.planning.plan import StagePlan, rounded_up
 from flowengine.schedulers.routing.auto_placer import AutoPlacer
 from flowengine.schedulers.routing.engine_context import EngineContext
-from flowengine.schedulers.routing.route import Forecast, Route
+from flowengine.schedulers.routing.route import Forecast, Route, open_routes
 
 if TYPE_CHECKING:
     from flowengine.schedulers.inspection.plan import Plan
@@ -56,18 +56,33 @@ class Router:
         if self.engine.backlog:
             self._forecasts_at(sizes)
 
+    def can_run(self) -> bool:
+        """Whether the graph, and each of its bodies, still has working devices to run on."""
+        return self.placer.can_run() and all(body.can_run() for body in self.bodies.values())
+
     def choose(
-        self, sizes: Sizes, request: Hashable | None, priority: float, *tensors: Mapping[str, Data]
+        self,
+        sizes: Sizes,
+        request: Hashable | None,
+        priority: float,
+        tensors: Iterable[Mapping[str, Data]] = (),
+        avoided: Collection[Route] = (),
     ) -> Booking:
-        """Books the route in the backlog. Without a request, it answers for an idle engine."""
-        backlog = self.engine.backlog
-        if backlog is None:
+        """Books the route in the backlog. Without a request, it answers for an idle engine.
+
+        It prefers a route that has room. If none has, the request's claim reports the shortage.
+        """
+        backlog, has_losses = self.engine.backlog, self.engine.health.lost
+        if backlog is None and not has_losses:
             return self.placer.routes[0], None
-        forecasts = self._forecasts_at(sizes)
         data = [each for named in tensors for each in named.values()]
-        if self.compiled.budget.limit and len(forecasts) > 1:
-            roomy = {route: f for route, f in forecasts.items() if self._has_room(route, sizes)}
-            forecasts = roomy if any(not route.only_when_idle for route in roomy) else forecasts
+        if has_losses:
+            self._require_intact(data)
+        if backlog is None:
+            return self._open_among(self.placer.routes, avoided)[0], None
+        forecasts = self._forecasts_at(sizes)
+        if has_losses or avoided:
+            forecasts = {r: forecasts[r] for r in self._open_among(forecasts, avoided)}
         with backlog.lock:
             now, ends = backlog.clock(), {}
             corrected = {route: route.corrected(each, now) for route, each in forecasts.items()}
@@ -76,8 +91,10 @@ class Router:
                 wait = max((backlog.ahead(device, priority) for device in devices), default=0)
                 if not (wait and route.only_when_idle):
                     latency = forecast.latency * (self._margin if number else 1)
-                    ends[route] = wait + latency + self._detour(route, data)
-            route = min(ends, key=ends.__getitem__)
+                    ends[route] = route.is_reserve, wait + latency + self._detour(route, data)
+            route, *others = ranked = sorted(ends, key=ends.__getitem__)
+            if others:
+                route = next((each for each in ranked if self._has_room(each, sizes)), route)
             if request is not None:
                 backlog.book(request, priority, corrected[route].load)
         return route, forecasts[route]
@@ -92,14 +109,30 @@ class Router:
         """It gives the plan as users see it, even once the model is closed."""
         return partial(_described, plan, self)
 
+    def _require_intact(self, data: Iterable[Data]) -> None:
+        owners = {array.owner for array in data if isinstance(array, DeviceArray)}
+        for device in self.engine.health.lost:
+            if device.memory in owners:
+                raise self.engine.health.error(device, "a handle or a state was in its memory")
+
+    def _open_among(self, routes: Iterable[Route], avoided: Collection[Route]) -> list[Route]:
+        health = self.engine.health
+        if found := open_routes(routes, health.lost, avoided):
+            return found
+        device = max(health.lost, key=lambda each: len(self.placer.candidates.on(each)))
+        raise health.error(device, "the model is ready to run on no other device")
+
     def _has_room(self, route: Route, sizes: Sizes) -> bool:
+        """Whether the first stage's buffers would fit once the running requests have ended."""
+        if not (route.is_bounded or self.compiled.budget.limit):
+            return True
         plan = route.planner.plan(sizes)
         ports = [
             BufferSpec(port.key, port.device.memory, nbytes)
             for port, nbytes in plan.ports
             if port.input_name is None or port.device.memory.isolation
         ]
-        return self.compiled.budget.could_fit([*plan.arenas, *ports])
+        return plan.fits_allocations and self.compiled.budget.could_fit([*plan.arenas, *ports])
 
     def _detour(self, route: Route, data: Iterable[Data]) -> float:
         """Forecasts assume host memory. A tensor on a device saves a copy there, or adds one."""

@@ -42,7 +42,7 @@ def test_a_failed_allocation_has_the_drivers_words(fresh):
     device = fresh.device("opencl")
     with pytest.raises(fe.OutOfMemoryError, match="the limit is"):
         device.allocate(device._memory.largest + 1, "uint8")
-    device._memory.largest = 2**62  # so that the driver is asked
+    device._memory.largest = device._memory.capacity = sys.maxsize  # so that the driver is asked
     with pytest.raises(fe.DeviceError, match=r"opencl: .*INVALID_BUFFER_SIZE"):
         device.allocate(2**50, "uint8")
     assert device.memory().in_use == 0

@@ -1,8 +1,12 @@
-"""Makes whichever OpenCL device there is stand in for a given kind of hardware."""
+"""Makes whichever OpenCL device there is stand in for other hardware, or for faulty hardware."""
+
+from functools import partial
 
 import pyopencl as cl
 
 from flowengine.devices.opencl import platforms
+from flowengine.schedulers.placement.costs import Costs
+from flowengine.schedulers.routing.route import Route
 
 
 def act_as(kind, patch):
@@ -16,3 +20,32 @@ def driver_error(routine, code):
     is_memory = code == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
     kind = cl.MemoryError if is_memory else cl.RuntimeError
     return kind(cl._cl._ErrorRecord(msg="", code=code, routine=routine))
+
+
+class Fault:
+    """Once `is_on`, each command of the given kind fails. `how` says when the driver admits it."""
+
+    def __init__(self, patch, how="event", calls=("enqueue_nd_range_kernel", "enqueue_copy")):
+        self.is_on, self._how = False, how
+        for name in calls:
+            patch.setattr(cl, name, partial(self._enqueue, getattr(cl, name)))
+
+    def _enqueue(self, enqueue, queue, *arguments, **options):
+        if not self.is_on:
+            return enqueue(queue, *arguments, **options)
+        if self._how == "call":
+            raise driver_error("clEnqueue", cl.status_code.OUT_OF_RESOURCES)
+        event = cl.UserEvent(queue.context)
+        event.set_status(cl.status_code.OUT_OF_RESOURCES)
+        return event
+
+
+def prefer_opencl(patch):
+    """Makes opencl seem much the fastest, as a GPU would be."""
+    seconds = Costs.seconds
+
+    def biased(costs, workload, device, sizes):
+        return seconds(costs, workload, device, sizes) + (device.name != "opencl") * 100
+
+    patch.setattr(Costs, "seconds", biased)
+    patch.setattr(Route, "learn", lambda *_: None)
