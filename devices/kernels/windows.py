@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.indexing import ravel, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
@@ -12,7 +14,7 @@ from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.reductions import PeakPlaces, Pool, identity_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product
-from flowengine.ops.types import FLOAT32, INT32, INT64, compute_dtype
+from flowengine.ops.types import FLOAT32, INT32, INT64, compute_dtype, is_byte
 from flowengine.ops.window import Window
 
 MAX_DEPTHWISE_WIDTH = 15  # a row of the window is unrolled
@@ -60,6 +62,8 @@ class Depthwise(Kernel):
         x, weights, *outputs = pointers
         window, strip, taps = self.window, self.strip, self.window.kernel[1]
         dtype = compute_dtype(x.dtype)
+        # Arm multiplies 16 bits into 32 faster than 32 bits, and centred bytes fit.
+        held = np.dtype("int16") if k.target.is_neon and is_byte(x.dtype) else dtype
         _, height, width, channels = map(k.size, self.source)
         _, out_height, out_width, _ = map(k.size, self.result)
         place, span = split_spans(item, channels)
@@ -83,14 +87,14 @@ class Depthwise(Kernel):
                     for tap in range(taps)
                 ]
                 for offset, pairs in sorted(users.items()):
-                    column, cells = left + offset, k.cell(0, dtype, k.lanes)
+                    column, cells = left + offset, k.cell(0, held, k.lanes)
                     with k.when((column >= 0) & (column < width)):
-                        cells.set(
-                            k.widen(row.load(column * channels + channel, k.lanes, count))
-                            - self.zero_point
-                        )
+                        loaded = k.widen(row.load(column * channels + channel, k.lanes, count))
+                        centred = loaded - self.zero_point
+                        cells.set(centred if held == dtype else k.convert(centred, held))
                     for pixel, tap in pairs:
-                        sums[pixel].set(k.fma(cells.get(), row_weights[tap], sums[pixel].get()))
+                        total = sums[pixel]
+                        total.set(k.fma(k.widen(cells.get()), row_weights[tap], total.get()))
             for pixel, total in enumerate(sums):
                 out_x = number * strip + pixel
                 with k.when(out_x < out_width):
