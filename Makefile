@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PYTHONS ?= $(PYTHON)
+DRIVERS ?= intel pocl rusticl
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-exhaustive test-simulator test-arm test-cluster test-install test-windows fuzz soak interrupts lint bench gemm conformance gpu
+.PHONY: demo test test-exhaustive test-simulator test-drivers test-arm test-cluster test-install test-windows fuzz soak interrupts lint bench gemm conformance gpu
 
 # MODEL reaches the shell unexpanded, through the environment, so any file name is safe.
 demo: export MODEL_PATH := $(value MODEL)
@@ -15,14 +16,20 @@ else
 	@$(BIN)/python examples/nearest_sentence.py
 endif
 
-test: .venv/has-test .venv/has-pocl
+test: .venv/has-test
 	$(PYTEST) -m "not exhaustive" $(ARGS)
 
-test-exhaustive: .venv/has-test .venv/has-pocl
+test-exhaustive: .venv/has-test
 	$(PYTEST) -m exhaustive $(ARGS)
 
-test-simulator: .venv/has-test .venv/has-pocl
+test-simulator: .venv/has-test
 	$(PYTEST) tests/simulator/test_oclgrind.py $(ARGS)
+
+# With CI set, a driver that does not open is a failure, and not a skip.
+test-drivers: $(addprefix test-driver-,$(DRIVERS))
+
+test-driver-%: .venv/has-test
+	CI=true PYTHON=$(BIN)/python tests/drivers/with-driver $* $(PYTEST) -m "opencl and not exhaustive" $(ARGS)
 
 test-arm: .venv/has-test .venv/has-arm
 	FLOWENGINE_TEST_ARM_ROOT=$(CURDIR)/.venv/arm $(PYTEST) tests/arm/test_emulated.py $(ARGS)
@@ -39,10 +46,10 @@ test-windows:
 fuzz: .venv/has-test
 	$(BIN)/python -m tests.system.fuzz onnx tflite $(ARGS)
 
-soak: .venv/has-test .venv/has-pocl
+soak: .venv/has-test
 	$(BIN)/python -m tests.system.soak $(ARGS)
 
-interrupts: .venv/has-test .venv/has-pocl
+interrupts: .venv/has-test
 	$(BIN)/python -m tests.system.interrupts $(ARGS)
 
 lint: .venv/has-lint

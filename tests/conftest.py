@@ -18,6 +18,14 @@ def pytest_report_header():
     return [f"{name}: {text}" for name, text in discovery.describe_all().items()]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests that use an OpenCL device, through a fixture or a parameter."""
+    for item in items:
+        if "opencl" in item.fixturenames or "opencl" in item.name.partition("[")[2]:
+            item.add_marker("opencl")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory, worker_id):
     """It is new in each run of the tests, whose workers share it. A nested run has its own."""
