@@ -89,6 +89,11 @@ class PluginDevice(Device):
     def link(self, routines: Sequence[Any]) -> Program:
         return Interpreter(routines)
 
+    def self_test(self) -> None:
+        with plugin_errors(self.name, "test itself"):
+            self.plugin.self_test()
+        super().self_test()
+
     def close(self) -> None:
         closes_plugin, self._closes_plugin = self._closes_plugin, False
         try:

@@ -75,6 +75,10 @@ class Memory(ABC):
     `data` is always a flat array of uint8, and a copy returns only once it is done.
     """
 
+    # In bytes, if they are known. Requests that need more go to other devices.
+    largest: int | None = None  # one block
+    capacity: int | None = None  # all blocks together
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
         """A new block, as any object. Raises MemoryError if there is no room."""
@@ -115,6 +119,12 @@ class Device(ABC):
 
         It fills the outputs, which overlap nothing, and returns only once the device has finished.
         An engine calls one kernel at a time, from any thread, and may compile others meanwhile.
+        """
+
+    def self_test(self) -> None:  # noqa: B027
+        """Raises if the hardware has stopped working. The engine then stops using the device.
+
+        It is called after a failure, from any thread, and perhaps while a kernel runs.
         """
 
     def close(self) -> None:  # noqa: B027

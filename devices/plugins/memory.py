@@ -42,6 +42,8 @@ class OwnMemory(PluginMemory):
     def __init__(self, name: str, memory: interface.Memory) -> None:
         super().__init__(name)
         self.isolation = f"{name} has memory of its own"
+        self.largest = memory.largest or self.largest
+        self.capacity = memory.capacity or self.capacity
         self._memory, self._blocks = memory, weakref.WeakSet[_Block]()
 
     def operand(

@@ -31,7 +31,8 @@ def after_failure(
     """`error` came from one of `devices`. If this returns, the caller raises it as it is."""
     if isinstance(error, Rerouted):
         return
-    if isinstance(error, OutOfMemoryError) and any(d.memory.is_bounded for d in devices):
+    has_own_limits = any(device.memory.is_bounded or device.memory.isolation for device in devices)
+    if isinstance(error, OutOfMemoryError) and has_own_limits:
         _leave_route(request, run)
     health = request.engine.health
     for device in devices:

@@ -16,8 +16,9 @@ from flowengine.devices.simulator.device import Simulator
 from flowengine.serving import server
 from flowengine.serving.intake import Limits
 from flowengine.testing import SimulatedDevice
-from tests.support.drivers import Fault, driver_error, prefer_opencl
+from tests.support.drivers import Fault, driver_error, prefer
 from tests.support.nets import assert_matches, chain, peer, plan_of, wait_until
+from tests.support.plugins import Oracle
 from tests.support.serving import Server
 from tests.support.virtual import X, computing, drain, line
 
@@ -28,7 +29,7 @@ LOST = "opencl has stopped working"
 
 @pytest.fixture(params=[["opencl"], []], ids=["discrete", "shared"])
 def engine(opencl, request, monkeypatch):
-    prefer_opencl(monkeypatch)
+    prefer(monkeypatch, "opencl")
     with fe.Engine(["cpu", "opencl"], threads=2, discrete=request.param) as engine:
         yield engine
 
@@ -40,8 +41,8 @@ def on_opencl(engine, **options):
     return model
 
 
-def stream_through_loss(model, most_failures):
-    with pytest.warns(UserWarning, match=LOST) as warned:
+def stream_through_loss(model, most_failures, words=LOST):
+    with pytest.warns(UserWarning, match=words) as warned:
         results = [y for _, y in model.stream([FEED] * 48, return_exceptions=True)]
     assert len(warned) == 1
     failures = [each for each in results if isinstance(each, Exception)]
@@ -89,7 +90,7 @@ def test_a_loss_that_shows_in_allocating_fails_nothing(opencl, monkeypatch):
     def dead(*_):
         raise driver_error("clCreateBuffer", cl.status_code.INVALID_CONTEXT)
 
-    prefer_opencl(monkeypatch)
+    prefer(monkeypatch, "opencl")
     with fe.Engine(["cpu", "opencl"], discrete=["opencl"]) as engine:
         model = on_opencl(engine)
         engine._runtime.budget.empty_pool(engine.device("opencl")._memory)
@@ -214,3 +215,26 @@ async def test_the_server_is_not_ready_once_a_model_has_no_device(opencl, monkey
             nursery.start_soon(server.serve, engine, [], load, address, limits, None, lines.append)
             await trio.to_thread.run_sync(client)
             nursery.cancel_scope.cancel()
+
+
+class Dying(Oracle):
+    """A plug-in in host memory, so only its own test can show that it is dead."""
+
+    is_dead = False
+
+    def self_test(self):
+        if self.is_dead:
+            raise OSError("the card is gone")
+
+    def hook(self, *arguments):
+        self.self_test()
+        super().hook(*arguments)
+
+
+def test_a_plug_in_can_be_lost(monkeypatch):
+    prefer(monkeypatch, "oracle")
+    with fe.Engine([plugin := Dying(), "cpu"]) as engine:
+        model = engine.load(SOURCE, placement="replicas")
+        assert_matches(model.run(FEED), EXPECTED)
+        plugin.is_dead = True
+        stream_through_loss(model, 1, "oracle has stopped working.*the card is gone")

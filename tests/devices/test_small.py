@@ -7,8 +7,9 @@ import pytest
 import flowengine as fe
 from flowengine.devices.simulator import device as simulator
 from flowengine.testing import SimulatedDevice
-from tests.support.drivers import driver_error, prefer_opencl
+from tests.support.drivers import driver_error, prefer
 from tests.support.nets import Net, assert_matches, chain, peer
+from tests.support.plugins import Oracle, ToyMemory
 from tests.support.virtual import X, computing, dag, drain
 
 MIB = 1 << 20
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @pytest.fixture(params=[["opencl"], []], ids=["discrete", "shared"])
 def small(opencl, request, monkeypatch):
     """Opens an engine whose opencl reports that limit, and is otherwise the best device."""
-    prefer_opencl(monkeypatch)
+    prefer(monkeypatch, "opencl")
 
     def opening(limit, nbytes=2 * MIB - 1, devices=("cpu", "opencl")):
         monkeypatch.setattr(cl.Device, limit, nbytes)
@@ -116,3 +117,25 @@ async def test_any_kind_of_device_can_be_small(autojump_clock, monkeypatch, limi
             with engine.trace() as trace:
                 await drain(model.stream([X] * 4))
             assert {span.device for span in computing(trace)} == {wanted}
+
+
+@pytest.mark.parametrize("limit", ["largest", "capacity", None])
+def test_a_plug_in_can_be_small_whether_or_not_it_says_so(monkeypatch, limit):
+    prefer(monkeypatch, "oracle")
+    memory, refused = ToyMemory(), []
+    allocate = memory.allocate
+
+    def allocating(nbytes):
+        if nbytes >= 2 * MIB:
+            refused.append(nbytes)
+            raise MemoryError
+        return allocate(nbytes)
+
+    memory.allocate = allocating
+    if limit:
+        setattr(memory, limit, 2 * MIB - 1)
+    with fe.Engine([Oracle(memory), "cpu"]) as engine:
+        model = engine.load(SOURCE, placement="replicas")
+        assert devices_used(engine, model, SMALL) == {"oracle"}
+        assert devices_used(engine, model, LARGE) == {"cpu"}
+    assert bool(refused) == (limit is None)

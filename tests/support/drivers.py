@@ -40,12 +40,12 @@ class Fault:
         return event
 
 
-def prefer_opencl(patch):
-    """Makes opencl seem much the fastest, as a GPU would be."""
+def prefer(patch, name):
+    """Makes that device seem much the fastest, as a GPU would be."""
     seconds = Costs.seconds
 
     def biased(costs, workload, device, sizes):
-        return seconds(costs, workload, device, sizes) + (device.name != "opencl") * 100
+        return seconds(costs, workload, device, sizes) + (device.name != name) * 100
 
     patch.setattr(Costs, "seconds", biased)
     patch.setattr(Route, "learn", lambda *_: None)
