@@ -16,7 +16,7 @@ from flowengine.devices.simulator.device import Simulator
 from flowengine.serving import server
 from flowengine.serving.intake import Limits
 from flowengine.testing import SimulatedDevice
-from tests.support.drivers import Fault, driver_error, prefer
+from tests.support.drivers import Fault, driver_error, own_warnings, prefer
 from tests.support.nets import assert_matches, chain, peer, plan_of, wait_until
 from tests.support.plugins import Oracle
 from tests.support.serving import Server
@@ -44,7 +44,7 @@ def on_opencl(engine, **options):
 def stream_through_loss(model, most_failures, words=LOST):
     with pytest.warns(UserWarning, match=words) as warned:
         results = [y for _, y in model.stream([FEED] * 48, return_exceptions=True)]
-    assert len(warned) == 1
+    assert len(own_warnings(warned)) == 1
     failures = [each for each in results if isinstance(each, Exception)]
     assert len(failures) <= most_failures
     assert all(isinstance(each, fe.DeviceLostError) for each in failures)
@@ -104,7 +104,7 @@ def test_a_loss_while_the_model_is_measured(engine, monkeypatch, placement):
     fault.is_on = True
     with pytest.warns(UserWarning, match=LOST) as warned:
         model.prepare({"x": FEED["x"].shape})
-    assert len(warned) == 1 and engine.device("opencl").memory().in_use == 0
+    assert len(own_warnings(warned)) == 1 and engine.device("opencl").memory().in_use == 0
     assert_matches(model.run(FEED), EXPECTED)
 
 
@@ -163,7 +163,7 @@ async def test_any_kind_of_device_can_be_lost(autojump_clock, monkeypatch, place
         with pytest.warns(UserWarning, match="npu has stopped working") as warned:
             results = [y for _, y in await drain(model.stream([X] * 24, return_exceptions=True))]
         [failure] = [each for each in results if isinstance(each, Exception)]
-        assert isinstance(failure, fe.DeviceLostError) and len(warned) == 1
+        assert isinstance(failure, fe.DeviceLostError) and len(own_warnings(warned)) == 1
         for each in results:
             if each is not failure:
                 assert_matches(each, expected, tolerance=0)

@@ -17,7 +17,7 @@ SOURCE, SMALL = chain(4, width=256, rows=128)  # 128 KiB a tensor, and 256 KiB o
 LARGE = chain(4, width=256, rows=2048)[1]  # 2 MiB a tensor
 LIMITS = ["max_mem_alloc_size", "global_mem_size"]
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::pyopencl.CompilerWarning")
 
 
 @pytest.fixture(params=[["opencl"], []], ids=["discrete", "shared"])

@@ -10,7 +10,7 @@ from flowengine.cli.app import app
 from flowengine.compat import providers
 from flowengine.devices import discovery
 from flowengine.devices.opencl import platforms
-from tests.support.drivers import driver_error
+from tests.support.drivers import driver_error, own_warnings
 from tests.support.nets import assert_matches, chain, peer
 
 WARNING = r"opencl cannot be opened, so is not used: .*DEVICE_NOT_AVAILABLE"
@@ -53,7 +53,7 @@ def test_a_default_engine_warns_and_uses_the_other_devices(gpus, others):
         assert [device.name for device in engine._runtime.named] == ["cpu", *others]
         for name in ["cpu", *others]:
             assert_matches(engine.load(source, pins={"*": name}).run(feed), peer(source, feed))
-    assert len(warned) == 1
+    assert len(own_warnings(warned)) == 1
 
 
 @pytest.mark.parametrize("options", [{"devices": ["cpu", "opencl"]}, {"discrete": ["opencl"]}])

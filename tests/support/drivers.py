@@ -49,3 +49,8 @@ def prefer(patch, name):
 
     patch.setattr(Costs, "seconds", biased)
     patch.setattr(Route, "learn", lambda *_: None)
+
+
+def own_warnings(warned):
+    """Without those of drivers that log something for every build, which only tests see."""
+    return [each for each in warned if each.category is not cl.CompilerWarning]
