@@ -7,16 +7,14 @@ loads and stores as Arm may, so it cannot test the runner's ordering of those.
 import os
 import pickle
 import subprocess
+import sys
 from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
 
 from benchmarks import arm
 from tests.arm.run_models import outputs_of
-from tests.devices.test_operators import FAMILIES
-from tests.support.nets import Net, assert_matches, peer
+from tests.support.nets import assert_matches
 
 pytestmark = pytest.mark.timeout(3600)
 long = pytest.mark.exhaustive
@@ -36,14 +34,11 @@ SHORT = (
     ["devices/test_byte_products.py", "devices/test_narrow_products.py", "devices/test_cpu.py"],
     "(exact and cpu-guarded) or (saturate and all) or offer_their_cores",
 )
-BLOCKS = (
-    ["importers/test_onnx_narrow_weights.py"],
-    "(cpu-guarded and onnx_runtime) or (two_bits and cpu)",
+BYTES = (
+    ["devices/test_operators.py", "importers/test_onnx_narrow_weights.py"],
+    "cpu-guarded-quantized or (cpu-guarded and onnx_runtime) or (two_bits and cpu)",
 )
-FLOATS = (
-    ["devices/test_operators.py", "devices/test_attention.py"],
-    "cpu-guarded and not quantized",
-)
+FLOATS = (["devices/test_operators.py", "devices/test_attention.py"], "cpu-guarded")
 THREADS = (
     ["schedulers/test_lockstep.py"],
     "each_panel_once or stopped_at_each_step or overtakes_a_group or bad_index",
@@ -51,13 +46,14 @@ THREADS = (
 
 
 @pytest.fixture
-def emulate(tmp_path):
+def emulate(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOWENGINE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("FLOWENGINE_TEST_HOST_PYTHON", sys.executable)
     root = Path(os.environ["FLOWENGINE_TEST_ARM_ROOT"])
 
     def run(cpu, *arguments):
         command = ["qemu-aarch64", "-cpu", cpu, "-L", root, root / "usr/bin/python3", *arguments]
-        environment = os.environ | {"FLOWENGINE_CACHE_DIR": str(tmp_path)}
-        done = subprocess.run(command, capture_output=True, env=environment)
+        done = subprocess.run(command, capture_output=True)
         assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
         return done.stdout
 
@@ -74,30 +70,18 @@ def test_models_give_what_they_give_here(emulate, model_folder, cpu, names):
         assert_matches(outputs, expected)  # codes must be the same
 
 
-@long
-@pytest.mark.parametrize("cpu", CPUS)
-def test_quantized_operators(emulate, tmp_path, cpu):
-    """ONNX Runtime answers here, since its QLinearAdd rounds ties another way on Arm."""
-    opset, build = FAMILIES["quantized"]
-    net, path = Net(opset), tmp_path / "quantized.onnx"
-    onnx.save(net.model(*build(net)), path)
-    np.savez(path.with_suffix(".npz"), **net.feed)
-    _, [found] = pickle.loads(emulate(cpu, "-m", "tests.arm.run_models", path))
-    assert_matches(found, peer(path, net.feed))
-
-
 @pytest.mark.parametrize(
     "cpu, tests",
     [
         *(pytest.param(cpu, SHORT, id=f"{cpu}-short") for cpu in CPUS),
-        *(pytest.param(cpu, BLOCKS, id=f"{cpu}-blocks", marks=long) for cpu in CPUS),
+        *(pytest.param(cpu, BYTES, id=f"{cpu}-bytes", marks=long) for cpu in CPUS),
         *(pytest.param(cpu, THREADS, id=f"{cpu}-threads", marks=long) for cpu in CPUS),
         pytest.param("cortex-a76", FLOATS, id="floats", marks=long),  # the same code on all three
     ],
 )
 def test_the_tests_pass(emulate, tmp_path, cpu, tests):
     files, picked = tests
-    options = "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'nested'}", "-k", picked
+    options = "-q", "-p", "tests.arm.host_peer", f"--basetemp={tmp_path / 'nested'}", "-k", picked
     print(emulate(cpu, "-m", "pytest", *options, *(f"tests/{file}" for file in files)).decode())
 
 
