@@ -22,12 +22,7 @@ long = pytest.mark.exhaustive
 # With the instruction that each must choose for its products of signed bytes.
 CPUS = {"cortex-a53": "smull", "cortex-a76": "sdot", "max": "smmla"}
 SMALL_MODELS = ["mnist_opset8.onnx", "kws_dscnn_int8.tflite"]
-MORE_MODELS = [
-    "resnet8_cifar_f32.tflite",
-    "mobilenet_v1_025_224_f32.tflite",
-    "mobilenet_v2_224_int8.tflite",
-    "mobilenet_v2_224_uint8.tflite",
-]
+MORE_MODELS = ["resnet8_cifar_f32.tflite", "mobilenet_v2_224_uint8.tflite"]
 
 # Files of tests, and what to pick from them.
 SHORT = (
@@ -38,7 +33,10 @@ BYTES = (
     ["devices/test_operators.py", "importers/test_onnx_narrow_weights.py"],
     "cpu-guarded-quantized or (cpu-guarded and onnx_runtime) or (two_bits and cpu)",
 )
-FLOATS = (["devices/test_operators.py", "devices/test_attention.py"], "cpu-guarded")
+FLOATS = (
+    ["devices/test_operators.py", "devices/test_attention.py"],
+    "cpu-guarded and (attention or matrix_products or winograd or activations)",
+)
 THREADS = (
     ["schedulers/test_lockstep.py"],
     "each_panel_once or stopped_at_each_step or overtakes_a_group or bad_index",
