@@ -60,7 +60,7 @@ class Code(NamedTuple):
 
 
 def inner_loop(assembly: str, syntax: Syntax) -> Loop:
-    """Of the loops with no other inside them, the one with the most multiply-adds."""
+    """Of the innermost loops that multiply, the one that does so most. If none does, of all."""
     lines, labels, ends = assembly.splitlines(), dict[str, int](), dict[int, int]()
     for number, line in enumerate(lines):
         if label := re.search(syntax.label, line):
@@ -73,8 +73,10 @@ def inner_loop(assembly: str, syntax: Syntax) -> Loop:
         body = lines[start : ends[start] + 1]
         return Loop(*(sum(bool(re.search(each, line)) for line in body) for each in patterns))
 
-    innermost = (a for a in ends if not any(a < b and ends[b] <= ends[a] for b in ends))
-    return max(map(counted, innermost), default=Loop())
+    loops = {start: counted(start) for start in ends}
+    loops = {start: loop for start, loop in loops.items() if loop.multiply_adds} or loops
+    innermost = (a for a in loops if not any(a < b and ends[b] <= ends[a] for b in loops))
+    return max((loops[start] for start in innermost), default=Loop())
 
 
 def _number(pattern: str, text: str) -> int:

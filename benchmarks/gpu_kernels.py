@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import cases, models
-from benchmarks.gpu_compilers import Code, Compilers
+from benchmarks.gpu_compilers import Code, Compilers, Loop
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.lowering import Lowering, refusal
+from flowengine.devices.kernels.tiles import Product, Tile, Tiler
+from flowengine.devices.opencl.indices import OPEN_TYPE
 from flowengine.devices.opencl.platforms import GPU_TARGET
 from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
 from flowengine.devices.opencl.tiling import Tiling
@@ -25,6 +27,7 @@ from flowengine.ops.graph import Graph, Workload
 from flowengine.ops.inline import flattened
 from flowengine.ops.movement import Concat
 from flowengine.ops.sizes import Size, evaluate, names_in
+from flowengine.ops.types import FLOAT32
 from flowengine.options import LoadOptions
 from tests.support.nets import Net
 
@@ -37,7 +40,7 @@ LONG_ITEM = 512  # operations. A launch of few items, each with more than this, 
 
 
 def _product(rows: int, net: Net) -> str:
-    return net.Relu(net.MatMul(net.input([rows, 1024]), net.weights(1024, 1024)))
+    return net.Relu(net.MatMul(net.input([rows, 4096]), net.weights(4096, 1024)))
 
 
 def _convolution(groups: int, net: Net) -> str:
@@ -50,8 +53,8 @@ def _bytes(net: Net) -> str:
 
 
 def _nibbles(net: Net) -> str:
-    operands = net.input([1, 1024]), np.ones((1024, 32, 16), "uint8"), net.weights(1024, 32)
-    return net.MatMulNBits(*operands, K=1024, N=1024, block_size=32, domain="com.microsoft")
+    operands = net.input([1, 4096]), np.ones((1024, 128, 16), "uint8"), net.weights(1024, 128)
+    return net.MatMulNBits(*operands, K=4096, N=1024, block_size=32, domain="com.microsoft")
 
 
 def _attention(queries: int, net: Net) -> str:
@@ -102,16 +105,16 @@ def prepared(source: Any) -> Graph:
     return prepare_graph(read_graph(source), LoadOptions("ordered"), [], is_ours=True).graph
 
 
-def launches(graph: Graph, feed: Mapping[str, Any], gpu: Tiling) -> Iterator[Launch]:
+def launches(graph: Graph, feed: Mapping[str, Any], tiler: Tiler) -> Iterator[Launch]:
     """All but those whose sizes come from data."""
     axes = (zip(x.dims, feed[name].shape, strict=True) for name, x in graph.inputs.items())
     sizes = {str(dim): n for pairs in axes for dim, n in pairs if isinstance(dim, Size)}
-    lowering = Lowering(gpu.target, gpu.defaults)
+    lowering = Lowering(GPU_TARGET, tiler)
     for workload in flattened(graph.workloads):
         inputs, outputs = ([x.type for x in each] for each in (workload.inputs, workload.outputs))
-        if refusal(workload, gpu.target) or not names_in((*inputs, *outputs)) <= sizes.keys():
+        if refusal(workload, GPU_TARGET) or not names_in((*inputs, *outputs)) <= sizes.keys():
             continue
-        calls = [(c, evaluate(c.kernel.items(gpu.target), sizes)) for c in lowering.calls(workload)]
+        calls = [(c, evaluate(c.kernel.items(GPU_TARGET), sizes)) for c in lowering.calls(workload)]
         calls = [(call, items) for call, items in calls if items]
         for call, items in calls:
             computes = call is calls[-1][0] and not isinstance(workload.op, Concat)
@@ -119,19 +122,27 @@ def launches(graph: Graph, feed: Mapping[str, Any], gpu: Tiling) -> Iterator[Lau
             yield Launch(workload, call, items, evaluate(cost, sizes))
 
 
-def family_launch(name: str, gpu: Tiling) -> Launch:
+def family_launch(name: str, tiler: Tiler) -> Launch:
     (op, build), net = FAMILIES[name], Net(23)
-    found = launches(prepared(net.model(build(net))), net.feed, gpu)
+    found = launches(prepared(net.model(build(net))), net.feed, tiler)
     return [launch for launch in found if op in type(launch.workload.op).__name__][-1]
 
 
 def source_of(launch: Launch) -> str:
-    return PREAMBLE + print_kernel(launch.call.abstracted()[0], GPU_TARGET, "measured")
+    kernel = print_kernel(launch.call.abstracted()[0], GPU_TARGET, "measured")
+    return PREAMBLE + kernel.replace(OPEN_TYPE, "int")
+
+
+def _only(tile: Tile, product: Product) -> list[Tile]:
+    return [tile]
+
+
+def _share(loop: Loop) -> str:
+    return f"{loop.multiply_adds / loop.instructions:.1%}" if loop.instructions else "-"
 
 
 def _described(code: Code) -> str:
-    loop = code.loop
-    share = f"{loop.multiply_adds / loop.instructions:.0%}" if loop.instructions else "-"
+    loop, share = code.loop, _share(code.loop)
     counts = loop.instructions, loop.multiply_adds, share, loop.memory, *code[1:]
     return "".join(f"{count:>10}" for count in counts)
 
@@ -142,12 +153,24 @@ def report_code(compilers: Compilers, names: list[str]) -> None:
     for name in names:
         kinds: dict[str, dict[str, Launch]] = {}  # by source, since most kernels suit both kinds
         for kind, gpu in GPUS.items():
-            launch = family_launch(name, gpu)
+            launch = family_launch(name, gpu.defaults)
             kinds.setdefault(source_of(launch), {})[kind] = launch
         for source, alike in kinds.items():
             print(f"{name}, {' and '.join(alike)}. {next(iter(alike.values()))}")
             for vendor in compilers.vendors:
                 print(f"  {vendor:18}{_described(compilers.compile(vendor, source))}", flush=True)
+
+
+def report_tiles(compilers: Compilers) -> None:
+    """The share of multiply-adds in each default tile's loop, and any bytes that it spills."""
+    print(" " * 40 + "".join(f"{vendor:>20}" for vendor in compilers.vendors))
+    product = Product(FLOAT32, 1, 64, (4096,), 64)  # so small that it may be split
+    for tile in GPUS["discrete"].defaults(product):
+        for name in "product", "convolution":
+            source = source_of(family_launch(name, partial(_only, tile)))
+            codes = (compilers.compile(vendor, source) for vendor in compilers.vendors)
+            cells = (f"{_share(code.loop)}, {code.spills} spilled" for code in codes)
+            print(f"{tile!s:40}{''.join(f'{cell:>20}' for cell in cells)}  {name}", flush=True)
 
 
 def _decoder_step() -> dict[str, Any]:
@@ -161,7 +184,7 @@ def _decoder_step() -> dict[str, Any]:
 def report_launches(name: str, case: cases.Case, lists_all: bool) -> None:
     graph, feed = prepared(case.fetch()), case.make_inputs()
     for kind, gpu in GPUS.items():
-        found = list(launches(graph, feed, gpu))
+        found = list(launches(graph, feed, gpu.defaults))
         serial = [launch for launch in found if launch.is_serial]
         print(f"{name}, {kind}: {len(found)} launches, {len(serial)} of few and long work items")
         for line in map(str, found) if lists_all else dict.fromkeys(map(str, serial)):
@@ -178,8 +201,11 @@ def main() -> None:
     parser.add_argument("--families", nargs="*", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--models", nargs="*", choices=known, default=list(known))
     parser.add_argument("--every-launch", action="store_true", help="not only the long ones")
+    parser.add_argument("--tiles", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     report_code(Compilers(options.compilers), options.families)
+    if options.tiles:
+        report_tiles(Compilers(options.compilers))
     for name in options.models:
         report_launches(name, known[name], options.every_launch)
 

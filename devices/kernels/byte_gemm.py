@@ -8,6 +8,7 @@ The last term is constant, and is packed as the first row of each panel, where t
 The middle one costs each row of a tile one more accumulator, and only when zb is not 0.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import ClassVar
 import numpy as np
 
 from flowengine.devices.kernels.gemm import Block, Gemm
-from flowengine.devices.kernels.indexing import dot
+from flowengine.devices.kernels.indexing import dot, ravel
 from flowengine.devices.kernels.language import SIGN_BITS, Builder, Cell, Count, Index, Pointer, Var
 from flowengine.ops.types import INT32, Array, DType
 
@@ -74,7 +75,10 @@ class ByteGemm(Gemm):
         a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
         sums = [[k.cell(b.load(j, k.lanes), INT32, k.lanes) for j in columns] for _ in a_rows]
         a_sums = [k.cell(0, INT32, k.lanes) for _ in a_rows]
-        depth = k.cell(1)
+        depth, team = k.cell(1), block.team
+        if self.tile.splits > 1:  # only one of the team starts with the constant term
+            for total in itertools.chain(*sums):
+                total.set(k.select(k.var(team.number).equals(0), total.get(), 0))
 
         def accumulate(at: Var, count: Count) -> None:
             b_row = [b.load(depth.get() * self.tile.width + j, k.lanes) for j in columns]
@@ -85,14 +89,18 @@ class ByteGemm(Gemm):
                     total.set(k.dot_bytes(total.get(), a_word, b_vector))
                 if self.form.b_zero:
                     a_sum.set(k.dot_bytes(a_sum.get(), a_word, k.var(_ONES, INT32, k.lanes)))
-            depth.set(depth.get() + 1)
+            depth.set(depth.get() + self.tile.splits)
 
         for tap in k.nested([(0, k.size(extent)) for extent in self.taps]):
             a_offset, whole = dot(k, tap, self.tap_strides), run // _WORD * _WORD
-            for i in k.range(0, whole, _WORD):
+            if self.tile.splits > 1:
+                before = ravel([k.var(0), *tap], list(map(k.size, self.taps)))
+                depth.set(1 + before * ((run + _WORD - 1) // _WORD) + team.number)
+            for i in team.range(0, whole, _WORD):
                 accumulate(a_offset + i, None)
             if run % _WORD:
-                accumulate(a_offset + whole, run % _WORD)
+                with team.at_turn(run // _WORD):
+                    accumulate(a_offset + whole, run % _WORD)
 
         for row_sums, a_sum in zip(sums, a_sums, strict=True):
             correction = a_sum.get() * self.form.b_zero

@@ -17,7 +17,8 @@ from flowengine.devices.kernels.indexing import Grid, dot, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
-from flowengine.devices.kernels.tiles import Tile, estimate
+from flowengine.devices.kernels.teams import Member, Team
+from flowengine.devices.kernels.tiles import GPU_STEPS, Tile, estimate
 from flowengine.devices.kernels.writer import Row, Writer
 from flowengine.ops.sizes import Dim, Dims, ceil_div, known_divisor, product
 
@@ -50,6 +51,7 @@ class Block(NamedTuple):
     top: Index  # its first row in the block
     left: Index  # its first column in the panel
     fetches: int  # lines to prefetch at each step of the depth
+    team: Member  # of the items that share the tile's depth
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Gemm(Kernel):
     writer: Writer
 
     element_bytes: ClassVar[int] = 4
+
+    has_bounded_indices = True
 
     @property
     def group(self) -> int:
@@ -89,7 +93,8 @@ class Gemm(Kernel):
         row_tiles = (rows + (tile.rows - 1)) // tile.rows
         panels = (k.size(self.writer.width) + (width - 1)) // width
 
-        number, member = unravel(item, [tile.members])
+        team = Member(item, Team(tile.splits, math.prod(tile.group)))
+        number, member = unravel(team.task, [math.prod(tile.group)])
         is_alone = self.batch.size == 1  # which saves a division by a run-time count
         matrix, number = (k.var(0), number) if is_alone else unravel(number, [row_tiles * panels])
         down, across = unravel(member, [tile.group[1]])
@@ -103,16 +108,20 @@ class Gemm(Kernel):
                 return a + (a_start + self.rows.offsets(k, first)[0]) + i * step
             return a + (a_start + self.rows.offsets(k, k.minimum(first + i, rows - 1))[0])
 
-        b += b_start + panel * depth * width
+        b = replace(b, is_aligned=k.target.is_gpu) + (b_start + panel * depth * width)
         ahead = self._ahead(k, b, row_tile, self._fetches)
         fetches = self._fetches if self._block(k.target) > 1 else 0
-        block = Block(row, b, ahead, member, down * tile.height, across * tile.lanes, fetches)
+        corner = down * tile.height, across * tile.lanes
+        block = Block(row, b, ahead, member, *corner, fetches, team)
 
         top = first + block.top
         count = k.minimum(rows - top, tile.height)
         may_be_few = k.target.unrolls and not (isinstance(rows, int) or self.taps)
         sums = self._multiply_few(k, block, count) if may_be_few else self._multiply(k, block)
-        self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
+        for total in itertools.chain(*sums) if tile.splits > 1 else ():
+            total.set(team.combine(total.get(), operator.add))
+        with team.leading():
+            self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
 
     def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
         """Emits the whole product inside one item of another kernel. All extents must be fixed."""
@@ -164,7 +173,9 @@ class Gemm(Kernel):
         (_, b, *_), _ = enter(top)
         b += panel * self._panel_depth(k) * tile.width
         ahead = self._ahead(k, b, row_tile, fetches=1)  # more are slower, even for two row tiles
-        block = Block(a_row, b, ahead, member=0, top=0, left=0, fetches=1)
+        block = Block(
+            a_row, b, ahead, member=0, top=0, left=0, fetches=1, team=Member(item, Team())
+        )
         sums = product._multiply_few(k, block, count)
         product._store_by_rows(k, sums, result_row, count, panel * tile.width)
 
@@ -226,14 +237,16 @@ class Gemm(Kernel):
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
         a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
         sums = [[k.cell(0, block.b.dtype, k.lanes) for _ in self.tile.columns] for _ in a_rows]
-        for a_offset, step in self._steps(k):
+        for a_offset, step, count in self._steps(k, block.team):
             self._prefetch(k, block, step)
             b_row = block.b + (step * self.tile.width + block.left)
-            self._add_products(k, sums, [row + a_offset for row in a_rows], b_row)
+            a_column = [row + a_offset for row in a_rows]
+            for n in range(count):
+                self._add_products(k, sums, [a + n for a in a_column], b_row + n * self.tile.width)
         return sums
 
-    def _steps(self, k: Builder) -> Iterator[tuple[Index, Index]]:
-        """Loops over the depth: where each step is in a row of A, and its number."""
+    def _steps(self, k: Builder, team: Member) -> Iterator[tuple[Index, Index, int]]:
+        """Loops over the depth: a step's place in a row of A, its number, and how many to take."""
         extents = [k.size(extent) for extent in (*self.taps, self.run)]
         fixed = [extent for extent in extents if isinstance(extent, int)]
         if (
@@ -244,13 +257,13 @@ class Gemm(Kernel):
         ):
             strides = [*map(k.size, self.tap_strides), 1]
             for step, place in enumerate(itertools.product(*map(range, fixed))):
-                yield sum(map(operator.mul, place, strides)), step
+                yield sum(map(operator.mul, place, strides)), step, 1
             return
         depth = k.cell(0)
         for tap in k.nested([(0, extent) for extent in extents[:-1]]):
             a_offset, done = dot(k, tap, self.tap_strides), depth.get()
-            for i in k.range(extents[-1]):
-                yield a_offset + i, done + i
+            for i, count in team.rounds(extents[-1], GPU_STEPS if k.target.is_gpu else 1):
+                yield a_offset + i, done + i, count
             depth.set(done + extents[-1])
 
     def _prefetch(self, k: Builder, block: Block, step: Index) -> None:
@@ -283,6 +296,8 @@ class Gemm(Kernel):
         def result_row(i: Index) -> Row:
             return self.writer.row(k, outputs, top + i)
 
+        if k.target.is_gpu:
+            return self._store_by_shifting(k, sums, result_row, rows, left)
         if not k.target.unrolls or length_of(self.writer.formula) > _SHORT_EPILOGUE:
             return self._store_by_rows(k, sums, result_row, rows, left)
         is_whole = (left + (tile.columns[-1] + k.lanes) <= columns) & rows.equals(tile.height)
@@ -297,6 +312,24 @@ class Gemm(Kernel):
         ):
             with k.when(~is_whole):
                 self._store_by_rows(k, sums, result_row, rows, left)
+
+    def _store_by_shifting(
+        self,
+        k: Builder,
+        sums: Sequence[Sequence[Cell]],
+        result_row: Callable[[Var], Row],
+        rows: Var,
+        left: Var,
+    ) -> None:
+        """Stores the first row and moves the others up, since a GPU's arrays are in slow memory."""
+        for i in k.range(rows):
+            row = result_row(i)
+            for offset, total in zip(self.tile.columns, sums[0], strict=True):
+                for count in k.vector_at(left + offset, k.size(self.writer.width)):
+                    row.write(left + offset, count, total.get())
+            for upper, lower in itertools.pairwise(sums):
+                for total, below in zip(upper, lower, strict=True):
+                    total.set(below.get())
 
     def _store_by_rows(
         self,

@@ -21,6 +21,14 @@ class Kernel(ABC):
     """
 
     @property
+    def has_bounded_indices(self) -> bool:
+        """Whether no index comes from data, or exceeds a few times its sizes and tensors' lengths.
+
+        A GPU may then compute the indices in 32 bits.
+        """
+        return False
+
+    @property
     def group(self) -> int:
         """How many consecutive items must run together. The number of items is a multiple of it."""
         return 1

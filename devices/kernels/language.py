@@ -79,7 +79,8 @@ class Pointer:
     """A typed address in the generated code.
 
     Loads give `dtype` and stores take it, even where the elements are stored as another type: bools
-    as bytes, and with `is_halved` floats as float16.
+    as bytes, and with `is_halved` floats as float16. `is_aligned` promises that each vector that is
+    loaded or stored through it starts at a multiple of its own size.
     """
 
     k: Builder
@@ -87,6 +88,7 @@ class Pointer:
     dtype: DType
     is_halved: bool = False
     space: Literal["global", "local", "private"] = "global"
+    is_aligned: bool = False
 
     @property
     def stored(self) -> DType:
@@ -241,6 +243,20 @@ class Builder(ABC):
             vector = combine(self.print_half(vector, 0), self.print_half(vector, 1))
         return vector
 
+    def extract(self, vector: Var, number: int) -> Var:
+        while vector.lanes > 1:
+            half, number = divmod(number, vector.lanes // 2)
+            vector = self.print_half(vector, half)
+        return vector
+
+    def vector(self, scalars: Sequence[Var]) -> Var:
+        """The vector with these lanes."""
+        numbers = self.lane_numbers(INT32, len(scalars))
+        vector = self.var(scalars[0], lanes=len(scalars))
+        for number, scalar in enumerate(scalars[1:], 1):
+            vector = self.select(numbers.equals(number), scalar, vector)
+        return vector
+
     def interleaved(self, vectors: Sequence[Var]) -> list[Var]:
         """The first lane of each vector, then the second of each, and so on, in as many vectors."""
         lanes = vectors[0].lanes
@@ -270,6 +286,10 @@ class Builder(ABC):
                 self.leave()
             yield index
             counter.set(index + step)
+
+    def rolled_range(self, start: Index, stop: Index, step: int) -> Iterator[Var]:
+        """A loop that should not be unrolled, as its loads would take too many registers."""
+        return self.range(start, stop, step)
 
     def nested(self, bounds: Sequence[tuple[Index, Index]]) -> Iterator[tuple[Var, ...]]:
         """One loop inside another for each (start, stop)."""
@@ -319,7 +339,7 @@ class Builder(ABC):
         """A hint that the cache line will be read soon. The address need not be valid."""
 
     def local_array(self, dtype: DType, length: int) -> Pointer:
-        """Uninitialised memory that the items of a group share."""
+        """Uninitialised memory that the items of a group share. Its vectors must be aligned."""
         raise NotImplementedError("only a device with groups has local memory")
 
     def workspace(self, length: Index) -> Pointer:

@@ -36,7 +36,6 @@ from flowengine.devices.kernels.reductions import (
     RowLogSoftmax,
     RowNorm,
     RowSoftmax,
-    team_for,
 )
 from flowengine.devices.kernels.regions import RegionAlignKernel, RegionMaxKernel
 from flowengine.devices.kernels.resample import ResampleKernel
@@ -44,6 +43,7 @@ from flowengine.devices.kernels.routines import Place, Status
 from flowengine.devices.kernels.rows import RowKernel
 from flowengine.devices.kernels.scatter import OverlapAddKernel, ScatterKernel, bands_for
 from flowengine.devices.kernels.target import Target
+from flowengine.devices.kernels.teams import Team
 from flowengine.devices.kernels.tiles import Tiler
 from flowengine.devices.kernels.trees import TreeKernel
 from flowengine.devices.kernels.windows import PeakPlacesKernel, PoolKernel, RowPoolKernel
@@ -83,7 +83,7 @@ from flowengine.ops.reductions import (
 from flowengine.ops.regions import RegionAlign, RegionMax
 from flowengine.ops.resample import Resample
 from flowengine.ops.shapes import Iota, Shape
-from flowengine.ops.sizes import Dim, Dims, evaluate, product
+from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, product
 from flowengine.ops.strided import StridedCopy
 from flowengine.ops.suppression import Suppression
 from flowengine.ops.trees import TreeEnsemble
@@ -339,11 +339,13 @@ def _resample(_: Lowering, op: Resample, inputs: Sequence[Value], y: Value) -> C
 
 
 @lowers(Pool, _only(FLOAT32, INT32, *(dtype for dtype in NARROW_DTYPES if dtype.kind != "f")))
-def _pool(_: Lowering, op: Pool, inputs: Sequence[Value], y: Value) -> Call:
+def _pool(lowering: Lowering, op: Pool, inputs: Sequence[Value], y: Value) -> Call:
     x, *operands = inputs
-    if x.dims[2:] != (1,) or not op.window.is_compact:
+    vectors = product(y.dims[:-1]) * ceil_div(y.dims[-1], lowering.target.lanes)
+    team = Team.across(lowering.target, vectors, product(op.window.kernel))
+    if x.dims[2:] != (1,) or not op.window.is_compact or team.size > 1:
         writer = epilogue_writer(op.epilogue, y, operands)
-        return Call(PoolKernel(op, x.dims, y.dims, writer), x, y, *operands)
+        return Call(PoolKernel(op, x.dims, y.dims, writer, team), x, y, *operands)
     reads = (broadcast_strides(value.dims, y.dims)[:-1] for value in operands)
     writer = Writer.over(
         op.epilogue or Formula((y.dtype,)), y.dims[:-1], strides_of(y.dims[:-1]), *reads
@@ -375,7 +377,7 @@ def _distances(_: Lowering, op: SquaredDistances, inputs: Sequence[Value], y: Va
 @lowers(Softmax, _only(FLOAT32))
 @lowers(LogSoftmax, _only(FLOAT32))
 def _softmax(lowering: Lowering, op: Op, inputs: Sequence[Value], y: Value) -> Call:
-    team = team_for(lowering.target, y.dims[-1])
+    team = Team.along(lowering.target, product(y.dims[:-1]), y.dims[-1])
     kernel = RowLogSoftmax if isinstance(op, LogSoftmax) else RowSoftmax
     return Call(kernel(team, product(y.dims[:-1]), y.dims[-1]), y, *inputs)
 
@@ -383,7 +385,8 @@ def _softmax(lowering: Lowering, op: Op, inputs: Sequence[Value], y: Value) -> C
 @lowers(LayerNorm, _only(FLOAT32))
 def _layer_norm(lowering: Lowering, op: LayerNorm, inputs: Sequence[Value], y: Value) -> Call:
     x, *operands = inputs
-    team, writer = team_for(lowering.target, x.dims[-1]), epilogue_writer(op.epilogue, y, operands)
+    team = Team.along(lowering.target, product(x.dims[:-1]), x.dims[-1])
+    writer = epilogue_writer(op.epilogue, y, operands)
     return Call(RowNorm(team, op.epsilon, op.centres, writer), x, y, *operands)
 
 
@@ -458,9 +461,11 @@ def _mapped_reduce(
         strides = strides_of(dims)
         return Grid.merged(tuple(dims[a] for a in chosen), tuple(strides[a] for a in chosen))
 
-    kept, reduced = [a for a in axes if a not in op.axes], [a for a in axes if a in op.axes]
-    team = 1 if keeps_width else team_for(lowering.target, width)
-    kernel = ReduceKernel(
-        team, op.kind, whole.formula, grid(kept), grid(reduced), width, keeps_width
-    )
+    kept, reduced = (grid([a for a in axes if (a in op.axes) == side]) for side in (False, True))
+    target = lowering.target
+    if keeps_width:
+        team = Team.across(target, kept.size * ceil_div(width, target.lanes), reduced.size)
+    else:
+        team = Team.along(target, kept.size, width, reduced.size)
+    kernel = ReduceKernel(team, op.kind, whole.formula, kept, reduced, width, keeps_width)
     return Call(kernel, y, x)

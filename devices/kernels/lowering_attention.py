@@ -9,11 +9,13 @@ import numpy as np
 from flowengine.devices.kernels.attention import AttentionKernel
 from flowengine.devices.kernels.attention_spec import BLOCK, AttentionSpec, Heads
 from flowengine.devices.kernels.attention_step import STATISTICS, MergeKernel, StepKernel
+from flowengine.devices.kernels.attention_team import TeamAttention
 from flowengine.devices.kernels.indexing import broadcast_strides, strides_of
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.movement import Map
 from flowengine.devices.kernels.routines import Place
 from flowengine.devices.kernels.target import Target
+from flowengine.devices.kernels.teams import Team
 from flowengine.ops.attention import Attention, Rotary, heads_in_group
 from flowengine.ops.dense import in_order
 from flowengine.ops.formula import Formula, Recorder
@@ -24,6 +26,8 @@ from flowengine.ops.strided import StridedOp
 from flowengine.ops.types import FLOAT32, TensorType
 
 _NARROW = 1, 8  # a tile's vectors and height: enough sums that none waits for the one before
+_TEAM = 64  # of a GPU's items for a vector of queries, unless those would be too few
+_FEW_TEAMS = 64
 
 
 def attention(op: Attention, inputs: Sequence[Value], y: Value, target: Target) -> list[Call]:
@@ -31,9 +35,11 @@ def attention(op: Attention, inputs: Sequence[Value], y: Value, target: Target) 
     spec, layouts = _spec(op, inputs, y), op.layouts([x.type for x in inputs])
     places = [Place(x, layout.offset) for x, layout in zip(inputs, layouts, strict=False)]
     places += map(Place, inputs[3:])
-    if spec.queries == spec.keys:  # so there is no cache
-        return _tiles(spec, spec.queries, y, places, target)
-    is_step = minimum(spec.queries, 1) * maximum(2 - spec.queries, 0)  # 1 for one query, or else 0
+    # It is 1 for one query with a cache, or else 0.
+    is_step = minimum(spec.queries, 1) * maximum(2 - spec.queries, 0) * (spec.queries != spec.keys)
+    if target.is_gpu:
+        forms = (spec.queries - is_step, _TEAM), (is_step, target.team)
+        return [_teams(spec, queries, most, y, places, target) for queries, most in forms]
     tiles = _tiles(spec, spec.queries - is_step, y, places, target)
     return [*tiles, *_step(spec, is_step, y, places)]
 
@@ -79,8 +85,6 @@ def _tiles(
         return Call(AttentionKernel(spec, vectors, height, first, tiles), y, *places, work=work)
 
     rows = queries * spec.heads
-    if target.team > 1:  # a GPU needs many items
-        return [call(*_NARROW, 0, ceil_div(rows, target.lanes))]
     vectors, height = _wide_tile(target)
     whole = rows // (vectors * target.lanes)
     done = whole * vectors * target.lanes
@@ -88,6 +92,18 @@ def _tiles(
         call(vectors, height, 0, whole),
         call(*_NARROW, done, ceil_div(rows - done, target.lanes)),
     ]
+
+
+def _teams(
+    spec: AttentionSpec, queries: Dim, most: int, y: Value, places: Sequence[Place], target: Target
+) -> Call:
+    """The call for a GPU, with teams of up to `most` items unless there are only a few."""
+    tiles = ceil_div(queries * spec.heads, target.lanes)
+    count = spec.batch * spec.groups * tiles
+    is_few = isinstance(count, int) and count < _FEW_TEAMS
+    team = Team(target.team if is_few else min(most, target.team))
+    work = count * target.lanes * spec.keys * 2 * (spec.depth + spec.width)
+    return Call(TeamAttention(spec, team, tiles), y, *places, work=work)
 
 
 def _wide_tile(target: Target) -> tuple[int, int]:

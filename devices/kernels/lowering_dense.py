@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from flowengine.devices.kernels.neon_gemm import NeonForm, NeonGemm
 from flowengine.devices.kernels.packing import Pack, pack, packed_shape
 from flowengine.devices.kernels.staged_gemm import StagedGemm
 from flowengine.devices.kernels.target import Target
-from flowengine.devices.kernels.tiles import Product, Tile, Tiler
+from flowengine.devices.kernels.tiles import GPU_STEPS, Product, Tile, Tiler, estimate
 from flowengine.devices.kernels.windows import MAX_DEPTHWISE_WIDTH, Depthwise
 from flowengine.devices.kernels.winograd import transformed_weights
 from flowengine.devices.kernels.writer import Writer
@@ -33,7 +33,16 @@ from flowengine.ops.dense import Conv, MatMul, Order, in_order
 from flowengine.ops.formula import Formula, Literal, Recorder
 from flowengine.ops.graph import Value
 from flowengine.ops.movement import inverse
-from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate, product
+from flowengine.ops.sizes import (
+    Dim,
+    Dims,
+    ceil_div,
+    evaluate,
+    known_divisor,
+    maximum,
+    minimum,
+    product,
+)
 from flowengine.ops.types import FLOAT16, FLOAT32, INT32, Array, DType, TensorType, is_byte
 from flowengine.ops.weight_formats import Blocks, WeightFormat
 from flowengine.ops.window import Window
@@ -71,6 +80,27 @@ def _quantized(a: Value, form: Blocks) -> tuple[list[Call], Value]:
     dims = (*a.dims[:-1], form.count * quantized_words(form))
     codes = Value("scratch", TensorType(INT32, dims))
     return [Call(QuantizeBlocks(product(a.dims[:-1]), form), codes, a)], codes
+
+
+def _by_rows(kernel: Gemm, target: Target) -> list[tuple[Gemm, Dim | None]]:
+    """The forms of a product, with their work. Each run gives rows only to the one that suits it.
+
+    An open number of rows may be 1, as in a decoder's step. On a GPU, teams then share the depth,
+    and read the same panels.
+    """
+    tile, rows = kernel.tile, kernel.rows
+    splits = min(target.team // tile.group[1], estimate(kernel.run) // GPU_STEPS)
+    if splits < 2 or isinstance(rows.size, int) or known_divisor(rows.size) > 1:
+        return [(kernel, None)]
+    is_one = minimum(rows.size, 1) * maximum(2 - rows.size, 0)
+    many = replace(rows, extents=(rows.extents[0] - is_one, *rows.extents[1:]))
+    for_one: dict[str, Any] = vars(kernel) | {
+        "tile": Tile(1, tile.vectors, tile.lanes, (1, tile.group[1]), splits=splits),
+        "rows": Grid((is_one,), ((0,),)),
+    }
+    forms = replace(kernel, rows=many), (Gemm if tile.staging else type(kernel))(**for_one)
+    row_work = 2 * kernel.batch.size * kernel.run * kernel.writer.width
+    return [(form, form.rows.size * row_work) for form in forms]
 
 
 class _RightOperand(NamedTuple):
@@ -140,11 +170,13 @@ class DenseLowering:
         strides = (in_order(each, undone) for each in _writer_strides(y, operands))
         writer = Writer.over(op.epilogue or Formula((y.dtype,)), dims, *strides)
         kernel = right.kernel(batch, rows, (), (), depth, writer)
-        return [*preparing, *right.calls, Call(kernel, a, right.packed, y, *operands)]
+        forms = _by_rows(kernel, self._target)
+        calls = (Call(each, a, right.packed, y, *operands, work=work) for each, work in forms)
+        return [*preparing, *right.calls, *calls]
 
     def conv(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x = inputs[0]
-        if op.order and self._target.team > 1:
+        if op.order and self._target.is_gpu:
             # A GPU's items need long runs of channels to share their loads.
             last = _scratch(in_order(x.dims, op.order), x)
             strides = strides_of(last.dims), in_order(strides_of(x.dims), op.order)
@@ -220,7 +252,10 @@ class DenseLowering:
         assert op.epilogue is not None
         writer = Writer.over(op.epilogue, (op.groups, *y.dims[:-1], filters), *by_group)
         kernel = right.kernel(batch, rows, taps, tap_strides, run, writer)
-        return [*arranging, *right.calls, Call(kernel, x, right.packed, y, *operands)]
+        is_dense = not taps and product(y.dims[1:-1]) == 1  # so its rows are the batch
+        forms = _by_rows(kernel, self._target) if is_dense else [(kernel, None)]
+        calls = (Call(each, x, right.packed, y, *operands, work=work) for each, work in forms)
+        return [*arranging, *right.calls, *calls]
 
     def _filters_last(self, weights: Value, groups: int) -> tuple[list[Call], Value]:
         """Rearranges convolution weights into a (depth, filters) matrix for each group."""

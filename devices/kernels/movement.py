@@ -35,6 +35,8 @@ class Map(Kernel):
     unrolled: int = 1
     unrolled_strides: Dims = ()
 
+    has_bounded_indices = True
+
     @staticmethod
     def over(formula: Formula, dims: Dims, *strides: Dims) -> "Map":
         """`strides` are the output's, then each operand's."""
@@ -90,6 +92,8 @@ class PadKernel(Kernel):
     outer: Dims
     before: Dims
     fill: Literal
+
+    has_bounded_indices = True
 
     @staticmethod
     def over(dims: Dims, padding: Padding, fill: Literal) -> "PadKernel":

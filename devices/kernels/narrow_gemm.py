@@ -6,6 +6,7 @@ then adds that sum, times the block's scale, to its totals. ops/weight_formats.p
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import BYTE, SIGN_BITS, Builder, Cell, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
+from flowengine.devices.kernels.teams import Member
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import FLOAT32, INT32
 from flowengine.ops.weight_formats import LARGEST_CODE, LEAST_PEAK, WORD_BYTES, Blocks
@@ -32,7 +34,7 @@ class BFloatGemm(Gemm):
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
         a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
         sums = _zeros(k, self)
-        for step in k.range(k.size(self.run)):
+        for step in block.team.range(0, k.size(self.run)):
             self._prefetch(k, block, step)
             b_row = block.b + (step * self.tile.width + block.left)
             halves = [k.widen(b_row.load(j, k.lanes)) for j in self.tile.columns]
@@ -53,14 +55,14 @@ class _BlockGemm(Gemm):
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
         a_rows = [block.row(block.top + i) for i in range(self.tile.height)]
         totals = _zeros(k, self)
-        for number, length in self._blocks(k):
+        for number, length in self._blocks(k, block.team):
             b = block.b + (number * (self.form.words * self.tile.width) + block.left)
             self._add_block(k, totals, a_rows, b, number, length)
         return totals
 
-    def _blocks(self, k: Builder) -> Iterator[tuple[Index, int]]:
+    def _blocks(self, k: Builder, team: Member) -> Iterator[tuple[Index, int]]:
         """Loops over the blocks: the number of each, and its length."""
-        return _pieces(k, self.form.depth, self.form.size)
+        return _pieces(k, self.form.depth, self.form.size, team)
 
     def _words(self, k: Builder, b: Pointer, number: Index) -> list[Var]:
         """One word of a block for each of the tile's columns."""
@@ -146,9 +148,9 @@ class ByteBlockGemm(_BlockGemm):
 
     element_bytes: ClassVar[int] = 1
 
-    def _blocks(self, k: Builder) -> Iterator[tuple[Index, int]]:
+    def _blocks(self, k: Builder, team: Member) -> Iterator[tuple[Index, int]]:
         """The last block of A is padded with zeros, so it needs no code of its own."""
-        return _pieces(k, self.form.count * self.form.size, self.form.size)
+        return _pieces(k, self.form.count * self.form.size, self.form.size, team)
 
     def _add_block(
         self,
@@ -219,6 +221,8 @@ class QuantizeBlocks(Kernel):
     rows: Dim
     form: Blocks
 
+    has_bounded_indices = True
+
     def items(self, target: Target) -> Dim:
         return self.rows * self.form.count
 
@@ -254,10 +258,13 @@ def _zeros(k: Builder, gemm: Gemm) -> list[list[Cell]]:
     return [[k.cell(0, FLOAT32, k.lanes) for _ in tile.columns] for _ in range(tile.height)]
 
 
-def _pieces(k: Builder, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+def _pieces(
+    k: Builder, extent: int, size: int, team: Member | None = None
+) -> Iterator[tuple[Index, int]]:
     """Covers an extent with a loop over whole pieces, then the rest: each one's number and size."""
     if extent >= size:
-        for number in k.range(extent // size):
+        for number in (team or k).range(0, extent // size):
             yield number, size
     if extent % size:
-        yield extent // size, extent % size
+        with team.at_turn(extent // size) if team else nullcontext():
+            yield extent // size, extent % size

@@ -44,12 +44,14 @@ class Pack(Kernel):
     width: int
     vector: int  # lanes
 
+    has_bounded_indices = True
+
     def lanes(self, target: Target) -> int:
         return min(self.vector, target.lanes)
 
     def _rows(self, target: Target) -> int:
         """The rows in an item's strip: few on a GPU, where its neighbours take the next vectors."""
-        return self.lanes(target) * (1 if target.team > 1 else _STRIP_VECTORS)
+        return self.lanes(target) * (1 if target.is_gpu else _STRIP_VECTORS)
 
     def items(self, target: Target) -> Dim:
         vectors = ceil_div(self.columns, self.width) * (self.width // self.lanes(target))

@@ -20,6 +20,8 @@ class LstmCellKernel(Kernel):
     rows: Dim
     width: Dim
 
+    has_bounded_indices = True
+
     def items(self, target: Target) -> Dim:
         return self.rows * ceil_div(self.width, target.span)
 

@@ -1,11 +1,11 @@
 """Kernels that combine many elements: reductions, Softmax and LayerNorm.
 
-On a GPU a *team* of items reduces each long row together. On a CPU a team is a single item.
+On a GPU a team of items shares each long reduction (teams.py).
 """
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flowengine.devices.kernels import functions
@@ -13,6 +13,7 @@ from flowengine.devices.kernels.indexing import Grid, dot, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
+from flowengine.devices.kernels.teams import Member, Team
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.formula import Formula
 from flowengine.ops.reductions import Reduction, identity_of
@@ -30,53 +31,17 @@ _UNROLLED = 4  # vectors that a core reads in one step
 _BLOCK = 512  # vectors that a float sum adds up before it adds them to its total
 
 
-def team_for(target: Target, width: Dim) -> int:
-    is_short = isinstance(width, int) and width < target.team
-    return 1 if is_short else target.team
-
-
-class _Team:
-    """One item's view of the team that reduces a row.
-
-    The members take the row's vectors in rotation, so that their loads coalesce.
-    """
-
-    def __init__(self, item: Var, size: int) -> None:
-        self.row, self.member = unravel(item, [size])
-        self._k, self._size = item.k, size
-
-    def vectors(self, width: Index) -> Iterator[tuple[Var, Count]]:
-        k = self._k
-        if self._size == 1:
-            yield from k.vectors(width)
-            return
-        for column in k.range(self.member * k.lanes, width, self._size * k.lanes):
-            for count in k.vector_at(column, width):
-                yield column, count
-
-    def fold(self, vector: Var, combine: Callable[[Var, Var], Var]) -> Var:
-        """Combines all lanes of all members into a scalar, which every member receives."""
-        k, own = self._k, self._k.fold(vector, combine)
-        if self._size == 1:
-            return own
-        shared = k.local_array(own.dtype, self._size)
-        shared.store(self.member, own)
-        k.barrier()
-        total = k.cell(shared.load(0), own.dtype)
-        for other in k.range(1, self._size):
-            total.set(combine(total.get(), shared.load(other)))
-        return total.get()
-
-
 @dataclass(frozen=True)
 class _TeamKernel(Kernel):
-    """A kernel whose groups are teams of `team` items."""
+    """A kernel whose groups hold its teams."""
 
-    team: int
+    team: Team
+
+    has_bounded_indices = True
 
     @property
     def group(self) -> int:
-        return self.team
+        return self.team.group
 
 
 class _Accumulator:
@@ -106,7 +71,10 @@ class _Accumulator:
     def vector(self) -> Var:
         return self._combine(self._total.get(), self._block.get())
 
-    def scalar(self, team: _Team) -> Var:
+    def lanewise(self, team: Member) -> Var:
+        return team.combine(self.vector(), self._combine)
+
+    def scalar(self, team: Member) -> Var:
         return team.fold(self.vector(), self._combine)
 
 
@@ -127,7 +95,7 @@ class ReduceKernel(_TeamKernel):
 
     def items(self, target: Target) -> Dim:
         across = ceil_div(self.width, self._vectors(target) * target.lanes)
-        return self.kept.size * (across if self.keeps_width else self.team)
+        return self.team.items(self.kept.size * (across if self.keeps_width else 1))
 
     def _vectors(self, target: Target) -> int:
         """How many kept vectors an item has. A core reads runs of a few cache lines faster."""
@@ -141,28 +109,50 @@ class ReduceKernel(_TeamKernel):
         terms = k.var(math.prod(extent for _, extent in bounds))
         if self.keeps_width:
             step = self._vectors(k.target) * k.lanes
-            row, number = unravel(item, [(width + (step - 1)) // step])
+            across = (width + (step - 1)) // step
+            team = Member(item, self.team, math.prod(map(k.size, self.kept.extents)) * across)
+            row, number = unravel(team.task, [across])
             x += self.kept.offsets(k, row)[0]
             columns = [number * step + lane for lane in range(0, step, k.lanes)]
-            for count in k.vector_at(columns[0], width):
+            for count in team.vector_at(columns[0], width):
                 totals = [_Accumulator(k, self.kind, self.formula.dtype) for _ in columns]
-                for place in k.nested(bounds):
+                for place in team.nested(bounds):
                     source = x + dot(k, place, *self.reduced.strides)
                     for column, total in zip(columns, totals, strict=True):
                         total.add(self._terms(source, column, count))
                 for column, total in zip(columns, totals, strict=True):
-                    output.store(row * width + column, self._finish(total.vector(), terms), count)
+                    result = self._finish(total.lanewise(team), terms)
+                    with team.leading():
+                        output.store(row * width + column, result, count)
         else:
-            team = _Team(item, self.team)
-            x += self.kept.offsets(k, team.row)[0]
+            team = Member(item, self.team)
+            x += self.kept.offsets(k, team.task)[0]
             total = _Accumulator(k, self.kind, self.formula.dtype)
-            for place in k.nested(bounds):
-                self._add_row(total, team, x + dot(k, place, *self.reduced.strides), width)
+            if self.team.size > 1 and self.reduced.size != 1:
+                self._add_rows(total, team, x, bounds, width)
+            else:
+                for place in k.nested(bounds):
+                    self._add_row(total, team, x + dot(k, place, *self.reduced.strides), width)
             result = self._finish(total.scalar(team), terms * width)
-            with k.when(team.member.equals(0)):
-                output.store(team.row, result)
+            with team.leading():
+                output.store(team.task, result)
 
-    def _add_row(self, total: _Accumulator, team: _Team, row: Pointer, width: Index) -> None:
+    def _add_rows(
+        self,
+        total: _Accumulator,
+        team: Member,
+        x: Pointer,
+        bounds: Sequence[tuple[Index, Index]],
+        width: Index,
+    ) -> None:
+        """A row may be too short for the whole team, which shares the vectors of all of them."""
+        k = x.k
+        for *place, number in team.nested([*bounds, (0, (width + (k.lanes - 1)) // k.lanes)]):
+            row, column = x + dot(k, place, *self.reduced.strides), number * k.lanes
+            for count in k.vector_at(column, width):
+                total.add(self._terms(row, column, count))
+
+    def _add_row(self, total: _Accumulator, team: Member, row: Pointer, width: Index) -> None:
         """A core combines a few vectors first, so that it need not wait for the total each time."""
         k, combine, step = row.k, _COMBINE[self.kind], _UNROLLED * row.k.lanes
         unrolled = width // step * step if k.target.unrolls else 0
@@ -195,6 +185,8 @@ class CumulativeKernel(Kernel):
     extent: Dim
     width: Dim
 
+    has_bounded_indices = True
+
     def items(self, target: Target) -> Dim:
         return self.outer * ceil_div(self.width, target.span)
 
@@ -218,11 +210,11 @@ class RowSoftmax(_TeamKernel):
     width: Dim
 
     def items(self, target: Target) -> Dim:
-        return self.rows * self.team
+        return self.team.items(self.rows)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        width, team = k.size(self.width), _Team(item, self.team)
-        output, x = (pointer + team.row * width for pointer in pointers)
+        width, team = k.size(self.width), Member(item, self.team)
+        output, x = (pointer + team.task * width for pointer in pointers)
         peak = _peak(team, x, width)
 
         total = _Accumulator(k, "sum", FLOAT32, width)
@@ -241,8 +233,8 @@ class RowLogSoftmax(RowSoftmax):
     """The kernel for LogSoftmax."""
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        width, team = k.size(self.width), _Team(item, self.team)
-        output, x = (pointer + team.row * width for pointer in pointers)
+        width, team = k.size(self.width), Member(item, self.team)
+        output, x = (pointer + team.task * width for pointer in pointers)
         peak = _peak(team, x, width)
 
         others, peaks = (_Accumulator(k, "sum", FLOAT32, width) for _ in range(2))
@@ -256,7 +248,7 @@ class RowLogSoftmax(RowSoftmax):
             output.store(column, x.load(column, k.lanes, count) - peak - logarithm, count)
 
 
-def _peak(team: _Team, row: Pointer, width: Index) -> Var:
+def _peak(team: Member, row: Pointer, width: Index) -> Var:
     k = row.k
     peaks = k.cell(-math.inf, FLOAT32, k.lanes)
     for column, count in team.vectors(width):
@@ -276,11 +268,11 @@ class RowNorm(_TeamKernel):
     writer: Writer
 
     def items(self, target: Target) -> Dim:
-        return self.writer.rows.size * self.team
+        return self.team.items(self.writer.rows.size)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
-        width, team = k.size(self.writer.width), _Team(item, self.team)
-        x, terms = pointers[0] + team.row * width, k.convert(k.var(width), FLOAT32)
+        width, team = k.size(self.writer.width), Member(item, self.team)
+        x, terms = pointers[0] + team.task * width, k.convert(k.var(width), FLOAT32)
 
         mean = k.var(0, FLOAT32)
         if self.centres:
@@ -295,6 +287,6 @@ class RowNorm(_TeamKernel):
             squares.add(centred * centred)
         scale = 1 / k.apply("sqrt", squares.scalar(team) / terms + self.epsilon)
 
-        row = self.writer.row(k, pointers[1:], team.row)
+        row = self.writer.row(k, pointers[1:], team.task)
         for column, count in team.vectors(width):
             row.write(column, count, (x.load(column, k.lanes, count) - mean) * scale)

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from flowengine.devices.kernels.gemm import Block, Gemm
 from flowengine.devices.kernels.indexing import dot, unravel
 from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
-from flowengine.devices.kernels.tiles import Tile
+from flowengine.devices.kernels.tiles import GPU_STEPS, Tile
 
 _SKEW = 4  # padding between the steps of staged A, so that they start in different memory banks
 
 
 def local_bytes(tile: Tile) -> int:
+    if tile.splits > 1:  # a vector of sums for each item
+        return 4 * tile.members * tile.lanes
     return 4 * tile.staging * (tile.rows + _SKEW + tile.width)
 
 
@@ -49,9 +51,12 @@ class StagedGemm(Gemm):
                         a_local.store(step * pitch + row, source.load(a_offset + start))
                 self._stage_b(k, block, block.b + (done + start) * tile.width, b_local, steps)
                 k.barrier()
-                for i in k.range(steps):
-                    a_column = [a_local + (i * pitch + block.top + n) for n in range(tile.height)]
-                    self._add_products(k, sums, a_column, b_local + (i * tile.width + block.left))
+                for i, count in block.team.rounds(steps, tile.staging if is_even else GPU_STEPS):
+                    a = a_local + (i * pitch + block.top)
+                    b = b_local + (i * tile.width + block.left)
+                    for n in range(count):
+                        a_column = [a + (n * pitch + row) for row in range(tile.height)]
+                        self._add_products(k, sums, a_column, b + n * tile.width)
                 k.barrier()
             depth.set(done + run)
         return sums

@@ -24,7 +24,11 @@ class Target:
     workspace: int = 0  # bytes of scratch memory that each thread has
     unrolls: bool = False  # whether unrolled code is worth the extra compile time
     pairs_halves: bool = False  # whether two half-width vectors cost only as much as a full one
-    team: int = 1  # items that reduce a long row together
+    team: int = 1  # the most items that may share a reduction
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.team > 1
 
     @property
     def is_neon(self) -> bool:

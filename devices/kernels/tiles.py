@@ -12,6 +12,7 @@ from flowengine.ops.sizes import Dim, Dims, Size, known_divisor, map_sizes
 from flowengine.ops.types import DType, format_shape, is_byte
 from flowengine.ops.weight_formats import Blocks, WeightFormat
 
+GPU_STEPS = 8  # of the depth in one round of a GPU's loop, which share their addresses
 _MAX_HEIGHT = 8  # each row of a tile holds a pointer in a general register
 _MAX_VECTORS = 4
 _BUSY_ACCUMULATORS = 8  # with fewer, a multiply-add waits for the one before
@@ -27,7 +28,8 @@ class Tile:
     """A GEMM's blocking: each work item keeps `height` rows of `vectors` vectors in registers.
 
     A `group` of items, so many down and so many across, covers a block of the result. With
-    `staging`, they load that many steps of the depth into local memory together.
+    `staging`, they load that many steps of the depth into local memory together. With `splits`,
+    each tile has a team of so many items, which share the depth.
     """
 
     height: int
@@ -35,10 +37,11 @@ class Tile:
     lanes: int
     group: tuple[int, int] = (1, 1)
     staging: int = 0
+    splits: int = 1
 
     @property
     def members(self) -> int:
-        return self.group[0] * self.group[1]
+        return self.group[0] * self.group[1] * self.splits
 
     @property
     def rows(self) -> int:
@@ -58,7 +61,8 @@ class Tile:
     def __str__(self) -> str:
         group = f" in groups of {self.group[0]}x{self.group[1]}" if self.members > 1 else ""
         staging = f", staging {self.staging}" if self.staging else ""
-        return f"{self.height}x{self.vectors}x{self.lanes}{group}{staging}"
+        splits = f", split {self.splits}" if self.splits > 1 else ""
+        return f"{self.height}x{self.vectors}x{self.lanes}{group}{staging}{splits}"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from flowengine.devices.kernels.indexing import ravel, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
+from flowengine.devices.kernels.teams import Member, Team
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.reductions import PeakPlaces, Pool, identity_of
 from flowengine.ops.sizes import Dim, Dims, ceil_div, product
@@ -46,6 +48,8 @@ class Depthwise(Kernel):
     result: Dims
     zero_point: int
     writer: Writer
+
+    has_bounded_indices = True
 
     @property
     def strip(self) -> int:
@@ -104,28 +108,40 @@ class Depthwise(Kernel):
 
 @dataclass(frozen=True)
 class PoolKernel(Kernel):
-    """Max and mean pooling. An item is an output pixel. The pointers are x, then the writer's."""
+    """Max and mean pooling. A team takes an output pixel. The pointers are x, then the writer's."""
 
     op: Pool
     source: Dims
     result: Dims
     writer: Writer
+    team: Team
+
+    @property
+    def has_bounded_indices(self) -> bool:
+        """It counts a window's cells, which may be mostly padding."""
+        return math.prod(self.op.window.kernel) < 2**30
+
+    @property
+    def group(self) -> int:
+        return self.team.group
 
     def items(self, target: Target) -> Dim:
-        return product(self.result[:-1]) * ceil_div(self.result[-1], target.span)
+        return self.team.items(product(self.result[:-1]) * ceil_div(self.result[-1], target.span))
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         x, *outputs = pointers
         window, is_max = self.op.window, self.op.kind == "max"
         _, *extents, channels = map(k.size, self.source)
-        pixel, span = split_spans(item, channels)
+        spans = (channels + (k.target.span - 1)) // k.target.span
+        team = Member(item, self.team, math.prod(map(k.size, self.result[:-1])) * spans)
+        pixel, span = unravel(team.task, [spans])
         image, *position = unravel(pixel, [k.size(dim) for dim in self.result[1:-1]])
         starts = [_start(window, axis, index) for axis, index in enumerate(position)]
         bounds = [_taps_within(window, axis, starts[axis], n) for axis, n in enumerate(extents)]
 
-        for channel, count in k.vectors(channels, span):
+        for channel, count in team.span(channels, span):
             total = k.cell(identity_of(self.op.kind, x.dtype), compute_dtype(x.dtype), k.lanes)
-            for taps in k.nested(bounds):
+            for taps in team.nested(bounds):
                 cell = image
                 for axis, tap in enumerate(taps):
                     cell = cell * extents[axis] + starts[axis] + tap * window.dilations[axis]
@@ -133,10 +149,12 @@ class PoolKernel(Kernel):
                     k.widen(x.load(cell * channels + channel, k.lanes, count)) - self.op.zero_point
                 )
                 total.set(_pooled(self.op, total.get(), value))
-            result = functions.cast(total.get(), x.dtype if is_max else FLOAT32)
+            whole = team.combine(total.get(), partial(_pooled, self.op))
+            result = functions.cast(whole, x.dtype if is_max else FLOAT32)
             if not is_max:
                 result = result / self._divisor(k, starts, extents)
-            self.writer.row(k, outputs, pixel).write(channel, count, result)
+            with team.leading():
+                self.writer.row(k, outputs, pixel).write(channel, count, result)
 
     def _divisor(self, k: Builder, starts: Sequence[Var], extents: Sequence[Index]) -> Var:
         cells = k.var(1)
@@ -159,6 +177,8 @@ class RowPoolKernel(Kernel):
     rows: Dim
     extent: Dim
     writer: Writer
+
+    has_bounded_indices = True
 
     def items(self, target: Target) -> Dim:
         return self.rows * ceil_div(self.writer.width, target.span)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import pyopencl as cl
@@ -12,11 +13,14 @@ from flowengine.devices.device import Library
 from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.target import Target
+from flowengine.devices.opencl.indices import OPEN_TYPE
 from flowengine.devices.opencl.platforms import driver_errors, identify, is_pocl
 from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
 
 # NVIDIA's driver writes to the build log for every kernel.
 warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
+
+_SEPARATOR = b"\0"  # between a program's source and its binary
 
 
 class Compiler:
@@ -48,7 +52,8 @@ class Compiler:
         source = PREAMBLE + "\n\n".join(kernels)
         with driver_errors(self._name):
             program = self._from_source(source)
-            code = source.encode() if self._keeps_source else bytes(program.binaries[0])
+            binary = b"" if self._keeps_source else bytes(program.binaries[0])
+            code = source.encode() + _SEPARATOR + binary
             library = OpenClLibrary(self, code, names)
             library.kernels = [cl.Kernel(program, name) for name in names]
         self._cache.put("opencl", key, code)
@@ -57,24 +62,35 @@ class Compiler:
     def load(self, code: bytes, names: Sequence[str]) -> list[cl.Kernel]:
         if not names:
             return []
+        source, _, binary = code.partition(_SEPARATOR)
         with driver_errors(self._name):
-            if self._keeps_source:
-                program = self._from_source(code.decode())
+            if binary:
+                program = cl.Program(self._context, [self._device], [binary]).build(self._options)
             else:
-                program = cl.Program(self._context, [self._device], [code]).build(self._options)
+                program = self._from_source(source.decode())
             return [cl.Kernel(program, name) for name in names]
 
     def _from_source(self, source: str) -> Any:
-        program: Any = cl.Program(self._context, source)
+        program: Any = cl.Program(self._context, source.replace(OPEN_TYPE, "int"))
         return program.build(self._options, cache_dir=False)  # pyopencl's own cache is not needed
 
 
 class OpenClLibrary(Library):
-    """One program: the driver's binary, or for PoCL its source."""
+    """One program: its source, and the driver's binary unless that is PoCL."""
 
     def __init__(self, compiler: Compiler, code: bytes, names: Sequence[str]) -> None:
         self._compiler, self._code, self._names = compiler, code, names
         self.groups: list[int] = []  # the size of each kernel's work groups
+
+    @cached_property
+    def wide(self) -> "OpenClLibrary":
+        """The same kernels with 64-bit indices. They are built only if a launch needs them."""
+        source = self._code.partition(_SEPARATOR)[0].replace(OPEN_TYPE.encode(), b"long")
+        return OpenClLibrary(self._compiler, source, self._names)
+
+    def unload(self) -> None:
+        super().unload()
+        vars(self).pop("wide", None)
 
     def _load(self) -> list[cl.Kernel]:
         return self._compiler.load(self._code, self._names)

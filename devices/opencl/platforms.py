@@ -25,7 +25,7 @@ _NO_COMPILER = (
 # A GPU thread gets one short vector of a row, so that neighbouring threads read neighbouring
 # memory, and a tile small enough for many threads to be resident.
 GPU_TARGET = Target(
-    lanes=4, registers=20, span=4, cache_bytes=0, narrow_dtypes=NARROW_DTYPES, team=32
+    lanes=4, registers=20, span=4, cache_bytes=0, narrow_dtypes=NARROW_DTYPES, team=256
 )
 
 # On a CPU that is newer than its compiler, PoCL reports vectors wider than it can compile, and

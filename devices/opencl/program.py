@@ -5,6 +5,7 @@ that comes from data makes the host wait, to read it.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from flowengine.devices.kernels.program import STATUS_KEY, Instruction, KernelPr
 from flowengine.devices.kernels.routines import KernelRoutine
 from flowengine.devices.memory.buffers import Buffer, Buffers, Locations
 from flowengine.devices.opencl.compiler import OpenClLibrary
+from flowengine.devices.opencl.indices import IndexGuard
 from flowengine.devices.opencl.queue import ComputeQueue, Launch, Launches
 from flowengine.devices.opencl.tiling import Tiling
 from flowengine.devices.sync.job_context import JobContext
@@ -32,6 +34,7 @@ class OpenClProgram(KernelProgram):
     ) -> None:
         super().__init__(routines)
         self.queue, self.tiling = queue, tiling
+        self.guard = IndexGuard(self) if tiling.target.is_gpu else None
         self.groups = np.array(list(map(_group_of, self.instructions)), INT64)
         # A call's words are its items, each work-item's share, its offsets and its arguments.
         count, order = len(self.instructions), list[int]()
@@ -53,12 +56,18 @@ def _group_of(instruction: Instruction) -> int:
     return 1 if instruction.kernel is None else instruction.library.groups[instruction.kernel]
 
 
+def _widened(instruction: Instruction) -> Instruction:
+    assert isinstance(instruction.library, OpenClLibrary)
+    return replace(instruction, library=instruction.library.wide)
+
+
 class _Job:
     """A program at one set of sizes. Requests share it, and never change it."""
 
     def __init__(self, program: OpenClProgram, sizes: Sizes, locations: Locations) -> None:
         self._program, self._sizes, self._memory = program, sizes, program.queue.memory
-        keys, offsets, arguments, items, work = program.operands(sizes, locations)
+        keys, offsets, arguments, items, work = operands = program.operands(sizes, locations)
+        self._too_large = program.guard.too_large(sizes, operands) if program.guard else ()
         groups, shares = program.groups, np.ones_like(items)
         if program.tiling.kind == "cpu":
             spread = -(-items // (_GROUPS_PER_CORE * program.tiling.units))
@@ -103,7 +112,7 @@ class _Job:
             match each.opcode:
                 case Opcode.CALL if items:
                     yield Launch(
-                        each,
+                        _widened(each) if position in self._too_large else each,
                         [natives[keys[pointer]] for pointer in each.pointers],
                         [own[keys[p]] for p in each.pointers if keys[p] in own] if own else (),
                         words[program.word_bytes[position]],

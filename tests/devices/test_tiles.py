@@ -100,9 +100,9 @@ def test_defaults_suit_the_kind_of_device_and_the_shape():
 def test_a_kernel_that_cannot_have_its_group_gets_a_smaller_tile(gpu_like, monkeypatch):
     groups, enqueue = set(), cl.enqueue_nd_range_kernel
 
-    def noting(queue, kernel, size, group):
+    def noting(queue, kernel, size, group, **options):
         groups.add(group[0])
-        return enqueue(queue, kernel, size, group)
+        return enqueue(queue, kernel, size, group, **options)
 
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 16)
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", noting)

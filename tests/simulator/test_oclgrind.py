@@ -53,6 +53,11 @@ def test_every_tile():
     assert complaints(["tests/devices/test_tiles.py"]) == ""
 
 
+def test_the_forms_for_gpus():
+    selection = "not more_elements_than_32_bits"  # which would take gigabytes of shadow memory
+    assert complaints(["tests/devices/test_gpu_forms.py", "-k", selection]) == ""
+
+
 def test_bad_indices():
     assert complaints(["tests/devices/test_opencl.py", "-k", "bad_indices"]) == ""
 

@@ -29,5 +29,5 @@ def test_the_inner_loop_is_the_innermost_that_multiplies():
 @pytest.mark.parametrize("name", gpu_kernels.FAMILIES)
 def test_each_family_has_a_kernel(name):
     for gpu in gpu_kernels.GPUS.values():
-        launch = gpu_kernels.family_launch(name, gpu)
+        launch = gpu_kernels.family_launch(name, gpu.defaults)
         assert "kernel void measured" in gpu_kernels.source_of(launch)
