@@ -134,13 +134,17 @@ class OpenClPrinter(Builder):
         return (self._gpu_loop if self.target.is_gpu else super().range)(start, stop, step)
 
     def rolled_range(self, start: Index, stop: Index, step: int) -> Iterator[Var]:
-        return self._gpu_loop(start, stop, step, hint='_Pragma("unroll 1") ')
+        """It tests at its start, since Rusticl aborts on a `do` loop that has this hint."""
+        counter, end = self.cell(start), self.var(stop)
+        with self._block(f'_Pragma("unroll 1") while ({counter.place.text} < {end.text})'):
+            yield (index := counter.get())
+            counter.set(index + step)
 
-    def _gpu_loop(self, start: Index, stop: Index, step: int, hint: str = "") -> Iterator[Var]:
+    def _gpu_loop(self, start: Index, stop: Index, step: int) -> Iterator[Var]:
         """It tests at its end, or Intel's compiler would copy each sum in every round."""
         counter = self.cell(start)
         with self.when(counter.get() < stop):
-            with self._block(f"{hint}do"):
+            with self._block("do"):
                 yield (index := counter.get())
                 counter.set(index + step)
             self._line(f"while ({counter.place.text} < {self.var(stop).text});")
