@@ -37,10 +37,7 @@ FLOATS = (
     ["devices/test_operators.py", "devices/test_attention.py"],
     "cpu-guarded and (attention or matrix_products or winograd or activations)",
 )
-THREADS = (
-    ["schedulers/test_lockstep.py"],
-    "each_panel_once or stopped_at_each_step or overtakes_a_group or bad_index",
-)
+THREADS = (["devices/test_shared_products.py"], "widest and (bytes_ or large_steps)")
 
 
 @pytest.fixture
