@@ -72,14 +72,14 @@ def test_padding_and_wholly_masked_rows(engine, fill, is_guarded):
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9])
-def test_a_finite_fill_takes_the_place_of_the_scores(engine, fill):
+def test_a_finite_fill_takes_the_place_of_the_scores(any_tiling, fill):
     """So a query that sees no key averages the values, and a far lower score loses to the fill."""
     net = Net()
     q, k, v = (net.input([1, 2, length, 8]) for length in (QUERIES, KEYS, KEYS))
     net.feed[k][..., 0], net.feed[q][..., 0], net.feed[q][:, :, 2, 0] = 1, 0, 3 * fill
     hidden = net.input([QUERIES, KEYS], "bool", values=~np.tri(37, 150, -1, dtype=bool))
     source = net.model(spelt_out(net, q, k, v, lambda s: net.Where(hidden, fill, s)))
-    model = engine.load(source, fallback=False)
+    model = any_tiling.load(source, fallback=False)
     assert computing_ops(model, net.feed) == {"attention": 1}
     for rows in slice(None), slice(1), slice(2, 3):
         feed = net.feed | {name: net.feed[name][..., rows, :] for name in (q, hidden)}
@@ -103,10 +103,10 @@ def test_a_float16_model_may_take_its_softmax_in_float32(engine, is_chosen):
     assert_matches(model.run(net.feed), peer(source, net.feed), 5e-4)
 
 
-def test_no_keys_give_zeros_and_no_queries_give_nothing(engine):
+def test_no_keys_give_zeros_and_no_queries_give_nothing(any_tiling):
     net = Net()
     operands = (net.input([1, 2, length, 8]) for length in (QUERIES, KEYS, KEYS))
-    model = engine.load(net.model(spelt_out(net, *operands, lambda scores: scores)))
+    model = any_tiling.load(net.model(spelt_out(net, *operands, lambda scores: scores)))
     for queries, keys in (3, 0), (1, 0), (0, 3):
         [y] = model.run(resized(net, queries=queries, keys=keys)).values()
         np.testing.assert_array_equal(y, np.zeros((1, 2, queries, 8)))

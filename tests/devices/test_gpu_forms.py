@@ -123,15 +123,16 @@ def test_every_kind_of_product_shares_its_depth(gpu, monkeypatch, tile):
     )
 
 
-@pytest.mark.parametrize("fill", [-INF, LOWEST])
-@pytest.mark.parametrize("width", [5, 70])
-def test_attention_with_hidden_keys_and_rows(gpu, launches, fill, width):
+@pytest.mark.parametrize(
+    "fill, width, is_guarded", [(-INF, 5, False), (-INF, 70, True), (LOWEST, 70, False)]
+)
+def test_attention_with_hidden_keys_and_rows(gpu, launches, fill, width, is_guarded):
     net, queries, keys = Net(), ("queries", 6), ("keys", 300)
     q, k, v = (net.input([2, 1, *s]) for s in ([queries, 9], [keys, 9], [keys, width]))
     visible = np.tri(6, 300, 294, dtype=bool) & (np.arange(300) >= np.array([[[0]], [[297]]]))
     visible[0, :, 64:128] = False
     mask = net.input([2, 1, queries, keys], "bool", values=visible)
-    y = spelt_out(net, q, k, v, lambda scores: net.Add(scores, net.Where(mask, 0.0, fill)))
+    y = spelt_out(net, q, k, v, lambda s: net.Add(s, net.Where(mask, 0.0, fill)), is_guarded)
     model, source = check(gpu, net, y)
     first = {name: x[:, :, :1] if name in (q, mask) else x for name, x in net.feed.items()}
     assert_matches(model.run(first), peer(source, first))
