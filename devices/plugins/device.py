@@ -20,12 +20,12 @@ from flowengine.ops.graph import Value, Workload, constants_in
 from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import Array
 
-_RESERVED = ("cpu", "opencl", "reference", "host")
+_RESERVED = ("cpu", "reference", "host")
 
 
 def require_name(name: object) -> None:
     """Raises DeviceError unless a plug-in may have this name."""
-    if name in _RESERVED:
+    if name in _RESERVED or str(name).startswith("opencl"):
         raise DeviceError(f"the name {name!r} is flowengine's own")
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
         rule = "a device's name is a lower-case letter, then such letters, digits or underscores"

@@ -146,6 +146,7 @@ def blind_to(**fields):
     "members, words",
     [
         ({"name": "cpu"}, "the name 'cpu' is flowengine's own"),
+        ({"name": "opencl_fpga"}, "is flowengine's own"),
         ({"name": "My NPU"}, "a device's name is a lower-case letter"),
         ({"version": 2}, "version of device 'toy' must be text"),
         ({"refusal": lambda *_: "nothing"}, "refuses every workload"),
