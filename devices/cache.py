@@ -102,7 +102,7 @@ class DiskCache:
         if self._unchecked > self.limit * _UNCHECKED_SHARE:
             self.trim(room=nbytes)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            _make_folder(folder)
             # The file is missing if another process has cleared the cache meanwhile.
             with suppress(FileNotFoundError), ExitStack() as stack:
                 with replacing(folder / key) as file:
@@ -200,6 +200,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, FileNotFoundError):  # as when another process was just removing it
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def _pages_among(parts: Iterable[Any]) -> list[tuple[Pages, int]]:

@@ -297,6 +297,16 @@ def test_processes_fill_trim_and_clear_one_cache_at_once(starts):
     assert list(map(output_of, processes)) == [""] * 3
 
 
+def test_a_folder_that_is_removed_while_it_is_being_made(tmp_path, monkeypatch):
+    def removed_meanwhile(path, **options):
+        monkeypatch.undo()
+        raise FileExistsError(errno.EEXIST, "File exists")
+
+    monkeypatch.setattr(type(tmp_path), "mkdir", removed_meanwhile)
+    (disk := cache.DiskCache(tmp_path)).put("cpu", "0" * 32, b"code")
+    assert disk.get("cpu", "0" * 32).tobytes() == b"code"
+
+
 def test_a_model_outlives_its_entry(starts, command):  # noqa: F811
     source, feed = dense(width=512)
     starts.run(source.SerializeToString(), feed)
