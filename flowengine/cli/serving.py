@@ -60,7 +60,6 @@ def serve(
     from flowengine.async_engine import AsyncEngine, AsyncModel
 
     engine = AsyncEngine(device_names(devices), threads=threads, memory_limit=memory)
-    names = [device.name for device in engine._runtime.named]
 
     async def load() -> dict[str, AsyncModel]:
         one = partial(engine.load, placement=placement, precision=precision, carry={})
@@ -69,7 +68,7 @@ def serve(
     limits = Limits(
         max_body * _MIB, max_json * _MIB, max_answer * _MIB, max_queue, client_timeout, drain
     )
-    trio.run(server.serve, engine, names, load, (address, port), limits, token, say)
+    trio.run(server.serve, engine, load, (address, port), limits, token, say)
 
 
 def _by_name(arguments: Sequence[str]) -> dict[str, str]:

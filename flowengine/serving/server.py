@@ -2,7 +2,7 @@
 
 import ipaddress
 import signal
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 
 import trio
 
@@ -17,7 +17,6 @@ TOKEN_VARIABLE = "FLOWENGINE_SERVE_TOKEN"
 
 async def serve(
     engine: AsyncEngine,
-    devices: Sequence[str],
     load: Callable[[], Awaitable[Mapping[str, AsyncModel]]],
     address: tuple[str, int],
     limits: Limits,
@@ -30,7 +29,8 @@ async def serve(
     """
     async with engine:
         models = await load()
-        app = make_app(models, [engine.device(name) for name in devices], limits, token)
+        devices = [engine.device(device.name) for device in engine._runtime.named]
+        app = make_app(models, devices, limits, token)
         listeners = await _listen(*address)
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             for listener in listeners:

@@ -212,7 +212,7 @@ async def test_the_server_is_not_ready_once_a_model_has_no_device(opencl, monkey
     with warnings.catch_warnings(action="ignore"):
         async with trio.open_nursery() as nursery:
             address = "127.0.0.1", 0
-            nursery.start_soon(server.serve, engine, [], load, address, limits, None, lines.append)
+            nursery.start_soon(server.serve, engine, load, address, limits, None, lines.append)
             await trio.to_thread.run_sync(client)
             nursery.cancel_scope.cancel()
 
