@@ -19,8 +19,8 @@ from tests.support.nets import assert_matches
 pytestmark = pytest.mark.timeout(3600)
 long = pytest.mark.exhaustive
 
-# With the instruction that each must choose for its products of signed bytes.
-CPUS = {"cortex-a53": "smull", "cortex-a76": "sdot", "max": "smmla"}
+# With the instructions of which each must choose one for its products of bytes.
+CPUS = {"cortex-a53": {"smull"}, "cortex-a76": {"sdot"}, "max": {"smmla", "usmmla"}}
 SMALL_MODELS = ["mnist_opset8.onnx", "kws_dscnn_int8.tflite"]
 MORE_MODELS = ["resnet8_cifar_f32.tflite", "mobilenet_v2_224_uint8.tflite"]
 
@@ -60,7 +60,7 @@ def emulate(tmp_path, monkeypatch):
 def test_models_give_what_they_give_here(emulate, model_folder, cpu, names):
     paths = [model_folder / name for name in names]
     instructions, found = pickle.loads(emulate(cpu, "-m", "tests.arm.run_models", *paths))
-    assert CPUS[cpu] in instructions
+    assert CPUS[cpu] & instructions
     for outputs, expected in zip(found, outputs_of(paths), strict=True):
         assert_matches(outputs, expected)  # codes must be the same
 
