@@ -59,13 +59,17 @@ _SPELLINGS = {
 # On x86, PoCL cannot always inline vload, vstore, convert and their forms for halves, and a call in
 # the inner loop makes GEMM five times slower. Clang's own forms need no call. Everywhere else the
 # standard ones serve, but NVIDIA's GPUs move a vector in one instruction only if it is aligned.
+# There the other branch loads single elements: clang would merge a vload with the aligned load.
 PREAMBLE = """
 #pragma OPENCL FP_CONTRACT OFF
 #define ALIGNED(space, type, n, p) (*(space type##n *)(p))
 #if defined(__NV_CL_C_VERSION) || defined(__NVPTX__)
 #define IS_ALIGNED(type, n, p) ((size_t)(p) % sizeof(type##n) == 0)
+#define EACH4(p) (p)[0], (p)[1], (p)[2], (p)[3]
+#define EACH8(p) EACH4(p), EACH4(p + 4)
+#define EACH16(p) EACH8(p), EACH8(p + 8)
 #define LOAD(space, type, n, p) \\
-  (IS_ALIGNED(type, n, p) ? ALIGNED(space, type, n, p) : vload##n(0, p))
+  (IS_ALIGNED(type, n, p) ? ALIGNED(space, type, n, p) : (type##n)(EACH##n(p)))
 #define STORE(space, type, n, p, v) \\
   if (IS_ALIGNED(type, n, p)) ALIGNED(space, type, n, p) = v; else vstore##n(v, 0, p)
 #define CONVERT(type, n, v) convert_##type##n(v)
