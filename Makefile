@@ -1,6 +1,6 @@
 PYTHON ?= python3
 PYTHONS ?= $(PYTHON)
-DRIVERS ?= intel pocl rusticl
+DRIVERS ?= pocl rusticl intel
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
