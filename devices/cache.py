@@ -34,6 +34,7 @@ _CHECKSUM_BYTES = 16
 _BLOCK = 4096  # the least that a file takes on a disk
 _LEAST_MAPPED = 1 << 20  # smaller entries are read, since a mapping keeps a file open
 _UNCHECKED_SHARE = 1 / 16  # of the limit, which a process may write before it lists the folder
+_FOLDER_ATTEMPTS = 8
 _ABANDONED_SECONDS = 600  # without a change, after which a half-written entry has lost its writer
 _PARTIAL = ".partial"
 # An empty file beside a large entry has the time of its last use. Touching the entry itself would
@@ -203,10 +204,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, FileNotFoundError):  # as when another process was just removing it
-        folder.mkdir(parents=True, exist_ok=True)
+    """An attempt fails if another process is just removing the folder, which it may do again."""
+    for _ in range(_FOLDER_ATTEMPTS - 1):
+        with suppress(FileExistsError, FileNotFoundError):
+            return folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def _pages_among(parts: Iterable[Any]) -> list[tuple[Pages, int]]:
