@@ -135,7 +135,7 @@ class Jit:
     def __init__(self, instructions: InstructionSet, cache: DiskCache) -> None:
         self.instructions, self._cache = instructions, cache
         self.identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {instructions}"
-        self._lock = threading.Lock()
+        self._lock, self._has_compiled = threading.Lock(), False
 
     def compile(self, description: str, print_function: Callable[[str], str]) -> ObjectFile:
         """The function is printed and compiled only if it is not cached.
@@ -147,12 +147,15 @@ class Jit:
             if (cached := self._cache.get("cpu", key)) is not None:
                 return ObjectFile(f"f{key}", cached.tobytes())
             code = compile_object(print_function(f"f{key}"), self._machine)
+            self._has_compiled = True
             self._cache.put("cpu", key, code)
             return ObjectFile(f"f{key}", code)
 
     def release(self) -> None:
         """Compiling leaves some 70 MB of LLVM's library resident, and kernels need none of it."""
-        drop_library_pages(Path(llvmlite.__file__).parent)
+        if self._has_compiled:  # since finding the pages takes long in a large process
+            self._has_compiled = False
+            drop_library_pages(Path(llvmlite.__file__).parent)
 
     @functools.cached_property
     def _machine(self) -> llvm.TargetMachine:

@@ -2,20 +2,18 @@
 
 import gc
 import sys
-import threading
 
 import pytest
 
 import flowengine as fe
 from flowengine.devices.background import giving_way
 from flowengine.runtime import Runtime
-from tests.support.nets import chain, wait_until
+from tests.support.nets import chain, wait_for_cache_writers
 
 
 @pytest.fixture(autouse=True)
 def nothing_in_the_background():
-    """An earlier test's cache entry may still be waiting to be written."""
-    wait_until(lambda: all(each.name != "flowengine-cache" for each in threading.enumerate()))
+    wait_for_cache_writers()
 
 
 @pytest.fixture

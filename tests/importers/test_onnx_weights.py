@@ -16,7 +16,7 @@ from flowengine.importers.onnx import wire
 from flowengine.loading import LoadOptions, prepare_graph
 from flowengine.ops.graph import constants_in
 from tests.importers.test_onnx_files import PLACES, holding, saved
-from tests.support.nets import Net
+from tests.support.nets import Net, wait_for_cache_writers
 
 LARGE = np.arange(5000, dtype="float32")
 LAYERS, WIDTH = 24, 256
@@ -108,6 +108,7 @@ def computed(net, x):
 @pytest.fixture
 def traced():
     """Counts NumPy's memory, which the collector may not help to free."""
+    wait_for_cache_writers()  # whose memory would be counted too
     gc.disable()
     tracemalloc.start()
     yield

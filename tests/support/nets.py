@@ -1,5 +1,6 @@
 """Builds small ONNX models, and asks ONNX Runtime what they should give."""
 
+import threading
 import time
 
 import numpy as np
@@ -149,6 +150,11 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.002)
+
+
+def wait_for_cache_writers():
+    """An earlier test's entries may still be waiting to be written."""
+    wait_until(lambda: all(each.name != "flowengine-cache" for each in threading.enumerate()))
 
 
 def parsed(signature, body, opset=19, **weights):
