@@ -15,6 +15,7 @@ from flowengine.devices.memory.buffers import Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.forms import Form, form_of
+from flowengine.importers.interface import Given
 from flowengine.inputs import as_shape, listed
 from flowengine.ops.assumptions import Squeezed
 from flowengine.ops.errors import FlowError, InputError, RankChanged
@@ -209,14 +210,16 @@ class LoadedModel:
             leases.append(variant.lease)
             tensors = signature.tensors(inputs, into, keep_on_device, variant.outputs, leases)
             return request, life(request, router, sizes, tensors)
-        form = Form(names, {name: data.shape for name, data in inputs.items()}, squeezed)
-        return request, self._life(request, leases, form, key, inputs, into, keep_on_device, turn)
+        return request, self._life(
+            request, leases, names, squeezed, key, inputs, into, keep_on_device, turn
+        )
 
     def _life(
         self,
         request: Request,
         leases: list[Lease],
-        form: Form,
+        names: Given,
+        squeezed: Squeezed,
         key: Hashable,
         inputs: dict[str, Data],
         into: Any,
@@ -224,12 +227,17 @@ class LoadedModel:
         turn: "Turn | None",
     ) -> Steps[Outputs]:
         """A request's life, after finding its variant and before joining its outputs' parts."""
+        held: Mapping[str, Sequence[int]] = {}
         if turn:
-            held = yield from turn.wait(request, form.shapes)
-            form = Form(turn.given + form.given, {**held, **form.shapes}, form.squeezed)
-            key = key, *held.values()
-        (variant, sizes), router = yield from self._variants.acquire(request, leases, form, key)
-        carried = turn.tensors(variant, form.shapes) if turn else None
+            held = yield from turn.wait(request, inputs)
+            names, key = turn.given + names, (key, *held.values())
+        if usual := self._variants.usual(key):
+            (variant, sizes), router = usual
+            leases.append(variant.lease)
+        else:
+            form = Form(names, {**held, **{n: x.shape for n, x in inputs.items()}}, squeezed)
+            (variant, sizes), router = yield from self._variants.acquire(request, leases, form, key)
+        carried = turn.tensors(variant, held) if turn else None
         tensors = self._signature.tensors(
             inputs, into, keep_on_device, variant.outputs, leases, carried
         )

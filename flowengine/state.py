@@ -15,7 +15,7 @@ import numpy as np
 
 from flowengine.devices.errors import ClosedError
 from flowengine.devices.memory import copies
-from flowengine.devices.memory.buffers import Buffer
+from flowengine.devices.memory.buffers import Buffer, Data
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import JobContext, Rank
@@ -121,8 +121,6 @@ class CarriedInputs:
 
     def shapes(self, held: Mapping[str, Shape], inputs: Mapping[str, Shape]) -> Mapping[str, Shape]:
         """Those that a state holds, and the others as they start for these inputs."""
-        if len(held) == len(self.types):
-            return held
         shapes = {}
         for name, kind in self.types.items():
             shape = held[name] if name in held else self.starting_shape(name, inputs)
@@ -246,10 +244,10 @@ class Turn:
         self._carried, self.given, self._turns = carried, carried.given, history.turns
         self._history: _History | None = history
         self._context: JobContext | None = None
-        self._tensors = CarriedTensors({}, {}, may_append=False, is_tight=False)
+        self._tensors: CarriedTensors | None = None
         self._first_axes: Mapping[str, int] = {}
 
-    def wait(self, request: Request, inputs: Mapping[str, Shape]) -> Steps[Mapping[str, Shape]]:
+    def wait(self, request: Request, inputs: Mapping[str, Data]) -> Steps[Mapping[str, Shape]]:
         """Gives the shapes of the carried inputs, once the earlier runs have ended."""
         request.begin()
         if self._context is None:  # or else the run is starting again on another variant
@@ -260,10 +258,14 @@ class Turn:
             )
             if wait := self._turns.try_enter(self._context):
                 yield from wait_for_slot(request, None, self._turns, self._context, wait)
-        return self._carried.shapes(self._contents.shapes, inputs)
+        assert self._history is not None
+        if len(held := self._history.contents.shapes) == len(self.given):
+            return held
+        return self._carried.shapes(held, {name: data.shape for name, data in inputs.items()})
 
     def tensors(self, variant: Variant, shapes: Mapping[str, Shape]) -> CarriedTensors:
-        contents, self._first_axes = self._contents, variant.carry.first_axes
+        assert self._history is not None
+        contents, self._first_axes = self._history.contents, variant.carry.first_axes
         buffers = self._carried.buffers(contents, shapes, self._first_axes)
         may_append = contents.may_append and buffers is contents.buffers
         self._tensors = CarriedTensors(
@@ -274,7 +276,7 @@ class Turn:
     def commit(self) -> None:
         """Call it once the run has succeeded."""
         tensors, axes, history = self._tensors, self._first_axes, self._history
-        assert history is not None
+        assert history is not None and tensors is not None
         shapes, types = {}, self._carried.types
         for output, name in tensors.by_output.items():
             stored, axis = tensors.output_shapes[output], axes.get(name, 0)
@@ -291,13 +293,9 @@ class Turn:
     def end(self) -> None:
         if self._context is not None:
             self._turns.leave(self._context)
-        self._tensors.clear()  # since a traceback may keep this alive
+        if self._tensors:
+            self._tensors.clear()  # since a traceback may keep this alive
         self._history = None
-
-    @property
-    def _contents(self) -> Contents:
-        assert self._history is not None
-        return self._history.contents
 
 
 def _lengthens(dim: Dim, later: Dim) -> bool:

@@ -170,8 +170,10 @@ class MemoryBudget:
             pool.running -= nbytes
             pool.lasting += nbytes
             later.nbytes = nbytes
-            self._update()
-        self._catch_up()
+            if self._may_have_waiters:
+                self._update()
+        if self._returned:
+            self._catch_up()
         return lease
 
     def empty_pool(self, memory: Memory) -> None:
@@ -321,7 +323,8 @@ class MemoryBudget:
             reservation.pooled.append(need)
             if buffer := pool.reuse(need.nbytes, slack):
                 reservation.buffers[need.key] = buffer
-                pool.charge(reservation.held, need.memory, buffer.nbytes - need.nbytes)
+                if spare := buffer.nbytes - need.nbytes:
+                    pool.charge(reservation.held, need.memory, spare)
         for memory in demand.bounded:
             self._pools[memory].trim(self._pools[memory].room)
 

@@ -1,6 +1,6 @@
 """The count of one device's bytes, its pool of idle buffers, and leases on lasting memory."""
 
-import weakref
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -69,10 +69,11 @@ class DevicePool:
 class Lease:
     """Calls `end` once: when the last holder lets go, or when the lease itself is collected."""
 
+    __slots__ = ("_ends", "_holders")
+
     def __init__(self, end: Callable[[], object]) -> None:
+        self._ends = {0: end}  # `pop` is atomic, so only one thread gets it
         self._holders: set[int] = set()
-        self._end = weakref.finalize(self, end)
-        self._end.atexit = False
 
     def hold(self, holder: object) -> None:
         self._holders.add(id(holder))
@@ -80,7 +81,12 @@ class Lease:
     def let_go(self, holder: object) -> None:
         self._holders.discard(id(holder))
         if not self._holders:
-            self._end()
+            self.end()
 
     def end(self) -> None:
-        self._end()
+        if end := self._ends.pop(0, None):
+            end()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # when daemon threads may still be using what `end` frees
+            self.end()

@@ -114,12 +114,11 @@ def _run_graph(
     if carried:
         carried.output_shapes = plan.output_shapes
         for (memory, _), keys in binding.next_values.items():
-            buffers = {name: reservation.buffers[key] for name, key in keys.items()}
-            lease = budget.keep(
-                reservation, memory, sum([each.nbytes for each in buffers.values()])
-            )
-            carried.new_buffers |= buffers
-            carried.new_leases |= dict.fromkeys(buffers, lease)
+            nbytes = 0
+            for name, key in keys.items():
+                buffer = carried.new_buffers[name] = reservation.buffers[key]
+                nbytes += buffer.nbytes
+            carried.new_leases |= dict.fromkeys(keys, budget.keep(reservation, memory, nbytes))
     return outputs
 
 

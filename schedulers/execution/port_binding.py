@@ -46,6 +46,11 @@ class CarriedTensors:
     Each tensor lies at the start of its buffer. One that was appended to in place gets no new one.
     """
 
+    __slots__ = (
+        *("buffers", "by_output", "is_tight", "may_append"),
+        *("new_buffers", "new_leases", "output_shapes"),
+    )
+
     def __init__(
         self,
         buffers: Mapping[str, Buffer],
