@@ -4,7 +4,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -151,6 +151,7 @@ class Runtime:
         background, models = Cancellation(), list[CompiledModel]()
         with ExitStack() as on_failure:
             lease = Lease(partial(_free, models))
+            weakref.finalize(lease, lease.end).atexit = False  # daemon threads may be running it
             lease.hold(background)  # which stands for the model
             on_failure.callback(lease.let_go, background)
             spawn = partial(self._in_background, lease, background)
@@ -248,9 +249,10 @@ def _is_busy(context: EngineContext) -> bool:
     return bool(context.activity.members)
 
 
-def _free(compiled_models: Iterable[CompiledModel]) -> None:
-    for compiled in compiled_models:
+def _free(compiled_models: list[CompiledModel]) -> None:
+    for compiled in compiled_models.copy():
         compiled.free()
+    compiled_models.clear()
 
 
 def _cancel(context: EngineContext) -> None:

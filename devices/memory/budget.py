@@ -19,8 +19,10 @@ The counts stay right under Ctrl-C, by the rules in devices/sync/cleanup.py.
 """
 
 import math
+import sys
 import threading
-from collections import Counter, deque
+import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -46,7 +48,7 @@ _LARGE = 1 << 24  # bytes
 _ALLOCATING = Rank(-math.inf)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Return:
     """Bytes of weights or of a handle that come back to a pool."""
 
@@ -66,7 +68,8 @@ class MemoryBudget:
         self._waiting: WaitQueue[Claim] = WaitQueue()
         self._may_have_waiters = False
         self._growing: Reservation | None = None  # the one request that may claim again
-        self._returned: deque[_Return] = deque()
+        self._leased: dict[_Return, object] = {}  # each with the weak references to its lease
+        self._returned: dict[_Return, object] = {}  # and not yet counted. Only the keys matter
         self._lock = threading.Lock()
         # Set while a custom layer runs, so that its allocations do not wait for its own request.
         self.calling: ContextVar[Reservation | None] = ContextVar("calling", default=None)
@@ -162,9 +165,15 @@ class MemoryBudget:
         return call_with_cleanup(take, partial(self.settle, reservation))
 
     def keep(self, reservation: Reservation, memory: Memory, nbytes: int) -> Lease:
-        """Lets some of the reservation's bytes outlive it, until the lease ends."""
+        """Lets some of the reservation's bytes outlive it, until the lease ends or is collected."""
         pool, held = self._pools[memory], reservation.held
         lease = Lease(partial(self._give_back, later := _Return(pool)))
+        # The newer reference is called first. It runs no Python code, so Ctrl-C cannot skip it.
+        # The older one is for claims that wait, which they do for these bytes only under a limit.
+        self._leased[later] = (
+            pool.limit < sys.maxsize and weakref.ref(lease, lambda _: self._catch_up()),
+            weakref.ref(lease, partial(self._returned.__setitem__, later)),
+        )
         with self._lock:
             held[memory] = held.get(memory, 0) - nbytes
             pool.running -= nbytes
@@ -181,8 +190,8 @@ class MemoryBudget:
         self._give_back(_Return(self._pools[memory], empties_pool=True))
 
     def _give_back(self, returned: _Return) -> None:
-        """The collector may call this at any point, even while its thread holds the lock."""
-        self._returned.append(returned)
+        """It may be called at any point, even while its thread holds the lock, and repeated."""
+        self._returned[returned] = None
         self._catch_up()
 
     def _catch_up(self) -> None:
@@ -194,11 +203,13 @@ class MemoryBudget:
     def _update(self) -> None:
         """Takes in what has been returned, and grants the claims that now fit."""
         while self._returned:
-            returned = self._returned[0]
-            returned.pool.lasting -= returned.nbytes
-            del self._returned[0]
-            if returned.empties_pool:
-                returned.pool.idle.clear()
+            for returned in self._returned.copy():
+                returned.pool.lasting -= returned.nbytes
+                returned.nbytes = 0
+                if returned.empties_pool:
+                    returned.pool.idle.clear()
+                self._leased.pop(returned, None)
+                del self._returned[returned]
         if not self._may_have_waiters:
             return
         # Later claims of running requests go first, since all others may be waiting for those.

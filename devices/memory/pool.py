@@ -1,6 +1,5 @@
 """The count of one device's bytes, its pool of idle buffers, and leases on lasting memory."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -67,12 +66,16 @@ class DevicePool:
 
 
 class Lease:
-    """Calls `end` once: when the last holder lets go, or when the lease itself is collected."""
+    """Keeps some memory for its holders, and calls `end` when the last of them lets go.
 
-    __slots__ = ("_ends", "_holders")
+    `end` must do no harm if it is repeated, since Ctrl-C may cut it short. The lease has no
+    finalizer, in which Python would drop a Ctrl-C: its maker watches for it to be collected.
+    """
+
+    __slots__ = ("__weakref__", "_holders", "end")
 
     def __init__(self, end: Callable[[], object]) -> None:
-        self._ends = {0: end}  # `pop` is atomic, so only one thread gets it
+        self.end = end
         self._holders: set[int] = set()
 
     def hold(self, holder: object) -> None:
@@ -81,12 +84,4 @@ class Lease:
     def let_go(self, holder: object) -> None:
         self._holders.discard(id(holder))
         if not self._holders:
-            self.end()
-
-    def end(self) -> None:
-        if end := self._ends.pop(0, None):
-            end()
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():  # when daemon threads may still be using what `end` frees
             self.end()

@@ -1,5 +1,7 @@
 """What memory is counted, how the limit holds, and that nothing grows."""
 
+import gc
+import os
 import subprocess
 import sys
 import threading
@@ -107,6 +109,43 @@ def test_a_request_waits_for_a_handle_but_not_for_ever(monkeypatch):
         model.run(feed["x"][:1])  # a stuck request holds no other back
         obstacle.release()
         assert_matches(waiting.result(), peer(source, feed))
+
+
+@pytest.mark.parametrize("is_in_cycle", [False, True])
+def test_a_handle_that_is_collected_wakes_the_request_that_waits_for_it(monkeypatch, is_in_cycle):
+    source, feed, needed = dense_chain()
+    monkeypatch.setattr(budget, "PATIENCE", 600)
+    with ThreadPoolExecutor() as pool, fe.Engine(["cpu"], memory_limit=WEIGHTS + needed) as engine:
+        model, owner = engine.load(source), [engine.device("cpu").allocate(100)]
+        owner += [owner] * is_in_cycle
+        waiting = pool.submit(model.run, feed)
+        wait_until(lambda: waiters(engine))
+        del owner
+        gc.collect()
+        assert_matches(waiting.result(30), peer(source, feed))
+        del model
+        gc.collect()
+        assert engine.device("cpu").memory().in_use == 0 and not engine._runtime.budget._leased
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+def test_memory_that_is_still_held_troubles_neither_a_fork_nor_the_exit():
+    script = """
+import gc, os, sys, threading, flowengine as fe
+from tests.support.nets import chain
+engine, (source, feed) = fe.Engine(["cpu"], memory_limit=1 << 24), chain()
+model, idle, handle = engine.load(source), engine.load(source), engine.device("cpu").allocate(9)
+with engine._runtime.budget._lock:
+    if not os.fork():
+        del model, idle, handle
+        gc.collect()
+        os._exit(0)
+assert os.wait()[1] == 0
+threading.Thread(target=lambda: [model.run(feed) for _ in iter(int, 1)], daemon=True).start()
+threading.excepthook = lambda event: event.exc_type is fe.ClosedError or print(event)
+"""
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
 def test_waiters_for_memory_go_by_priority():

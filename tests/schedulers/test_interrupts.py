@@ -3,13 +3,14 @@
 import itertools
 import sys
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 
 import flowengine as fe
 from tests.schedulers.test_plans import reshape_by_input
-from tests.support.nets import assert_matches, chain, peer, wait_until
+from tests.support.nets import assert_matches, chain, parsed, peer, wait_until
 from tests.system.interrupts import holds_only, in_use, interrupt
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -93,3 +94,38 @@ def test_at_every_point_of_a_stream():
             assert len(list(model.stream([feed] * 2, timeout=30))) == 2
             wait_until(lambda: holds_only(engine, weights))
     assert number > 50
+
+
+@pytest.mark.parametrize("limit", [None, 1 << 24], ids=["no limit", "limit"])
+@pytest.mark.parametrize("keep_on_device", [False, True])
+def test_at_every_point_of_a_run_whose_memory_outlives_it(monkeypatch, keep_on_device, limit):
+    """Each run drops the state's last buffer, and perhaps a handle."""
+    signature = "(float[2] x, float[2] old) => (float[2] new, float[2] y)"
+    source, x, dropped = parsed(signature, "new = Add(x, old)  y = Neg(new)"), np.ones(2, "f4"), []
+    with fe.Engine(["cpu"], threads=1, memory_limit=limit) as engine:
+        model = engine.load(source, carry={"new": "old"})
+        run = partial(model.run, x, state=model.new_state(), keep_on_device=keep_on_device)
+        run()
+        held = in_use(engine)
+        monkeypatch.setattr(sys, "unraisablehook", lambda event: dropped.append(event.exc_type))
+        for number in itertools.count():
+            if not interrupted_at(number, run):
+                break
+            run(timeout=30)
+            assert holds_only(engine, held), number
+    assert number > 50
+    # Python drops an interrupt that lands in a finalizer, and these two need one.
+    assert set(dropped) <= ({KeyboardInterrupt} if limit or keep_on_device else set())
+
+
+def test_at_every_point_of_closing_a_model():
+    with fe.Engine(["cpu"], threads=1) as engine:
+        source, nothing = chain()[0], in_use(engine)
+        for number in itertools.count():
+            model = engine.load(source)
+            was_reached = interrupted_at(number, model.close)
+            model.close()
+            assert in_use(engine) == nothing, number
+            if not was_reached:
+                break
+    assert number > 20
