@@ -344,7 +344,9 @@ def _own_items(k: OpenClPrinter, group: int, items: Var, share: Var) -> Iterator
     if group > 1:  # its items are all real, and must all reach each barrier
         yield own
     elif k.target.is_gpu:
-        with k.when(own < items):
+        # The second number is always 0. Intel's CPU runtime turns a plain `own < items` into the
+        # bound of its loop over items, and reverses it if an earlier kernel tests `n - own > 0`.
+        with k.when(own + k.let("get_local_id(1)") < items):
             yield own
     else:
         yield from k.range(own * share, k.minimum((own + 1) * share, items))
