@@ -26,15 +26,39 @@ def of_file(path: Path) -> Case:
     return Case(partial(Path, path), partial(_stored_inputs, path), "int8" in path.name)
 
 
+def _picture(name: str, size: tuple[int, int], box: tuple[int, int, int, int] | None = None) -> Any:
+    """One of the folder's pictures, or a box in it, as (1, 3, height, width) from 0 to 1."""
+    from PIL import Image
+
+    with Image.open(Path(os.environ["FLOWENGINE_TEST_MODELS"], "pictures", name)) as picture:
+        pixels = np.asarray(picture.convert("RGB").resize(size[::-1], box=box), np.float32)
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None] / 255)
+
+
+def _photograph() -> dict[str, Any]:
+    mean, deviation = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return {"pixel_values": (_picture("chelsea.png", (224, 224)) - mean) / deviation}
+
+
+def _page(size: tuple[int, int], box: tuple[int, int, int, int] | None = None) -> dict[str, Any]:
+    return {"x": 2 * _picture("page.png", size, box) - 1}
+
+
 FETCHED = {
     "resnet50": Case(models.resnet50, models.image),
     "mobilenet_v2": Case(models.mobilenet_v2, models.image),
-    "minilm_16": Case(models.minilm, partial(models.tokens, 1, 16)),
-    "minilm_128": Case(models.minilm, partial(models.tokens, 1, 128)),
+    "minilm_16": Case(models.minilm, partial(models.prose, 16)),
+    "minilm_128": Case(models.minilm, partial(models.prose, 128)),
     "vit": Case(models.vit, models.image),
+    "dinov2": Case(models.dinov2, models.image),
     "ocr_detector": Case(models.ocr_detector, partial(models.picture, 640, 640)),
     "ocr_recogniser": Case(models.ocr_recogniser, partial(models.picture, 48, 320)),
     "minilm_int8": Case(models.minilm_int8, partial(models.prose, 128), True),
+}
+# With the folder of models, its pictures take the place of made-up ones.
+_REAL_INPUTS = dict.fromkeys(("resnet50", "mobilenet_v2", "vit", "dinov2"), _photograph) | {
+    "ocr_detector": partial(_page, (640, 640)),
+    "ocr_recogniser": partial(_page, (48, 320), box=(0, 4, 300, 40)),  # its first line
 }
 _IN_FOLDER = (
     "ultraface_rfb320.onnx",
@@ -47,6 +71,7 @@ _IN_FOLDER = (
 
 def available() -> dict[str, Case]:
     """Those that can be fetched, and those in the folder that FLOWENGINE_TEST_MODELS names."""
-    folder = os.environ.get("FLOWENGINE_TEST_MODELS")
-    paths = [Path(folder, name) for name in _IN_FOLDER] if folder else []
-    return FETCHED | {path.stem: of_file(path) for path in paths}
+    if not (folder := os.environ.get("FLOWENGINE_TEST_MODELS")):
+        return FETCHED
+    real = {name: FETCHED[name]._replace(make_inputs=make) for name, make in _REAL_INPUTS.items()}
+    return FETCHED | real | {Path(name).stem: of_file(Path(folder, name)) for name in _IN_FOLDER}

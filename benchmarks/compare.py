@@ -23,11 +23,16 @@ STREAMED = ("resnet50", "mobilenet_v2", "minilm_128")
 STREAM_SECONDS = 1.5
 
 
+def error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The largest difference in any output, as a share of that output's largest value."""
+    pairs = zip(outputs, expected, strict=True)
+    return float(np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs]))
+
+
 def agrees(outputs: Sequence[Any], expected: Sequence[Any], is_8_bit: bool) -> bool:
     """Floats must be close. 8-bit models agree on the best box, the top class, or the direction."""
     if not is_8_bit:
-        pairs = zip(outputs, expected, strict=True)
-        return all(np.abs(a - b).max() <= TOLERANCE * np.abs(b).max() for a, b in pairs)
+        return error(outputs, expected) <= TOLERANCE
     a, b = outputs[0], expected[0]
     if len(outputs) > 1:
         return np.allclose(a[0, 0], b[0, 0], atol=BOX_TOLERANCE)
@@ -51,23 +56,30 @@ def paired(label: str, ours: Callable[[], float], rivals: Mapping[str, Any], rou
     return float(np.median(ratios))
 
 
-def latency(name: str, case: Case, device: str, threads: int, rounds: int) -> float:
+def latency(name: str, case: Case, device: str, threads: int, options: argparse.Namespace) -> float:
     path, inputs, runs = case.fetch(), case.make_inputs(), {}
-    for peer, load in peers.BY_FORMAT[path.suffix].items():
+    loads = peers.BY_FORMAT[path.suffix] | (
+        peers.AT_DEFAULTS if options.peers == "defaults" else {}
+    )
+    for peer, load in loads.items():
         try:
             runs[peer] = load(path, inputs, threads)
         except RuntimeError:
             print(f"  {peer} does not load {name}")
     with fe.Engine([device], threads=threads) as engine:
-        model = engine.load(path)
-        if not agrees(list(model.run(inputs).values()), next(iter(runs.values()))(), case.is_8_bit):
+        model = engine.load(path, precision=options.precision)
+        outputs, expected = list(model.run(inputs).values()), next(iter(runs.values()))()
+        if options.precision == "fast" and not case.is_8_bit:
+            theirs = f"{error(runs['OpenVINO'](), expected):.1e}" if "OpenVINO" in runs else "none"
+            print(f"  errors: ours {error(outputs, expected):.1e}, OpenVINO's {theirs}")
+        elif not agrees(outputs, expected, case.is_8_bit):
             raise SystemExit(f"the outputs of {name} differ from the peer's")
         plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
         if elsewhere := [w["op"] for w in plan["workloads"] if w["device"] != device]:
             print(f"  on reference: {', '.join(elsewhere)}")
         rivals = {peer: partial(turn, run) for peer, run in runs.items()}
         ours = partial(turn, partial(model.run, inputs))
-        return paired(f"{name} on {device}, {threads}", ours, rivals, rounds)
+        return paired(f"{name} on {device}, {threads}", ours, rivals, options.rounds)
 
 
 def throughput(name: str, case: Case, threads: int, rounds: int) -> float:
@@ -98,6 +110,8 @@ def main() -> None:
     parser.add_argument("--streams", nargs="*", choices=cases.FETCHED, default=STREAMED)
     parser.add_argument("--devices", nargs="+", default=["cpu"])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--precision", choices=["exact", "fast"], default="exact", help="ours")
+    parser.add_argument("--peers", choices=["float32", "defaults"], default="float32")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
 
@@ -110,9 +124,7 @@ def main() -> None:
     for device in options.devices:
         for threads in options.threads:
             run = partial(in_new_process, threads, latency)
-            ratios = {
-                n: run(n, case, device, threads, options.rounds) for n, case in chosen.items()
-            }
+            ratios = {n: run(n, case, device, threads, options) for n, case in chosen.items()}
             if floats := [ratio for name, ratio in ratios.items() if not chosen[name].is_8_bit]:
                 print(f"The float models' geometric mean: {statistics.geometric_mean(floats):.2f}")
     for name in options.streams:

@@ -41,7 +41,7 @@ def tokens(batch: int, length: int) -> dict[str, Any]:
 
 
 def prose(length: int) -> dict[str, Any]:
-    """For 8-bit MiniLM. On random tokens, even two settings of one engine disagree about it."""
+    """Real text. On random tokens, even two settings of one engine disagree about 8-bit MiniLM."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
@@ -186,6 +186,15 @@ def distilbert(dynamo: bool = False) -> Path:
 
     example = {name: tokens(2, 9)[name] for name in ("input_ids", "attention_mask")}
     return _exported("distilbert", build, example, ("batch", "length"), "last_hidden_state", dynamo)
+
+
+def dinov2() -> Path:
+    def build() -> Any:
+        from transformers import AutoModel
+
+        return AutoModel.from_pretrained("facebook/dinov2-small")
+
+    return _exported("dinov2", build, output="last_hidden_state")
 
 
 def resnet50() -> Path:

@@ -1,4 +1,4 @@
-"""The other engines, each at its best float32 settings, and told the input shapes beforehand."""
+"""The other engines, told the input shapes beforehand, and held to float32 unless noted."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -67,17 +67,22 @@ def _import_openvino() -> Any:
     return openvino
 
 
-def _compiled_by_openvino(path: Path, inputs: Arrays, threads: int, hint: str) -> Any:
+def _compiled_by_openvino(
+    path: Path, inputs: Arrays, threads: int, hint: str, is_exact: bool = True
+) -> Any:
     core = _import_openvino().Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in inputs.items()})
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    options: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads}
+    options |= {"INFERENCE_PRECISION_HINT": "f32"} if is_exact else {}
     options |= {"NUM_STREAMS": threads} if hint == "THROUGHPUT" else {}
     return core.compile_model(model, "CPU", {"PERFORMANCE_HINT": hint, **options})
 
 
-def openvino(path: Path, inputs: Arrays, threads: int) -> Run:
-    request = _compiled_by_openvino(path, inputs, threads, "LATENCY").create_infer_request()
+def openvino(path: Path, inputs: Arrays, threads: int, is_exact: bool = True) -> Run:
+    """Unless it `is_exact`, it has its default precision, which is bfloat16 if the CPU has that."""
+    compiled = _compiled_by_openvino(path, inputs, threads, "LATENCY", is_exact)
+    request = compiled.create_infer_request()
     return lambda: request.infer(dict(inputs), share_inputs=True).to_tuple()
 
 
@@ -104,4 +109,6 @@ BY_FORMAT = {
     ".onnx": {"ONNX Runtime": onnx_runtime, "OpenVINO": openvino},
     ".tflite": {"LiteRT": litert, "OpenVINO": openvino},
 }
+# Only OpenVINO's default precision is not float32.
+AT_DEFAULTS = {"OpenVINO": partial(openvino, is_exact=False)}
 FOR_THROUGHPUT = {"ONNX Runtime": onnx_runtime_from_threads, "OpenVINO": openvino_queue}

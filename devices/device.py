@@ -58,6 +58,7 @@ class Compilation(NamedTuple):
 
     routines: Mapping[Workload, Routine]
     library: Library | None = None
+    in_int16: Sequence[Workload] = ()  # the float products that multiply 16-bit integers
 
 
 class ModelOutline(NamedTuple):

@@ -1,7 +1,9 @@
-"""Finds the first place at which two ways of running a model disagree, or give NaN."""
+"""Sets two ways of running a model against each other: devices, graphs or precisions."""
 
 import bisect
+import math
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,21 @@ class Comparison(NamedTuple):
     fallbacks: Mapping[str, int] = {}  # for each device, the workloads that it left to reference
 
 
+class Loss(NamedTuple):
+    """A workload whose result is further from the exact one than its inputs are."""
+
+    place: str
+    before: float  # the largest error among its inputs
+    after: float
+
+
+class PrecisionReport(NamedTuple):
+    """What a precision costs. Each error is a share of the tensor's largest exact value."""
+
+    outputs: Mapping[str, float]
+    losses: list[Loss]  # the largest first
+
+
 def compare_devices(
     graph: Graph, inputs: Mapping[str, Array], first: str, second: str, tolerance: float
 ) -> Comparison:
@@ -32,10 +49,7 @@ def compare_devices(
     results, workloads, fallbacks = {}, {}, {}
     for name in (first, second):
         with Engine([name]) as engine:
-            options = LoadOptions("ordered", returns_everything=True)
-            model = Model(Variants(engine._runtime, graph, options))
-            results[name] = model.run(inputs)
-            plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
+            results[name], plan = _every_result(engine, graph, inputs, "exact")
             outer = [*plan["workloads"], *plan["deferred"]]
             inner = [each for node in plan["deferred"] for each in node["inner"]]
             workloads = {workload["name"]: workload for workload in outer}
@@ -46,6 +60,55 @@ def compare_devices(
             place = _place(key, workload) if workload else f"output {key!r}"
             return Comparison(len(results[first]), place, problem, fallbacks)
     return Comparison(len(results[first]), fallbacks=fallbacks)
+
+
+def _every_result(
+    engine: Engine, graph: Graph, inputs: Mapping[str, Array], precision: str
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Each workload's results in the optimised graph, and the plan."""
+    options = LoadOptions("ordered", precision=precision, returns_everything=True)
+    with closing(Model(Variants(engine._runtime, graph, options))) as model:
+        results = model.run(inputs)
+        return results, model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
+
+
+def compare_precision(
+    graph: Graph, inputs: Mapping[str, Array], device: str, precision: str
+) -> PrecisionReport:
+    """Sets a precision against "exact", at the outputs and after each workload."""
+    with Engine([device]) as engine:
+        exact, given = (engine.load(graph, precision=p).run(inputs) for p in ("exact", precision))
+        outputs = {name: _error(given[name], exact[name]) for name in exact}
+        (exact, _), (given, plan) = (
+            _every_result(engine, graph, inputs, each) for each in ("exact", precision)
+        )
+    workloads = {each["name"]: each for each in (*plan["workloads"], *plan["deferred"])}
+    errors = dict.fromkeys(workloads, 0.0)
+    for key in exact:
+        if (name := key if key in workloads else key.rpartition(":")[0]) in workloads:
+            errors[name] = max(errors[name], _error(given[key], exact[key]))
+    losses = [
+        Loss(
+            _place(name, each), max(map(errors.__getitem__, each["after"]), default=0), errors[name]
+        )
+        for name, each in workloads.items()
+    ]
+    losses = [loss for loss in losses if loss.after > loss.before]
+    return PrecisionReport(outputs, sorted(losses, key=lambda loss: loss.before - loss.after))
+
+
+def _error(given: Array, exact: Array) -> float:
+    """It is infinite if the shapes differ, or where only one of the two is a number."""
+    if given.shape != exact.shape:
+        return math.inf
+    a, b = (widened(x).astype(np.result_type(widened(x).dtype, float)) for x in (given, exact))
+    differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    if not differ.any():
+        return 0.0
+    with np.errstate(all="ignore"):
+        sizes = np.where(np.isfinite(b), np.abs(b), 0)
+        shares = np.abs(a - b) / np.maximum(sizes, sizes[b.real > _MASKED].max(initial=0))
+    return float(np.where(np.isnan(shares), np.inf, shares)[differ].max())
 
 
 def _place(name: str, workload: Mapping[str, Any]) -> str:

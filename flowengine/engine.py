@@ -167,11 +167,12 @@ class Engine:
         """Reads, optimises and compiles a model, once for all its input shapes.
 
         `pins` maps globs on node names to devices. `fallback=False` refuses a model that would need
-        the reference device. `outputs` may name intermediate tensors. `precision="fp16"` stores
-        weights and activations as float16. `shapes` replaces the shapes that the file declares for
-        its inputs: an axis is an extent, or a name to leave it open. `constants` fixes inputs.
-        `carry` maps outputs to the inputs that they feed in the next run on a state. `name` is for
-        traces, reports and errors, and is the file's stem by default.
+        the reference device. `outputs` may name intermediate tensors. `precision="fast"` lets
+        devices multiply in 16 bits, and `"fp16"` stores weights and activations as float16.
+        `shapes` replaces the shapes that the file declares for its inputs: an axis is an extent, or
+        a name to leave it open. `constants` fixes inputs. `carry` maps outputs to the inputs that
+        they feed in the next run on a state. `name` is for traces, reports and errors, and is the
+        file's stem by default.
         """
         options = LoadOptions(
             placement,

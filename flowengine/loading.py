@@ -17,17 +17,19 @@ from flowengine.importers.interface import Carry, Interface, next_of
 from flowengine.inputs import chosen_names
 from flowengine.layers.graph import Graph as SourceGraph
 from flowengine.ops.control import ControlOp, bodies_of
+from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.errors import InputError, ModelError
+from flowengine.ops.formula import Formula
 from flowengine.ops.graph import Body, Graph, Value, Workload
 from flowengine.ops.inline import InlinedControl
 from flowengine.ops.sizes import Dim
-from flowengine.ops.types import TensorType
+from flowengine.ops.types import FLOAT32, TensorType
 from flowengine.ops.value_types import ValueType, output_parts
 from flowengine.options import LoadOptions
 from flowengine.passes import run_passes
 from flowengine.passes.composites import expand_composites
 from flowengine.passes.inlining import inline_control
-from flowengine.passes.precision import store_halves
+from flowengine.passes.precision import allow_16_bits, store_halves
 from flowengine.passes.rewrite import copy_graph
 
 
@@ -63,17 +65,26 @@ def prepare_graph(
         carrying.require_fit(name, parts[name], output, next_types[name])
     first_axes = carrying.store_growing_axes_first(graph, carried)
     graph = _optimised(graph, pins, options, devices, is_ours)
-    if options.returns_everything:
-        folded = {name: value for name, value in graph.outputs.items() if not value.producer}
-        graph.outputs = folded | {y.name: y for w in graph.workloads for y in w.outputs}
-        types = {name: value.type for name, value in graph.outputs.items()}
     if options.precision == "fp16":
         _store_halves(graph)
+    if options.precision == "fast":
+        allow_16_bits(graph)
+    if options.returns_everything:
+        _return_everything(graph)
+        types = {name: value.type for name, value in graph.outputs.items()}
     if not any(device.is_simulated for device in devices):  # which time the model's own nodes
         inline_control(graph, partial(_suits_one_device, devices))
     carrying.note_appends(graph, first_axes)
     assumptions = dict(model.assumptions.values)
     return Prepared(graph, parts, types, assumptions, Carry(first_axes, next_types))
+
+
+def _return_everything(graph: Graph) -> None:
+    """A result that is stored as halves stays so for its readers, and is returned as a copy."""
+    copy = Elementwise(Formula((FLOAT32,)))
+    graph.outputs = {name: value for name, value in graph.outputs.items() if not value.producer}
+    for y in [y for workload in graph.workloads for y in workload.outputs]:
+        graph.outputs[y.name] = graph.add(copy, [y], "copy").outputs[0] if y.type.is_halved else y
 
 
 def _suits_every_device(devices: Sequence[Device], workload: Workload) -> bool:

@@ -27,7 +27,7 @@ DeviceChoice: TypeAlias = "str | SimulatedDevice | interface.Device"
 _Wanted: TypeAlias = str | SimulatedDevice | Device
 
 LIMIT_VARIABLE = "FLOWENGINE_CACHE_LIMIT"
-_PRECISIONS = ("exact", "fp16")
+_PRECISIONS = ("exact", "fast", "fp16")
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,9 @@ class Conv(EpilogueOp):
     order: Order = ()  # of x
     allow_winograd: bool = False  # as Winograd's method does, whose rounding spreads over a patch
     is_direct: bool = False  # if so, Winograd's method is never allowed
+    allow_16_bits: bool = (
+        False  # whether a device may round the factors, as precision="fast" lets it
+    )
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         x, weights, bias = _turned(inputs[0], self.order), *inputs[1:]
@@ -106,6 +109,7 @@ class MatMul(EpilogueOp):
     orders: tuple[Order, Order] = ((), ())
     result_order: Order = ()  # applied to the product, before the epilogue
     b_format: WeightFormat | None = None
+    allow_16_bits: bool = False  # as for Conv
 
     @property
     def name(self) -> str:

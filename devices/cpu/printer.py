@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from flowengine.devices.kernels.kernel import Signature
-from flowengine.devices.kernels.language import BYTE, Builder, Index, Pointer, Var
+from flowengine.devices.kernels.language import BYTE, SHORT, Builder, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.memory.buffers import ALIGNMENT, aligned
 from flowengine.ops.scalar import LIBRARY_FUNCTIONS
@@ -40,7 +38,6 @@ _INTRINSICS = {"fma": "fmuladd", "abs": "fabs"} | {
     name: name for name in ("sqrt", "floor", "ceil", "rint", "log", "pow", "sin", "cos")
 }
 _NEON_PRODUCTS = "smull", "sdot", "udot", "smmla", "usmmla"
-_SHORT = np.dtype("int16")
 # `pmaddubsw` and `pmaddwd`, by the lanes of a vector.
 _PAIR_SUMS = {
     4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
@@ -127,14 +124,14 @@ class LlvmPrinter(Builder):
     def array(self, dtype: DType, length: int) -> Pointer:
         return Pointer(self, self._allocate(f"[{length * dtype.itemsize} x i8]"), dtype)
 
-    def workspace(self, length: Index) -> Pointer:
+    def workspace(self, length: Index, dtype: DType = FLOAT32) -> Pointer:
         assert isinstance(length, int)
         start, self._workspace_used = (
             self._workspace_used,
-            self._workspace_used + aligned(4 * length),
+            self._workspace_used + aligned(dtype.itemsize * length),
         )
         assert self._workspace_used <= self.target.workspace + ALIGNMENT
-        return self.pointer(self.parameters[-1] + start, FLOAT32)
+        return self.pointer(self.parameters[-1] + start, dtype)
 
     def is_first_to_raise(self, flag: Pointer) -> Var:
         return self.emit(f"atomicrmw xchg {typed(flag)}, i64 1 monotonic").equals(0)
@@ -178,7 +175,7 @@ class LlvmPrinter(Builder):
             operands = (self.reinterpret(value, BYTE) for value in (unsigned, signed))
             return self._intrinsic(function, INT32, total.lanes, total, *operands)
         # The even bytes, then the odd ones, as 16-bit pairs: on x86 each becomes one `pmaddwd`.
-        a, b = (self.reinterpret(value, _SHORT) for value in (unsigned, signed))
+        a, b = (self.reinterpret(value, SHORT) for value in (unsigned, signed))
         for shift in (8, 0):
             products = self._high_bytes("lshr", a << shift) * self._high_bytes("ashr", b << shift)
             even, odd = (self._shuffle(products, range(n, products.lanes, 2)) for n in (0, 1))
@@ -198,11 +195,19 @@ class LlvmPrinter(Builder):
 
         of_bytes, of_shorts = _PAIR_SUMS[total.lanes]
         first, *others = (
-            pair_sums(of_bytes, self.reinterpret(a, BYTE), self.reinterpret(b, BYTE), _SHORT)
+            pair_sums(of_bytes, self.reinterpret(a, BYTE), self.reinterpret(b, BYTE), SHORT)
             for a, b in pairs
         )
-        ones = self.var(1, _SHORT, first.lanes)
+        ones = self.var(1, SHORT, first.lanes)
         return total + pair_sums(of_shorts, sum(others, first), ones, INT32)
+
+    def _dot_shorts(self, total: Var, a: Var, b: Var) -> Var:
+        """Adds, in each int32 lane, the two products of the operands' halves."""
+        lanes, shorts = total.lanes, [self.reinterpret(each, SHORT) for each in (a, b)]
+        if self.target.byte_dot == "vnni":
+            function = f"x86.avx512.vpdpwssd.{32 * lanes}"
+            return self._intrinsic(function, INT32, lanes, total, *shorts)
+        return total + self._intrinsic(f"x86.{_PAIR_SUMS[lanes][1]}", INT32, lanes, *shorts)
 
     def _neon_product(self, name: str, total: Var, *factors: Var) -> Var:
         """Adds the products of the bytes in vectors of words. `neon_gemm.py` has the forms."""
@@ -226,7 +231,7 @@ class LlvmPrinter(Builder):
             return total
         halves = ([self._short_products(sign, *pair, half) for pair in pairs] for half in (0, 1))
         sums = [sum(others, first) for first, *others in halves]
-        neighbours = self._intrinsic("aarch64.neon.addp.v8i16", _SHORT, 8, *sums)
+        neighbours = self._intrinsic("aarch64.neon.addp.v8i16", SHORT, 8, *sums)
         return self._add_pairs(sign, total, neighbours)
 
     def _neon_bytes(self, name: str, total: Var, a: Var, b: Var) -> Var:
@@ -236,7 +241,7 @@ class LlvmPrinter(Builder):
     def _short_products(self, sign: str, a: Var, b: Var, half: int) -> Var:
         """The products of the lower eight bytes, or of the upper eight."""
         operands = (self.print_half(self.reinterpret(each, BYTE), half) for each in (a, b))
-        return self._intrinsic(f"aarch64.neon.{sign}mull.v8i16", _SHORT, 8, *operands)
+        return self._intrinsic(f"aarch64.neon.{sign}mull.v8i16", SHORT, 8, *operands)
 
     def _add_pairs(self, sign: str, total: Var, shorts: Var) -> Var:
         return total + self._intrinsic(f"aarch64.neon.{sign}addlp.v4i32.v8i16", INT32, 4, shorts)
@@ -282,6 +287,8 @@ class LlvmPrinter(Builder):
         first = operands[0]
         if name == "not":
             return first.equals(False)
+        if name == "dot_shorts":
+            return self._dot_shorts(*operands)
         if name in _NEON_PRODUCTS:
             return self._neon_product(name, *operands)
         if name == "neg" and dtype != FLOAT32:

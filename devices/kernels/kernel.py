@@ -29,6 +29,11 @@ class Kernel(ABC):
         return False
 
     @property
+    def rounds_to_int16(self) -> bool:
+        """Whether it multiplies floats as 16-bit integers."""
+        return False
+
+    @property
     def group(self) -> int:
         """How many consecutive items must run together. The number of items is a multiple of it."""
         return 1

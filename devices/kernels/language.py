@@ -20,6 +20,7 @@ from flowengine.ops.sizes import Dim
 from flowengine.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType, compute_dtype
 
 BYTE: DType = np.dtype("uint8")  # how a bool is stored
+SHORT: DType = np.dtype("int16")
 SIGN_BITS = -0x7F7F7F80  # an int32 with the top bit of each byte set
 
 Index: TypeAlias = "int | Var"
@@ -342,8 +343,8 @@ class Builder(ABC):
         """Uninitialised memory that the items of a group share. Its vectors must be aligned."""
         raise NotImplementedError("only a device with groups has local memory")
 
-    def workspace(self, length: Index) -> Pointer:
-        """Uninitialised floats from the thread's own memory, which is likely to be in its cache."""
+    def workspace(self, length: Index, dtype: DType = FLOAT32) -> Pointer:
+        """Uninitialised memory of the thread's own, which is likely to be in its cache."""
         raise NotImplementedError("only a target with a workspace has one")
 
     def barrier(self) -> None:

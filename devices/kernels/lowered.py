@@ -40,6 +40,7 @@ class LoweredModel:
         self.signatures: dict[Signature, int] = {}  # with the numbers that a library must give them
         self._known: dict[Hashable, _Code] = {}
         self._products: list[tuple[Workload, int, Gemm]] = []  # with their places among the calls
+        self._in_int16: list[Workload] = []
         # A product chooses how its weights are packed, so lookups in those come last.
         ordered = sorted(flattened(workloads), key=lambda each: isinstance(each.op, GatherColumns))
         self._calls = {each: list(self._lowered(each)) for each in ordered}
@@ -72,7 +73,7 @@ class LoweredModel:
             )
             for workload in self._workloads
         }
-        return Compilation(routines, library)
+        return Compilation(routines, library, self._in_int16)
 
     def _weights(self) -> WeightSources:
         flags = [x for w in self._calls if isinstance(w.op, Branch) for x in w.inputs]
@@ -85,6 +86,8 @@ class LoweredModel:
         calls = [
             (call, code) for call in self._lowering.calls(workload) if (code := self._code(call))
         ]
+        if any(call.kernel.rounds_to_int16 for call, _ in calls):
+            self._in_int16.append(workload)
         for place, (call, (number, arguments, items)) in enumerate(calls):
             if isinstance(call.kernel, Gemm) and _is_shareable(call.kernel, call.places[1].value):
                 self._products.append((workload, place, call.kernel))

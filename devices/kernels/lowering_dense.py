@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowengine.devices.device import WeightSources
+from flowengine.devices.kernels import int16_rows
 from flowengine.devices.kernels.byte_gemm import ByteForm, ByteGemm
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides_of
+from flowengine.devices.kernels.int16_gemm import Int16Gemm
 from flowengine.devices.kernels.kernel import Call
+from flowengine.devices.kernels.language import SHORT
+from flowengine.devices.kernels.lowering_int16 import int16_calls, int16_product, suits_int16
 from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
 from flowengine.devices.kernels.movement import Map, PadKernel
 from flowengine.devices.kernels.narrow_gemm import (
@@ -155,6 +159,8 @@ class DenseLowering:
         extents = product(dims[:split]), product(dims[split:-1])
         if form := op.b_format:
             right, depth = self._narrow_right(b, form, extents[1]), form.depth
+        elif not op.orders[1] and self._suits_int16(op, b, (depth,)):
+            right = self._int16_right(b, *extents, (depth,))
         else:
             right = self._right(a, b, op.zero_points, *extents, (depth,), op.orders[1])
         if isinstance(form, Blocks) and form.quantizes_input:
@@ -170,9 +176,8 @@ class DenseLowering:
         strides = (in_order(each, undone) for each in _writer_strides(y, operands))
         writer = Writer.over(op.epilogue or Formula((y.dtype,)), dims, *strides)
         kernel = right.kernel(batch, rows, (), (), depth, writer)
-        forms = _by_rows(kernel, self._target)
-        calls = (Call(each, a, right.packed, y, *operands, work=work) for each, work in forms)
-        return [*preparing, *right.calls, *calls]
+        tensors = a, right.packed, y, *operands
+        return [*preparing, *right.calls, *self._calls(kernel, tensors, may_be_one_row=True)]
 
     def conv(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x = inputs[0]
@@ -246,16 +251,40 @@ class DenseLowering:
             taps, tap_strides, run = taps[:-1], tap_strides[:-1], taps[-1]
 
         arranging, matrices = self._filters_last(weights, op.groups)
-        right = self._right(x, matrices, op.zero_points, op.groups, rows.size, (*taps, run))
+        if self._suits_int16(op, matrices, (*taps, run)):
+            right = self._int16_right(matrices, op.groups, rows.size, (*taps, run))
+        else:
+            right = self._right(x, matrices, op.zero_points, op.groups, rows.size, (*taps, run))
         batch = Grid.merged((op.groups,), (channels * channel,), (right.stride,))
         by_group = [(s[-1] * filters, *s) for s in _writer_strides(y, operands)]
         assert op.epilogue is not None
         writer = Writer.over(op.epilogue, (op.groups, *y.dims[:-1], filters), *by_group)
         kernel = right.kernel(batch, rows, taps, tap_strides, run, writer)
         is_dense = not taps and product(y.dims[1:-1]) == 1  # so its rows are the batch
-        forms = _by_rows(kernel, self._target) if is_dense else [(kernel, None)]
-        calls = (Call(each, x, right.packed, y, *operands, work=work) for each, work in forms)
-        return [*arranging, *right.calls, *calls]
+        tensors = x, right.packed, y, *operands
+        return [*arranging, *right.calls, *self._calls(kernel, tensors, may_be_one_row=is_dense)]
+
+    def _calls(self, kernel: Gemm, tensors: Sequence[Value], may_be_one_row: bool) -> list[Call]:
+        """`tensors` are A, packed B, then the writer's."""
+        if isinstance(kernel, Int16Gemm):
+            return int16_calls(kernel, tensors, self._target)
+        forms = _by_rows(kernel, self._target) if may_be_one_row else [(kernel, None)]
+        return [Call(each, *tensors, work=work) for each, work in forms]
+
+    def _suits_int16(self, op: Conv | MatMul, b: Value, depth: Dims) -> bool:
+        data = constant_of(b)
+        return op.allow_16_bits and data is not None and suits_int16(data, depth, self._target)
+
+    def _int16_right(self, b: Value, count: Dim, rows: Dim, depth: Dims) -> _RightOperand:
+        data = constant_of(b)
+        assert data is not None
+        tile = self._tile(Product(SHORT, count, rows, depth, b.dims[-1]), b)
+        shape, words = (
+            int16_rows.shape_of_words(data.shape),
+            partial(int16_rows.rounded_columns, data),
+        )
+        packed = self._packed((b, SHORT), shape, INT32, tile.width, words)
+        return _RightOperand([], packed, partial(int16_product, tile))
 
     def _filters_last(self, weights: Value, groups: int) -> tuple[list[Call], Value]:
         """Rearranges convolution weights into a (depth, filters) matrix for each group."""

@@ -8,6 +8,7 @@ from flowengine.devices.kernels import winograd
 from flowengine.devices.kernels.gemm import Gemm
 from flowengine.devices.kernels.indexing import Grid
 from flowengine.devices.kernels.kernel import Call
+from flowengine.devices.kernels.lowering_int16 import int16_share
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Product, Tile, Tiler, step_cycles
 from flowengine.devices.kernels.winograd import Patches
@@ -58,7 +59,9 @@ def patch_size(op: Conv, x: Value, weights: Value, y: Value, target: Target) -> 
         return (size + 2) ** 2 * each
 
     best = min(winograd.PAIRS, key=cost)
-    direct = 9 * channels * width * max(_typical_count(y, 1), _WEIGHT_COST)
+    direct: float = 9 * channels * width * max(_typical_count(y, 1), _WEIGHT_COST)
+    if op.allow_16_bits and target.gains_from_int16:
+        direct *= min(int16_share((3, 3 * channels), filters, target), 1)
     return best if cost(best) < _WORTHWHILE * direct else None
 
 

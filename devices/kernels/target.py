@@ -35,6 +35,14 @@ class Target:
         """Whether its products of bytes are Arm's, which take two signed operands."""
         return self.byte_dot in ("smull", "sdot", "smmla")
 
+    @property
+    def gains_from_int16(self) -> bool:
+        """Whether it multiplies pairs of 16-bit integers faster than floats.
+
+        AVX-512 without VNNI needs two instructions for that, on the ports that floats would use.
+        """
+        return self.byte_dot == "vnni" or (self.has_pmaddubsw and self.lanes < 16)
+
     @staticmethod
     def for_cpu(lanes: int, is_x86: bool = platform.machine() in ("x86_64", "AMD64")) -> Target:
         """x86 has 16 vector registers, or 32 with AVX-512. Arm has 32."""

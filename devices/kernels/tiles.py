@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
+import numpy as np
+
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, Dims, Size, known_divisor, map_sizes
 from flowengine.ops.types import DType, format_shape, is_byte
@@ -111,6 +113,8 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
     registers = target.registers
     if is_byte(product.dtype):  # without a dot product, both operands are held in pieces
         registers -= 1 if target.byte_dot else 5
+    if product.dtype == np.int16:  # without VNNI, a register holds products on their way to a sum
+        registers -= not target.byte_dot
     holds_rows = is_byte(product.dtype) and target.is_neon  # a vector of each row of A
     row_step = 2 if holds_rows and target.byte_dot == "smmla" else 1
 
@@ -135,7 +139,7 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
 
     widths = (
         (*widths, target.lanes // 2)
-        if target.pairs_halves and not is_byte(product.dtype)
+        if target.pairs_halves and product.dtype.kind == "f"
         else widths
     )
     shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))

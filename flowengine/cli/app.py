@@ -179,30 +179,30 @@ def compare(
             metavar="A[,B]", help="Two devices, or one for its optimised and plain graphs."
         ),
     ] = "cpu",
-    tolerance: Annotated[float, typer.Option(min=0, help="Of a tensor's largest value.")] = 1e-3,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="Of a tensor's largest value: 1e-3, or 1e-2 for a precision."),
+    ] = None,
+    precision: Annotated[
+        str, typer.Option(metavar="fast|fp16", help="Set this precision against exact.")
+    ] = "exact",
 ) -> None:
-    """Find the first workload at which two runs of a model disagree, or give NaN."""
-    from flowengine.comparing import compare_devices, compare_passes  # `run` needs no layers
+    """Find where two runs of a model disagree or give NaN, or what a precision costs."""
+    from flowengine.cli import comparing  # `run` needs no layers
 
     names = device_names(devices) or []
     if len(names) > 2 or len(names) <= devices.count(","):
         raise InputError(f"compare takes one device, or two different ones, got {devices!r}")
+    if precision != "exact" and len(names) > 1:
+        raise InputError(f"compare takes one device with --precision, got {devices!r}")
     graph, arrays = _graph_and_inputs(path, inputs, shapes, seed)
     graph.structured_results.clear()  # their parts are compared
-    if len(names) == 2:
-        sides = " and ".join(names)
-        found = compare_devices(graph, arrays, names[0], names[1], tolerance)
+    if precision == "exact":
+        is_close = comparing.first_difference(graph, arrays, names, tolerance)
     else:
-        sides = f"the plain and optimised graphs on {names[0]}"
-        found = compare_passes(graph, arrays, names[0], tolerance)
-    for name, count in found.fallbacks.items():
-        if count:
-            say(f"Not checked: {name} has no kernel for {count} of the workloads. Try inspect.")
-    if found.problem:
-        say(f"Between {sides}, the first problem is at {found.place}:")
-        say(f"  {found.problem}")
+        is_close = comparing.cost_of_precision(graph, arrays, names[0], precision, tolerance)
+    if not is_close:
         raise typer.Exit(1)
-    say(f"No difference and no NaN between {sides}. Tensors compared: {found.tensors}")
 
 
 @app.command()

@@ -31,7 +31,11 @@ Devices = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="On cpu. Default: one for each core.")]
 Precision = Annotated[
-    str, typer.Option(metavar="exact|fp16", help="fp16 stores weights and activations as float16.")
+    str,
+    typer.Option(
+        metavar="exact|fast|fp16",
+        help="fast may multiply in 16 bits. fp16 stores weights and activations as float16.",
+    ),
 ]
 Placement = Annotated[
     str, typer.Option(metavar="auto|ordered|latency|pipeline|replicas", help="Where workloads run.")

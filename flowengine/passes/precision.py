@@ -1,5 +1,6 @@
-"""Half precision: some float32 tensors are stored as float16. All arithmetic stays in float32.
+"""The precisions other than "exact". "fast" only marks the products, and each device decides.
 
+Under "fp16", some float32 tensors are stored as float16, and all arithmetic stays in float32.
 It applies to the weights and results of float MatMuls and Convs, and to whatever is computed from
 those. These stay float32: the model's inputs and outputs, weights outside float16's range, and the
 tensors that most often leave that range, which are probabilities and those on either side of a
@@ -11,11 +12,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from flowengine.ops.control import bodies_of
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.distances import SquaredDistances
 from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.formula import Formula
-from flowengine.ops.graph import Graph, Value, Workload
+from flowengine.ops.graph import Body, Graph, Value, Workload
 from flowengine.ops.host import HostFunction
 from flowengine.ops.movement import Reshape
 from flowengine.ops.op import DeferredOp
@@ -34,6 +36,15 @@ _KEEPING_FLOAT32 = (
     SquaredDistances,
     TreeEnsemble,
 )
+
+
+def allow_16_bits(graph: Body) -> None:
+    """Lets devices multiply in 16 bits, in all the float products of the graph and its bodies."""
+    for workload in graph.workloads:
+        if isinstance(workload.op, Conv | MatMul) and _is_product(workload):
+            workload.op = replace(workload.op, allow_16_bits=True)
+    for body in bodies_of(graph):
+        allow_16_bits(body)
 
 
 def store_halves(graph: Graph) -> None:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from flowengine.devices.device import Device
 from flowengine.ops.control import ControlOp
+from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Body, Workload
 from flowengine.ops.op import DeferredOp
@@ -24,6 +26,7 @@ class GraphPlanners(NamedTuple):
     planners: Sequence[Planner]  # one for each route. A body may have none until it has run
     costs: Callable[[Sizes], CostTable]
     bodies: Mapping[Body, GraphPlanners]  # of the Ifs and Loops that the host runs
+    in_int16: Callable[[], set[tuple[Workload, Device]]]
 
 
 class GraphPlan(NamedTuple):
@@ -32,6 +35,13 @@ class GraphPlan(NamedTuple):
     stages: list[StagePlan]
     costs: CostTable
     bodies: dict[Body, GraphPlan]
+    in_int16: set[tuple[Workload, Device]]
+
+    def multiplies_in(self, workload: Workload, device: Device | None) -> str | None:
+        """What a device has chosen for a product that precision="fast" leaves to it."""
+        if not (isinstance(workload.op, Conv | MatMul) and workload.op.allow_16_bits):
+            return None
+        return "int16" if (workload, device) in self.in_int16 else "float32"
 
     @property
     def is_complete(self) -> bool:
@@ -52,7 +62,7 @@ def _with_bodies(stages: list[StagePlan], costs: CostTable, source: GraphPlanner
         if isinstance(workload.op, ControlOp)
         for body in workload.op.bodies
     }
-    return GraphPlan(stages, costs, bodies)
+    return GraphPlan(stages, costs, bodies, source.in_int16())
 
 
 def _plan_of_body(node: Workload, body: Body, outer: Sizes, source: GraphPlanners) -> GraphPlan:

@@ -48,6 +48,7 @@ class PlanText:
             ("Segments", self._segments()),
             ("Transfers", self._transfers()),
             ("Fallbacks", self._fallbacks() or ["none"]),
+            ("Precision", list(self._precision())),
             ("Decided by data", table(map(_deferred_row, plan["deferred"]))),
             ("Inside Ifs and Loops, for one run of each body", self._bodies()),
             ("Memory", self._memory()),
@@ -122,6 +123,21 @@ class PlanText:
             printable(f"on {device}, since {reason}: {', '.join(each)}")
             for (device, reason), each in names.items()
         ]
+
+    def _precision(self) -> Iterator[str]:
+        """What each device makes of precision="fast"."""
+        inner = (each for node in self._plan["deferred"] for each in node["inner"])
+        products: dict[str, list[Data]] = defaultdict(list)
+        for workload in (*self._workloads.values(), *inner):
+            if workload.get("multiplies_in"):
+                products[workload["device"]].append(workload)
+        for device, own in products.items():
+            exact = [each["name"] for each in own if each["multiplies_in"] == "float32"]
+            if narrowed := len(own) - len(exact):
+                yield printable(f"{device} multiplies in int16 in {_count(narrowed, 'product')}")
+            if exact:
+                which = ", ".join(exact) if self._full else self._some(exact)
+                yield printable(f"{device} has nothing faster than exact float32 for {which}")
 
     def _memory(self) -> list[str]:
         """With deferred nodes, there is a table of the arenas, and here only the most at once."""

@@ -125,6 +125,10 @@ class CompiledModel:
         routines = self._routines[device]
         return device.link([routines[w] for w in workloads if not w.is_view])
 
+    def in_int16(self) -> set[tuple[Workload, Device]]:
+        """The float products that a device multiplies as 16-bit integers."""
+        return {(w, device) for device, each in self._compilations for w in each.in_int16}
+
     def seal(self, kept_for: Sequence[Workload] = ()) -> None:
         """Drops the graph's own copy of the weights. Only `kept_for` can still be compiled."""
         needed = constants_in(_inputs_of(kept_for))

@@ -164,6 +164,6 @@ def _described(plan: StagePlan, router: Router) -> Plan:
     def planners(each: Router) -> GraphPlanners:
         bodies = {body: planners(inner) for body, inner in each.bodies.items()}
         own = [route.planner for route in each.placer.routes]
-        return GraphPlanners(own, each.placer.cost_table, bodies)
+        return GraphPlanners(own, each.placer.cost_table, bodies, each.compiled.in_int16)
 
     return Plan(plan, router.compiled, planners(router))

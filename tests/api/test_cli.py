@@ -13,6 +13,7 @@ from PIL import Image
 
 from flowengine import comparing, passes
 from flowengine.cli.app import main
+from flowengine.devices.cpu.jit import InstructionSet
 from flowengine.devices.kernels import functions
 from tests.support.nets import Net, assert_matches, chain, peer
 
@@ -146,6 +147,32 @@ def test_compare_finds_a_wrong_kernel_and_a_wrong_pass(command, monkeypatch, tmp
     monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, losing_epilogues))
     code, text = command("compare model.onnx --devices reference")
     assert code == 1 and "node 'suspect'" in text and "the optimised one" in text
+
+
+@pytest.mark.parametrize("precision", ["fast", "fp16"])
+def test_compare_names_the_workload_at_which_a_precision_loses_most(
+    command, monkeypatch, precision
+):
+    monkeypatch.setenv("FLOWENGINE_MAX_CPU_ISA", "avx2")
+    net = Net()
+    y = net.Softmax(net.MatMul(net.input([4, 96]), net.weights(96, 96) / 100, name="harmless"))
+    weights = net.weights(96, 96) + 300  # which cancels, since each row of the Softmax sums to 1
+    y = net.Sub(net.MatMul(y, weights, name="cancelling"), 300.0)
+    onnx.save(net.model(net.Softmax(y)), "model.onnx")
+    code, text = command(f"compare model.onnx --precision {precision} --tolerance 1e-4")
+    if precision == "fast" and not InstructionSet.of_host().target.gains_from_int16:
+        assert code == 0 and "gives the exact results" in text
+        return
+    assert code == 1 and "over the tolerance" in text
+    assert re.findall(r"at workload '(\w+)'", text)[0] == "cancelling" and "'harmless'" in text
+    assert command(f"compare model.onnx --precision {precision} --tolerance 0.5")[0] == 0
+
+
+def test_compare_says_when_a_precision_changes_nothing_or_cannot_be_compared(command):
+    code, text = command("compare one.onnx --precision fast --devices reference")
+    assert code == 0 and "gives the exact results" in text
+    assert "one device" in command("compare one.onnx --precision fast --devices cpu,reference")[1]
+    assert "is not one of" in command("compare one.onnx --precision quick")[1]
 
 
 def test_devices(command, opencl):
