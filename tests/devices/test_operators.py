@@ -514,8 +514,10 @@ def quantized(net):
     for dtype, zero in (("uint8", 128), ("int8", 0)):  # on cpu, through a table
         every = net.input([("codes", 259)], dtype, values=np.arange(259))
         yield net.Tanh(net.DequantizeLinear(every, *at(2**-5, zero, dtype)))
+    # No sum is a tie, since ONNX Runtime's QLinearAdd rounds those one way on x86 and one on Arm.
+    other = 2 * codes("uint8", 6), *at(1, 7)
     for operator in (net.QLinearAdd, net.QLinearMul):
-        yield operator(*given, codes("uint8", 6), *at(1, 7), *at(4, 100), domain="com.microsoft")
+        yield operator(*given, *other, *at(4, 100), domain="com.microsoft")
 
 
 def check(name, engine, **options):

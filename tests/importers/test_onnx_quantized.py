@@ -395,6 +395,15 @@ def test_operators_that_give_codes(cpu, operator, build, dtype):
     assert_runs_on_bytes(model, operator in ("QLinearConv", "QGemm"))
 
 
+def test_qlinear_add_rounds_ties_to_even(cpu):
+    """As ONNX Runtime does on x86, but not on Arm."""
+    net, zero = Net(), np.uint8(100)
+    x = fed(net, np.arange(94, 107, dtype="uint8"))
+    y = net.QLinearAdd(x, F(1), zero, np.uint8([101]), F(1), zero, F(2), zero, **MICROSOFT)
+    expected = np.uint8([98, 98, 98, 99, 100, 100, 100, 101, 102, 102, 102, 103, 104])
+    assert_matches(cpu.load(net.model(y), fallback=False).run(net.feed), {y: expected})
+
+
 @pytest.mark.parametrize("keepdims", [0, 1])
 def test_qlinear_reduce_mean(cpu, keepdims):
     """ONNX Runtime defines it, but has no kernel."""
