@@ -27,7 +27,9 @@ if sys.platform == "linux":
     def _little_cores() -> frozenset[int]:
         """Those that Linux rates at under two thirds of the fastest."""
         files = _CORES.glob("cpu[0-9]*/cpu_capacity") if os.uname().machine == "aarch64" else ()
-        rated = {int(file.parent.name[3:]): int(file.read_text()) for file in files}
+        rated = {}
+        with suppress(OSError):  # a sandbox may hide them, and then all cores count as big
+            rated = {int(file.parent.name[3:]): int(file.read_text()) for file in files}
         return frozenset(core for core, own in rated.items() if 3 * own < 2 * max(rated.values()))
 
     def step_aside(taken: Collection[int]) -> int:

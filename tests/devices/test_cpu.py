@@ -123,6 +123,8 @@ def test_a_leader_prefers_a_big_core(tmp_path, monkeypatch):
         assert step_aside([]) == big
         assert step_aside([big]) in (allowed - {big} or allowed)
         assert os.sched_getaffinity(0) == allowed
+    (tmp_path / "cpu9999/cpu_capacity").mkdir(parents=True)  # so that it cannot be read
+    assert step_aside([]) in allowed
 
 
 def test_helpers_share_a_long_product_and_offer_their_cores():
