@@ -133,6 +133,7 @@ class Device(ABC):
     """Something that compiles and runs workloads. It has a compute queue and a memory."""
 
     is_simulated = False
+    is_plugin = False
     is_slow_to_compile = False
     runs_control = False  # whether it can run an If or a Loop as the steps of ops/inline.py
     uses_our_threads = False  # so that feeding other devices takes time from it

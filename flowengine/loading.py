@@ -87,9 +87,21 @@ def _return_everything(graph: Graph) -> None:
         graph.outputs[y.name] = graph.add(copy, [y], "copy").outputs[0] if y.type.is_halved else y
 
 
+def _deciding(devices: Sequence[Device], workload: Workload) -> list[Device]:
+    """The devices that have a say in whether a composite, an If or a Loop stays whole.
+
+    A plug-in can take only their parts. Splitting them for its sake would slow cpu and opencl, so
+    beside those it takes a pin.
+    """
+    if workload.pin:
+        return [device for device in devices if device.name == workload.pin]
+    has_kernels = any(device.runs_control for device in devices)
+    return [device for device in devices if not (device.is_plugin and has_kernels)]
+
+
 def _suits_every_device(devices: Sequence[Device], workload: Workload) -> bool:
     """All placements share one graph, so a composite stays whole only if that rules none out."""
-    return not any(d.refusal(workload) for d in devices if workload.pin in (None, d.name))
+    return not any(device.refusal(workload) for device in _deciding(devices, workload))
 
 
 def _suits_one_device(devices: Sequence[Device], control: Workload) -> bool:
@@ -97,8 +109,7 @@ def _suits_one_device(devices: Sequence[Device], control: Workload) -> bool:
     assert isinstance(control.op, InlinedControl)
 
     def first_choice(workload: Workload) -> Device | None:
-        asked = (device for device in devices if workload.pin in (None, device.name))
-        return next((device for device in asked if not device.refusal(workload)), None)
+        return next((d for d in _deciding(devices, workload) if not d.refusal(workload)), None)
 
     device = first_choice(control)
     inner = (w for w in control.op.body_workloads if not (w.is_view or isinstance(w.op, ControlOp)))

@@ -36,7 +36,7 @@ class PluginDevice(Device):
     """Runs a segment by calling the plug-in's kernels one after another."""
 
     memory: PluginMemory
-    is_slow_to_compile = True
+    is_plugin = is_slow_to_compile = True
     allows_aliases = False
 
     def __init__(self, plugin: interface.Device, closes_plugin: bool) -> None:
