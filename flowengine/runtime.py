@@ -159,8 +159,11 @@ class Runtime:
             try:
                 yield maker, lease, background
             except DeviceError as error:
-                for device in self.named:
-                    self.context.health.examine(device, error)
+                health = self.context.health
+                for device in [each for each in self.named if each not in health.lost]:
+                    health.examine(device, error)
+                    if device in health.lost:
+                        raise health.error(device, "loading again will leave it out") from error
                 raise
             cancellation.check()
             on_failure.pop_all()
@@ -274,6 +277,16 @@ def _release(
         if host.process_id() == context.process:
             writer.close()
     finally:  # even if Ctrl-C ends that wait
-        for device in devices:
-            device.close()
-            context.budget.empty_pool(device.memory)
+        with ExitStack() as each:  # and if a device fails to close
+            for device in reversed(devices):
+                each.callback(_close_device, context, device)
+
+
+def _close_device(context: EngineContext, device: Device) -> None:
+    try:
+        device.close()
+    except DeviceError:
+        if device not in context.health.lost:  # which has been reported already
+            raise
+    finally:
+        context.budget.empty_pool(device.memory)

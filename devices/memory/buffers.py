@@ -129,6 +129,11 @@ class Memory:
         """Whether it has limits of its own, which the host's memory does not have."""
         return min(self.largest, self.capacity) < sys.maxsize
 
+    @property
+    def can_fill_up(self) -> bool:
+        """Whether it may have no room while other devices do, even if it states no limit."""
+        return self.is_bounded or bool(self.isolation)
+
     def require_allocation(self, nbytes: int) -> None:
         """Raises OutOfMemoryError if no single buffer can be that large."""
         if nbytes > self.largest:

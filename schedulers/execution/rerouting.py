@@ -31,8 +31,7 @@ def after_failure(
     """`error` came from one of `devices`. If this returns, the caller raises it as it is."""
     if isinstance(error, Rerouted):
         return
-    has_own_limits = any(device.memory.is_bounded or device.memory.isolation for device in devices)
-    if isinstance(error, OutOfMemoryError) and has_own_limits:
+    if isinstance(error, OutOfMemoryError) and any(each.memory.can_fill_up for each in devices):
         _leave_route(request, run)
     health = request.engine.health
     for device in devices:

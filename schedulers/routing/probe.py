@@ -14,7 +14,7 @@ import numpy as np
 
 from flowengine.devices.cache import DiskCache, cache_key
 from flowengine.devices.device import Device, Program
-from flowengine.devices.errors import DeviceError
+from flowengine.devices.errors import DeviceError, OutOfMemoryError
 from flowengine.devices.memory.reservation import BufferSpec, Demand, Reservation
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.devices.sync.job_context import JobContext, Rank, Timing
@@ -49,7 +49,8 @@ def measure(
 ) -> dict[Device, Speeds]:
     """Every kernel is run at least once, since some drivers finish compiling it only then.
 
-    The result leaves out a device that is too small for these sizes, and one that fails.
+    The result leaves out a device that has no room for these sizes, and one that fails. A shortage
+    under `memory_limit` counts as a failure, so that the user hears of it.
     A body is measured while its request holds memory. `outer` is that request's reservation.
     """
     probes: dict[Device, _Probe] = {}
@@ -61,7 +62,10 @@ def measure(
             yield
         except DeviceError as error:
             probes.pop(device, None)
-            on_failure(device, error)
+            memory, limit = device.memory, compiled.budget.limit or math.inf
+            is_own_limit = memory.can_fill_up and min(memory.largest, memory.capacity) <= limit
+            if not (isinstance(error, OutOfMemoryError) and is_own_limit):
+                on_failure(device, error)
 
     with ExitStack() as stack:
         for device, own in workloads.items():
@@ -69,10 +73,9 @@ def measure(
             stack.callback(compiled.budget.settle, reservation)
             with using(device):
                 probe = _Probe(compiled, device, own, sizes, reservation, cancellation)
-                if probe.fits:
-                    probes[device] = probe
-                    compiled.budget.claim(reservation, probe.demand, cancellation)
-                    probe.run()
+                probes[device] = probe
+                compiled.budget.claim(reservation, probe.demand, cancellation)
+                probe.run()
         entries = {device: cache.get("costs", probe.key) for device, probe in probes.items()}
         found = {d: Speeds.from_bytes(e.tobytes()) for d, e in entries.items() if e is not None}
         if len(found) == len(probes):
@@ -122,9 +125,7 @@ class _Probe:
         rows = {slot.value: row for row, slot in enumerate(slots)}
         locations = layout.locations.select(np.array([rows[x] for x in program.tensors], np.intp))
         self._zeros = np.zeros(layout.nbytes, np.uint8)
-        memory = device.memory
-        self.demand = Demand([BufferSpec(0, memory, layout.nbytes, is_pooled=False)])
-        self.fits = layout.nbytes <= min(memory.largest, memory.capacity - compiled.weights[memory])
+        self.demand = Demand([BufferSpec(0, device.memory, layout.nbytes, is_pooled=False)])
         self._job = program.bind(sizes, locations)
         self._least: dict[Workload, float] = {}
         self._launch = math.inf

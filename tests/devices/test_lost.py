@@ -17,8 +17,8 @@ from flowengine.serving import server
 from flowengine.serving.intake import Limits
 from flowengine.testing import SimulatedDevice
 from tests.support.drivers import Fault, driver_error, own_warnings, prefer
-from tests.support.nets import assert_matches, chain, peer, plan_of, wait_until
-from tests.support.plugins import Oracle
+from tests.support.nets import assert_matches, chain, parsed, peer, plan_of, wait_until
+from tests.support.plugins import Oracle, ToyMemory
 from tests.support.serving import Server
 from tests.support.virtual import X, computing, drain, line
 
@@ -238,3 +238,40 @@ def test_a_plug_in_can_be_lost(monkeypatch):
         assert_matches(model.run(FEED), EXPECTED)
         plugin.is_dead = True
         stream_through_loss(model, 1, "oracle has stopped working.*the card is gone")
+
+
+class DyingMemory(ToyMemory):
+    is_dead = False
+
+    def upload(self, *arguments):
+        if self.is_dead:
+            raise OSError("the card is gone")
+        super().upload(*arguments)
+
+
+@pytest.mark.parametrize("placement", ["ordered", "latency"])
+def test_a_load_that_finds_the_loss_says_so_and_closing_does_not(monkeypatch, placement):
+    monkeypatch.setattr(Oracle, "close", lambda _: 1 / 0)
+    with fe.Engine([Oracle(memory := DyingMemory()), "cpu"]) as engine:
+        engine._runtime.devices[0]._closes_plugin = memory.is_dead = True
+        with (
+            pytest.warns(UserWarning, match="oracle has stopped working"),
+            pytest.raises(fe.DeviceLostError, match=r"loading again.*the card is gone"),
+        ):
+            engine.load(SOURCE, placement=placement)
+        assert_matches(engine.load(SOURCE, placement=placement).run(FEED), EXPECTED)
+
+
+def test_a_state_is_lost_with_its_device_until_it_is_reset(monkeypatch):
+    prefer(monkeypatch, "oracle")
+    signature = "(float[2] x, float[2] old) => (float[2] new, float[2] y)"
+    source, x = parsed(signature, "new = Add(x, old)  y = Neg(new)"), np.ones(2, "float32")
+    with fe.Engine([Oracle(memory := DyingMemory()), "cpu"]) as engine:
+        model = engine.load(source, placement="replicas", carry={"new": "old"})
+        model.run(x, state=(state := model.new_state()))
+        saved, memory.is_dead = state.read(), True
+        with pytest.warns(UserWarning), pytest.raises(fe.DeviceLostError, match="a state was in"):
+            model.run(x, state=state)
+        assert model.run(x, state=model.new_state(saved))["y"].tolist() == [-2, -2]
+        state.reset()
+        assert model.run(x, state=state)["y"].tolist() == [-1, -1]

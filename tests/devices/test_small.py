@@ -8,7 +8,7 @@ import flowengine as fe
 from flowengine.devices.simulator import device as simulator
 from flowengine.testing import SimulatedDevice
 from tests.support.drivers import driver_error, prefer
-from tests.support.nets import Net, assert_matches, chain, peer
+from tests.support.nets import Net, assert_matches, chain, parsed, peer
 from tests.support.plugins import Oracle, ToyMemory
 from tests.support.virtual import X, computing, dag, drain
 
@@ -92,6 +92,30 @@ def test_weights_that_do_not_fit_leave_the_model_on_cpu(small):
         assert devices_used(engine, model, SMALL) == {"cpu"}
 
 
+@pytest.mark.parametrize("placement", ["auto", "replicas", "latency"])
+def test_a_device_that_is_full_while_the_model_is_measured_is_used_later(small, placement):
+    with small("global_mem_size", 2 * MIB) as engine:
+        with engine.device("opencl").allocate(2 * MIB - 300_000, "uint8"):
+            model = engine.load(SOURCE, placement=placement)
+            model.prepare({"x": SMALL["x"].shape})
+            assert devices_used(engine, model, SMALL) == {"cpu"}
+        assert "opencl" in devices_used(engine, model, SMALL)
+
+
+def test_a_state_that_outgrows_the_device_moves(small):
+    signature = "(float[n, 256] x, float[t, 256] old) => (float[u, 256] new, float[u, 256] y)"
+    source = parsed(signature, "new = Concat<axis=0>(old, x)  y = Neg(new)")
+    with small("max_mem_alloc_size", MIB // 2) as engine:
+        model, used = engine.load(source, placement="replicas", carry={"new": "old"}), []
+        state = model.new_state()
+        for step in range(6):
+            with engine.trace() as trace:
+                y = model.run(np.full((128, 256), step, "float32"), state=state)["y"]
+            assert (y == -np.arange(step + 1).repeat(128)[:, None]).all()
+            used += {span.device for span in computing(trace)}
+    assert (used[0], used[-1]) == ("opencl", "cpu")
+
+
 def test_memory_that_another_program_has_taken_moves_the_request(small, monkeypatch):
     """Drivers allocate a buffer at its first use, so that is where they report a shortage."""
 
@@ -119,8 +143,9 @@ async def test_any_kind_of_device_can_be_small(autojump_clock, monkeypatch, limi
             assert {span.device for span in computing(trace)} == {wanted}
 
 
+@pytest.mark.parametrize("first", [SMALL, LARGE], ids=["small first", "large first"])
 @pytest.mark.parametrize("limit", ["largest", "capacity", None])
-def test_a_plug_in_can_be_small_whether_or_not_it_says_so(monkeypatch, limit):
+def test_a_plug_in_can_be_small_whether_or_not_it_says_so(monkeypatch, limit, first):
     prefer(monkeypatch, "oracle")
     memory, refused = ToyMemory(), []
     allocate = memory.allocate
@@ -136,6 +161,7 @@ def test_a_plug_in_can_be_small_whether_or_not_it_says_so(monkeypatch, limit):
         setattr(memory, limit, 2 * MIB - 1)
     with fe.Engine([Oracle(memory), "cpu"]) as engine:
         model = engine.load(SOURCE, placement="replicas")
+        model.prepare({"x": first["x"].shape})
         assert devices_used(engine, model, SMALL) == {"oracle"}
         assert devices_used(engine, model, LARGE) == {"cpu"}
     assert bool(refused) == (limit is None)
