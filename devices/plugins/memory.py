@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from flowengine.devices.errors import HandleError
+from flowengine.devices.errors import DeviceError, HandleError, engine_closed
 from flowengine.devices.memory.buffers import Buffer, Data, DeviceArray, Memory
 from flowengine.devices.plugins import interface
 from flowengine.devices.plugins.errors import plugin_errors
@@ -32,8 +33,15 @@ class _Block:
     """One of the plug-in's blocks, which is freed when no buffer has this object any more."""
 
     def __init__(self, handle: Any, free: Callable[[Any], None]) -> None:
-        self.handle, self.free = handle, weakref.finalize(self, free, handle)
+        self._handle, self.free = handle, weakref.finalize(self, free, handle)
         self.free.atexit = False  # the engine's own finalizer still needs it then
+
+    @property
+    def handle(self) -> Any:
+        """A driver might crash on one that closing the engine has freed."""
+        if not self.free.alive:
+            raise engine_closed()
+        return self._handle
 
 
 class OwnMemory(PluginMemory):
@@ -42,8 +50,12 @@ class OwnMemory(PluginMemory):
     def __init__(self, name: str, memory: interface.Memory) -> None:
         super().__init__(name)
         self.isolation = f"{name} has memory of its own"
-        self.largest = memory.largest or self.largest
-        self.capacity = memory.capacity or self.capacity
+        for limit in memory.largest, memory.capacity:
+            if not (limit is None or (isinstance(limit, int | np.integer) and limit > 0)):
+                rule = f"the largest and capacity of device {name!r} must be whole bytes, or None"
+                raise DeviceError(f"{rule}, got {limit!r}")
+        self.largest = int(memory.largest or self.largest)
+        self.capacity = int(memory.capacity or self.capacity)
         self._memory, self._blocks = memory, weakref.WeakSet[_Block]()
 
     def operand(
@@ -52,6 +64,7 @@ class OwnMemory(PluginMemory):
         return interface.Region(buffer.native.handle, offset, shape, dtype)
 
     def allocate(self, nbytes: int) -> Buffer:
+        self.require_allocation(nbytes)
         with plugin_errors(self.name, f"allocate {nbytes} bytes"):
             block = _Block(self._memory.allocate(max(nbytes, 1)), self._memory.free)
         self._blocks.add(block)
@@ -60,14 +73,15 @@ class OwnMemory(PluginMemory):
     def upload(self, source: Array, target: Buffer, offset: int) -> None:
         if source.size:
             plain = _bytes_of(np.ascontiguousarray(source, source.dtype.newbyteorder("=")))
-            plain.flags.writeable = False
+            plain.flags.writeable, handle = False, target.native.handle
             with plugin_errors(self.name, "upload"):
-                self._memory.upload(plain, target.native.handle, offset)
+                self._memory.upload(plain, handle, offset)
 
     def download(self, source: Buffer, offset: int, target: Array) -> None:
         if target.size:
+            handle = source.native.handle
             with plugin_errors(self.name, "download"):
-                self._memory.download(source.native.handle, offset, _bytes_of(target))
+                self._memory.download(handle, offset, _bytes_of(target))
 
     def duplicate(self, source: Buffer, target: Buffer, nbytes: int) -> None:
         self.download(source, 0, staged := np.empty(nbytes, np.uint8))
@@ -80,9 +94,10 @@ class OwnMemory(PluginMemory):
         raise HandleError(f"{self.name}'s memory cannot be exported: use numpy() or map()")
 
     def close(self) -> None:
-        with plugin_errors(self.name, "free its memory"):
+        """Even after a failure, no block is left to be freed once the device has closed."""
+        with plugin_errors(self.name, "free its memory"), ExitStack() as each:
             for block in list(self._blocks):
-                block.free()
+                each.callback(block.free)
 
 
 def _bytes_of(contiguous: Array) -> Array:

@@ -16,7 +16,7 @@ from flowengine.devices.plugins.registry import open_plugin
 from flowengine.devices.plugins.workloads import offered
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Workload
-from flowengine.ops.types import FLOAT32, Array, is_byte
+from flowengine.ops.types import FLOAT32, Array, DType, is_byte
 from flowengine.testing.device_cases import OPEN, all_cases, random_values
 
 _TOLERANCE = 1e-4  # of the largest result. Other orders of summing pass, and float16 does not
@@ -43,6 +43,7 @@ def check_device(device: interface.Device | str) -> None:
         with closing(opened):
             if opened.memory.isolation:
                 _check_memory(opened)
+            opened.self_test()
             faults = list(_faults_in_cases(opened))
     except (_Fault, DeviceError) as fault:
         faults = [fault]
@@ -73,6 +74,7 @@ def _check_memory(device: PluginDevice) -> None:
     data[start : start + 7] = other[:7]
     memory.upload(other[:7], first, start)
     require(data, 0, "upload ignores its offset, or changes other bytes")
+    memory.close()
 
 
 def _faults_in_cases(device: PluginDevice) -> Iterator[Exception]:
@@ -94,16 +96,23 @@ def _faults_in_cases(device: PluginDevice) -> Iterator[Exception]:
 def _check_refuses_the_unknown(device: PluginDevice, workload: interface.Workload) -> None:
     """Later releases may offer more ops, functions and dtypes."""
     last = len(workload.inputs) + len(workload.steps) - (workload.op == "elementwise")
-    step = interface.Step("future_function", (last,), workload.outputs[0].dtype)
-    inputs, outputs = (
-        tuple(replace(each, dtype=np.dtype(np.clongdouble)) for each in operands)
-        for operands in (workload.inputs, workload.outputs)
-    )
-    for what, unknown in {
+    [output], strange = workload.outputs, np.dtype(np.clongdouble)
+
+    def with_steps(*calls: tuple[str, DType]) -> interface.Workload:
+        more = (interface.Step(name, (last + n,), dtype) for n, (name, dtype) in enumerate(calls))
+        return replace(workload, steps=(*workload.steps, *more))
+
+    unknowns = {
         "an op": replace(workload, op="future_op"),
-        "a step's function": replace(workload, steps=(*workload.steps, step)),
-        "a dtype": replace(workload, inputs=inputs, outputs=outputs),
-    }.items():
+        "a step's function": with_steps(("future_function", output.dtype)),
+        "a step's dtype": with_steps(("cast", strange), ("cast", output.dtype)),
+        "an output's dtype": replace(workload, outputs=(replace(output, dtype=strange),)),
+    }
+    for number, x in enumerate(workload.inputs):
+        inputs = list(workload.inputs)
+        inputs[number] = replace(x, dtype=strange)
+        unknowns[f"a dtype of input {number}"] = replace(workload, inputs=tuple(inputs))
+    for what, unknown in unknowns.items():
         if not device.ask(unknown):
             raise _Fault(f"{workload.name}: it does not refuse {what} that it cannot know")
 

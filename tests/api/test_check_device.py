@@ -18,18 +18,25 @@ def test_a_right_device_passes_and_gets_its_memory_back(make):
     assert not (device.memory and device.memory.blocks)
 
 
-def test_every_public_op_is_checked():
-    ops = set()
+def test_every_public_op_is_checked_and_keeps_its_attributes():
+    ops = {}
 
     class Recording(Oracle):
         def hook(self, workload, inputs, y):
-            ops.add(workload.op)
+            ops[workload.op] = set(workload.attributes)
             super().hook(workload, inputs, y)
 
     check_device(Recording())
+    window = {"kernel", "strides", "dilations", "padding"}
     assert ops == {
-        *("conv", "matmul", "max_pool", "mean_pool", "reduce_sum", "reduce_mean", "reduce_max"),
-        *("layer_norm", "rms_norm", "softmax", "transpose", "elementwise"),
+        "conv": {*window, "groups", "zero_points", "order"},
+        "matmul": {"zero_points", "orders"},
+        "max_pool": window,
+        "mean_pool": {*window, "counted", "zero_point"},
+        **{f"reduce_{kind}": {"axes"} for kind in ("sum", "mean", "max")},
+        **{name: {"epsilon"} for name in ("layer_norm", "rms_norm")},
+        "transpose": {"order"},
+        **{name: set() for name in ("softmax", "elementwise")},
     }
 
 
@@ -142,6 +149,18 @@ def blind_to(**fields):
     return lambda self, workload: ToyDevice.refusal(self, replace(workload, **fields))
 
 
+def looks_at_one_input(self, workload):
+    return ToyDevice.refusal(self, replace(workload, inputs=workload.inputs[:1]))
+
+
+def test_a_device_that_does_not_look_at_its_steps_dtypes():
+    def refusal(self, workload):
+        steps = tuple(replace(step, dtype=np.dtype("float32")) for step in workload.steps)
+        return Oracle.refusal(self, replace(workload, steps=steps))
+
+    assert "does not refuse a step's dtype" in fault_of(changed(Oracle, refusal=refusal))
+
+
 @pytest.mark.parametrize(
     "members, words",
     [
@@ -154,7 +173,9 @@ def blind_to(**fields):
         ({"refusal": lambda _, w: w.attributes["groups"] and "no"}, "'matmul': KeyError: 'groups'"),
         ({"refusal": lambda *_: None}, "does not refuse an op that it cannot know"),
         ({"refusal": blind_to(steps=())}, "does not refuse a step's function"),
-        ({"refusal": blind_to(inputs=(), outputs=())}, "does not refuse a dtype"),
+        ({"refusal": blind_to(outputs=())}, "does not refuse an output's dtype"),
+        ({"refusal": looks_at_one_input}, "does not refuse a dtype of input 1"),
+        ({"self_test": lambda _: 1 / 0}, "failed to test itself: ZeroDivisionError"),
         ({"compile": lambda *_: None}, "compile must return a function"),
         ({"compile": lambda *_: 1 / 0}, "failed to compile 'conv': ZeroDivisionError"),
     ],
@@ -183,6 +204,18 @@ def keeps_the_array(self, data, block, offset):
 )
 def test_a_broken_memory(members, words):
     assert f"memory: {words}" in fault_of(Oracle(changed(ToyMemory, **members)))
+
+
+@pytest.mark.parametrize(
+    "members, words",
+    [
+        ({"free": lambda *_: 1 / 0}, "failed to free its memory: ZeroDivisionError"),
+        ({"capacity": "4 GB"}, "must be whole bytes, or None, got '4 GB'"),
+        ({"largest": 0}, "must be whole bytes, or None, got 0"),
+    ],
+)
+def test_a_memory_that_cannot_free_or_gives_a_bad_limit(members, words):
+    assert words in fault_of(Oracle(changed(ToyMemory, **members)))
 
 
 def test_a_class_is_not_a_device():

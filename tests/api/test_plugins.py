@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 
 import flowengine as fe
+from flowengine.ops.control import all_workloads
 from flowengine.testing import SimulatedDevice, check_device
 from tests.api.test_cli import command  # noqa: F401
+from tests.api.test_engine import engine_threads
 from tests.cache.conftest import dense, output_of, python, saved, starts  # noqa: F401
 from tests.devices.test_operators import FAMILIES, check
-from tests.support.nets import assert_matches, parsed, peer, plan_of
+from tests.support.nets import Net, assert_matches, parsed, peer, plan_of
 from tests.support.plugins import EXAMPLE, Oracle, ToyDevice, ToyMemory
 
 
@@ -123,6 +125,56 @@ def test_handles_states_and_threads_on_a_device_with_its_own_memory():
         gc.collect()
         assert len(device.memory.blocks) < before
     assert not device.memory.blocks
+
+
+def attention():
+    net = Net(23)
+    y = net.Attention(*(net.input([1, 2, 9, 8]) for _ in range(3)), name="whole")
+    return net.model(y), net.feed
+
+
+def recurrence():
+    net = Net()
+    weights = net.weights(1, 24, 5), net.weights(1, 24, 6)
+    y = net.LSTM(net.input([("time", 7), 1, 5]), *weights, hidden_size=6)
+    return net.model(y), net.feed
+
+
+@pytest.mark.parametrize("build", [attention, recurrence])
+def test_beside_cpu_only_a_pin_splits_attention_or_a_loop(cpu, build):
+    source, feed = build()
+
+    def run_on(engine, **options):
+        model = engine.load(source, placement="ordered", **options)
+        assert_matches(model.run(feed), peer(source, feed))
+        return [
+            (w.name, w.op.name) for w in all_workloads(model._variants.routers[0].compiled.graph)
+        ]
+
+    with fe.Engine([Oracle(), "cpu"]) as engine:
+        assert run_on(engine) == run_on(cpu)
+        if build is attention:  # an LSTM has slices, which no plug-in is offered
+            assert run_on(engine, pins={"whole": "oracle"}) != run_on(cpu)
+    with fe.Engine([device := Oracle()]) as engine:
+        assert run_on(engine) != run_on(cpu) and device.compiled
+
+
+def test_a_freed_block_is_never_used_and_a_failed_free_stops_no_closing():
+    memory, before = ToyMemory(), engine_threads()
+    free = memory.free
+    memory.free = lambda block: (free(block), 1 / 0)
+    engine = fe.Engine([Oracle(memory), "cpu"], threads=2)
+    first, second = (engine.device("oracle").allocate(4) for _ in range(2))
+    with pytest.raises(fe.ClosedError), first.map(), second.map("r"):
+        with pytest.raises(fe.DeviceError, match="failed to free its memory"):
+            engine.close()
+        assert not memory.blocks and engine_threads() <= before
+
+
+def test_no_block_is_larger_than_the_largest():
+    (memory := ToyMemory()).largest = 100
+    with fe.Engine([Oracle(memory)]) as engine, pytest.raises(fe.OutOfMemoryError, match="is 100"):
+        engine.device("oracle").allocate(101, "uint8")
 
 
 def test_a_kernel_that_raises_fails_only_its_request():

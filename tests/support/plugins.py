@@ -21,7 +21,8 @@ class Oracle(plugins.Device):
 
     def refusal(self, workload):
         knows_steps = all(step.function in ("constant", *FUNCTIONS) for step in workload.steps)
-        is_known = knows_steps and workload.op != "future_op" and workload.inputs[0].dtype in DTYPES
+        dtypes = {each.dtype for each in (*workload.inputs, *workload.steps, *workload.outputs)}
+        is_known = knows_steps and workload.op != "future_op" and dtypes <= DTYPES
         return None if is_known else "no such thing"
 
     def compile(self, workload):
