@@ -15,6 +15,7 @@ class Case(NamedTuple):
     fetch: Callable[[], Path]
     make_inputs: Callable[[], dict[str, Any]]
     is_8_bit: bool = False
+    oracle: str | None = None  # the peer whose outputs count as right, if not the first
 
 
 def _stored_inputs(path: Path) -> dict[str, Any]:
@@ -53,6 +54,8 @@ FETCHED = {
     "dinov2": Case(models.dinov2, models.image),
     "ocr_detector": Case(models.ocr_detector, partial(models.picture, 640, 640)),
     "ocr_recogniser": Case(models.ocr_recogniser, partial(models.picture, 48, 320)),
+    # ONNX Runtime's output is further than the tolerance from both OpenVINO's and ours.
+    "piper": Case(models.piper, models.phonemes, oracle="OpenVINO"),
     "minilm_int8": Case(models.minilm_int8, partial(models.prose, 128), True),
 }
 # With the folder of models, its pictures take the place of made-up ones.

@@ -68,7 +68,8 @@ def latency(name: str, case: Case, device: str, threads: int, options: argparse.
             print(f"  {peer} does not load {name}")
     with fe.Engine([device], threads=threads) as engine:
         model = engine.load(path, precision=options.precision)
-        outputs, expected = list(model.run(inputs).values()), next(iter(runs.values()))()
+        outputs = list(model.run(inputs).values())
+        expected = runs[case.oracle or next(iter(runs))]()
         if options.precision == "fast" and not case.is_8_bit:
             theirs = f"{error(runs['OpenVINO'](), expected):.1e}" if "OpenVINO" in runs else "none"
             print(f"  errors: ours {error(outputs, expected):.1e}, OpenVINO's {theirs}")

@@ -1,5 +1,6 @@
 """Fetches or exports the benchmark models, once, into the user's cache folder, and makes inputs."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -19,6 +20,8 @@ FOLDER = Path(
     os.environ.get("FLOWENGINE_BENCH_MODELS") or platformdirs.user_cache_path("flowengine-models")
 )
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_PHONEMES = "ðə fˈɛɹi lˈɛft ðə hˈɑːɹbɚɹ ɐn ˈaʊɚ lˈeɪt."  # noqa: RUF001  # _PROSE's first clause
 _PROSE = """The ferry left the harbour an hour late, because the fog had not lifted. Most of the
 passengers stayed inside, drinking tea and reading the morning papers, while a few stood at the rail
 and watched the gulls. By noon the wind had turned to the west, and the island came into view: first
@@ -70,6 +73,27 @@ def picture(height: int, width: int) -> dict[str, Any]:
     strokes = noise.repeat(2, 2).repeat(2, 3)[..., :height, :width]
     is_line = np.arange(height)[:, None] % 48 // 16 == 1
     return {"x": np.where(is_line, np.sign(strokes), 1).repeat(3, 1).astype(np.float32)}
+
+
+def piper() -> Path:
+    """A voice of the Piper speech synthesiser."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("rhasspy/piper-voices", _VOICE))
+
+
+def phonemes() -> dict[str, Any]:
+    """For Piper: a sentence. The two noise scales are 0, so every engine gives the same sound."""
+    from huggingface_hub import hf_hub_download
+
+    settings = Path(hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json"))
+    numbers = json.loads(settings.read_bytes())["phoneme_id_map"]
+    ids = np.array([[numbers[symbol][0] for symbol in "_".join(f"^{_PHONEMES}$")]])
+    return {
+        "input": ids,
+        "input_lengths": np.array([ids.size]),
+        "scales": np.array([0, 1, 0], np.float32),
+    }
 
 
 def ocr_detector() -> Path:
