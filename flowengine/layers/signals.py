@@ -87,7 +87,9 @@ def _stft(is_onesided: bool, signal: Array, step: Array, window: Array) -> list[
     require(not is_onesided or signal.shape[-1] == 1, "a one-sided transform needs a real signal")
     frames = np.lib.stride_tricks.sliding_window_view(_complex(signal), len(window), 1)
     transform = np.fft.rfft if is_onesided else np.fft.fft
-    return [_parts(transform(frames[:, :: step.item()] * window))]
+    # In float64 the products are exact. Rounded ones can cancel to 0 in both parts of a faint bin,
+    # and a model that takes its phase as atan(imaginary / real) would then give NaN.
+    return [_parts(transform(frames[:, :: step.item()] * window.astype(np.float64)))]
 
 
 def _complex(x: Array) -> Array:

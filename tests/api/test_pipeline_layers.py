@@ -126,6 +126,15 @@ def test_suppression_of_any_number_of_boxes(engine):
         assert model.run(feed)["kept"].tolist() == kept
 
 
+def test_the_faint_bins_of_a_steady_signal_keep_their_phase(engine):
+    """They hold only the window's rounding errors, but a vocoder divides by them."""
+    graph, window = fe.Graph(), scipy.signal.get_window("hann", 20).astype("float32")
+    graph.output("y", layers.stft(graph.input("x", [200, 20]), 20, 5, window=window))
+    levels = np.linspace(0.01, 1, 200, dtype="float32")[:, None]
+    real = engine.load(graph).run(levels.repeat(20, 1))["y"][:, 0, :, 0]
+    np.testing.assert_allclose(real, levels * np.fft.rfft(window.astype(float)).real, 1e-5)
+
+
 @pytest.mark.parametrize("scale, normalize", [("htk", False), ("slaney", True)])
 def test_a_mel_spectrogram_of_any_length(engine, scale, normalize):
     audio_utils = pytest.importorskip("transformers.audio_utils")
