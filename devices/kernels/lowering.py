@@ -317,13 +317,15 @@ def _region_max(_: Lowering, op: RegionMax, inputs: Sequence[Value], y: Value) -
 
 
 @lowers(Ranking, _only(FLOAT32, INT32, INT64))
-def _ranking(_: Lowering, op: Ranking, inputs: Sequence[Value], y: Value) -> list[Call]:
-    return lowering_ordering.ranking(op, inputs[0], y)
+def _ranking(lowering: Lowering, op: Ranking, inputs: Sequence[Value], y: Value) -> list[Call]:
+    return lowering_ordering.ranking(lowering.target, op, inputs[0], y)
 
 
 @lowers(Suppression)
-def _suppression(_: Lowering, op: Suppression, inputs: Sequence[Value], y: Value) -> list[Call]:
-    return lowering_ordering.suppression(op, inputs, y)
+def _suppression(
+    lowering: Lowering, op: Suppression, inputs: Sequence[Value], y: Value
+) -> list[Call]:
+    return lowering_ordering.suppression(lowering.target, op, inputs, y)
 
 
 @lowers(Blend, _only(FLOAT32))
@@ -359,8 +361,10 @@ def _peak_places(_: Lowering, op: PeakPlaces, inputs: Sequence[Value], y: Value)
 
 
 @lowers(Cumulative, _only(*COMPUTE_DTYPES))
-def _cumulative(_: Lowering, op: Cumulative, inputs: Sequence[Value], y: Value) -> Call:
-    return Call(CumulativeKernel(op.kind, *y.dims), y, *inputs)
+def _cumulative(lowering: Lowering, op: Cumulative, inputs: Sequence[Value], y: Value) -> Call:
+    target, (outer, extent, width) = lowering.target, y.dims
+    team = Team.across(target, outer * ceil_div(width, target.lanes), extent)
+    return Call(CumulativeKernel(team, op.kind, outer, extent, width), y, *inputs)
 
 
 @lowers(TreeEnsemble, _only(FLOAT32))

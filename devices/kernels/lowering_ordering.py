@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.ranking import LeadersKernel, Order, RankingKernel
+from flowengine.devices.kernels.ranking_team import TeamRanking, TeamSuppression
 from flowengine.devices.kernels.suppression import SuppressionKernel
+from flowengine.devices.kernels.target import Target
+from flowengine.devices.kernels.teams import Team
 from flowengine.ops.graph import MOVE_COST, Value
 from flowengine.ops.ordering import Ranking
 from flowengine.ops.sizes import product
 from flowengine.ops.suppression import Suppression
-from flowengine.ops.types import FLOAT32, INT64, TensorType
+from flowengine.ops.types import BOOL, FLOAT32, INT64, TensorType
 
 
 def _leaders(order: Order, x: Value, *lowest: Value) -> Call:
@@ -23,16 +26,22 @@ def _leaders(order: Order, x: Value, *lowest: Value) -> Call:
     )
 
 
-def ranking(op: Ranking, x: Value, y: Value) -> list[Call]:
-    order = Order(x.dims[-1], op.largest, nan_is_largest=True)
+def ranking(target: Target, op: Ranking, x: Value, y: Value) -> list[Call]:
+    order, rows = Order(x.dims[-1], op.largest, nan_is_largest=True), product(x.dims[:-1])
+    if (team := Team.along(target, rows, order.width)).size > 1:
+        return [Call(TeamRanking(team, order, rows, op.count), y, x)]
     leaders = _leaders(order, x)
-    return [leaders, Call(RankingKernel(order, product(x.dims[:-1]), op.count), y, *leaders.places)]
+    return [leaders, Call(RankingKernel(order, rows, op.count), y, *leaders.places)]
 
 
-def suppression(op: Suppression, inputs: Sequence[Value], y: Value) -> list[Call]:
+def suppression(target: Target, op: Suppression, inputs: Sequence[Value], y: Value) -> list[Call]:
     boxes, scores, *thresholds = inputs
     images, classes, count = scores.dims
     order = Order(count, largest=True, nan_is_largest=False)
+    if (team := Team.along(target, images * classes, count)).size > 1:
+        is_left = Value("scratch", TensorType(BOOL, scores.dims))
+        shared = TeamSuppression(team, order, images, classes, op.most, op.is_strict)
+        return [Call(shared, y, is_left, *inputs)]
     leaders = _leaders(order, scores, *thresholds[1:])
     kept = Value("scratch", TensorType(FLOAT32, (images, classes, 4, op.most)))
     kernel = SuppressionKernel(order, images, classes, op.most, op.is_strict)

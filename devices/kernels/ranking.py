@@ -4,6 +4,8 @@ A row is cut into blocks, and a block's *leader* is its best element that has no
 kernel finds the first leaders. `BestFirst` keeps them in a binary heap: it takes the root, and
 scans that block again for its next leader. So a row costs one pass of vectors, and then a short
 scan for each element that is asked for, whatever the order of the data.
+
+On a GPU only short rows go this way, and a team shares each long one (ranking_team.py).
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,23 +22,23 @@ from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import BOOL, FLOAT32, INT32, INT64, DType
 
 _BLOCK = 64  # longer blocks make a smaller heap, and a longer scan for each visit
-_NOWHERE = 2**63 - 1  # the position of the leader of a block that has no element left
+NOWHERE = 2**63 - 1  # the position of the leader of a block that has no element left
 _INFINITY_BITS = 0x7F800000
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     """An element of a row: an integer that is higher the better it is, and its position."""
 
     key: Var
     position: Var
 
-    def precedes(self, other: "_Entry") -> Var:
+    def precedes(self, other: "Entry") -> Var:
         is_tie = self.key.equals(other.key)
         return (self.key > other.key) | (is_tie & (self.position < other.position))
 
-    def where(self, condition: Var, otherwise: "_Entry") -> "_Entry":
+    def where(self, condition: Var, otherwise: "Entry") -> "Entry":
         select = condition.k.select
-        return _Entry(*(select(condition, a, b) for a, b in zip(self, otherwise, strict=True)))
+        return Entry(*(select(condition, a, b) for a, b in zip(self, otherwise, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Order:
             x = k.select(magnitude > _INFINITY_BITS, nan, x)
         return x if self.largest else x ^ -1
 
-    def leader(self, row: Pointer, block: Var, after: _Entry | None = None) -> _Entry:
+    def leader(self, row: Pointer, block: Var, after: Entry | None = None) -> Entry:
         """The block's best element, or the best of those that come after one of its elements."""
         k, dtype, start = row.k, self.key_dtype(row.dtype), block * _BLOCK
 
@@ -79,19 +81,19 @@ class Order:
         length = k.minimum(k.size(self.width) - start, _BLOCK)
         for column, count in k.vectors(length):
             places = k.lane_numbers(dtype, k.lanes) + within_block(column)
-            entry = _Entry(self.keys(k.widen(row.load(start + column, k.lanes, count))), places)
-            best = _Entry(keys.get(), offsets.get())
+            entry = Entry(self.keys(k.widen(row.load(start + column, k.lanes, count))), places)
+            best = Entry(keys.get(), offsets.get())
             wins = entry.precedes(best)
             if count is not None:
                 wins &= k.first_lanes(count)
             if after is not None:
-                wins &= _Entry(after.key, within_block(after.position - start)).precedes(entry)
+                wins &= Entry(after.key, within_block(after.position - start)).precedes(entry)
             best = entry.where(wins, best)
             keys.set(best.key)
             offsets.set(best.position)
         key = k.fold(keys.get(), k.maximum)
         offset = k.fold(k.select(keys.get().equals(key), offsets.get(), _BLOCK), k.minimum)
-        return _Entry(key, k.select(offset < _BLOCK, start + k.as_index(offset), _NOWHERE))
+        return Entry(key, k.select(offset < _BLOCK, start + k.as_index(offset), NOWHERE))
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class LeadersKernel(Kernel):
         reaches = k.cell(not thresholds, BOOL, k.lanes)
         for threshold in map(Pointer.load, thresholds):
             keys.store(item, k.var(np.iinfo(keys.dtype).min, keys.dtype))
-            positions.store(item, k.var(_NOWHERE))
+            positions.store(item, k.var(NOWHERE))
             for column, count in k.vectors(k.minimum(width - start, _BLOCK)):
                 reaches.set(reaches.get() | (x.load(start + column, k.lanes, count) >= threshold))
         with k.when(k.any(reaches.get())):
@@ -141,13 +143,13 @@ class BestFirst:
             self._sift_down(node, self._load(node))
         for rank in k.range(count):
             best = self._load(0)
-            with k.when(best.position.equals(_NOWHERE)):
+            with k.when(best.position.equals(NOWHERE)):
                 k.leave()
             yield rank, best.position
             with k.when(rank + 1 < count):
                 self._sift_down(0, self._order.leader(self.row, best.position // _BLOCK, best))
 
-    def _sift_down(self, start: Index, entry: _Entry) -> None:
+    def _sift_down(self, start: Index, entry: Entry) -> None:
         """Puts the entry at node `start`, or as far below it as it belongs."""
         k = self._k
         node = k.cell(start)
@@ -165,10 +167,10 @@ class BestFirst:
             node.set(k.select(goes_right, right, left))
         self._store(node.get(), entry)
 
-    def _load(self, node: Index) -> _Entry:
-        return _Entry(self._keys.load(node), self._positions.load(node))
+    def _load(self, node: Index) -> Entry:
+        return Entry(self._keys.load(node), self._positions.load(node))
 
-    def _store(self, node: Var, entry: _Entry) -> None:
+    def _store(self, node: Var, entry: Entry) -> None:
         self._keys.store(node, entry.key)
         self._positions.store(node, entry.position)
 

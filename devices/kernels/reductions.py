@@ -7,13 +7,13 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from flowengine.devices.kernels import functions
-from flowengine.devices.kernels.indexing import Grid, dot, split_spans, unravel
-from flowengine.devices.kernels.kernel import Kernel
+from flowengine.devices.kernels.indexing import Grid, dot, unravel
 from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
-from flowengine.devices.kernels.teams import Member, Team
+from flowengine.devices.kernels.teams import Member, TeamKernel
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.formula import Formula
 from flowengine.ops.reductions import Reduction, identity_of
@@ -29,19 +29,6 @@ _COMBINE: dict[Reduction, Callable[[Var, Var], Var]] = {
 }
 _UNROLLED = 4  # vectors that a core reads in one step
 _BLOCK = 512  # vectors that a float sum adds up before it adds them to its total
-
-
-@dataclass(frozen=True)
-class _TeamKernel(Kernel):
-    """A kernel whose groups hold its teams."""
-
-    team: Team
-
-    has_bounded_indices = True
-
-    @property
-    def group(self) -> int:
-        return self.team.group
 
 
 class _Accumulator:
@@ -79,7 +66,7 @@ class _Accumulator:
 
 
 @dataclass(frozen=True)
-class ReduceKernel(_TeamKernel):
+class ReduceKernel(TeamKernel):
     """The kernel for Reduce: reduces over the `reduced` axes, at each position of the `kept` ones.
 
     Vectors run along the input's last `width` elements. `keeps_width` says whether those are kept,
@@ -177,33 +164,41 @@ class ReduceKernel(_TeamKernel):
 
 
 @dataclass(frozen=True)
-class CumulativeKernel(Kernel):
-    """Running totals along the middle axis of (outer, extent, width)."""
+class CumulativeKernel(TeamKernel):
+    """Running totals along the middle axis of (outer, extent, width).
+
+    In a team, each member has a chunk of that axis, and starts from the earlier chunks' total.
+    """
 
     function: str
     outer: Dim
     extent: Dim
     width: Dim
 
-    has_bounded_indices = True
-
     def items(self, target: Target) -> Dim:
-        return self.outer * ceil_div(self.width, target.span)
+        return self.team.items(self.outer * ceil_div(self.width, target.span))
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         extent, width = k.size(self.extent), k.size(self.width)
-        outer, span = split_spans(item, width)
+        spans = (width + (k.target.span - 1)) // k.target.span
+        team = Member(item, self.team, k.size(self.outer) * spans)
+        outer, span = unravel(team.task, [spans])
         output, x = (pointer + outer * extent * width for pointer in pointers)
-        for column, count in k.vectors(width, span):
-            total = k.cell(int(self.function == "mul"), x.dtype, k.lanes)
-            for step in k.range(extent):
+        combine, identity = partial(k.apply, self.function), int(self.function == "mul")
+        for column, count in team.span(width, span):
+            total = k.cell(identity, x.dtype, k.lanes)
+            if self.team.size > 1:
+                for step in team.chunk(extent):
+                    total.set(combine(total.get(), x.load(step * width + column, k.lanes, count)))
+                total.set(team.scan(total.get(), combine, identity))
+            for step in team.chunk(extent):
                 at = step * width + column
-                total.set(k.apply(self.function, total.get(), x.load(at, k.lanes, count)))
+                total.set(combine(total.get(), x.load(at, k.lanes, count)))
                 output.store(at, total.get(), count)
 
 
 @dataclass(frozen=True)
-class RowSoftmax(_TeamKernel):
+class RowSoftmax(TeamKernel):
     """Softmax along the last axis, with one team for each row."""
 
     rows: Dim
@@ -257,7 +252,7 @@ def _peak(team: Member, row: Pointer, width: Index) -> Var:
 
 
 @dataclass(frozen=True)
-class RowNorm(_TeamKernel):
+class RowNorm(TeamKernel):
     """LayerNorm along the last axis, with one team for each row.
 
     The pointers are x, then the writer's.

@@ -20,6 +20,10 @@ class Box(NamedTuple):
     bottom: Var
     right: Var
 
+    @staticmethod
+    def load(boxes: Pointer, position: Var) -> "Box":
+        return Box(*(boxes.load(position * 4 + side) for side in range(4)))
+
     @property
     def area(self) -> Var:
         return (self.bottom - self.top) * (self.right - self.left)
@@ -31,6 +35,10 @@ class Box(NamedTuple):
         width = k.minimum(self.right, other.right) - k.maximum(self.left, other.left)
         shared = k.maximum(height, 0) * k.maximum(width, 0)
         return shared / (self.area + other.area - shared)
+
+
+def passes(score: Var, threshold: Var, is_strict: bool) -> Var:
+    return score > threshold if is_strict else score >= threshold
 
 
 @dataclass(frozen=True)
@@ -66,9 +74,9 @@ class SuppressionKernel(Kernel):
                 k.leave()
             score = candidates.row.load(position)
             for threshold in map(Pointer.load, lowest):
-                with k.when(~(score > threshold if self.is_strict else score >= threshold)):
+                with k.when(~passes(score, threshold, self.is_strict)):
                     k.leave()
-            box = Box(*(boxes.load(position * 4 + side) for side in range(4)))
+            box = Box.load(boxes, position)
             with k.when(~_overlaps_any(box, sides, kept.get(), limit.load())):
                 output.store(kept.get(), k.convert(position, INT32))
                 for side, coordinate in zip(sides, box, strict=True):

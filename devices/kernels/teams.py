@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from flowengine.devices.kernels.indexing import unravel
+from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Count, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, ceil_div, known_divisor
@@ -61,6 +62,19 @@ class Team:
         )
 
 
+@dataclass(frozen=True)
+class TeamKernel(Kernel):
+    """A kernel whose groups hold its teams."""
+
+    team: Team
+
+    has_bounded_indices = True
+
+    @property
+    def group(self) -> int:
+        return self.team.group
+
+
 def _at_least(count: Dim) -> int:
     return max(known_divisor(count), 1)
 
@@ -74,7 +88,7 @@ def _size(target: Target, wanted: int, terms: Dim) -> int:
 class Member:
     """One item's view of its team. The members take a task's terms in rotation.
 
-    Every item of the group must reach each `combine`, so none may be inside a branch.
+    Every item of the group must reach each `combine` and `scan`, so none may be inside a branch.
     """
 
     def __init__(self, item: Var, team: Team, tasks: Index | None = None) -> None:
@@ -116,6 +130,19 @@ class Member:
             return
         for first in k.range(start, stop, size * step):
             own = first + self.number * step
+            with k.when(own < stop):
+                yield own
+
+    def chunk(self, extent: Index) -> Iterator[Var]:
+        """Its share of a loop, as consecutive rounds. A team that repeats a task gets none."""
+        k, size = self._k, self._team.size
+        if size == 1:
+            yield from k.range(extent)
+            return
+        length = (extent + (size - 1)) // size
+        stop = extent if self._tasks is None else k.select(self._own_task < self._tasks, extent, 0)
+        for step in k.range(length):
+            own = self.number * length + step
             with k.when(own < stop):
                 yield own
 
@@ -172,9 +199,7 @@ class Member:
         k, team, lanes = self._k, self._team, own.lanes
         if isinstance(self.number, int):
             return own
-        if (own.dtype, lanes) not in self._shared:
-            self._shared[own.dtype, lanes] = k.local_array(own.dtype, team.group * lanes)
-        parts, pitch = self._shared[own.dtype, lanes] + self._seat * lanes, team.abreast * lanes
+        parts, pitch = self._parts(own), team.abreast * lanes
 
         def combined(first: Index, stop: int, step: int) -> Var:
             total = k.cell(parts.load(first * pitch, lanes), own.dtype, lanes)
@@ -195,3 +220,26 @@ class Member:
     def fold(self, vector: Var, combine: Callable[[Var, Var], Var]) -> Var:
         """Combines all lanes of all members into a scalar."""
         return self.combine(self._k.fold(vector, combine), combine)
+
+    def scan(self, own: Var, combine: Callable[[Var, Var], Var], identity: float) -> Var:
+        """Combines the values of the members before it, lane by lane, in doubling steps."""
+        k, parts, pitch = self._k, self._parts(own), self._team.abreast * own.lanes
+
+        def from_earlier(value: Var, distance: Index) -> Var:
+            parts.store(self.number * pitch, value)
+            k.barrier()
+            other = parts.load(k.maximum(self.number - distance, 0) * pitch, own.lanes)
+            k.barrier()
+            return k.select(k.var(self.number) >= distance, other, identity)
+
+        total = k.cell(own, own.dtype, own.lanes)
+        for level in k.range((self._team.size - 1).bit_length()):
+            total.set(combine(from_earlier(total.get(), k.var(1) << level), total.get()))
+        return from_earlier(total.get(), 1)
+
+    def _parts(self, like: Var) -> Pointer:
+        """The team's local memory for such values. A member's place is `abreast` after the last."""
+        key = like.dtype, like.lanes
+        if key not in self._shared:
+            self._shared[key] = self._k.local_array(like.dtype, self._team.group * like.lanes)
+        return self._shared[key] + self._seat * like.lanes

@@ -1,14 +1,17 @@
 """What only a GPU is given: teams that share a reduction, 32-bit indices, and aligned vectors."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
 import flowengine as fe
 from flowengine.devices.kernels.tiles import Tile
-from flowengine.devices.opencl import compiler, indices
+from flowengine.devices.opencl import compiler, indices, platforms
 from flowengine.devices.opencl.device import OpenClDevice
 from flowengine.devices.opencl.queue import ComputeQueue
+from flowengine.ops.ordering import Cumulative
 from tests.devices.test_attention import INF, LOWEST, resized, spelt_out
 from tests.importers.test_onnx_narrow_weights import n_bits
 from tests.support.drivers import act_as
@@ -67,6 +70,9 @@ REDUCTIONS = {
     "norm": lambda net: net.LayerNormalization(net.input([1, 1030]), net.weights(1030)),
     "mean pool": pool("AveragePool", [1, 6, 90], kernel_shape=[70], strides=[9], pads=[5, 8]),
     "max pool": pool("MaxPool", [1, 1, 700], kernel_shape=[300], strides=[200], dilations=[2]),
+    "running sum": lambda net: net.CumSum(net.input([1, 700]), 1),
+    "running sums abreast": lambda net: net.CumSum(net.input([3, 45, 9], "int32"), 1),
+    "open running sums": lambda net: net.CumSum(net.input([("n", 2), ("m", 3), ("c", 6)]), 1),
     "one-row product": lambda net: net.MatMul(net.input([1, 531]), net.weights(531, 21)),
     "open rows": lambda net: net.MatMul(net.input([("n", 1), 531]), net.weights(531, 70)),
     "open batch": lambda net: net.Conv(
@@ -82,6 +88,39 @@ def test_a_long_reduction_is_shared(gpu, launches, name):
     moves = ("Map", "PadKernel")
     [launch] = [each for each in launches if kernel_of(each) not in moves]
     assert launch.work_items >= 256 and launch.group > 1
+
+
+def test_running_products_in_a_team_that_is_no_power_of_two(opencl, launches, monkeypatch):
+    monkeypatch.setattr(platforms, "GPU_TARGET", replace(platforms.GPU_TARGET, team=24))
+    graph, x = fe.Graph(), np.random.default_rng(0).choice([-1, 1, 3], (100, 2)).astype("int64")
+    value = graph.input("x", (1, *x.shape), "int64")
+    with graph.node("products"):
+        graph.output("y", graph.emit(Cumulative("mul"), value))
+    with open_gpu() as engine:
+        found = engine.load(graph, fallback=False).run(x[None])["y"]
+    np.testing.assert_array_equal(found[0], x.cumprod(0))
+    assert [each.group for each in launches] == [24]
+
+
+@pytest.mark.parametrize("team, width, count", [(256, 1100, 9), (6, 83, 83)])
+def test_top_k_is_shared(opencl, launches, monkeypatch, team, width, count):
+    """Members win again and again. In the small team, they share a winner's elements in rounds."""
+    monkeypatch.setattr(platforms, "GPU_TARGET", replace(platforms.GPU_TARGET, team=team))
+    net = Net()
+    rows = net.random.integers(-20, 20, (2, width))
+    rows[0, 1::team] = 30
+    with open_gpu() as engine:
+        check(engine, net, *net.TopK(net.input(rows.shape, values=rows), [count], outputs=2))
+    assert [each.work_items for each in launches if "Ranking" in kernel_of(each)] == [2 * team]
+
+
+@pytest.mark.parametrize("most, lowest", [(5, -1.0), (600, 2.0), (5, 9.0)])
+def test_suppression_is_shared(gpu, launches, most, lowest):
+    """It ends once it has enough boxes, once none is left, and at once."""
+    net = Net()
+    boxes, scores = net.input([1, 600, 4]), net.input([1, 2, 600])
+    check(gpu, net, net.NonMaxSuppression(boxes, scores, [most], [0.1], [lowest]))
+    assert [each.work_items for each in launches if "Suppression" in kernel_of(each)] == [512]
 
 
 def test_a_pool_of_two_axes_with_an_epilogue_is_shared(gpu, launches):
