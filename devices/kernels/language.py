@@ -351,6 +351,17 @@ class Builder(ABC):
         """Waits for all the items of the group, and for their writes to local memory."""
         raise NotImplementedError("only a device with groups has barriers")
 
+    def subgroup(self) -> tuple[Var, Var, Var]:
+        """The number of the item's subgroup, how many its group has, and whether it comes first.
+
+        A subgroup is some items that run in step. The driver decides which, and how many.
+        """
+        raise NotImplementedError("the target has no subgroups")
+
+    def reduce_subgroup(self, operation: str, value: Var) -> Var:
+        """The "add", "max" or "min" of its items' values, lane by lane. A NaN may be lost."""
+        raise NotImplementedError("the target has no subgroups")
+
     @abstractmethod
     def lane_numbers(self, dtype: DType, lanes: int) -> Var:
         """The vector 0, 1, 2 and so on, of integers."""

@@ -18,13 +18,15 @@ class Target:
     span: int  # elements of a row in one work item: many for a core, few for a GPU thread
     cache_bytes: int  # what one core can keep close while it streams through something else
     narrow_dtypes: tuple[DType, ...] = ()  # the 8 and 16-bit types that it can load, store, convert
-    byte_dot: Literal["vnni", "smull", "sdot", "smmla"] | None = None  # how it multiplies bytes
+    # How it multiplies bytes. "packed" is OpenCL's cl_khr_integer_dot_product.
+    byte_dot: Literal["vnni", "smull", "sdot", "smmla", "packed"] | None = None
     has_pmaddubsw: bool = False  # x86's products of bytes, which suit `dot_nibbles`
     widens_first: bool = False  # whether a GEMM converts a float16 A up front, not per load
     workspace: int = 0  # bytes of scratch memory that each thread has
     unrolls: bool = False  # whether unrolled code is worth the extra compile time
     pairs_halves: bool = False  # whether two half-width vectors cost only as much as a full one
     team: int = 1  # the most items that may share a reduction
+    has_subgroups: bool = False  # whether items that run together can reduce without a barrier
 
     @property
     def is_gpu(self) -> bool:

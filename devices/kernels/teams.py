@@ -1,22 +1,25 @@
 """Teams: work items that share one reduction, and combine their parts through local memory.
 
 A GPU needs thousands of items, so it cannot leave a long sum to one. On a CPU every team is a
-single item, and nothing here adds to its code.
+single item, and nothing here adds to its code. Where the driver has subgroups, each of those
+combines its own items' parts first.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Count, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, ceil_div, known_divisor
-from flowengine.ops.types import DType
+from flowengine.ops.types import FLOAT32, INT32, INT64, DType
 
 _BUSY_ITEMS = 16384  # enough for a large GPU. With more, teams would only add barriers
 _SUBGROUP = 32  # items whose loads a GPU joins, if their addresses are neighbours
@@ -83,6 +86,21 @@ def _size(target: Target, wanted: int, terms: Dim) -> int:
     """A power of two, so that few sizes need compiling, unless the device allows less."""
     most = min(wanted, terms) if isinstance(terms, int) else wanted
     return min(2 ** math.ceil(math.log2(max(most, 1))), target.team)
+
+
+def _of_subgroup(own: Var, combine: Callable[[Var, Var], Var]) -> Var | None:
+    """The values of the item's subgroup combined, or None if the target has no way to do that."""
+    k = own.k
+    plain = {operator.add: "add", k.maximum: "max", k.minimum: "min"}
+    keeping_nan = {functions.maximum: "max", functions.minimum: "min"}
+    operation = plain.get(combine) or keeping_nan.get(combine)
+    if not (k.target.has_subgroups and operation and own.dtype in (FLOAT32, INT32, INT64)):
+        return None
+    result = k.reduce_subgroup(operation, own)
+    if combine in keeping_nan and own.dtype == FLOAT32:
+        nan_or_zero = k.reduce_subgroup("add", k.select(own.equals(own), 0, own))
+        result = k.select(nan_or_zero.equals(0), result, nan_or_zero)
+    return result
 
 
 class Member:
@@ -201,19 +219,27 @@ class Member:
             return own
         parts, pitch = self._parts(own), team.abreast * lanes
 
-        def combined(first: Index, stop: int, step: int) -> Var:
+        def combined(first: Index, stop: Index, step: int) -> Var:
             total = k.cell(parts.load(first * pitch, lanes), own.dtype, lanes)
             for other in k.rolled_range(first + step, stop, step):
                 total.set(combine(total.get(), parts.load(other * pitch, lanes)))
             return total.get()
 
-        parts.store(self.number * pitch, own)
-        k.barrier()
-        if team.size > _FAN_IN:
-            with k.when(self.number < _FAN_IN):
-                parts.store(self.number * pitch, combined(self.number, team.size, _FAN_IN))
+        # Only a team that has its group to itself is sure to own each of its subgroups.
+        if team.abreast == 1 and (part := _of_subgroup(own, combine)) is not None:
+            number, count, is_first = k.subgroup()
+            with k.when(is_first):
+                parts.store(number * pitch, part)
             k.barrier()
-        total = combined(0, min(team.size, _FAN_IN), 1)
+            total = combined(0, count, 1)
+        else:
+            parts.store(self.number * pitch, own)
+            k.barrier()
+            if team.size > _FAN_IN:
+                with k.when(self.number < _FAN_IN):
+                    parts.store(self.number * pitch, combined(self.number, team.size, _FAN_IN))
+                k.barrier()
+            total = combined(0, min(team.size, _FAN_IN), 1)
         k.barrier()  # before the array is used again
         return total
 

@@ -14,7 +14,7 @@ from flowengine.devices.errors import DeviceError
 from flowengine.devices.kernels.kernel import Signature
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.opencl.indices import OPEN_TYPE
-from flowengine.devices.opencl.platforms import driver_errors, identify, is_pocl
+from flowengine.devices.opencl.platforms import driver_errors, identify, is_pocl, language_options
 from flowengine.devices.opencl.printer import PREAMBLE, print_kernel
 
 # NVIDIA's driver writes to the build log for every kernel.
@@ -32,7 +32,7 @@ class Compiler:
         # PoCL finishes each kernel at its first launch, and caches that itself, by the source.
         # Asking it for a binary would compile every kernel a second time.
         self._keeps_source = is_pocl(self._device)
-        self._options = ["-cl-std=CL1.2", "-w"]
+        self._options = [*language_options(self._device, target), "-w"]
         # Otherwise a division may be off by 2.5 ulp, which can change a quantized result.
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")

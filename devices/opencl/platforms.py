@@ -96,9 +96,32 @@ def kind_of(device: cl.Device) -> Kind:
     return "discrete" if has_fast_local_memory and not device.host_unified_memory else "integrated"
 
 
+def opencl_version(device: cl.Device) -> int:
+    """The major number, from a text such as "OpenCL 3.0 CUDA"."""
+    return int(device.version.split()[1].partition(".")[0])
+
+
+def gpu_target(device: cl.Device) -> Target:
+    """With the optional instructions that the driver reports."""
+    extensions = device.extensions.split()
+    has_subgroups = "cl_khr_subgroups" in extensions or "cl_intel_subgroups" in extensions
+    if opencl_version(device) >= 3:  # where they need no extension
+        has_subgroups = has_subgroups or device.max_num_sub_groups > 0
+    has_dot = "cl_khr_integer_dot_product" in extensions
+    return replace(GPU_TARGET, has_subgroups=has_subgroups, byte_dot="packed" if has_dot else None)
+
+
+def language_options(device: cl.Device, target: Target) -> list[str]:
+    """Kernels are OpenCL C 1.2, but drivers declare optional functions only for later versions."""
+    version = min(opencl_version(device), 3)
+    if version == 1 or not (target.has_subgroups or target.byte_dot):
+        return ["-cl-std=CL1.2"]
+    return [f"-cl-std=CL{version}.0", "-cl-uniform-work-group-size"]
+
+
 def tiling_for(context: cl.Context) -> Tiling:
     [device] = context.devices
-    kind, target = kind_of(device), GPU_TARGET
+    kind = kind_of(device)
     if kind == "cpu":
         try:
             probe = cl.Program(context, _WIDTH_PROBE).build()
@@ -107,6 +130,8 @@ def tiling_for(context: cl.Context) -> Tiling:
         compiled_for = int(probe.kernel_names.removeprefix("lanes_"))
         lanes = max(4, min(device.native_vector_width_float, compiled_for))
         target = replace(Target.for_cpu(lanes), narrow_dtypes=NARROW_DTYPES)
+    else:
+        target = gpu_target(device)
     max_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
     tiling = Tiling(kind, target, device.max_compute_units, max_group, device.local_mem_size)
     return tiling.limited_to(max_group)

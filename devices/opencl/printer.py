@@ -62,6 +62,9 @@ _SPELLINGS = {
 # There the other branch loads single elements: clang would merge a vload with the aligned load.
 PREAMBLE = """
 #pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_subgroups
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#endif
 #define ALIGNED(space, type, n, p) (*(space type##n *)(p))
 #if defined(__NV_CL_C_VERSION) || defined(__NVPTX__)
 #define IS_ALIGNED(type, n, p) ((size_t)(p) % sizeof(type##n) == 0)
@@ -172,6 +175,14 @@ class OpenClPrinter(Builder):
     def barrier(self) -> None:
         self._line("barrier(CLK_LOCAL_MEM_FENCE);")
 
+    def subgroup(self) -> tuple[Var, Var, Var]:
+        number, count = self.let("get_sub_group_id()"), self.let("get_num_sub_groups()")
+        return number, count, self.let("get_sub_group_local_id()").equals(0)
+
+    def reduce_subgroup(self, operation: str, value: Var) -> Var:
+        lanes = (self.extract(value, lane).text for lane in range(value.lanes))
+        return self._vector(value.dtype, [f"sub_group_reduce_{operation}({x})" for x in lanes])
+
     def is_first_to_raise(self, flag: Pointer) -> Var:
         return self.let(f"atomic_xchg((volatile global int *){flag.text}, 1)", INT32).equals(0)
 
@@ -182,6 +193,10 @@ class OpenClPrinter(Builder):
         return mask if mask.lanes == 1 else ~self.fold(mask, operator.or_).equals(False)
 
     def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
+        if self.target.byte_dot == "packed":
+            pairs = ((self.extract(unsigned, n), self.extract(signed, n)) for n in range(total.lanes))
+            dots = [f"dot_4x8packed_us_int(as_uint({a.text}), as_uint({b.text}))" for a, b in pairs]
+            return total + self._vector(INT32, dots)
         for shift in (0, 8, 16, 24):
             a = self.apply("shift_right", unsigned, shift) & 255
             total = total + a * self.apply("shift_right", signed << (24 - shift), 24)

@@ -1,6 +1,7 @@
 """What only a GPU is given: teams that share a reduction, 32-bit indices, and aligned vectors."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -88,6 +89,52 @@ def test_a_long_reduction_is_shared(gpu, launches, name):
     moves = ("Map", "PadKernel")
     [launch] = [each for each in launches if kernel_of(each) not in moves]
     assert launch.work_items >= 256 and launch.group > 1
+
+
+def test_a_shared_extreme_keeps_nan_and_infinities(gpu):
+    """A subgroup's own maximum does not keep a NaN."""
+    x = np.random.default_rng(0).standard_normal((4, 1100)).astype("float32")
+    x[0, 555], x[1], x[2] = np.nan, -np.inf, np.inf
+    net = Net(19)
+    value = net.input(x.shape, values=x)
+    model = gpu.load(net.model(net.ReduceMax(value, [1]), net.ReduceMin(value, [1])), fallback=False)
+    for found, wanted in zip(model.run(x).values(), (x.max(1), x.min(1)), strict=True):
+        np.testing.assert_array_equal(found.ravel(), wanted)
+
+
+def test_optional_instructions_are_used_where_the_driver_has_them(opencl, monkeypatch, tmp_path):
+    sources, build = [], compiler.Compiler._from_source
+    monkeypatch.setattr(
+        compiler.Compiler, "_from_source", lambda own, text: sources.append(text) or build(own, text)
+    )
+    net = Net()
+    a = net.input([5, 70], "uint8", values=net.random.integers(0, 256, (5, 70)))
+    weights = net.random.integers(-64, 64, (70, 9), "int8")  # ONNX Runtime may saturate on more
+    with open_gpu(cache_dir=tmp_path) as engine:
+        check(engine, net, net.Softmax(net.input([1, 1101])), net.MatMulInteger(a, weights))
+    device = platforms.list_devices()["opencl"]
+    assert ("sub_group_reduce_add" in "".join(sources)) == ("subgroup" in device.extensions)
+    assert ("dot_4x8packed" in "".join(sources)) == ("khr_integer_dot" in device.extensions)
+
+
+@pytest.mark.parametrize(
+    "version, extensions, subgroups, expected",
+    [
+        ("1.2 ", "", None, (False, None, "CL1.2")),
+        ("1.2 NEO", "cl_intel_subgroups", None, (True, None, "CL1.2")),
+        ("2.1 AMD-APP", "cl_khr_fp16 cl_khr_subgroups", None, (True, None, "CL2.0")),
+        ("3.0 CUDA", "cl_khr_fp64", 0, (False, None, "CL1.2")),
+        ("3.0 ", "", 128, (True, None, "CL3.0")),
+        ("3.1 (Build 0)", "cl_khr_integer_dot_product", 0, (False, "packed", "CL3.0")),
+    ],
+)
+def test_what_a_driver_reports_decides_the_language(version, extensions, subgroups, expected):
+    device = SimpleNamespace(
+        version=f"OpenCL {version}", extensions=extensions, max_num_sub_groups=subgroups
+    )
+    target = platforms.gpu_target(device)
+    language = platforms.language_options(device, target)[0].removeprefix("-cl-std=")
+    assert (target.has_subgroups, target.byte_dot, language) == expected
 
 
 def test_running_products_in_a_team_that_is_no_power_of_two(opencl, launches, monkeypatch):
