@@ -10,9 +10,13 @@ from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.teams import Team
 from flowengine.ops.graph import MOVE_COST, Value
 from flowengine.ops.ordering import Ranking
-from flowengine.ops.sizes import product
+from flowengine.ops.sizes import known_divisor, product
 from flowengine.ops.suppression import Suppression
 from flowengine.ops.types import BOOL, FLOAT32, INT64, TensorType
+
+# Each result costs a team four reductions, which is no less than one item takes with a heap. So a
+# team saves only on the start, and would multiply the work of a long sort for nothing.
+_MOST_TEAM_RANKS = 128
 
 
 def _leaders(order: Order, x: Value, *lowest: Value) -> Call:
@@ -28,7 +32,8 @@ def _leaders(order: Order, x: Value, *lowest: Value) -> Call:
 
 def ranking(target: Target, op: Ranking, x: Value, y: Value) -> list[Call]:
     order, rows = Order(x.dims[-1], op.largest, nan_is_largest=True), product(x.dims[:-1])
-    if (team := Team.along(target, rows, order.width)).size > 1:
+    team = Team.along(target, rows, order.width)
+    if team.size > 1 and known_divisor(op.count) <= _MOST_TEAM_RANKS:
         return [Call(TeamRanking(team, order, rows, op.count), y, x)]
     leaders = _leaders(order, x)
     return [leaders, Call(RankingKernel(order, rows, op.count), y, *leaders.places)]

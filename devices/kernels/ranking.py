@@ -5,7 +5,7 @@ kernel finds the first leaders. `BestFirst` keeps them in a binary heap: it take
 scans that block again for its next leader. So a row costs one pass of vectors, and then a short
 scan for each element that is asked for, whatever the order of the data.
 
-On a GPU only short rows go this way, and a team shares each long one (ranking_team.py).
+On a GPU a team shares a long row instead (ranking_team.py), unless TopK wants many of its elements.
 """
 
 from collections.abc import Iterator, Sequence

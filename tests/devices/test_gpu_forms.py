@@ -161,6 +161,16 @@ def test_top_k_is_shared(opencl, launches, monkeypatch, team, width, count):
     assert [each.work_items for each in launches if "Ranking" in kernel_of(each)] == [2 * team]
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_shared_top_k_ranks_special_values_as_the_cpu_does(gpu, cpu, launches, largest):
+    net = Net()
+    rows = net.random.choice([-np.inf, -2, -0.0, 0.0, 1.5, np.inf, np.nan], (1, 32))
+    _, places = net.TopK(net.input(rows.shape, values=rows), [32], largest=largest, outputs=2)
+    found, wanted = (each.load(net.model(places)).run(net.feed) for each in (gpu, cpu))
+    assert_matches(found, wanted)
+    assert list(map(kernel_of, launches)) == ["TeamRanking"]
+
+
 @pytest.mark.parametrize("most, lowest", [(5, -1.0), (600, 2.0), (5, 9.0)])
 def test_suppression_is_shared(gpu, launches, most, lowest):
     """It ends once it has enough boxes, once none is left, and at once."""
