@@ -61,6 +61,10 @@ def _attention(queries: int, net: Net) -> str:
     return net.Attention(*(net.input([1, 12, length, 64]) for length in (queries, 512, 512)))
 
 
+def _suppression(net: Net) -> str:
+    return net.NonMaxSuppression(net.input([1, 8400, 4]), net.input([1, 1, 8400]), [100], [0.5])
+
+
 # Each makes a model with the family's kernel in it, and names the op that has that kernel.
 FAMILIES: dict[str, tuple[str, Callable[[Net], str]]] = {
     "product": ("MatMul", partial(_product, 1024)),
@@ -78,6 +82,9 @@ FAMILIES: dict[str, tuple[str, Callable[[Net], str]]] = {
         "LayerNorm",
         lambda net: net.LayerNormalization(net.input([128, 768]), net.weights(768)),
     ),
+    "running sum": ("Cumulative", lambda net: net.CumSum(net.input([1, 49152]), 1)),
+    "top-k": ("Ranking", lambda net: net.TopK(net.input([1, 49152]), [50], outputs=2)[1]),
+    "suppression": ("Suppression", _suppression),
     "elementwise": ("Elementwise", lambda net: net.Add(*(net.input([4096]) for _ in range(2)))),
 }
 
