@@ -17,6 +17,11 @@ from flowengine.devices.kernels.teams import Member, TeamKernel
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import BOOL, INT32
 
+# A box is ranked by one int64, so that a round needs one reduction. The high half is its score's
+# key, and the low half counts back from this position, so that the first among equals wins.
+_LAST = 2**31 - 1
+_NO_BOX = -(2**63)
+
 
 class _Best:
     """The best of the elements of a row that one member has been offered."""
@@ -100,7 +105,7 @@ class TeamSuppression(TeamKernel):
     most: Dim
     is_strict: bool
 
-    has_bounded_indices = False  # NOWHERE needs 64 bits
+    has_bounded_indices = False
 
     def items(self, target: Target) -> Dim:
         return self.team.items(self.images * self.classes)
@@ -113,12 +118,13 @@ class TeamSuppression(TeamKernel):
             boxes + team.task // k.size(self.classes) * width * 4,
         )
         is_left, scores = is_left + team.task * width, scores + team.task * width
-        own, limit = _Best(self.order, scores), overlap.load()
+        best, limit = k.cell(_NO_BOX), overlap.load()
 
         def decide(position: Var, stays: Var) -> None:
             is_left.store(position, stays)
             with k.when(stays):
-                own.offer(position)
+                key = k.as_index(self.order.keys(scores.load(position)))
+                best.set(k.maximum(best.get(), key * 2**32 + (_LAST - position)))
 
         for slot in team.range(0, most):
             output.store(slot, k.var(-1, INT32))
@@ -129,13 +135,14 @@ class TeamSuppression(TeamKernel):
             decide(position, stays)
 
         for slot in k.range(most):
-            kept = own.of_team(team).position
-            with k.when(kept.equals(NOWHERE)):
+            winner = team.combine(best.get(), k.maximum)
+            with k.when(winner.equals(_NO_BOX)):
                 k.leave()
+            kept = _LAST - (winner & _LAST)
             with team.at_turn(slot):  # the member that wrote its -1
                 output.store(slot, k.convert(kept, INT32))
             box = Box.load(boxes, kept)
-            own.clear()
+            best.set(_NO_BOX)
             for position in team.range(0, width):
                 with k.when(is_left.load(position)):
                     overlaps = box.overlap(Box.load(boxes, position)) > limit

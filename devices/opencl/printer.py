@@ -194,7 +194,9 @@ class OpenClPrinter(Builder):
 
     def dot_bytes(self, total: Var, unsigned: Var, signed: Var) -> Var:
         if self.target.byte_dot == "packed":
-            pairs = ((self.extract(unsigned, n), self.extract(signed, n)) for n in range(total.lanes))
+            pairs = (
+                (self.extract(unsigned, n), self.extract(signed, n)) for n in range(total.lanes)
+            )
             dots = [f"dot_4x8packed_us_int(as_uint({a.text}), as_uint({b.text}))" for a, b in pairs]
             return total + self._vector(INT32, dots)
         for shift in (0, 8, 16, 24):

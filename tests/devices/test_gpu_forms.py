@@ -97,7 +97,9 @@ def test_a_shared_extreme_keeps_nan_and_infinities(gpu):
     x[0, 555], x[1], x[2] = np.nan, -np.inf, np.inf
     net = Net(19)
     value = net.input(x.shape, values=x)
-    model = gpu.load(net.model(net.ReduceMax(value, [1]), net.ReduceMin(value, [1])), fallback=False)
+    model = gpu.load(
+        net.model(net.ReduceMax(value, [1]), net.ReduceMin(value, [1])), fallback=False
+    )
     for found, wanted in zip(model.run(x).values(), (x.max(1), x.min(1)), strict=True):
         np.testing.assert_array_equal(found.ravel(), wanted)
 
@@ -105,7 +107,9 @@ def test_a_shared_extreme_keeps_nan_and_infinities(gpu):
 def test_optional_instructions_are_used_where_the_driver_has_them(opencl, monkeypatch, tmp_path):
     sources, build = [], compiler.Compiler._from_source
     monkeypatch.setattr(
-        compiler.Compiler, "_from_source", lambda own, text: sources.append(text) or build(own, text)
+        compiler.Compiler,
+        "_from_source",
+        lambda own, text: sources.append(text) or build(own, text),
     )
     net = Net()
     a = net.input([5, 70], "uint8", values=net.random.integers(0, 256, (5, 70)))
