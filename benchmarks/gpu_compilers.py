@@ -98,6 +98,10 @@ class Compilers:
         }
         self.vendors = list(self._vendors)
 
+    def has_subgroups(self, vendor: str) -> bool:
+        """NVIDIA's driver has none. AMD's has, but libclc lacks their functions."""
+        return vendor.startswith("Intel")
+
     def compile(self, vendor: str, source: str) -> Code:
         """`source` holds one kernel."""
         with tempfile.TemporaryDirectory() as scratch:
@@ -106,9 +110,10 @@ class Compilers:
 
     def _intel(self, scratch: Path) -> Code:
         """Its registers are those of a thread, which runs 8 to 32 work items, and has 128."""
-        options = "-file kernel.cl -device tgllp -options -cl-std=CL1.2"
+        options = "-file", "kernel.cl", "-device", "tgllp"
+        language = "-options", "-cl-std=CL3.0 -cl-uniform-work-group-size"
         dump = {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": str(scratch)}
-        self._run(scratch, "usr/bin/ocloc", "compile", *options.split(), **dump)
+        self._run(scratch, "usr/bin/ocloc", "compile", *options, *language, **dump)
         path = max(scratch.glob("*.asm"), key=os.path.getmtime)  # it may try several widths
         assembly, width = path.read_text(), _number(r"simd(\d+)", path.name)
         stated = dict(re.findall(r"//\.(spill|private memory) size (\d+)", assembly))

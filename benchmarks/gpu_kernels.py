@@ -5,6 +5,7 @@ It counts instructions and work items. It times nothing, and says nothing of cac
 
 import argparse
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,9 +136,14 @@ def family_launch(name: str, tiler: Tiler) -> Launch:
     return [launch for launch in found if op in type(launch.workload.op).__name__][-1]
 
 
-def source_of(launch: Launch) -> str:
-    kernel = print_kernel(launch.call.abstracted()[0], GPU_TARGET, "measured")
+def source_of(launch: Launch, has_subgroups: bool = False) -> str:
+    target = replace(GPU_TARGET, has_subgroups=has_subgroups)
+    kernel = print_kernel(launch.call.abstracted()[0], target, "measured")
     return PREAMBLE + kernel.replace(OPEN_TYPE, "int")
+
+
+def _compiled(compilers: Compilers, vendor: str, launch: Launch) -> Code:
+    return compilers.compile(vendor, source_of(launch, compilers.has_subgroups(vendor)))
 
 
 def _only(tile: Tile, product: Product) -> list[Tile]:
@@ -162,10 +168,13 @@ def report_code(compilers: Compilers, names: list[str]) -> None:
         for kind, gpu in GPUS.items():
             launch = family_launch(name, gpu.defaults)
             kinds.setdefault(source_of(launch), {})[kind] = launch
-        for source, alike in kinds.items():
-            print(f"{name}, {' and '.join(alike)}. {next(iter(alike.values()))}")
+        for alike in kinds.values():
+            launch = next(iter(alike.values()))
+            print(f"{name}, {' and '.join(alike)}. {launch}")
             for vendor in compilers.vendors:
-                print(f"  {vendor:18}{_described(compilers.compile(vendor, source))}", flush=True)
+                print(
+                    f"  {vendor:18}{_described(_compiled(compilers, vendor, launch))}", flush=True
+                )
 
 
 def report_tiles(compilers: Compilers) -> None:
@@ -174,8 +183,8 @@ def report_tiles(compilers: Compilers) -> None:
     product = Product(FLOAT32, 1, 64, (4096,), 64)  # so small that it may be split
     for tile in GPUS["discrete"].defaults(product):
         for name in "product", "convolution":
-            source = source_of(family_launch(name, partial(_only, tile)))
-            codes = (compilers.compile(vendor, source) for vendor in compilers.vendors)
+            launch = family_launch(name, partial(_only, tile))
+            codes = (_compiled(compilers, vendor, launch) for vendor in compilers.vendors)
             cells = (f"{_share(code.loop)}, {code.spills} spilled" for code in codes)
             print(f"{tile!s:40}{''.join(f'{cell:>20}' for cell in cells)}  {name}", flush=True)
 

@@ -91,8 +91,8 @@ def _size(target: Target, wanted: int, terms: Dim) -> int:
 def _of_subgroup(own: Var, combine: Callable[[Var, Var], Var]) -> Var | None:
     """The values of the item's subgroup combined, or None if the target has no way to do that."""
     k = own.k
-    plain = {operator.add: "add", k.maximum: "max", k.minimum: "min"}
-    keeping_nan = {functions.maximum: "max", functions.minimum: "min"}
+    plain: dict[object, str] = {operator.add: "add", k.maximum: "max", k.minimum: "min"}
+    keeping_nan: dict[object, str] = {functions.maximum: "max", functions.minimum: "min"}
     operation = plain.get(combine) or keeping_nan.get(combine)
     if not (k.target.has_subgroups and operation and own.dtype in (FLOAT32, INT32, INT64)):
         return None
