@@ -1,6 +1,7 @@
 """The files that ONNX Runtime's optimiser saves, against what it computes from the originals."""
 
 import inspect
+import platform
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +22,10 @@ from tests.support.nets import Net, assert_matches, ops_of, peer
 F = np.float32
 NCHWC = "com.microsoft.nchwc"
 LEVELS = ["BASIC", "EXTENDED", "ALL"]
+saves_blocks = pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"),
+    reason="ONNX Runtime saves blocks of channels only on x86",
+)
 
 
 @pytest.fixture
@@ -149,7 +154,9 @@ def test_the_fusions_of_a_transformer(cpu, save, operator):
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8])
 def test_a_product_with_weights_in_blocks(cpu, save, dtype):
     net = Net(21)
-    codes = net.random.integers(0, 8, (64, 6)).astype(dtype)
+    # Of the whole range, or ONNX Runtime's sums on Arm lose digits as their offsets cancel.
+    limits = ml_dtypes.iinfo(dtype)
+    codes = net.random.integers(limits.min, limits.max + 1, (64, 6)).astype(dtype)
     weights = net.DequantizeLinear(codes, net.weights(2, 6), axis=0, block_size=32)
     y = net.Add(net.MatMul(net.input([3, 64]), weights), net.weights(6))
     path = save(net.model(y), "EXTENDED")  # which asks for 8-bit activations, unlike the original
@@ -208,11 +215,13 @@ def blocked_net(net):
     return [convolved(net, y, 48, 20, dilations=[1, 2]), net.GlobalMaxPool(y)]
 
 
+@saves_blocks
 def test_blocked_channels(engine, save):
     net, kinds = Net(), ["Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "ReorderOutput"]
     check(engine, save, net, blocked_net(net), "ALL", *(f"{NCHWC}.{kind}" for kind in kinds))
 
 
+@saves_blocks
 def test_a_broadcast_between_blocked_tensors(cpu, save):
     net = Net()
     y = convolved(net, net.input([2, 3, 5, 4]), 3, 32)
@@ -220,6 +229,7 @@ def test_a_broadcast_between_blocked_tensors(cpu, save):
     check(cpu, save, net, [y], "ALL", "Reshape", f"{NCHWC}.GlobalMaxPool")
 
 
+@saves_blocks
 def test_blocked_channels_between_channels_last_tensors(cpu, save):
     net = Net()
     y = net.Transpose(net.input([2, 5, 4, 20]), perm=[0, 3, 1, 2])
@@ -236,6 +246,7 @@ def test_blocked_channels_between_channels_last_tensors(cpu, save):
         *(("linear", m) for m in ("asymmetric", "half_pixel", "align_corners")),
     ],
 )
+@saves_blocks
 def test_resizing_blocked_channels(cpu, save, mode, mapping):
     net, options = Net(), {"coordinate_transformation_mode": mapping, "nearest_mode": "floor"}
     y = convolved(net, net.input([1, 3, 4, 5]), 3, 20)
@@ -243,6 +254,7 @@ def test_resizing_blocked_channels(cpu, save, mode, mapping):
     check(cpu, save, net, [y], "ALL", f"{NCHWC}.Upsample")
 
 
+@saves_blocks
 def test_blocked_channels_in_a_branch(cpu, save):
     net = Net()
     x, condition = net.input([1, 3, 4, 4]), net.input([], "bool", values=True)
@@ -275,6 +287,7 @@ def test_both_block_sizes_on_any_cpu(cpu, block):
     assert_matches(cpu.load(net.model(y)).run(plain.feed), expected)
 
 
+@saves_blocks
 def test_a_file_that_does_not_show_its_block_size_is_read_as_for_this_cpu(cpu, save):
     net = Net()
     y = convolved(net, net.input([1, 16, 4, 4]), 16, 32)
@@ -282,6 +295,7 @@ def test_a_file_that_does_not_show_its_block_size_is_read_as_for_this_cpu(cpu, s
         check(cpu, save, net, [y], "ALL", f"{NCHWC}.Conv")
 
 
+@saves_blocks
 def test_the_warning_about_the_block_size_comes_at_each_load(save):
     net = Net()
     path = save(net.model(convolved(net, net.input([1, 16, 4, 4]), 16, 32)), "ALL")
@@ -324,6 +338,7 @@ def test_minilm(cpu, save, downloads):
     assert_matches(cpu.load(path, fallback=False).run(feed), peer(models.minilm(), feed), 1e-4)
 
 
+@saves_blocks
 def test_pp_ocr_with_blocked_channels(cpu, save, downloads):
     path, feed = save(models.ocr_detector(), "ALL"), models.picture(96, 160)
     assert f"{NCHWC}.Conv" in operators_in(path)

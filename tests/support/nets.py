@@ -80,6 +80,8 @@ def peer(model, feed):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
+    # On Arm, those kernels would round MatMulNBits's activations another way than all its others.
+    options.add_session_config_entry("mlas.disable_kleidiai", "1")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = onnxruntime.InferenceSession(source, options)
     names = [output.name for output in session.get_outputs()]
