@@ -22,9 +22,10 @@ from flowengine.devices.opencl.compiler import Compiler
 from flowengine.devices.opencl.tunings import Tunings
 from tests.api.test_cli import command  # noqa: F401
 from tests.cache.conftest import dense, output_of, python, saved
+from tests.support.drivers import WARNINGS_ARE_ERRORS
 from tests.support.nets import assert_matches, peer
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = WARNINGS_ARE_ERRORS
 RELEASED = Path(__file__).with_name("left_by_925962e")  # after a model was loaded and tuned
 FEED = dense()[1]
 

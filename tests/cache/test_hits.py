@@ -22,9 +22,10 @@ from tests.api.test_variants import hits, of_any_rank, with_default
 from tests.cache.conftest import dense, output_of, python, saved
 from tests.importers.test_conformance import LISTED
 from tests.schedulers.test_capacity import scanning
+from tests.support.drivers import WARNINGS_ARE_ERRORS
 from tests.support.nets import Net, assert_matches, parsed, peer, ramp, wait_until
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = WARNINGS_ARE_ERRORS
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 

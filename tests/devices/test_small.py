@@ -7,7 +7,7 @@ import pytest
 import flowengine as fe
 from flowengine.devices.simulator import device as simulator
 from flowengine.testing import SimulatedDevice
-from tests.support.drivers import driver_error, prefer
+from tests.support.drivers import WARNINGS_ARE_ERRORS, driver_error, prefer
 from tests.support.nets import Net, assert_matches, chain, parsed, peer
 from tests.support.plugins import Oracle, ToyMemory
 from tests.support.virtual import X, computing, dag, drain
@@ -17,7 +17,7 @@ SOURCE, SMALL = chain(4, width=256, rows=128)  # 128 KiB a tensor, and 256 KiB o
 LARGE = chain(4, width=256, rows=2048)[1]  # 2 MiB a tensor
 LIMITS = ["max_mem_alloc_size", "global_mem_size"]
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::pyopencl.CompilerWarning")
+pytestmark = WARNINGS_ARE_ERRORS
 
 
 @pytest.fixture(params=[["opencl"], []], ids=["discrete", "shared"])

@@ -3,10 +3,16 @@
 from functools import partial
 
 import pyopencl as cl
+import pytest
 
 from flowengine.devices.opencl import platforms
 from flowengine.schedulers.placement.costs import Costs
 from flowengine.schedulers.routing.route import Route
+
+# Some drivers log something for every build. flowengine hides that, but pytest resets its filter.
+WARNINGS_ARE_ERRORS = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore::pyopencl.CompilerWarning"
+)
 
 
 def act_as(kind, patch):
