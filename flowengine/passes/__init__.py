@@ -4,6 +4,7 @@ from flowengine.ops.graph import Graph
 from flowengine.passes.absorb import fold_into_convolutions
 from flowengine.passes.attention import absorb_masks, recognise_attention
 from flowengine.passes.fusion import fuse_elementwise, fuse_epilogues, fuse_prologues
+from flowengine.passes.hoist import hoist_elementwise
 from flowengine.passes.layout import absorb_transposes, sink_transposes, transposes_to_views
 from flowengine.passes.leftover_transposes import cancel_transposes, merge_transposes
 from flowengine.passes.patterns import recognise_patterns
@@ -40,6 +41,7 @@ PASSES = (
     merge_duplicates,
     fold_into_convolutions,
     fuse_elementwise,
+    hoist_elementwise,
     fuse_epilogues,
     fuse_prologues,
     absorb_transposes,

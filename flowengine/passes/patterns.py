@@ -1,14 +1,17 @@
-"""Recognises GELU, LayerNorm and RMS normalisation where an exporter has spelt them out."""
+"""Recognises GELU, hard swish, LayerNorm and RMS normalisation where they are spelt out."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from flowengine.ops.elementwise import Elementwise
-from flowengine.ops.formula import Formula
+from flowengine.ops.formula import Formula, Recorder
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.op import Op
 from flowengine.ops.reductions import LayerNorm
+from flowengine.ops.types import FLOAT32
 from flowengine.passes.matching import Matcher, NoMatch, expect, name_of, number_in
 from flowengine.passes.rewrite import Rewriter, rewrite
 
@@ -46,6 +49,24 @@ def _gelu(matcher: Matcher, nested: int) -> tuple[Elementwise, Value]:
     return Elementwise(Formula.of("gelu", [x.dtype])), x
 
 
+def _hard_swish(matcher: Matcher) -> tuple[Elementwise, Value]:
+    """x * clip(x + 3, 0, 6) / 6. A division takes longer than all the rest."""
+    gated, six = matcher.last.inputs
+    x, gate = matcher.producer(gated, "mul").inputs
+    x, gate = (x, gate) if name_of(gate.producer) == "min" else (gate, x)
+    raised, top = matcher.beside_number(gate, "min")
+    shifted, bottom = matcher.beside_number(raised, "max")
+    argument, three = matcher.beside_number(shifted, "add")
+    expect(argument is x and x.dtype == FLOAT32)
+    expect((three, bottom, top, number_in(six)) == (3, 0, 6, 6))
+    recorder = Recorder([FLOAT32])
+    step = 0
+    for function, number in (("add", 3), ("max", 0), ("min", 6), ("mul", 1 / 6)):
+        step = recorder.call(function, [step, recorder.literal(np.array(number, FLOAT32))])
+    recorder.call("mul", [0, step])
+    return Elementwise(recorder.formula()), x
+
+
 def _layer_norm(matcher: Matcher) -> tuple[LayerNorm, Value]:
     """(x - mean(x)) / sqrt(mean((x - mean(x))²) + epsilon), along the last axis."""
     centred, deviation = matcher.last.inputs
@@ -74,7 +95,7 @@ _PATTERNS: dict[str, list[Callable[[Matcher], tuple[Op, Value]]]] = {
         *(partial(_gelu, nested=nested) for nested in (0, 1)),
         *(partial(_rms_norm, position=position) for position in (0, 1)),
     ],
-    "div": [_layer_norm, partial(_rms_norm, position=0)],
+    "div": [_hard_swish, _layer_norm, partial(_rms_norm, position=0)],
 }
 
 

@@ -7,6 +7,9 @@ import pytest
 from onnx import TensorProto
 
 import flowengine as fe
+from flowengine.importers import read_graph
+from flowengine.loading import prepare_graph
+from flowengine.options import LoadOptions
 from flowengine.passes import run_passes
 from tests.support.nets import Net, assert_matches, ops_of, peer
 
@@ -143,6 +146,31 @@ def test_gelu_is_recognised_in_any_order(net, optimised, order, root, expected):
     factors = {"x": x, "h": 0.5, "g": net.Add(net.Erf(net.Div(x, root)), 1.0)}
     a, b, c = map(factors.get, order)
     assert optimised(net.Mul(c, net.Mul(a, b))) == [expected]
+
+
+@pytest.mark.parametrize("top, divides", [(6.0, False), (5.0, True)])
+def test_hard_swish_needs_no_division(net, optimised, top, divides):
+    x = net.input([3, 20], values=np.linspace(-7, 7, 60))
+    y = net.Div(net.Mul(net.Clip(net.Add(x, 3.0), 0.0, top), x), 6.0)
+    assert optimised(y, tolerance=2e-7) == ["elementwise"]
+    [workload] = prepare_graph(read_graph(net.model(y)), LoadOptions("ordered"), []).graph.workloads
+    assert ("div" in workload.op.formula.functions) == divides
+
+
+@pytest.mark.parametrize(
+    "shape, is_hoisted", [((4, 1, 1), True), ((), True), ((14,), False), ((4, 10, 14), False)]
+)
+def test_work_for_each_channel_joins_a_transposed_convolution(net, optimised, shape, is_hoisted):
+    x = net.input([("n", 2), 6, 5, 7])
+    y = net.ConvTranspose(x, net.weights(6, 4, 2, 2), strides=[2, 2])
+    y = net.Relu(net.Mul(batch_norm(net, y), np.asarray(net.weights(*shape))))
+    assert ("elementwise" not in optimised(y)) == is_hoisted
+
+
+def test_work_for_each_channel_stays_after_a_shuffle_of_the_channels(net, optimised):
+    groups = net.Reshape(conv(net, net.input([1, 4, 3, 3])), np.array([1, 2, 2, 9]))
+    y = net.Relu(net.Mul(net.Transpose(groups, perm=[0, 3, 2, 1]), net.weights(2)))
+    assert "elementwise" in optimised(y)
 
 
 @pytest.mark.parametrize("axis, recognised", [(-1, True), (0, False)])
