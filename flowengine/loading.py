@@ -28,6 +28,7 @@ from flowengine.ops.value_types import ValueType, output_parts
 from flowengine.options import LoadOptions
 from flowengine.passes import run_passes
 from flowengine.passes.composites import expand_composites
+from flowengine.passes.conv_chains import chain_convolutions
 from flowengine.passes.inlining import inline_control
 from flowengine.passes.precision import allow_16_bits, store_halves
 from flowengine.passes.rewrite import copy_graph
@@ -69,10 +70,13 @@ def prepare_graph(
         _store_halves(graph)
     if options.precision == "fast":
         allow_16_bits(graph)
+    is_simulated = any(device.is_simulated for device in devices)  # and times the model's own nodes
+    if options.optimize and not is_simulated:
+        chain_convolutions(graph, partial(_suits_every_device, devices))
     if options.returns_everything:
         _return_everything(graph)
         types = {name: value.type for name, value in graph.outputs.items()}
-    if not any(device.is_simulated for device in devices):  # which time the model's own nodes
+    if not is_simulated:
         inline_control(graph, partial(_suits_one_device, devices))
     carrying.note_appends(graph, first_axes)
     assumptions = dict(model.assumptions.values)

@@ -29,6 +29,7 @@ from flowengine.ops.window import Window
 
 Order: TypeAlias = tuple[int, ...]  # empty if the axes stay as they are
 T = TypeVar("T")
+MAX_DEPTHWISE_WIDTH = 15  # of a window that has a kernel of its own, in which a row is unrolled
 
 
 def in_order(entries: tuple[T, ...], order: Order) -> tuple[T, ...]:

@@ -24,6 +24,7 @@ from flowengine.ops.sizes import Sizes
 from flowengine.ops.types import INT64, Array
 
 _MAX_PARTS = 4096
+_LONG_PARTS = 4  # times the usual work at most, since a request can stop only between parts
 _SLICE_WORK = 1_000_000_000  # about 10 ms between chances to notice Ctrl-C or a timeout
 _GROUP_ROWS = 128  # more would gain nothing, and would make each request wait longer
 _LARGE_CHUNKS = 4  # for each thread. In a group, a step with fewer stays on one thread
@@ -59,6 +60,9 @@ class CpuProgram(KernelProgram):
         self._table = np.zeros((len(rows), runner.INSTRUCTION_WORDS), INT64)
         fixed = [runner.OPCODE, runner.WORDS, runner.TARGET, runner.COUNTER]
         self._table[:, fixed] = np.array(rows, INT64).reshape(-1, len(fixed))
+        self.has_long_runs = np.array(
+            [each.reuses_earlier_items for each in self.instructions], bool
+        )
         self.word_order = np.array(order, np.intp)
 
         shared = {n: each.shared for n, each in enumerate(self.instructions) if each.shared}
@@ -159,14 +163,17 @@ class _Job:
         self._words = words[program.word_order]
 
         items, threads = operands.items, program.pool.threads
-        parts = np.minimum(operands.work // runner.PART_WORK, items // threads)
+        # Where an item builds on the one before, each thread gets one long chunk of a longer part.
+        part_work = runner.PART_WORK * np.where(program.has_long_runs, min(threads, _LONG_PARTS), 1)
+        most_chunks = threads * np.where(program.has_long_runs, 1, runner.CHUNKS_PER_THREAD)
+        parts = np.minimum(operands.work // part_work, items // threads)
         parts = np.maximum(np.minimum(parts, _MAX_PARTS), 1)
         work = operands.work // parts
         chunks = np.minimum(items // parts, work // runner.CHUNK_WORK)
         self._table = table = program.table.copy()
         table[:, runner.WORDS] += Buffer.of(self._words).address
         table[:, runner.ITEMS], table[:, runner.PARTS], table[:, runner.WORK] = items, parts, work
-        table[:, runner.CHUNKS] = np.minimum(chunks, threads * runner.CHUNKS_PER_THREAD)
+        table[:, runner.CHUNKS] = np.minimum(chunks, most_chunks)
 
         self._is_long = program.has_loops or operands.work.sum(dtype=float) > runner.PART_WORK
         self._blank = blank = array("q", bytes(8 * self._status.stop))

@@ -121,7 +121,33 @@ class Gemm(Kernel):
         for total in itertools.chain(*sums) if tile.splits > 1 else ():
             total.set(team.combine(total.get(), operator.add))
         with team.leading():
-            self._store(k, sums, outputs, matrix * rows + top, count, panel * width + block.left)
+            is_ragged = known_divisor(self.rows.size) % tile.rows > 0
+            corner = matrix * rows + top, panel * width + block.left
+            self._store(k, sums, outputs, *corner, count, is_ragged)
+
+    def emit_rows(
+        self,
+        k: Builder,
+        a_row: Callable[[Index], Pointer],
+        b: Pointer,
+        outputs: Sequence[Pointer],
+        first: Var,
+        count: Var,
+        fetches: int = 0,
+    ) -> None:
+        """Emits `count` rows of the result from row `first` on, inside one item on a CPU.
+
+        `a_row` counts from there. It must also give something readable for the last tile's excess.
+        """
+        tile = self.tile
+        panels = (k.size(self.writer.width) + (tile.width - 1)) // tile.width
+        row_tiles = (count + (tile.height - 1)) // tile.height
+        for panel, row_tile in k.nested([(0, panels), (0, row_tiles)]):
+            top, at = row_tile * tile.height, b + panel * self._panel_depth(k) * tile.width
+            ahead = self._ahead(k, at, row_tile, max(fetches, 1))
+            block = Block(a_row, at, ahead, 0, top, 0, fetches, Member(top, Team()))
+            sums, height = self._multiply(k, block), k.minimum(count - top, tile.height)
+            self._store(k, sums, outputs, first + top, panel * tile.width, height, is_ragged=True)
 
     def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
         """Emits the whole product inside one item of another kernel. All extents must be fixed."""
@@ -287,10 +313,14 @@ class Gemm(Kernel):
         sums: Sequence[Sequence[Cell]],
         outputs: Sequence[Pointer],
         top: Var,
-        rows: Var,
         left: Var,
+        rows: Var,
+        is_ragged: bool,
     ) -> None:
-        """Stores the sums. A full tile with a short epilogue goes straight from the registers."""
+        """Stores the sums. A full tile with a short epilogue goes straight from the registers.
+
+        Unless the result `is_ragged`, every tile has all its rows.
+        """
         tile, columns = self.tile, k.size(self.writer.width)
 
         def result_row(i: Index) -> Row:
@@ -306,10 +336,7 @@ class Gemm(Kernel):
                 row = result_row(i)
                 for offset, total in zip(tile.columns, row_sums, strict=True):
                     row.write(left + offset, None, total.get())
-        if (
-            known_divisor(self.writer.width) % tile.width
-            or known_divisor(self.rows.size) % tile.rows
-        ):
+        if is_ragged or known_divisor(self.writer.width) % tile.width:
             with k.when(~is_whole):
                 self._store_by_rows(k, sums, result_row, rows, left)
 

@@ -1,7 +1,7 @@
 """Float products that multiply 16-bit integers, two to a lane. `int16_rows.py` has the rounding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -11,7 +11,6 @@ from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.int16_rows import RowFormat
 from flowengine.devices.kernels.language import SHORT, Builder, Cell, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
-from flowengine.devices.kernels.teams import Member, Team
 from flowengine.ops.sizes import Dim, ceil_div
 from flowengine.ops.types import FLOAT32, INT32
 
@@ -31,7 +30,7 @@ class Int16Gemm(Gemm):
 
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
         tile = self.tile
-        a_rows = [block.row(i) for i in range(tile.height)]
+        a_rows = [block.row(block.top + i) for i in range(tile.height)]
         sums = [[k.cell(0, INT32, k.lanes) for _ in tile.columns] for _ in a_rows]
         for pair in k.range(self.form.pairs):
             self._prefetch(k, block, pair)
@@ -59,6 +58,7 @@ class RoundingGemm(Int16Gemm):
     """
 
     block_rows: int
+    fetches: int  # lines of the next panel to prefetch at each step of the depth
 
     @property
     def can_be_shared(self) -> bool:
@@ -69,25 +69,30 @@ class RoundingGemm(Int16Gemm):
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         a, b, *outputs = pointers
-        tile, form = self.tile, self.form
         rows: Index = math.prod(map(k.size, self.rows.extents))
         matrix, number = unravel(item, [(rows + (self.block_rows - 1)) // self.block_rows])
         a_start, b_start = self.batch.offsets(k, matrix)
         first = number * self.block_rows
+
+        def a_row(n: Index) -> Pointer:
+            return a + (a_start + self.rows.offsets(k, first + n)[0])
+
         count = k.minimum(rows - first, self.block_rows)
+        self.emit_rows(k, a_row, b + b_start, outputs, matrix * rows + first, count, self.fetches)
 
-        rounded = k.workspace(self.block_rows * form.pitch, SHORT)
-        for n in k.range(count):
-            form.round(k, a + (a_start + self.rows.offsets(k, first + n)[0]), form.row(rounded, n))
-
-        panels = (k.size(self.writer.width) + (tile.width - 1)) // tile.width
-        row_tiles = (count + (tile.height - 1)) // tile.height
-        fetches = math.ceil(tile.vectors * tile.height / self.block_rows) * (self.block_rows > 32)
-        for panel, row_tile in k.nested([(0, panels), (0, row_tiles)]):
-            top = row_tile * tile.height
-            at = b + (b_start + panel * self._panel_depth(k) * tile.width)
-            ahead = self._ahead(k, at, row_tile, max(fetches, 1))
-            row = partial(form.row, rounded + top * form.pitch)
-            block = Block(row, at, ahead, 0, 0, 0, fetches, Member(item, Team()))
-            sums, height = self._multiply(k, block), k.minimum(count - top, tile.height)
-            self._store(k, sums, outputs, matrix * rows + first + top, height, panel * tile.width)
+    def emit_rows(
+        self,
+        k: Builder,
+        a_row: Callable[[Index], Pointer],
+        b: Pointer,
+        outputs: Sequence[Pointer],
+        first: Var,
+        count: Var,
+        fetches: int = 0,
+    ) -> None:
+        rounded = partial(self.form.row, k.workspace(self.block_rows * self.form.pitch, SHORT))
+        for top in k.range(0, count, self.block_rows):
+            rows = k.minimum(count - top, self.block_rows)
+            for n in k.range(rows):
+                self.form.round(k, a_row(top + n), rounded(n))
+            super().emit_rows(k, rounded, b, outputs, first + top, rows, fetches)

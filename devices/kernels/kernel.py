@@ -34,6 +34,11 @@ class Kernel(ABC):
         return False
 
     @property
+    def reuses_earlier_items(self) -> bool:
+        """Whether an item costs less after the one before it, so a thread should take many."""
+        return False
+
+    @property
     def group(self) -> int:
         """How many consecutive items must run together. The number of items is a multiple of it."""
         return 1
@@ -47,6 +52,11 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         """The code for one item."""
+
+    def emit_items(self, k: Builder, items: Iterable[Var], pointers: Sequence[Pointer]) -> None:
+        """`items` is a loop over consecutive items, or just one."""
+        for item in items:
+            self.emit(k, item, pointers)
 
 
 @dataclass(frozen=True)
@@ -72,11 +82,9 @@ class Signature:
         arguments: Sequence[Var],
         items: Iterable[Var],
     ) -> None:
-        """`items` is the loop over the items, or just one."""
         self.set_arguments(k, arguments)
         k.lanes = self.kernel.lanes(k.target)
-        for item in items:
-            self.kernel.emit(k, item, pointers)
+        self.kernel.emit_items(k, items, pointers)
 
 
 class Call:

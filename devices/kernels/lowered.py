@@ -94,7 +94,9 @@ class LoweredModel:
             is_main = call is calls[-1][0]
             work = workload.work if is_main else MOVE_COST * call.places[0].value.type.size
             work = work if call.work is None else call.work
-            yield CompiledCall(number, call.places, arguments, items, work)
+            yield CompiledCall(
+                number, call.places, arguments, items, work, call.kernel.reuses_earlier_items
+            )
 
     def _code(self, call: Call) -> _Code | None:
         """None for a call that never has any items. Most calls are like an earlier one."""

@@ -21,6 +21,7 @@ from flowengine.devices.kernels.lookups import (
     GatherElementsKernel,
     GatherKernel,
 )
+from flowengine.devices.kernels.lowering_chain import chain_calls, has_chain_kernel
 from flowengine.devices.kernels.lowering_dense import DenseLowering, constant_of, epilogue_writer
 from flowengine.devices.kernels.movement import (
     IotaKernel,
@@ -50,6 +51,7 @@ from flowengine.devices.kernels.windows import PeakPlacesKernel, PoolKernel, Row
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.attention import Attention, FullCache, Requirement, Rotary
 from flowengine.ops.blend import Blend
+from flowengine.ops.conv_chain import ConvChain
 from flowengine.ops.dense import Conv, GatherColumns, MatMul, in_order
 from flowengine.ops.distances import SquaredDistances
 from flowengine.ops.elementwise import Elementwise
@@ -153,7 +155,10 @@ def refusal(workload: Workload, target: Target) -> str | None:
         return next(filter(None, (refusal(step, target) for step in op.steps)), None)
     if type(op) not in _SUPPORTED:
         return f"no {op.name} kernel"
-    formulas = [field for field in vars(op).values() if isinstance(field, Formula)]
+    if isinstance(op, ConvChain) and not has_chain_kernel(op, workload.inputs, target):
+        return f"no room for the rows of a {op.name}"
+    parts = op.convs if isinstance(op, ConvChain) else [op]
+    formulas = [x for part in parts for x in vars(part).values() if isinstance(x, Formula)]
     missing = sorted({dtype for each in formulas for dtype in each.unusual_dtypes}, key=str)
     used = [value.type.stored for value in values] + [d for each in formulas for d in each.dtypes]
     missing += [dtype for dtype in used if dtype not in COMPUTE_DTYPES + target.narrow_dtypes]
@@ -175,6 +180,11 @@ def _multiplies(dtype: DType, op: Op, inputs: Sequence[Value]) -> bool:
 @lowers(Conv, _multiplies)
 def _conv(lowering: Lowering, op: Conv, inputs: tuple[Value, ...], y: Value) -> list[Call]:
     return lowering.dense.conv(op, inputs, y)
+
+
+@lowers(ConvChain)
+def _conv_chain(lowering: Lowering, op: ConvChain, inputs: Sequence[Value], y: Value) -> list[Call]:
+    return chain_calls(lowering.dense, op, inputs, y, lowering.target)
 
 
 @lowers(MatMul, _multiplies)

@@ -15,7 +15,12 @@ from flowengine.devices.kernels.indexing import Grid, broadcast_strides, strides
 from flowengine.devices.kernels.int16_gemm import Int16Gemm
 from flowengine.devices.kernels.kernel import Call
 from flowengine.devices.kernels.language import SHORT
-from flowengine.devices.kernels.lowering_int16 import int16_calls, int16_product, suits_int16
+from flowengine.devices.kernels.lowering_int16 import (
+    int16_calls,
+    int16_product,
+    rounding_gemm,
+    suits_int16,
+)
 from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
 from flowengine.devices.kernels.movement import Map, PadKernel
 from flowengine.devices.kernels.narrow_gemm import (
@@ -30,10 +35,10 @@ from flowengine.devices.kernels.packing import Pack, pack, packed_shape
 from flowengine.devices.kernels.staged_gemm import StagedGemm
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import GPU_STEPS, Product, Tile, Tiler, estimate
-from flowengine.devices.kernels.windows import MAX_DEPTHWISE_WIDTH, Depthwise
+from flowengine.devices.kernels.windows import Depthwise
 from flowengine.devices.kernels.winograd import transformed_weights
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.dense import Conv, MatMul, Order, in_order
+from flowengine.ops.dense import MAX_DEPTHWISE_WIDTH, Conv, MatMul, Order, in_order
 from flowengine.ops.formula import Formula, Literal, Recorder
 from flowengine.ops.graph import Value
 from flowengine.ops.movement import inverse
@@ -77,6 +82,12 @@ def constant_of(value: Value) -> Array | None:
     if data is None or not value.type.is_static:
         return None
     return data.reshape(value.type.shape_at({}))
+
+
+def _has_depthwise_kernel(op: Conv, x: Value, y: Value) -> bool:
+    kernel = op.window.kernel
+    is_depthwise = op.groups == x.dims[-1] == y.dims[-1] and not op.order
+    return is_depthwise and len(kernel) <= 2 and kernel[-1] <= MAX_DEPTHWISE_WIDTH
 
 
 def _quantized(a: Value, form: Blocks) -> tuple[list[Call], Value]:
@@ -188,22 +199,33 @@ class DenseLowering:
             transpose = Call(Map.over(Formula((x.dtype,)), last.dims, *strides), last, x)
             return [transpose, *self.conv(replace(op, order=()), [last, *inputs[1:]], y)]
         op = replace(op, epilogue=_with_bias(op.epilogue, inputs[2].dtype))
-        kernel = op.window.kernel
-        depthwise = op.groups == x.dims[-1] == y.dims[-1] and len(kernel) <= 2 and not op.order
-        if depthwise and kernel[-1] <= MAX_DEPTHWISE_WIDTH:
+        if _has_depthwise_kernel(op, x, y):
             return self._depthwise(op, inputs, y)
         if size := patch_size(op, x, inputs[1], y, self._target):
             return self._winograd(op, size, inputs, y)
+        preparing, kernel, tensors = self._implicit_gemm(op, inputs, y, product(y.dims[:-1]))
+        is_dense = not kernel.taps and product(y.dims[1:-1]) == 1  # so its rows are the batch
+        return [*preparing, *self._calls(kernel, tensors, may_be_one_row=is_dense)]
+
+    def conv_by_rows(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
+        """The calls whose last kernel can also be emitted for a row of pixels at a time."""
+        op = replace(op, epilogue=_with_bias(op.epilogue, inputs[2].dtype))
+        if _has_depthwise_kernel(op, inputs[0], y):
+            return self._depthwise(op, inputs, y)
+        preparing, kernel, tensors = self._implicit_gemm(op, inputs, y, y.dims[-2])
+        kernel = rounding_gemm(kernel, self._target) if isinstance(kernel, Int16Gemm) else kernel
+        return [*preparing, Call(kernel, *tensors)]
+
+    def _padded(self, op: Conv, x: Value) -> tuple[list[Call], Value]:
+        """Padding once costs a copy, and spares the inner loop any test of its bounds."""
         if all(pads == (0, 0) for pads in op.window.padding):
-            widening, x = self._widened(x)
-            return [*widening, *self._implicit_gemm(op, [x, *inputs[1:]], y)]
-        # Padding once costs a copy, and spares the inner loop any test of its bounds.
+            return self._widened(x)
         padding = in_order(((0, 0), *op.window.padding, (0, 0)), inverse(op.order))
         padded = _scratch(tuple(d + a + b for d, (a, b) in zip(x.dims, padding, strict=True)), x)
         if self._target.widens_first:
             padded.type = replace(padded.type, is_halved=False)
         pad = PadKernel.over(x.dims, padding, Literal.of(np.array(op.zero_points[0], x.dtype)))
-        return [Call(pad, padded, x), *self._implicit_gemm(op, [padded, *inputs[1:]], y)]
+        return [Call(pad, padded, x)], padded
 
     def _depthwise(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x, weights, *operands = inputs
@@ -234,9 +256,15 @@ class DenseLowering:
             op, size, [x, y, *operands], writer, self._target, self._tiler, packed
         )
 
-    def _implicit_gemm(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
-        """Each group is one product of the batch. `x` is already padded."""
+    def _implicit_gemm(
+        self, op: Conv, inputs: Sequence[Value], y: Value, tiled_rows: Dim
+    ) -> tuple[list[Call], Gemm, Sequence[Value]]:
+        """The calls that come first, and the product with its tensors. Its batch is the groups.
+
+        The tile is chosen for `tiled_rows` pixels at a time.
+        """
         x, weights, *operands = inputs
+        padding, x = self._padded(op, x)
         window, channels, filters = op.window, weights.dims[-1], y.dims[-1] // op.groups
         image, *spatial, channel = in_order(strides_of(x.dims), op.order)
         steps = [a * b for a, b in zip(spatial, window.strides, strict=True)]
@@ -252,17 +280,15 @@ class DenseLowering:
 
         arranging, matrices = self._filters_last(weights, op.groups)
         if self._suits_int16(op, matrices, (*taps, run)):
-            right = self._int16_right(matrices, op.groups, rows.size, (*taps, run))
+            right = self._int16_right(matrices, op.groups, tiled_rows, (*taps, run))
         else:
-            right = self._right(x, matrices, op.zero_points, op.groups, rows.size, (*taps, run))
+            right = self._right(x, matrices, op.zero_points, op.groups, tiled_rows, (*taps, run))
         batch = Grid.merged((op.groups,), (channels * channel,), (right.stride,))
         by_group = [(s[-1] * filters, *s) for s in _writer_strides(y, operands)]
         assert op.epilogue is not None
         writer = Writer.over(op.epilogue, (op.groups, *y.dims[:-1], filters), *by_group)
         kernel = right.kernel(batch, rows, taps, tap_strides, run, writer)
-        is_dense = not taps and product(y.dims[1:-1]) == 1  # so its rows are the batch
-        tensors = x, right.packed, y, *operands
-        return [*arranging, *right.calls, *self._calls(kernel, tensors, may_be_one_row=is_dense)]
+        return [*padding, *arranging, *right.calls], kernel, (x, right.packed, y, *operands)
 
     def _calls(self, kernel: Gemm, tensors: Sequence[Value], may_be_one_row: bool) -> list[Call]:
         """`tensors` are A, packed B, then the writer's."""

@@ -53,6 +53,14 @@ def int16_product(
     return Int16Gemm(tile, batch, rows, (), (), form.depth, writer, form)
 
 
+def rounding_gemm(gemm: Int16Gemm, target: Target) -> RoundingGemm:
+    """If B stays in the cache, so can a block of a few rows. Otherwise many share each fetch."""
+    is_small = 2 * gemm.form.depth * estimate(gemm.writer.width) <= target.cache_bytes
+    tiles, fetches = (2, 0) if is_small else (_BLOCK_TILES, 1)
+    fields: dict[str, Any] = vars(gemm)
+    return RoundingGemm(**fields, block_rows=tiles * gemm.tile.height, fetches=fetches)
+
+
 def int16_calls(gemm: Int16Gemm, tensors: Sequence[Value], target: Target) -> list[Call]:
     """One kernel, if its items can each take a block of rows and all of B.
 
@@ -60,13 +68,11 @@ def int16_calls(gemm: Int16Gemm, tensors: Sequence[Value], target: Target) -> li
     are A, packed B, then the writer's.
     """
     a, b, *outputs = tensors
-    form, height, rows = gemm.form, gemm.tile.height, estimate(gemm.rows.size)
-    is_small = 2 * form.depth * estimate(gemm.writer.width) <= target.cache_bytes
-    block_rows = height * (2 if is_small else _BLOCK_TILES)
-    is_enough = rows > _FEW_ROWS if is_small else rows >= _LEAST_BLOCKS * block_rows
-    if is_enough and 2 * block_rows * form.pitch <= target.workspace:
-        fields: dict[str, Any] = vars(gemm)
-        return [Call(RoundingGemm(**fields, block_rows=block_rows), *tensors)]
+    form, rows = gemm.form, estimate(gemm.rows.size)
+    whole = rounding_gemm(gemm, target)
+    is_enough = rows >= _LEAST_BLOCKS * whole.block_rows if whole.fetches else rows > _FEW_ROWS
+    if is_enough and 2 * whole.block_rows * form.pitch <= target.workspace:
+        return [Call(whole, *tensors)]
 
     dims = (*gemm.batch.extents, gemm.rows.size, form.pitch)
     rounded = Value("scratch", TensorType(SHORT, (product(dims[:-1]), form.pitch)))

@@ -52,6 +52,7 @@ class Instruction:
     counter: int = 0
     kernel: int | None = None  # its number in the library
     shared: SharedProduct | None = None
+    reuses_earlier_items: bool = False
 
     @property
     def code(self) -> Any:
@@ -150,9 +151,12 @@ class _Linker:
     def _add_calls(self, workload: Workload) -> None:
         if isinstance(workload.op, Lookup):
             self.lookups.append(workload)
-        for kernel, places, arguments, items, work, shared in self._routine.calls[workload]:
-            position = self._add(Opcode.CALL, workload, places, arguments, items, work)
-            self.instructions[position].kernel, self.instructions[position].shared = kernel, shared
+        for call in self._routine.calls[workload]:
+            operands = call.places, call.arguments, call.items, call.work
+            position = self._add(Opcode.CALL, workload, *operands)
+            added = self.instructions[position]
+            added.kernel, added.shared = call.kernel, call.shared
+            added.reuses_earlier_items = call.reuses_earlier_items
             if isinstance(workload.op, Concat | Slice):
                 self.moves.append(position)
 

@@ -45,6 +45,7 @@ class CompiledCall(NamedTuple):
     arguments: Dims
     items: Dim
     work: Dim
+    reuses_earlier_items: bool
     shared: SharedProduct | None = None
 
 

@@ -1,7 +1,7 @@
 """Depthwise convolution and pooling. Vectors run across the channels, unless there is only one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +19,6 @@ from flowengine.ops.sizes import Dim, Dims, ceil_div, product
 from flowengine.ops.types import FLOAT32, INT32, INT64, compute_dtype, is_byte
 from flowengine.ops.window import Window
 
-MAX_DEPTHWISE_WIDTH = 15  # a row of the window is unrolled
 _STRIP_LENGTHS = (8, 7, 6, 5, 4)  # longer strips reuse more loads; 4 just hides the latency
 
 
@@ -64,16 +63,37 @@ class Depthwise(Kernel):
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         x, weights, *outputs = pointers
+        _, height, width, channels = map(k.size, self.result)
+        place, span = split_spans(item, channels)
+        image, y, number = unravel(place, [height, (width + (self.strip - 1)) // self.strip])
+        corner = image, y, number * self.strip
+        self.emit_strip(k, partial(self.row_of, x, image), weights, outputs, corner, width, span)
+
+    def row_of(self, x: Pointer, image: Var, y: Var) -> Pointer:
+        _, height, width, channels = map(x.k.size, self.source)
+        return x + (image * height + y) * width * channels
+
+    def emit_strip(
+        self,
+        k: Builder,
+        input_row: Callable[[Var], Pointer],
+        weights: Pointer,
+        outputs: Sequence[Pointer],
+        corner: tuple[Var, Var, Var],
+        end: Index,
+        span: Var | None = None,
+    ) -> None:
+        """The strip that starts at this image, row and column. It is cut off at column `end`."""
         window, strip, taps = self.window, self.strip, self.window.kernel[1]
-        dtype = compute_dtype(x.dtype)
-        # Arm multiplies 16 bits into 32 faster than 32 bits, and centred bytes fit.
-        held = np.dtype("int16") if k.target.is_neon and is_byte(x.dtype) else dtype
         _, height, width, channels = map(k.size, self.source)
         _, out_height, out_width, _ = map(k.size, self.result)
-        place, span = split_spans(item, channels)
-        image, y, number = unravel(place, [out_height, (out_width + (strip - 1)) // strip])
-        top, left = _start(window, 0, y), _start(window, 1, number * strip)
+        image, y, start = corner
+        top, left = _start(window, 0, y), _start(window, 1, start)
         first, last = _taps_within(window, 0, top, k.select(k.var(width) > 0, height, 0))
+        stored = input_row(top).dtype
+        dtype = compute_dtype(stored)
+        # Arm multiplies 16 bits into 32 faster than 32 bits, and centred bytes fit.
+        held = np.dtype("int16") if k.target.is_neon and is_byte(stored) else dtype
 
         # Each input column is loaded once a row, for all the (pixel, tap) pairs that fall on it.
         users: dict[int, list[tuple[int, int]]] = {}
@@ -85,7 +105,7 @@ class Depthwise(Kernel):
         for channel, count in k.vectors(channels, span):
             sums = [k.cell(0, dtype, k.lanes) for _ in range(strip)]
             for tap_y in k.range(first, last):
-                row = x + ((image * height + top + tap_y * window.dilations[0]) * width * channels)
+                row = input_row(top + tap_y * window.dilations[0])
                 row_weights = [
                     k.widen(weights.load((tap_y * taps + tap) * channels + channel, k.lanes, count))
                     for tap in range(taps)
@@ -100,8 +120,8 @@ class Depthwise(Kernel):
                         total = sums[pixel]
                         total.set(k.fma(k.widen(cells.get()), row_weights[tap], total.get()))
             for pixel, total in enumerate(sums):
-                out_x = number * strip + pixel
-                with k.when(out_x < out_width):
+                out_x = start + pixel
+                with k.when(out_x < end):
                     out_row = (image * out_height + y) * out_width + out_x
                     self.writer.row(k, outputs, out_row).write(channel, count, total.get())
 

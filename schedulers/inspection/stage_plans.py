@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from flowengine.devices.device import Device
 from flowengine.ops.control import ControlOp
+from flowengine.ops.conv_chain import ConvChain
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.errors import InputError
 from flowengine.ops.graph import Body, Workload
@@ -39,7 +40,7 @@ class GraphPlan(NamedTuple):
 
     def multiplies_in(self, workload: Workload, device: Device | None) -> str | None:
         """What a device has chosen for a product that precision="fast" leaves to it."""
-        if not (isinstance(workload.op, Conv | MatMul) and workload.op.allow_16_bits):
+        if not (isinstance(workload.op, Conv | ConvChain | MatMul) and workload.op.allow_16_bits):
             return None
         return "int16" if (workload, device) in self.in_int16 else "float32"
 
