@@ -1,5 +1,6 @@
 """Lowers MatMul and Conv: chooses the algorithm and the tile, and packs constant weights once."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -192,8 +193,8 @@ class DenseLowering:
 
     def conv(self, op: Conv, inputs: Sequence[Value], y: Value) -> list[Call]:
         x = inputs[0]
-        if op.order and self._target.is_gpu:
-            # A GPU's items need long runs of channels to share their loads.
+        if op.order and (self._target.is_gpu or self._suits_int16_if_channels_last(op, inputs[1])):
+            # A GPU's items need long runs of channels to share their loads, and so does rounding.
             last = _scratch(in_order(x.dims, op.order), x)
             strides = strides_of(last.dims), in_order(strides_of(x.dims), op.order)
             transpose = Call(Map.over(Formula((x.dtype,)), last.dims, *strides), last, x)
@@ -300,6 +301,13 @@ class DenseLowering:
     def _suits_int16(self, op: Conv | MatMul, b: Value, depth: Dims) -> bool:
         data = constant_of(b)
         return op.allow_16_bits and data is not None and suits_int16(data, depth, self._target)
+
+    def _suits_int16_if_channels_last(self, op: Conv, weights: Value) -> bool:
+        data, (*taps, last) = constant_of(weights), op.window.kernel
+        if not op.allow_16_bits or data is None or op.window.dilations[-1] > 1:
+            return False
+        depth = *taps, last * data.shape[-1]
+        return suits_int16(data.reshape(len(data), math.prod(depth)).T, depth, self._target)
 
     def _int16_right(self, b: Value, count: Dim, rows: Dim, depth: Dims) -> _RightOperand:
         data = constant_of(b)
