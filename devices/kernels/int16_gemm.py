@@ -29,25 +29,45 @@ class Int16Gemm(Gemm):
         return 1 + self.form.pairs
 
     def _multiply(self, k: Builder, block: Block) -> list[list[Cell]]:
-        tile = self.tile
+        tile, form = self.tile, self.form
         a_rows = [block.row(block.top + i) for i in range(tile.height)]
+        if form.blocks == 1:
+            sums = self._sum_block(k, block, a_rows, 0)
+        else:
+            totals = k.array(FLOAT32, tile.height * tile.width)  # as the registers are all in use
+            places = range(0, tile.height * tile.width, k.lanes)
+            for place in places:
+                totals.store(place, k.var(0, FLOAT32, k.lanes))
+            for number in k.range(form.blocks):
+                sums = self._sum_block(k, block, a_rows, number)
+                sums = [
+                    totals.load(place, k.lanes) + x for place, x in zip(places, sums, strict=True)
+                ]
+                for place, x in zip(places, sums, strict=True):
+                    totals.store(place, x)
+            sums = [totals.load(place, k.lanes) for place in places]
+
+        b_scales = [k.reinterpret(block.b.load(j, k.lanes), FLOAT32) for j in tile.columns]
+        each = iter(sums)
+        return [
+            [k.cell(next(each) * b_scale * a_scale, FLOAT32, k.lanes) for b_scale in b_scales]
+            for a_scale in map(form.scale, a_rows)
+        ]
+
+    def _sum_block(
+        self, k: Builder, block: Block, a_rows: Sequence[Pointer], number: Index
+    ) -> list[Var]:
+        """The tile's sums over one block of the depth, row by row, as floats."""
+        tile, pairs = self.tile, self.form.pairs // self.form.blocks
         sums = [[k.cell(0, INT32, k.lanes) for _ in tile.columns] for _ in a_rows]
-        for pair in k.range(self.form.pairs):
+        for pair in k.range(number * pairs, (number + 1) * pairs):
             self._prefetch(k, block, pair)
             b_row = [block.b.load((pair + 1) * tile.width + j, k.lanes) for j in tile.columns]
             for a, row_sums in zip(a_rows, sums, strict=True):
                 a_word = k.var(k.reinterpret(a.load(2 * pair, 2), INT32), lanes=k.lanes)
                 for b_words, total in zip(b_row, row_sums, strict=True):
                     total.set(k.apply("dot_shorts", total.get(), a_word, b_words))
-
-        b_scales = [k.reinterpret(block.b.load(j, k.lanes), FLOAT32) for j in tile.columns]
-        return [
-            [
-                k.cell(k.convert(total.get(), FLOAT32) * b_scale * a_scale, FLOAT32, k.lanes)
-                for total, b_scale in zip(row_sums, b_scales, strict=True)
-            ]
-            for row_sums, a_scale in zip(sums, map(self.form.scale, a_rows), strict=True)
-        ]
+        return [k.convert(total.get(), FLOAT32) for row_sums in sums for total in row_sums]
 
 
 @dataclass(frozen=True)

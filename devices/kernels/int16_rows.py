@@ -3,6 +3,9 @@
 Each row of A and each column of B has a scale of its own, chosen for its Euclidean norm. By Cauchy
 and Schwarz, a dot product and all its partial sums are then at most the product of the two norms.
 Rounding adds at most √depth / 2 to a norm, and (32,700 + 128) · (65,000 + 128) is below 2³¹.
+
+The deeper a product, the smaller such a norm leaves each integer. So a long depth is cut into a few
+*blocks*, whose sums are added as floats. Only each block's norm must then be within the bound.
 """
 
 import math
@@ -11,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.indexing import Grid, dot, ravel, unravel
 from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import SHORT, Builder, Count, Index, Pointer, Var
@@ -24,6 +28,7 @@ COLUMN_NORM = 65_000
 LARGEST_WEIGHT = 1e25  # with larger ones, a sum times its column's scale might overflow
 _LARGEST_CODE = 32_767
 _LEAST_COLUMN_SCALE = 1e-37  # a normal float
+_MOST_BLOCKS, _LEAST_BLOCK = 4, 128  # in a shorter block, adding the floats would take too long
 _PITCH = 16  # codes. Each row starts at a multiple of it
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in its low bits
 _CHAINS = 4  # sums of squares that do not wait for each other
@@ -32,15 +37,23 @@ _CHAINS = 4  # sums of squares that do not wait for each other
 _SQUARES, _RESCALING, _LEAST_SQUARES = (1e-30, 1e37), (2.0**90, 2.0**-74), 1e-12
 
 
+def block_count(depth: Sequence[int]) -> int:
+    """For a depth of taps and then a run. The blocks are the first taps, or parts of the run."""
+    counts = depth[:1] if len(depth) > 1 else range(_MOST_BLOCKS, 1, -1)
+    steps = math.prod(depth)
+    return next((n for n in counts if steps % (2 * n) == 0 and steps >= n * _LEAST_BLOCK), 1)
+
+
 def shape_of_words(shape: Sequence[int]) -> tuple[int, ...]:
     *batch, depth, columns = shape
     return *batch, 1 + math.ceil(depth / 2), columns
 
 
-def rounded_columns(matrices: Array) -> Array:
+def rounded_columns(matrices: Array, blocks: int) -> Array:
     """B, of shape (..., depth, columns), as int32 rows: the scales, then two codes a word."""
-    depth = matrices.shape[-2]
-    norms = np.sqrt(np.einsum("...ij,...ij->...j", matrices, matrices, dtype=np.float64))
+    *batch, depth, columns = matrices.shape
+    parts = matrices.reshape(*batch, blocks, depth // blocks, columns)
+    norms = np.sqrt(np.einsum("...ij,...ij->...j", parts, parts, dtype=np.float64).max(-2))
     peaks = np.maximum(matrices.max(-2), -matrices.min(-2))
     scales = np.maximum(norms / COLUMN_NORM, peaks / _LARGEST_CODE)
     scales = np.maximum(scales, _LEAST_COLUMN_SCALE).astype(FLOAT32)[..., None, :]
@@ -62,6 +75,14 @@ class RowFormat:
     taps: tuple[int, ...]
     tap_strides: Dims
     run: int
+    blocks: int  # if there are several, they are the first taps
+
+    @staticmethod
+    def of(taps: Sequence[int], tap_strides: Dims, run: int) -> "RowFormat":
+        blocks = block_count((*taps, run))
+        if taps or blocks == 1:
+            return RowFormat(tuple(taps), tap_strides, run, blocks)
+        return RowFormat((blocks,), (run // blocks,), run // blocks, blocks)
 
     @property
     def depth(self) -> int:
@@ -100,6 +121,14 @@ class RowFormat:
         row.store(2 * self.pairs, k.reinterpret(scale.get(), SHORT))
 
     def _squares(self, k: Builder, a: Pointer, factor: Var | None) -> Var:
+        """The largest of the blocks' sums of squares, or NaN if one of them is."""
+        if self.blocks > 1:
+            block = RowFormat(self.taps[1:], self.tap_strides[1:], self.run, blocks=1)
+            largest = k.cell(0, FLOAT32)
+            for number in k.range(self.blocks):
+                own = block._squares(k, a + number * k.size(self.tap_strides[0]), factor)
+                largest.set(functions.maximum(largest.get(), own))
+            return largest.get()
         chains = 1 if factor is not None else min(math.ceil(self.run / k.lanes), _CHAINS)
         sums = [k.cell(0, FLOAT32, k.lanes) for _ in range(chains)]
         for source, _, counts in self._vectors(k, chains):

@@ -313,11 +313,10 @@ class DenseLowering:
         data = constant_of(b)
         assert data is not None
         tile = self._tile(Product(SHORT, count, rows, depth, b.dims[-1]), b)
-        shape, words = (
-            int16_rows.shape_of_words(data.shape),
-            partial(int16_rows.rounded_columns, data),
-        )
-        packed = self._packed((b, SHORT), shape, INT32, tile.width, words)
+        blocks = int16_rows.block_count([evaluate(extent, {}) for extent in depth])
+        words = partial(int16_rows.rounded_columns, data, blocks)
+        shape = int16_rows.shape_of_words(data.shape)
+        packed = self._packed((b, SHORT, blocks), shape, INT32, tile.width, words)
         return _RightOperand([], packed, partial(int16_product, tile))
 
     def _filters_last(self, weights: Value, groups: int) -> tuple[list[Call], Value]:

@@ -49,7 +49,7 @@ def int16_product(
     tile: Tile, batch: Grid, rows: Grid, taps: Dims, tap_strides: Dims, run: Dim, writer: Writer
 ) -> Int16Gemm:
     """The product as it reads an A of floats. `int16_calls` makes calls of that."""
-    form = RowFormat(tuple(evaluate(n, {}) for n in taps), tap_strides, evaluate(run, {}))
+    form = RowFormat.of([evaluate(n, {}) for n in taps], tap_strides, evaluate(run, {}))
     return Int16Gemm(tile, batch, rows, (), (), form.depth, writer, form)
 
 

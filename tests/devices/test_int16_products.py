@@ -87,6 +87,12 @@ CASES = {
     "strided": lambda net: convolution(
         net, [1, 23, 19, 35], 100, (3, 3), strides=[2, 2], pads=[1, 0, 1, 1]
     ),
+    "a block for each row of the window": lambda net: convolution(
+        net, [1, 23, 19, 50], 100, (3, 3), strides=[2, 2]
+    ),
+    "a first layer": lambda net: net.Conv(
+        net.input([2, 3, 29, 37]), net.weights(128, 3, 7, 7), strides=[2, 2], pads=[3] * 4
+    ),
     "dilated": lambda net: convolution(
         net, [2, ("t", 29), 47], 100, (5,), dilations=[3], pads=[6, 6]
     ),
@@ -115,11 +121,21 @@ def worst_vectors(depth):
     return np.array(vectors)
 
 
-@pytest.mark.parametrize("depth", [97, 4096, int16_rows.MAX_DEPTH])
-@pytest.mark.parametrize("repeats", [1, 8])
-def test_no_sum_overflows_for_rows_that_are_parallel_to_columns(engine, depth, repeats):
-    vectors = worst_vectors(depth)
+@pytest.mark.parametrize(
+    "depth, blocks, repeats",
+    [(97, 1, 1), (97, 1, 8), (256, 4, 1), (256, 4, 8), (int16_rows.MAX_DEPTH - 1, 1, 1)],
+)
+def test_no_sum_overflows_for_rows_that_are_parallel_to_columns(engine, depth, blocks, repeats):
+    vectors = np.tile(worst_vectors(depth), blocks)
+    assert int16_rows.block_count([depth * blocks]) == blocks
     rows, weights = np.tile(vectors, (repeats, 1)), np.tile(vectors, (8, 1)).T
+    assert_within_rounding(fast_product(engine, rows, weights), rows, weights)
+
+
+@pytest.mark.parametrize("count", [FEW, MANY])
+def test_no_sum_overflows_if_one_block_has_all_the_weight(engine, count):
+    vectors = np.kron(np.eye(4), np.ones(128))
+    rows, weights = np.resize(vectors, (count, 512)), np.tile(vectors, (20, 1)).T
     assert_within_rounding(fast_product(engine, rows, weights), rows, weights)
 
 
@@ -155,13 +171,13 @@ def test_rows_at_the_ends_of_floats_range(engine, size):
     assert_within_rounding(fast_product(engine, rows, weights), rows, weights)
 
 
-@pytest.mark.parametrize("count", [FEW, MANY])
-def test_nan_and_infinity_spoil_their_own_rows_and_no_others(engine, count):
+@pytest.mark.parametrize("count, depth", [(FEW, 201), (MANY, 512)])
+def test_nan_and_infinity_spoil_their_own_rows_and_no_others(engine, count, depth):
     net = Net()
-    source = net.model(dense(net, count))
+    source = net.model(dense(net, count, depth))
     model, [x] = engine.load(source, precision="fast"), net.feed.values()
     [clean] = model.run(x).values()
-    x[0, 0], x[1, 200], x[3, 77] = np.nan, np.inf, -np.inf
+    x[0, 0], x[1, -1], x[3, 177] = np.nan, np.inf, -np.inf
     [found], [exact] = model.run(x).values(), engine.load(source).run(x).values()
     assert not np.isfinite(found[~np.isfinite(exact)]).any()
     assert np.isnan(found[[0, 1, 3]]).all() == gains(engine)
