@@ -10,12 +10,14 @@ import numpy as np
 
 from benchmarks import models
 
+TOLERANCE = 1e-4  # of the largest output
+
 
 class Case(NamedTuple):
     fetch: Callable[[], Path]
     make_inputs: Callable[[], dict[str, Any]]
     is_8_bit: bool = False
-    oracle: str | None = None  # the peer whose outputs count as right, if not the first
+    tolerance: float = TOLERANCE
 
 
 def _stored_inputs(path: Path) -> dict[str, Any]:
@@ -54,8 +56,8 @@ FETCHED = {
     "dinov2": Case(models.dinov2, models.image),
     "ocr_detector": Case(models.ocr_detector, partial(models.picture, 640, 640)),
     "ocr_recogniser": Case(models.ocr_recogniser, partial(models.picture, 48, 320)),
-    # ONNX Runtime's output is further than the tolerance from both OpenVINO's and ours.
-    "piper": Case(models.piper, models.phonemes, oracle="OpenVINO"),
+    # It magnifies rounding: the outputs of ONNX Runtime and OpenVINO are 1.3e-4 apart.
+    "piper": Case(models.piper, models.phonemes, tolerance=3e-4),
     "minilm_int8": Case(models.minilm_int8, partial(models.prose, 128), True),
 }
 # With the folder of models, its pictures take the place of made-up ones.

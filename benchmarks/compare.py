@@ -13,10 +13,9 @@ import numpy as np
 
 import flowengine as fe
 from benchmarks import cases, peers
-from benchmarks.cases import Case
+from benchmarks.cases import TOLERANCE, Case
 from benchmarks.timing import PAUSE, in_new_process, timed, turn
 
-TOLERANCE = 1e-4  # of the largest output
 BOX_TOLERANCE = 0.01  # of the picture's side
 LEAST_COSINE = 0.99
 STREAMED = ("resnet50", "mobilenet_v2", "minilm_128")
@@ -29,10 +28,12 @@ def error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     return float(np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in pairs]))
 
 
-def agrees(outputs: Sequence[Any], expected: Sequence[Any], is_8_bit: bool) -> bool:
+def agrees(
+    outputs: Sequence[Any], expected: Sequence[Any], is_8_bit: bool, tolerance: float = TOLERANCE
+) -> bool:
     """Floats must be close. 8-bit models agree on the best box, the top class, or the direction."""
     if not is_8_bit:
-        return error(outputs, expected) <= TOLERANCE
+        return error(outputs, expected) <= tolerance
     a, b = outputs[0], expected[0]
     if len(outputs) > 1:
         return np.allclose(a[0, 0], b[0, 0], atol=BOX_TOLERANCE)
@@ -68,12 +69,11 @@ def latency(name: str, case: Case, device: str, threads: int, options: argparse.
             print(f"  {peer} does not load {name}")
     with fe.Engine([device], threads=threads) as engine:
         model = engine.load(path, precision=options.precision)
-        outputs = list(model.run(inputs).values())
-        expected = runs[case.oracle or next(iter(runs))]()
+        outputs, expected = list(model.run(inputs).values()), next(iter(runs.values()))()
         if options.precision == "fast" and not case.is_8_bit:
             theirs = f"{error(runs['OpenVINO'](), expected):.1e}" if "OpenVINO" in runs else "none"
             print(f"  errors: ours {error(outputs, expected):.1e}, OpenVINO's {theirs}")
-        elif not agrees(outputs, expected, case.is_8_bit):
+        elif not agrees(outputs, expected, case.is_8_bit, case.tolerance):
             raise SystemExit(f"the outputs of {name} differ from the peer's")
         plan = model.plan({key: array.shape for key, array in inputs.items()}).to_dict()
         if elsewhere := [w["op"] for w in plan["workloads"] if w["device"] != device]:

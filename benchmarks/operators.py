@@ -17,7 +17,8 @@ import onnx
 
 import flowengine as fe
 from benchmarks import peers
-from benchmarks.compare import LEAST_COSINE, TOLERANCE, paired
+from benchmarks.cases import TOLERANCE
+from benchmarks.compare import LEAST_COSINE, paired
 from benchmarks.operator_cases import CASES
 from benchmarks.operator_models import Case, Check
 from benchmarks.timing import PAUSE, brief_turn
