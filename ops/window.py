@@ -41,6 +41,13 @@ class Window:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
     @property
+    def is_along_rows(self) -> bool:
+        """Whether it has several taps on its last axis, one on the others, and strides of 1."""
+        others = zip(self.kernel[:-1], self.padding[:-1], strict=True)
+        is_flat = all(each == (1, (0, 0)) for each in others)
+        return is_flat and self.kernel[-1] > 1 and set(self.strides) == {1}
+
+    @property
     def is_compact(self) -> bool:
         """Whether its steps are so short that multiples of them by a few lanes fit in an int32."""
         return max(self.reach + self.strides + self.dilations, default=0) <= 2**16

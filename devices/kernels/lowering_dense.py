@@ -23,6 +23,7 @@ from flowengine.devices.kernels.lowering_int16 import (
     suits_int16,
 )
 from flowengine.devices.kernels.lowering_winograd import patch_size, winograd_calls
+from flowengine.devices.kernels.lowering_winograd_1d import sequence_winograd
 from flowengine.devices.kernels.movement import Map, PadKernel
 from flowengine.devices.kernels.narrow_gemm import (
     BFloatGemm,
@@ -204,6 +205,8 @@ class DenseLowering:
             return self._depthwise(op, inputs, y)
         if size := patch_size(op, x, inputs[1], y, self._target):
             return self._winograd(op, size, inputs, y)
+        if call := self._sequence_winograd(op, inputs, y):
+            return [call]
         preparing, kernel, tensors = self._implicit_gemm(op, inputs, y, product(y.dims[:-1]))
         is_dense = not kernel.taps and product(y.dims[1:-1]) == 1  # so its rows are the batch
         return [*preparing, *self._calls(kernel, tensors, may_be_one_row=is_dense)]
@@ -256,6 +259,18 @@ class DenseLowering:
         return winograd_calls(
             op, size, [x, y, *operands], writer, self._target, self._tiler, packed
         )
+
+    def _sequence_winograd(self, op: Conv, inputs: Sequence[Value], y: Value) -> Call | None:
+        x, weights, *operands = inputs
+        data, writer = constant_of(weights), epilogue_writer(op.epilogue, y, operands)
+        kernel = sequence_winograd(op, x, weights, y, writer, self._target, self._tiler)
+        if kernel is None or data is None:
+            return None
+        segments = kernel.segments
+        shape = segments.points * segments.count * kernel.channels, kernel.filters
+        matrix = partial(segments.transformed_weights, data)
+        packed = self._packed((weights, "winograd"), shape, FLOAT32, kernel.tile.width, matrix)
+        return Call(kernel, x, packed, y, *operands)
 
     def _implicit_gemm(
         self, op: Conv, inputs: Sequence[Value], y: Value, tiled_rows: Dim

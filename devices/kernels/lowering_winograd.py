@@ -58,7 +58,7 @@ def patch_size(op: Conv, x: Value, weights: Value, y: Value, target: Target) -> 
         )
         return (size + 2) ** 2 * each
 
-    best = min(winograd.PAIRS, key=cost)
+    best = min(winograd.SIZES, key=cost)
     direct: float = 9 * channels * width * max(_typical_count(y, 1), _WEIGHT_COST)
     if op.allow_16_bits and target.gains_from_int16:
         direct *= min(int16_share((3, 3 * channels), filters, target), 1)

@@ -3,17 +3,16 @@
 The picture is cut into patches that each give m x m outputs. A patch and the kernel are evaluated
 as polynomials at (m + 2)² points, where the convolution is one matrix product for each point, and
 the outputs are interpolated back. With m = 4 that takes a quarter of the multiplications.
-
-The points along an axis are 0, pairs of ±p, and infinity. A pair shares its even and odd terms.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots, polyval
 
+from flowengine.devices.kernels import winograd_points
 from flowengine.devices.kernels.gemm import LINE, Gemm
 from flowengine.devices.kernels.indexing import unravel
 from flowengine.devices.kernels.kernel import Kernel
@@ -23,58 +22,16 @@ from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.sizes import Dim, Dims, ceil_div
 from flowengine.ops.types import FLOAT32, Array
 
-# The p of each pair, by m. Those for 4 round about three times less than the usual 1 and 2.
-PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
-
-
-def _points(size: int) -> list[float]:
-    return [0.0, *(sign * p for p in PAIRS[size] for sign in (1, -1))]
-
-
-def _vanishing(size: int, kept: float | None) -> list[float]:
-    """The monic polynomial that is zero at every finite point but `kept`, lowest power first."""
-    return list(map(float, polyfromroots([point for point in _points(size) if point != kept])))
+SIZES = 2, 4  # the values of m
 
 
 def transformed_weights(weights: Array, size: int) -> Array:
     """From (filters, 3, 3, channels) to a (channels, filters) matrix for each point."""
-    finite = [
-        point ** np.arange(3) / polyval(point, _vanishing(size, point)) for point in _points(size)
-    ]
-    along_axis = np.array([*finite, [0, 0, 1]])
+    along_axis = winograd_points.filter_transform(size + 2, 3)
     filters, _, _, channels = weights.shape
     taps = weights.transpose(1, 2, 3, 0).reshape(9, -1)
     matrices: Array = np.kron(along_axis, along_axis).astype(FLOAT32) @ taps
     return matrices.reshape(-1, channels, filters)
-
-
-def _combination(factors: Sequence[float], terms: Sequence[Var]) -> Var:
-    pairs = sorted(
-        ((f, t) for f, t in zip(factors, terms, strict=False) if f), key=lambda p: p[0] != 1
-    )
-    (factor, total), *rest = pairs
-    total = total if factor == 1 else total * factor
-    for factor, term in rest:
-        total = total + term if factor == 1 else total.k.fma(term, factor, total)
-    return total
-
-
-def _evaluate(cells: Sequence[Var]) -> list[Var]:
-    size = len(cells) - 2
-    values = [_combination(_vanishing(size, 0), cells)]
-    for p in PAIRS[size]:
-        factors = _vanishing(size, p)
-        even, odd = (_combination(factors[n::2], cells[n::2]) for n in (0, 1))
-        values += [even + odd, even - odd]
-    return [*values, _combination(_vanishing(size, None), cells)]
-
-
-def _interpolate(values: Sequence[Var]) -> list[Var]:
-    at_zero, *paired, at_infinity = values
-    size, pairs = len(paired), list(zip(paired[::2], paired[1::2], strict=True))
-    by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    cells = [_combination([p**n for p in PAIRS[size]], by_parity[n % 2]) for n in range(size)]
-    return [cells[0] + at_zero, *cells[1:-1], cells[-1] + at_infinity]
 
 
 def _both_ways(
@@ -140,7 +97,7 @@ class Patches:
                     cell.set(x.load((i * width + j) * channels + channel, k.lanes, count))
                 return cell.get()
 
-            for j, column in enumerate(_both_ways(_evaluate, self.side, load)):
+            for j, column in enumerate(_both_ways(winograd_points.evaluate, self.side, load)):
                 for i, value in enumerate(column):
                     slot.store(
                         (i * self.side + j) * self.pitch(k, channels) + channel, value, count
@@ -165,7 +122,8 @@ class Patches:
                 at = (i * self.side + j) * self.pitch(k, filters) + channel
                 return slot.load(at, k.lanes, count)
 
-            for j, column in enumerate(_both_ways(_interpolate, self.side, load)):
+            along_axis = partial(winograd_points.interpolate, self.size)
+            for j, column in enumerate(_both_ways(along_axis, self.side, load)):
                 for i, value in enumerate(column):
                     cells.store((i * self.size + j) * k.lanes, value)
             for row, across in k.nested(inside):

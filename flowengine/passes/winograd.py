@@ -13,9 +13,9 @@ from flowengine.passes.rewrite import Rewriter, rewrite
 def mark_winograd(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op = workload.op
-        if not (isinstance(op, Conv) and op.window.kernel == (3, 3) and op.groups == 1):
+        if not (isinstance(op, Conv) and op.groups == 1) or op.is_direct:
             return None
-        if op.is_direct:
+        if not (op.window.kernel == (3, 3) or op.window.is_along_rows):
             return None
         weights = workload.inputs[1].storage.data
         if weights is None or weights.dtype != FLOAT32 or _is_handcrafted(weights):

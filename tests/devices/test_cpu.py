@@ -68,6 +68,13 @@ def test_the_winograd_family_covers_each_form():
     assert forms >= {("BlockedWinograd", 4), ("OutputTransform", 4), ("OutputTransform", 2)}
 
 
+@pytest.mark.parametrize("name", ["avx2", "neon"])
+def test_the_family_of_sequences_covers_each_form(name):
+    signatures = kernels_of("winograd_along_sequences", SETS[name][0].target)
+    segments = [each.kernel.segments for each in signatures if hasattr(each.kernel, "segments")]
+    assert {(each.points, each.count) for each in segments} == {(7, 2), (8, 3), (5, 1), (6, 1)}
+
+
 def test_one_model_takes_arrays_of_every_layout_in_turn(cpu):
     source, feed = chain(rows=16)
     model, x = cpu.load(source), feed["x"]

@@ -46,6 +46,7 @@ SETS = {
 SAMPLE = [
     "matrix_products",
     "winograd",
+    "winograd_along_sequences",
     "transposed_products",
     "attention",
     "depthwise",

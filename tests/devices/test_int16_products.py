@@ -94,7 +94,7 @@ CASES = {
         net.input([2, 3, 29, 37]), net.weights(128, 3, 7, 7), strides=[2, 2], pads=[3] * 4
     ),
     "dilated": lambda net: convolution(
-        net, [2, ("t", 29), 47], 100, (5,), dilations=[3], pads=[6, 6]
+        net, [2, ("t", 29), 47], 100, (5,), dilations=[3], pads=[6, 6], strides=[2]
     ),
     "grouped": lambda net: convolution(net, [1, 5, 4, 128], 200, (2, 2), group=2),
 }

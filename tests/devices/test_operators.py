@@ -84,6 +84,17 @@ def winograd(net):
     yield net.Conv(net.input([("n", 2), 70, 7, 6]), w(64, 70, 3, 3), pads=[1] * 4)
 
 
+@family()
+def winograd_along_sequences(net):
+    """On cpu: with 5 to 8 points, one to three segments, and partial patches, tiles and panels."""
+    w = net.weights
+    x = net.input([("n", 3), 37, ("t", 131)])
+    yield net.Relu(net.Add(net.Conv(x, w(37, 37, 7), w(37), pads=[9, 9], dilations=[3]), x))
+    yield net.Conv(x, w(21, 37, 13), pads=[12, 0])
+    yield net.Conv(net.input([1, 120, ("short", 5)]), w(270, 120, 2), dilations=[2])
+    yield net.Conv(net.input([2, 48, 3, 50]), w(40, 48, 1, 3), pads=[0, 1, 0, 4])
+
+
 @family(23)
 def attention(net):
     """Wide tiles, narrow ones and a lone query, over more than one block of keys."""

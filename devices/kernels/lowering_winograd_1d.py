@@ -1,0 +1,82 @@
+"""Decides whether a convolution along a sequence gains from Winograd's method, and its blocks."""
+
+import math
+from dataclasses import replace
+
+from flowengine.devices.kernels.lowering_int16 import int16_share
+from flowengine.devices.kernels.target import Target
+from flowengine.devices.kernels.tiles import Product, Tiler
+from flowengine.devices.kernels.winograd_1d import SHORT_TILE, Segments, SequenceWinograd
+from flowengine.devices.kernels.writer import Writer
+from flowengine.ops.dense import Conv
+from flowengine.ops.graph import Value
+from flowengine.ops.sizes import evaluate, known_divisor, names_in, product
+from flowengine.ops.types import FLOAT32
+
+# Costs are in multiply-adds.
+_WEIGHT_COST = 14  # to fetch a weight from memory, which the arithmetic can hide
+_TRANSFORM_COST = 6  # to transform one channel at one point, in either direction
+_WORTHWHILE = 0.85  # Winograd is used below this share of the direct convolution's cost
+_TYPICAL_SIZE = (
+    512  # stands in for a named size, so a sequence that strides shorten counts as short
+)
+_MOST_SLOTS = 48  # patches in a block: more reuse each weight more, but leave fewer items to share
+_LEAST_USES = 256  # multiplications of each transformed input, before another item repeats it
+
+
+def sequence_winograd(
+    op: Conv, x: Value, weights: Value, y: Value, writer: Writer, target: Target, tiler: Tiler
+) -> SequenceWinograd | None:
+    """The kernel, or None if the direct convolution should be used.
+
+    Each row of a picture counts as a sequence, if the kernel is one pixel high.
+    """
+    window, data = op.window, weights.storage.data
+    if not (op.allow_winograd and op.groups == 1 and not op.order and target.workspace):
+        return None
+    if data is None or data.dtype != FLOAT32 or not window.is_along_rows:
+        return None
+    filters, channels = weights.dims[0], weights.dims[-1]
+    if not (isinstance(channels, int) and isinstance(filters, int)):
+        return None
+
+    segments = Segments(window.kernel[-1], window.dilations[-1])
+    depth = segments.count * channels
+    tiles = tiler(Product(FLOAT32, segments.points, _MOST_SLOTS, (depth,), filters))
+    tile = next(t for t in tiles if t.lanes == target.lanes and t.height % SHORT_TILE == 0)
+    kernel = SequenceWinograd(
+        segments,
+        sequences=product(x.dims[:-2]),
+        length=x.dims[-2],
+        outputs=y.dims[-2],
+        patches=segments.patches(y.dims[-2]),
+        padding=window.padding[-1][0],
+        channels=channels,
+        filters=filters,
+        tile=tile,
+        slots=_MOST_SLOTS // tile.height * tile.height,
+        panels=math.ceil(min(_LEAST_USES / segments.count, filters) / tile.width),
+        writer=writer,
+    )
+    while kernel.slots and kernel.workspace_bytes > target.workspace:
+        kernel = replace(kernel, slots=kernel.slots - tile.height)
+    share = _share_of_direct(kernel, target) if kernel.slots else math.inf
+    if op.allow_16_bits and target.gains_from_int16:
+        share /= min(int16_share((segments.taps, channels), filters, target), 1)
+    return kernel if share < _WORTHWHILE else None
+
+
+def _share_of_direct(kernel: SequenceWinograd, target: Target) -> float:
+    """The kernel's cost, as a share of the direct convolution's in float32."""
+    segments, channels = kernel.segments, kernel.channels
+    sequences = max(known_divisor(kernel.sequences), 1)
+    outputs = evaluate(kernel.outputs, dict.fromkeys(names_in(kernel.outputs), _TYPICAL_SIZE))
+    patches = max(sequences * evaluate(segments.patches(outputs), {}) - segments.overhang, 1)
+    blocks = math.ceil(patches / kernel.slots)
+    depth, width = (math.ceil(n / target.lanes) for n in (channels, kernel.filters))
+    shares = math.ceil(kernel.filters / (kernel.panels * kernel.tile.width))
+
+    products = segments.count * channels * width * max(patches, blocks * _WEIGHT_COST)
+    transforms = shares * depth * (patches + blocks * segments.overhang) + width * patches
+    direct = segments.taps * channels * width * max(sequences * outputs, _WEIGHT_COST)
+    return segments.points * (products + _TRANSFORM_COST * transforms) / max(direct, 1)
