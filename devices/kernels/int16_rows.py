@@ -132,8 +132,8 @@ class RowFormat:
         chains = 1 if factor is not None else min(math.ceil(self.run / k.lanes), _CHAINS)
         sums = [k.cell(0, FLOAT32, k.lanes) for _ in range(chains)]
         for source, _, counts in self._vectors(k, chains):
-            for number, (count, total) in enumerate(zip(counts, sums, strict=False)):
-                x = a.load(source + number * k.lanes, k.lanes, count)
+            for n, (count, total) in enumerate(zip(counts, sums, strict=False)):
+                x = a.load(source + n * k.lanes, k.lanes, count)
                 x = x if factor is None else x * factor
                 total.set(k.fma(x, x, total.get()))
         first, *others = (total.get() for total in sums)
