@@ -149,10 +149,16 @@ class Gemm(Kernel):
             sums, height = self._multiply(k, block), k.minimum(count - top, tile.height)
             self._store(k, sums, outputs, first + top, panel * tile.width, height, is_ragged=True)
 
-    def emit_all(self, k: Builder, pointers: Sequence[Pointer]) -> None:
-        """Emits the whole product inside one item of another kernel. All extents must be fixed."""
+    def emit_all(
+        self, k: Builder, pointers: Sequence[Pointer], beside: Callable[[Var], None]
+    ) -> None:
+        """Emits the whole product inside one item of another kernel. All extents must be fixed.
+
+        `beside` emits more work for each of the product's own items.
+        """
         lanes, k.lanes = k.lanes, self.tile.lanes
         for item in k.range(k.size(self.items(k.target))):
+            beside(item)
             self.emit(k, item, pointers)
         k.lanes = lanes
 

@@ -19,7 +19,7 @@ from flowengine.devices.kernels.kernel import Kernel
 from flowengine.devices.kernels.language import Builder, Count, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.writer import Writer
-from flowengine.ops.sizes import Dim, Dims, ceil_div
+from flowengine.ops.sizes import Dim, Dims, ceil_div, evaluate
 from flowengine.ops.types import FLOAT32, Array
 
 SIZES = 2, 4  # the values of m
@@ -75,18 +75,25 @@ class Patches:
         image, down, across = unravel(number, self.extents(k)[1:])
         return image, down * self.size, across * self.size
 
+    def pixels(self, k: Builder, number: Var, x: Pointer) -> Pointer:
+        """Where a patch's first input is, or would be if it is padding."""
+        _, height, width, channels = map(k.size, self.source)
+        image, top, left = self.corner(k, number)
+        above, before = map(k.size, self.padding)
+        return x + ((image * height + top - above) * width + left - before) * channels
+
     def pitch(self, k: Builder, width: Index) -> Index:
         return k.size(self.slots) * width + LINE
 
     def evaluate(self, k: Builder, number: Var, x: Pointer, slot: Pointer) -> None:
         """Emits the input transform of one patch, into its slot in each point's matrix."""
         _, height, width, channels = map(k.size, self.source)
-        image, top, left = self.corner(k, number)
+        _, top, left = self.corner(k, number)
         rows, columns = (
             [first + (n - k.size(pad)) for n in range(self.side)]
             for first, pad in zip((top, left), self.padding, strict=True)
         )
-        x += ((image * height + rows[0]) * width + columns[0]) * channels
+        x = self.pixels(k, number, x)
         has_row = [(row >= 0) & (row < height) for row in rows]
         has_column = [(column >= 0) & (column < width) for column in columns]
 
@@ -195,6 +202,16 @@ class BlockedWinograd(Kernel):
         first, last = item * slots, math.prod(patches.extents(k)) - 1
         for slot in k.range(slots):  # those past the end repeat the last
             patches.evaluate(k, k.minimum(first + slot, last), x, given + slot * channels)
-        self.products.emit_all(k, [given, weights, found])
+        ahead = patches.pixels(k, k.minimum(first + slots, last), x)
+        self.products.emit_all(k, [given, weights, found], partial(self._prefetch, k, ahead))
         for slot in k.range(k.minimum(last + 1 - first, slots)):
             patches.interpolate(k, first + slot, found + slot * filters, self.writer, outputs)
+
+    def _prefetch(self, k: Builder, pixels: Pointer, tile: Var) -> None:
+        """Each tile of the products fetches a part of the next block's input."""
+        patches, (_, _, width, channels) = self.patches, self.patches.source
+        lines = evaluate(ceil_div(patches.slots * patches.size * channels, LINE), {})
+        each = math.ceil(lines * patches.side / evaluate(self.products.items(k.target), {}))
+        for n in k.range(tile * each, (tile + 1) * each):
+            line, row = unravel(n, [patches.side])
+            k.prefetch(pixels + (row * k.size(width) * k.size(channels) + line * LINE))
