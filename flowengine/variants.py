@@ -131,6 +131,7 @@ class Variants:
         self._source: ModelSource | None = None  # if it may be needed for another variant
         self._cache: ModelCache | None = None  # likewise
         self._closing = Cancellation()
+        self.require_open = self._closing.check
         work = Work(runtime.context, Cancellation())
         call_with_cleanup(partial(self._load, source, work), work.end)
         _ = self.label  # even a model with no variant yet has its number by now
@@ -147,9 +148,6 @@ class Variants:
     @property
     def routers(self) -> list[Router]:
         return [router for variant in self._all() if (router := variant.router)]
-
-    def require_open(self) -> None:
-        self._closing.check()
 
     def close(self) -> None:
         self._closing.cancel(_closed)

@@ -25,8 +25,9 @@ _RUNNER = {
     "print_lead_group": "lockstep_code",
     "print_small_steps": "lockstep_code",
 }
-_UNARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-_BINARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_WORD = ctypes.c_void_p  # of 64 bits. ctypes converts it in half the time of a `c_int64`
+_UNARY = ctypes.CFUNCTYPE(ctypes.c_int64, _WORD)
+_BINARY = ctypes.CFUNCTYPE(ctypes.c_int64, _WORD, _WORD)
 
 # Python's own locks are portable semaphores, and native code can wait on one without the GIL.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))

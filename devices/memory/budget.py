@@ -22,8 +22,7 @@ import math
 import sys
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -95,20 +94,22 @@ class MemoryBudget:
 
         However it ends, `settle` must follow.
         """
-        queues = self.limit or (demand.nbytes > _LARGE and self._may_wait(reservation, demand))
+        queues: object = self.limit or (
+            demand.nbytes > _LARGE and self._may_wait(reservation, demand)
+        )
         if not queues:
             with self._lock:
                 if self._returned:
                     self._update()
-                queues = bool(demand.bounded) and self._is_crowded(reservation, demand)
+                queues = demand.bounded and self._is_crowded(reservation, demand)
                 if not queues:
                     self._grant(reservation, demand)
         if queues and (wait := self._queue(reservation, demand, cancellation)):
             return wait
         buffers = reservation.buffers
-        for key, memory, nbytes, _, exists in demand.needs:
-            if key not in buffers and not exists:
-                buffers[key] = memory.allocate(nbytes)
+        for need in demand.needs:
+            if need.key not in buffers and not need.exists:
+                buffers[need.key] = need.memory.allocate(need.nbytes)
         return None
 
     def claim(self, reservation: Reservation, demand: Demand, cancellation: Cancellation) -> None:
@@ -294,8 +295,8 @@ class MemoryBudget:
             )
         return bool(reservation.claim) or not held
 
-    def _on_host(self, totals: Counter[Memory]) -> int:
-        return sum(totals[memory] for memory in self._hosts)
+    def _on_host(self, totals: Mapping[Memory, int]) -> int:
+        return sum(totals.get(memory, 0) for memory in self._hosts)
 
     def _headroom(self) -> float:
         """What is left under the ceiling."""
@@ -327,8 +328,9 @@ class MemoryBudget:
             self._pools[memory].charge(reservation.held, memory, nbytes)
         for need in demand.pooled:
             pool = self._pools[need.memory]
-            slack = pool.room
-            if self.limit:  # where slack keeps others waiting, or counts against the next claim
+            if not self.limit:
+                slack = pool.room if demand.bounded else math.inf
+            else:  # where slack keeps others waiting, or counts against the next claim
                 is_growing = reservation.outermost is self._growing
                 slack = 0 if is_growing else min(pool.room, need.nbytes)
             reservation.pooled.append(need)
@@ -357,7 +359,7 @@ class MemoryBudget:
     def _shortage(
         self, reservation: Reservation, demand: Demand, memory: Memory, running: int
     ) -> OutOfMemoryError:
-        needed = demand.totals[memory] + reservation.holding(memory)
+        needed = demand.totals.get(memory, 0) + reservation.holding(memory)
         others = f", and running requests {running}" if running else ""
         pool = self._pools[memory]
         advice = ", or raise the limit" if pool.limit == self.limit else ""

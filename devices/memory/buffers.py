@@ -21,7 +21,9 @@ from flowengine.ops.types import INT64, Array, DType, TensorType
 ALIGNMENT = 64  # a cache line, and the widest vector
 _PAGE = 4096
 _BYTE = np.dtype(np.uint8)
-_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+# In NumPy's binary interface, an array's address follows its object's header. Reading it there, as
+# C's `PyArray_DATA` does, takes a tenth of the time of `array.ctypes.data`.
+_ADDRESS_FIELD, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 def aligned(nbytes: int) -> int:
@@ -45,16 +47,16 @@ class Buffer:
             block = np.empty(nbytes + alignment, _BYTE)
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes} bytes of host memory") from None
-        address = _address_of(block)
+        address = _word_at(id(block) + _ADDRESS_FIELD).value
         skip = -address % alignment
         return Buffer(block[skip : skip + nbytes], nbytes, address + skip)
 
     @staticmethod
     def of(data: Data) -> Buffer:
         """The memory behind an array, which must have no `layout_problem`."""
-        if isinstance(data, DeviceArray):
-            return data.buffer
-        return Buffer(data, data.nbytes, _address_of(data))
+        if isinstance(data, np.ndarray):
+            return Buffer(data, data.nbytes, _word_at(id(data) + _ADDRESS_FIELD).value)
+        return data.buffer
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of host memory."""
@@ -73,13 +75,6 @@ class Buffer:
     def discard(self) -> None:
         """Lets go of the memory now, though plans may still name the buffer."""
         self.native, self.views, self.last_command = None, {}, None
-
-
-def _address_of(array: Any) -> int:
-    try:
-        return _addressof(_first_byte(array))
-    except (TypeError, ValueError):  # it is read-only, empty, or of one of ml_dtypes' types
-        return int(array.ctypes.data)  # which takes four times as long
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from flowengine.devices.memory.buffers import Buffer, Memory
 from flowengine.devices.sync.job_context import Rank
 from flowengine.devices.sync.wait import Wait
 
 
-class BufferSpec(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class BufferSpec:
     """One buffer that is needed."""
 
     key: int
@@ -27,10 +26,10 @@ class Demand:
 
     def __init__(self, needs: Iterable[BufferSpec]) -> None:
         self.needs = list(needs)
-        self.totals: Counter[Memory] = Counter()
+        self.totals: dict[Memory, int] = {}
         for need in self.needs:
-            self.totals[need.memory] += need.nbytes
-        self.nbytes = self.totals.total()
+            self.totals[need.memory] = self.totals.get(need.memory, 0) + need.nbytes
+        self.nbytes = sum(self.totals.values())
         self.bounded = [memory for memory in self.totals if memory.is_bounded]
         pooled = (need for need in self.needs if need.is_pooled)
         self.pooled = sorted(pooled, key=lambda need: need.nbytes, reverse=True)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 async def run(work: Work, life: Steps[T]) -> T:
     """As `blocking.run`. A task that is cancelled still waits for the devices to stop."""
     await anyio.lowlevel.checkpoint_if_cancelled()
+    work.is_awaited = True
     try:
         try:
             result = await _drive(work, life)

@@ -36,8 +36,9 @@ def drive(work: Work, steps: Steps[T]) -> T:
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
             answer = _carry_out(work, effect)
-    finally:
+    except BaseException:
         steps.close()
+        raise
 
 
 def _carry_out(work: Work, effect: Effect) -> Any:

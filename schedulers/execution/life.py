@@ -21,7 +21,7 @@ from flowengine.schedulers.execution.effects import Call, OnThread, Steps
 from flowengine.schedulers.execution.port_binding import PortBinding, Tensors
 from flowengine.schedulers.execution.request import GraphRun, Request
 from flowengine.schedulers.execution.waits import wait_for_slot, waiting
-from flowengine.schedulers.routing.router import Router
+from flowengine.schedulers.routing.router import Booking, Router
 
 if TYPE_CHECKING:
     from flowengine.ops.control import Run
@@ -41,39 +41,38 @@ _MEMORY = "memory", "host", "memory"
 _NO_KEY = -1  # for bytes that are counted, and need no buffer
 
 
-def life(request: Request, router: Router, sizes: Sizes, tensors: Tensors) -> Steps[Outputs]:
-    """Until it is admitted a request holds no memory, no route, and in async code no thread."""
-    request.begin()
-    if request.callers:
-        request.join_callers()
-    run = GraphRun(request, router, sizes)
-    if not request.outer_reservation:  # or it would wait for a slot that its own caller holds
-        admission = request.engine.admission
-        if wait := admission.try_enter(request.context):
-            yield from wait_for_slot(request, run, admission, request.context, wait)
-    return (yield from _run_graph(request, run, tensors))
-
-
-def _run_graph(
-    request: Request, run: GraphRun, tensors: Tensors, host_bytes: int = 0
+def life(
+    request: Request,
+    router: Router,
+    sizes: Sizes,
+    tensors: Tensors,
+    outer: GraphRun | None = None,
+    host_bytes: int = 0,
 ) -> Steps[Outputs]:
-    """`host_bytes` are in results of deferred nodes. The next claim counts them."""
-    router, sizes, reservation = run.router, run.sizes, run.reservation
-    budget, cancellation = request.engine.budget, request.cancellation
-    if not router.is_ready_for(sizes):
-        yield Call(
-            partial(router.prepare, sizes, reservation.rank, cancellation, reservation.outer)
-        )
-    carried = tensors.carried
-    state = carried.on_devices if carried and request.engine.backlog else {}
-    given = tensors.inputs, tensors.into, state
-    route, forecast = router.choose(sizes, run, request.priority, given, request.avoided)
+    """Runs a request's model, or within an `outer` run one body of an If or a Loop.
+
+    Until it is admitted a request holds no memory, no route, and in async code no thread.
+    `host_bytes` are in results of deferred nodes. The next claim counts them.
+    """
+    engine, cancellation = request.engine, request.cancellation
+    if not outer:
+        request.begin()
+        if request.callers:
+            request.join_callers()
+    run = GraphRun(request, router, sizes, outer)
+    reservation, budget = run.reservation, engine.budget
+    # One that is a part of another would wait for a slot that its own caller holds.
+    if not reservation.outer and (wait := engine.admission.try_enter(request.context)):
+        yield from wait_for_slot(request, run, engine.admission, request.context, wait)
+
+    if engine.backlog or engine.health.lost:
+        route, forecast = yield from _choose_route(request, run, tensors)
+    else:  # an engine of one working device has no choice
+        route, forecast = router.placer.routes[0], None
     run.route = route
-    if forecast:
-        run.busy = {}
     plan, binding = route.planner.plan(sizes), None
-    if request.engine.tracer.is_on and not run.is_body:
-        request.engine.tracer.record_plan(request.label.number, router.describer(plan))
+    if engine.tracer.is_on and not outer:
+        engine.tracer.record_plan(request.label.number, router.describer(plan))
     reservation.claims_again = bool(plan.stage.deferred)
 
     while True:
@@ -85,7 +84,7 @@ def _run_graph(
         try:
             if wait := budget.try_claim(reservation, demand, cancellation):
                 again = partial(budget.try_claim, reservation, demand, cancellation)
-                admitted = request.engine.admission.holder_numbers()
+                admitted = engine.admission.holder_numbers()
                 yield from waiting(request, run, wait, again, _MEMORY, partial(tuple, admitted))
         except DeviceError as error:
             yield Call(partial(rerouting.after_failure, request, run, plan.schedule.devices, error))
@@ -98,37 +97,56 @@ def _run_graph(
         from flowengine.schedulers.execution import deferred  # which most models do not need
 
         steps = deferred.run_deferred(plan, reservation.buffers, partial(_run_body, request, run))
-        needs_thread = not (request.engine.has_simulation or deferred.is_quick(plan))
+        needs_thread = not (engine.has_simulation or deferred.is_quick(plan))
         sizes, host_bytes = (yield OnThread(steps)) if needs_thread else (yield from steps)
         plan, run.sizes = route.planner.plan(sizes, plan), sizes
 
     if forecast and run.busy:
         router.learn(route, forecast, run.busy)
     outputs: Outputs = {}  # they share memory with no input, no constant and no other output
-    for name, key, device, shape, dtype in binding.results:
-        buffer = reservation.buffers[key]
-        outputs[name] = data = buffer.data(shape, dtype)
+    for result in binding.results:
+        buffer = reservation.buffers[result.key]
+        outputs[result.name] = data = buffer.data(result.shape, result.dtype)
         if tensors.keep_on_device:
-            lease = budget.keep(reservation, device.memory, buffer.nbytes)
-            outputs[name] = DeviceOutput(data, device, lease)
-    if carried:
+            lease = budget.keep(reservation, result.device.memory, buffer.nbytes)
+            outputs[result.name] = DeviceOutput(data, result.device, lease)
+    if carried := tensors.carried:
         carried.output_shapes = plan.output_shapes
         for (memory, _), keys in binding.next_values.items():
             nbytes = 0
             for name, key in keys.items():
                 buffer = carried.new_buffers[name] = reservation.buffers[key]
                 nbytes += buffer.nbytes
-            carried.new_leases |= dict.fromkeys(keys, budget.keep(reservation, memory, nbytes))
+            lease = budget.keep(reservation, memory, nbytes)
+            for name in keys:
+                carried.new_leases[name] = lease
+    if outer:  # which goes on, and may need the memory
+        run.settle()
+        request.runs.remove(run)
     return outputs
+
+
+def _choose_route(request: Request, run: GraphRun, tensors: Tensors) -> Steps[Booking]:
+    router, sizes, reservation = run.router, run.sizes, run.reservation
+    if not router.is_ready_for(sizes):
+        yield Call(
+            partial(
+                router.prepare, sizes, reservation.rank, request.cancellation, reservation.outer
+            )
+        )
+    state = tensors.carried.on_devices if tensors.carried and request.engine.backlog else {}
+    given = tensors.inputs, tensors.into, state
+    route, forecast = router.choose(sizes, run, request.priority, given, request.avoided)
+    if forecast:
+        run.busy = {}
+    return route, forecast
 
 
 def _run_body(request: Request, outer: GraphRun, asked: "Run", sizes: Sizes) -> Steps[list[Array]]:
     if request.engine.has_simulation:  # so this may be an event loop, which other tasks need too
         yield Wait(seconds=0)
     request.cancellation.check()
-    run = GraphRun(request, outer.router.bodies[asked.body], sizes, outer)
     inputs: Mapping[str, Data] = dict(zip(asked.body.inputs, asked.inputs, strict=True))
-    outputs = yield from _run_graph(request, run, Tensors(inputs, {}, False), asked.kept)
-    run.settle()
-    request.runs.remove(run)
+    router, tensors = outer.router.bodies[asked.body], Tensors(inputs, {}, False)
+    outputs = yield from life(request, router, sizes, tensors, outer, asked.kept)
     return [outputs[name] for name in asked.body.outputs]

@@ -19,7 +19,7 @@ from flowengine.schedulers.routing.groups import Group, Groups, Member, Stretch
 def wants_group(request: Request, task: Task) -> bool:
     """A trace of each workload needs each request to stop after every one, and so to run alone."""
     engine = request.engine
-    if not isinstance(task.job, LockstepJob) or engine.tracer.per_workload:
+    if engine.tracer.per_workload:
         return False
     is_alone = len(engine.activity.members) == 1 and not task.queue.occupancy[0]
     return engine.groups.expect_company(is_alone)

@@ -7,9 +7,9 @@ their stage, and other outputs are copied out in the last one.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -95,8 +95,8 @@ class Tensors:
         key: list[Hashable] = [keep_on_device]
         for data in inputs.values():
             key.append(_where(data))
-        for name, data in into.items():
-            key += name, _where(data), data.shape
+        if into:
+            key += [(name, _where(data), data.shape) for name, data in into.items()]
         if carried:
             key += carried.may_append, *map(_place_and_room, carried.buffers.values())
         self.binding_key = tuple(key)
@@ -110,10 +110,11 @@ class Tensors:
 
 def _where(data: Data) -> Hashable:
     """Its device's own memory, or else what keeps kernels from using the array as it is."""
-    return data.owner if isinstance(data, DeviceArray) else layout_problem(data)
+    return layout_problem(data) if isinstance(data, np.ndarray) else data.owner
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Result:
     """An output in a buffer that the request allocates, and the caller keeps."""
 
     name: str
@@ -177,9 +178,9 @@ class PortBinding:
             earlier._result_buffers if earlier else {}
         )
         self._needs = list(plan.arenas)
-        self._shared_inputs: dict[int, str] = {}  # by the port's key
-        self._shared_targets: dict[int, str] = {}
-        self._shared_carried: dict[int, str] = {}
+        self._shared_inputs: list[tuple[int, str]] = []  # each with its port's key
+        self._shared_targets: list[tuple[int, str]] = []
+        self._shared_carried: list[tuple[int, str]] = []
         self._copied_in: list[Port] = []
         for port, nbytes in plan.ports:
             if carried and port.input_name is not None and port.input_name in carried.buffers:
@@ -213,12 +214,12 @@ class PortBinding:
 
     def share(self, tensors: Tensors, buffers: dict[int, Buffer]) -> None:
         """Adds the caller's memory to a request's buffers."""
-        for key, name in self._shared_inputs.items():
+        for key, name in self._shared_inputs:
             buffers[key] = Buffer.of(tensors.inputs[name])
-        for key, name in self._shared_targets.items():
+        for key, name in self._shared_targets:
             buffers[key] = Buffer.of(tensors.into[name])
         if carried := tensors.carried:
-            for key, name in self._shared_carried.items():
+            for key, name in self._shared_carried:
                 buffers[key] = carried.buffers[name]
 
     def tasks(self, plan: StagePlan, tensors: Tensors) -> StageTasks:
@@ -230,7 +231,7 @@ class PortBinding:
 
     def _bring_in(self, name: str, source: Data, port: Port) -> None:
         if self._fits(source, port):
-            self._shared_inputs[port.key] = name
+            self._shared_inputs.append((port.key, name))
         else:
             self._needs.append(BufferSpec(port.key, port.device.memory, source.nbytes))
             self._copied_in.append(port)
@@ -247,7 +248,7 @@ class PortBinding:
                 self._allocate(output, port.key, max(room, nbytes))
                 return self._copied_in.append(port)
         if fits:
-            self._shared_carried[port.key] = name
+            self._shared_carried.append((port.key, name))
         else:
             self._needs.append(BufferSpec(port.key, port.device.memory, nbytes))
             self._copied_in.append(port)
@@ -259,7 +260,7 @@ class PortBinding:
         if name in into:
             if into[name].nbytes != nbytes or not self._fits(into[name], port):
                 return False
-            self._shared_targets[port.key] = name
+            self._shared_targets.append((port.key, name))
         elif memory_of(self._destination(name)) is memory_of(port.device):
             self._allocate(name, port.key, nbytes)
         else:

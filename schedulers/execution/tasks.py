@@ -14,7 +14,7 @@ from flowengine.schedulers.execution.effects import Branch, OnThread, Parallel, 
 from flowengine.schedulers.execution.port_binding import StageTasks
 from flowengine.schedulers.execution.request import GraphRun, Request
 from flowengine.schedulers.execution.waits import wait_for_slot
-from flowengine.schedulers.planning.task import HAND_OFF_SECONDS, Task
+from flowengine.schedulers.planning.task import Task
 
 T = TypeVar("T")
 
@@ -23,9 +23,12 @@ def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]
     """Runs the tasks here, on one thread, or side by side, whichever is worth its hand-offs."""
     if request.engine.tracer.is_on and not run.is_body:
         _number_tasks(request, run, stage)
-    if stage.is_short and not stage.would_wait(request.context):
+    needs_one_thread = stage.is_chain and not request.engine.has_simulation
+    if (needs_one_thread and not request.is_awaited) or (
+        stage.is_short and not stage.would_wait(request.context)
+    ):
         return in_order(request, run, stage.prerequisites, request.context)
-    if stage.is_chain and not request.engine.has_simulation:
+    if needs_one_thread:
         return _on_thread(in_order(request, run, stage.prerequisites, request.context))
     if len(stage.prerequisites) == 1 and next(iter(stage.prerequisites)).is_simulated:
         return in_order(request, run, stage.prerequisites, request.context)
@@ -41,7 +44,7 @@ def in_order(
     for task in tasks:
         queue = request.slots[context] = task.queue
         context.state = None
-        if task.seconds >= HAND_OFF_SECONDS and lockstep.wants_group(request, task):
+        if task.may_join_group and lockstep.wants_group(request, task):
             is_only = context is request.context and sum(t.kind == "compute" for t in tasks) == 1
             enter = partial(_enter_queue, request, run, task, context)
             yield from lockstep.run_in_group(request, run, task, context, enter, is_only)

@@ -21,7 +21,7 @@ class Work:
     Closing the engine cancels it, and waits for it.
     """
 
-    __slots__ = ("_leases", "_require_open", "cancellation", "engine", "workers")
+    __slots__ = ("_leases", "_require_open", "cancellation", "engine", "is_awaited", "workers")
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class Work:
             raise ClosedError("an engine's threads do not survive fork: open one in this process")
         self.engine, self.cancellation = engine, cancellation
         self.workers: WorkGroup[object] | None = None  # until it needs one
+        self.is_awaited = False  # or else its caller's own thread can compute
         self._leases, self._require_open = leases, require_open
 
     def begin(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowengine.devices.device import Device
+from flowengine.devices.device import Device, LockstepJob
 from flowengine.devices.memory.buffers import Buffers, Locations, Memory
 from flowengine.devices.memory.reservation import BufferSpec
 from flowengine.ops.graph import Value
@@ -18,7 +18,7 @@ from flowengine.schedulers.caching import remember
 from flowengine.schedulers.planning.arena import Layout
 from flowengine.schedulers.planning.schedule import Schedule, StageTables
 from flowengine.schedulers.planning.stages import Segment, Step, Transfer, memory_of
-from flowengine.schedulers.planning.task import Task, transfer_task
+from flowengine.schedulers.planning.task import HAND_OFF_SECONDS, Task, transfer_task
 
 # For each schedule. A plan takes about 300 bytes for each workload, so a large model keeps fewer.
 _CACHED_PLANS, _FEWEST_PLANS, _CACHED_WORKLOADS = 256, 16, 20_000
@@ -109,6 +109,7 @@ class StagePlan:
             seconds,
             device.is_simulated,
             tables.calls_python,
+            may_join_group=isinstance(job, LockstepJob) and seconds >= HAND_OFF_SECONDS,
         )
 
     def _copy(self, transfer: Transfer) -> Task:

@@ -27,6 +27,7 @@ class Task:
     seconds: float  # a rough guess. It is infinite if the task waits for a driver, or may be long
     is_simulated: bool
     calls_python: bool = False  # whether a function of the user's may run in it
+    may_join_group: bool = False  # whether its job can run in lock-step, and is long enough to gain
 
 
 def transfer_task(

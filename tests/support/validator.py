@@ -217,7 +217,8 @@ def run_shuffled(model, feed, choose):
 
 
 def poison(validator, done, buffers):
-    for key, memory, nbytes, *_ in validator.plan.arenas:
+    for arena in validator.plan.arenas:
+        key, memory, nbytes = arena.key, arena.memory, arena.nbytes
         contents, dead = np.empty(nbytes, np.uint8), np.ones(nbytes, bool)
         for tensor in validator.tensors:
             if tensor.buffer == key and tensor.born in done and not done >= set(tensor.reads):
