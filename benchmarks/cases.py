@@ -25,8 +25,9 @@ def _stored_inputs(path: Path) -> dict[str, Any]:
 
 
 def of_file(path: Path) -> Case:
-    """A model with an .npz of inputs beside it. Its name says whether it has 8 bits."""
-    return Case(partial(Path, path), partial(_stored_inputs, path), "int8" in path.name)
+    """A model with an .npz of inputs beside it. Its name says whether its weights have 8 bits."""
+    is_8_bit = any(word in path.name for word in ("int8", "int16", "hybrid"))
+    return Case(partial(Path, path), partial(_stored_inputs, path), is_8_bit)
 
 
 def _picture(name: str, size: tuple[int, int], box: tuple[int, int, int, int] | None = None) -> Any:
@@ -71,6 +72,11 @@ _IN_FOLDER = (
     "mobilenet_v2_224_uint8.tflite",
     "mobilenet_v2_224_int8.tflite",
     "ssd_mobilenet_v1_uint8.tflite",
+    "resnet8_cifar_f32.tflite",
+    "mnist_opset8.onnx",
+    "kws_dscnn_int8.tflite",
+    "kws_dscnn_int16.tflite",
+    "kws_dscnn_hybrid.tflite",
 )
 
 
