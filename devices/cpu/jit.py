@@ -170,7 +170,12 @@ class CpuLibrary(Library):
 
     def unload(self) -> None:
         super().unload()
+        # The engine's finalizer takes llvmlite's one lock. Ctrl-C could leave that taken for good.
+        lock = llvm.ffi.lib._lock._lock
+        was_taken = lock._is_owned()
         vars(self).pop("_engine", None)
+        if lock._is_owned() and not was_taken:
+            lock.release()
 
     def _load(self) -> list[int]:
         for each in self._objects:

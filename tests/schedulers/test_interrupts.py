@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 from contextlib import suppress
 from functools import partial
 
@@ -129,3 +130,7 @@ def test_at_every_point_of_closing_a_model():
             if not was_reached:
                 break
     assert number > 20
+    opener = threading.Thread(target=lambda: fe.Engine(["cpu"]).close(), daemon=True)
+    opener.start()
+    opener.join(30)
+    assert not opener.is_alive(), "LLVM's lock was left taken"
