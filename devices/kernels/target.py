@@ -6,6 +6,7 @@ import platform
 from dataclasses import dataclass
 from typing import Literal
 
+from flowengine.ops.sizes import Dim
 from flowengine.ops.types import DType
 
 
@@ -44,6 +45,12 @@ class Target:
         AVX-512 without VNNI needs two instructions for that, on the ports that floats would use.
         """
         return self.byte_dot == "vnni" or (self.has_pmaddubsw and self.lanes < 16)
+
+    def lanes_for(self, width: Dim) -> int:
+        """For rows of this width. Half a vector needs no masks, and crosses fewer cache lines."""
+        half = self.lanes // 2
+        fits_half = isinstance(width, int) and width <= half
+        return half if fits_half and self.unrolls and half >= 4 else self.lanes
 
     @staticmethod
     def for_cpu(lanes: int, is_x86: bool = platform.machine() in ("x86_64", "AMD64")) -> Target:

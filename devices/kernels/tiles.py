@@ -11,7 +11,7 @@ import numpy as np
 
 from flowengine.devices.kernels.target import Target
 from flowengine.ops.sizes import Dim, Dims, Size, known_divisor, map_sizes
-from flowengine.ops.types import DType, format_shape, is_byte
+from flowengine.ops.types import FLOAT32, DType, format_shape, is_byte
 from flowengine.ops.weight_formats import Blocks, WeightFormat
 
 GPU_STEPS = 8  # of the depth in one round of a GPU's loop, which share their addresses
@@ -143,7 +143,8 @@ def core_tiles(target: Target, product: Product, widths: tuple[int, ...] = ()) -
         else widths
     )
     shapes = itertools.product(range(1, _MAX_HEIGHT + 1), range(1, _MAX_VECTORS + 1))
-    tiles = [Tile(*shape, n) for n, shape in itertools.product((target.lanes, *widths), shapes)]
+    own = target.lanes_for(product.columns) if product.dtype == FLOAT32 else target.lanes
+    tiles = [Tile(*shape, n) for n, shape in itertools.product((own, *widths), shapes)]
     return tuple(sorted(filter(fits, tiles), key=cycles))
 
 

@@ -1,7 +1,8 @@
 """Depthwise convolution and pooling. Vectors run across the channels, unless there is only one."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +11,7 @@ import numpy as np
 from flowengine.devices.kernels import functions
 from flowengine.devices.kernels.indexing import ravel, split_spans, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Index, Pointer, Var
+from flowengine.devices.kernels.language import SHORT, Builder, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.teams import Member, Team
 from flowengine.devices.kernels.writer import Writer
@@ -20,6 +21,7 @@ from flowengine.ops.types import FLOAT32, INT32, INT64, compute_dtype, is_byte
 from flowengine.ops.window import Window
 
 _STRIP_LENGTHS = (8, 7, 6, 5, 4)  # longer strips reuse more loads; 4 just hides the latency
+_UNROLLED_CELLS = 9  # a pool's window of at most so many is read without a loop
 
 
 def _taps_within(window: Window, axis: int, start: Var, extent: Index) -> tuple[Var, Var]:
@@ -32,6 +34,14 @@ def _taps_within(window: Window, axis: int, start: Var, extent: Index) -> tuple[
 
 def _start(window: Window, axis: int, output: Var) -> Var:
     return output * window.strides[axis] - output.k.size(window.padding[axis][0])
+
+
+def _add_product(total: Var, cell: Var, weight: Var, weights: Pointer) -> Var:
+    """Centred bytes fit in 16 bits, and x86 multiplies pairs of those faster than 32 bits."""
+    k = total.k
+    if weights.dtype == SHORT and k.target.has_pmaddubsw:
+        return k.apply("dot_shorts", total, cell, weight & 0xFFFF)  # whose second product is 0
+    return k.fma(k.widen(cell), weight, total)
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,9 @@ class Depthwise(Kernel):
         if not isinstance(width, int):
             return _STRIP_LENGTHS[0]
         return min(width, min(_STRIP_LENGTHS, key=lambda n: math.ceil(width / n) * (n + 1)))
+
+    def lanes(self, target: Target) -> int:
+        return target.lanes_for(self.result[-1])
 
     def items(self, target: Target) -> Dim:
         batch, height, width, channels = self.result
@@ -118,7 +131,7 @@ class Depthwise(Kernel):
                         cells.set(centred if held == dtype else k.convert(centred, held))
                     for pixel, tap in pairs:
                         total = sums[pixel]
-                        total.set(k.fma(k.widen(cells.get()), row_weights[tap], total.get()))
+                        total.set(_add_product(total.get(), cells.get(), row_weights[tap], weights))
             for pixel, total in enumerate(sums):
                 out_x = start + pixel
                 with k.when(out_x < end):
@@ -145,6 +158,9 @@ class PoolKernel(Kernel):
     def group(self) -> int:
         return self.team.group
 
+    def lanes(self, target: Target) -> int:
+        return target.lanes_for(self.result[-1])
+
     def items(self, target: Target) -> Dim:
         return self.team.items(product(self.result[:-1]) * ceil_div(self.result[-1], target.span))
 
@@ -157,14 +173,11 @@ class PoolKernel(Kernel):
         pixel, span = unravel(team.task, [spans])
         image, *position = unravel(pixel, [k.size(dim) for dim in self.result[1:-1]])
         starts = [_start(window, axis, index) for axis, index in enumerate(position)]
-        bounds = [_taps_within(window, axis, starts[axis], n) for axis, n in enumerate(extents)]
 
         for channel, count in team.span(channels, span):
             total = k.cell(identity_of(self.op.kind, x.dtype), compute_dtype(x.dtype), k.lanes)
-            for taps in team.nested(bounds):
-                cell = image
-                for axis, tap in enumerate(taps):
-                    cell = cell * extents[axis] + starts[axis] + tap * window.dilations[axis]
+            for places in self._cells(k, team, starts):
+                cell = ravel([image, *places], extents)
                 value = (
                     k.widen(x.load(cell * channels + channel, k.lanes, count)) - self.op.zero_point
                 )
@@ -175,6 +188,38 @@ class PoolKernel(Kernel):
                 result = result / self._divisor(k, starts, extents)
             with team.leading():
                 self.writer.row(k, outputs, pixel).write(channel, count, result)
+
+    def _cells(self, k: Builder, team: Member, starts: Sequence[Var]) -> Iterator[Sequence[Var]]:
+        """Goes through the window's cells that are not padding, and gives each one's position."""
+        window, extents = self.op.window, [k.size(dim) for dim in self.source[1:-1]]
+        if k.target.unrolls and self._can_unroll:
+            axes = [
+                [start + offset for offset in range(0, reach, step)]
+                for start, reach, step in zip(starts, window.reach, window.dilations, strict=True)
+            ]
+            for axis, extent in enumerate(extents):
+                if window.padding[axis] != (0, 0):
+                    axes[axis] = [k.minimum(k.maximum(at, 0), extent - 1) for at in axes[axis]]
+            yield from itertools.product(*axes)
+            return
+        bounds = [_taps_within(window, axis, starts[axis], n) for axis, n in enumerate(extents)]
+        for taps in team.nested(bounds):
+            yield [a + tap * d for a, tap, d in zip(starts, taps, window.dilations, strict=True)]
+
+    @property
+    def _can_unroll(self) -> bool:
+        """In place of padding, a maximum may read the nearest cell again, if its window has it."""
+        window = self.op.window
+        axes = zip(window.kernel, window.dilations, window.padding, self.source[1:-1], strict=True)
+        return math.prod(window.kernel) <= _UNROLLED_CELLS and all(
+            pads == (0, 0)
+            or (
+                (self.op.kind, dilation) == ("max", 1)
+                and (isinstance(extent, int) and extent > 0)
+                and all(isinstance(pad, int) and pad < taps for pad in pads)
+            )
+            for taps, dilation, pads, extent in axes
+        )
 
     def _divisor(self, k: Builder, starts: Sequence[Var], extents: Sequence[Index]) -> Var:
         cells = k.var(1)

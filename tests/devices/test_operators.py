@@ -55,6 +55,9 @@ def depthwise(net):
     yield net.Clip(net.Conv(x, w(19, 1, 3, 3), w(19), group=19, pads=[1] * 4), 0.0, 6.0)
     yield net.Conv(x, w(19, 1, 5, 2), group=19, pads=[0, 3, 4, 1], strides=[2, 3], dilations=[1, 2])
     yield net.Conv(x, w(38, 1, 3, 3), group=19)
+    for few in (3, 8):  # channels, which take half a vector
+        narrow = net.Conv(picture(net, few), w(few, 1, 3, 3), w(few), group=few, pads=[1] * 4)
+        yield from (narrow, net.Conv(narrow, w(few, few, 2, 2)))
     yield net.Conv(net.input([1, 32, 7, 7]), net.input([32, 1, 3, 3]), group=32, pads=[1] * 4)
 
 
@@ -137,6 +140,11 @@ def pooling(net):
     yield net.MaxPool(net.input([1, 3, 9]), kernel_shape=[2])
     yield net.GlobalAveragePool(x)
     yield net.GlobalMaxPool(x)
+    for channels in (4, 7, 19):  # at fixed extents, a small window with padding is unrolled too
+        fixed = net.input([2, channels, 6, 7])
+        yield net.MaxPool(fixed, kernel_shape=[3, 3], strides=[2, 1], pads=[2, 1, 1, 2])
+        yield net.MaxPool(fixed, kernel_shape=[2, 2], dilations=[2, 3], pads=[1] * 4)
+        yield net.AveragePool(fixed, kernel_shape=[2, 3], strides=[2, 2])
 
 
 @family()
