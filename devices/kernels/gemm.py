@@ -27,6 +27,7 @@ _FEW_ROWS = 64
 _SHALLOW = 36  # a convolution of at most this depth is unrolled, as its loops would be too short
 _SHORT_EPILOGUE = 12  # instructions. A longer one is not repeated for each vector of a tile
 _TALLEST = 8  # each row of a tile holds a pointer in a general register
+_TALLEST_IN_A_ROW = 16  # of pixels. A taller tile would take long to compile
 _SPARE_REGISTERS = 4  # for an element of A, and for whatever else an inner loop needs
 _SHORT_HEIGHTS = 1, 2, 4  # of the tiles for the last few rows. Each takes time to compile
 
@@ -161,6 +162,18 @@ class Gemm(Kernel):
             beside(item)
             self.emit(k, item, pointers)
         k.lanes = lanes
+
+    def fitted_to_picture(self, target: Target) -> "Gemm":
+        """For a convolution with one vector of filters, a tall tile that divides a row of pixels.
+
+        Such a tile needs only one pointer into A, and loads once what its windows have in common.
+        """
+        width, tile = self.rows.extents[-1], self.tile
+        if not (target.unrolls and self.taps and tile.vectors == 1 and isinstance(width, int)):
+            return self
+        tallest = min(target.registers - _SPARE_REGISTERS, _TALLEST_IN_A_ROW)
+        heights = [n for n in range(_TALLEST - 1, tallest + 1) if width % n == 0]
+        return replace(self, tile=replace(tile, height=max(heights, default=tile.height)))
 
     @property
     def can_be_shared(self) -> bool:

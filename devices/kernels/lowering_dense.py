@@ -208,6 +208,7 @@ class DenseLowering:
         if call := self._sequence_winograd(op, inputs, y):
             return [call]
         preparing, kernel, tensors = self._implicit_gemm(op, inputs, y, product(y.dims[:-1]))
+        kernel = kernel.fitted_to_picture(self._target) if type(kernel) is Gemm else kernel
         is_dense = not kernel.taps and product(y.dims[1:-1]) == 1  # so its rows are the batch
         return [*preparing, *self._calls(kernel, tensors, may_be_one_row=is_dense)]
 

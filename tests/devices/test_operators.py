@@ -50,6 +50,14 @@ def convolution_in_other_ranks(net):
 
 
 @family()
+def convolutions_with_few_filters(net):
+    """Each width suits another height of tile."""
+    for width, filters in ((7, 3), (11, 8), (17, 8), (28, 16), (32, 5)):
+        x = net.input([("n", 2), 2, 3, width])
+        yield net.Relu(net.Conv(x, net.weights(filters, 2, 2, 5), pads=[0, 2, 1, 2]))
+
+
+@family()
 def depthwise(net):
     x, w = picture(net, 19), net.weights
     yield net.Clip(net.Conv(x, w(19, 1, 3, 3), w(19), group=19, pads=[1] * 4), 0.0, 6.0)
