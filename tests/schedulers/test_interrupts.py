@@ -120,7 +120,8 @@ def test_at_every_point_of_a_run_whose_memory_outlives_it(monkeypatch, keep_on_d
 
 
 def test_at_every_point_of_closing_a_model():
-    with fe.Engine(["cpu"], threads=1) as engine:
+    """Not on cpu: an interrupt within llvmlite's own lock would leave it held for later tests."""
+    with fe.Engine(["reference"]) as engine:
         source, nothing = chain()[0], in_use(engine)
         for number in itertools.count():
             model = engine.load(source)
