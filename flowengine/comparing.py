@@ -45,21 +45,24 @@ class PrecisionReport(NamedTuple):
 def compare_devices(
     graph: Graph, inputs: Mapping[str, Array], first: str, second: str, tolerance: float
 ) -> Comparison:
-    """Runs the optimised graph on two devices, and compares the result of every workload."""
-    results, workloads, fallbacks = {}, {}, {}
+    """Runs the optimised graph on two devices, and compares each result that both of them store."""
+    results, fallbacks, workloads = {}, {}, list[Mapping[str, Any]]()
     for name in (first, second):
         with Engine([name]) as engine:
             results[name], plan = _every_result(engine, graph, inputs, "exact")
-            outer = [*plan["workloads"], *plan["deferred"]]
-            inner = [each for node in plan["deferred"] for each in node["inner"]]
-            workloads = {workload["name"]: workload for workload in outer}
-            fallbacks[name] = sum(workload["is_fallback"] for workload in (*outer, *inner))
-    for key in results[first]:
+        outer = [*plan["workloads"], *plan["deferred"]]
+        inner = [each for node in plan["deferred"] for each in node["inner"]]
+        fallbacks[name] = sum(workload["is_fallback"] for workload in (*outer, *inner))
+        workloads += outer
+    # If one device has fused more nodes into a workload, the fault may lie in any of those.
+    by_name = {w["name"]: w for w in sorted(workloads, key=lambda w: len(w["sources"]))}
+    keys = [key for key in results[first] if key in results[second]]
+    for key in keys:
         if problem := _problem({name: each[key] for name, each in results.items()}, tolerance):
-            workload = workloads.get(key) or workloads.get(key.rpartition(":")[0])
+            workload = by_name.get(key) or by_name.get(key.rpartition(":")[0])
             place = _place(key, workload) if workload else f"output {key!r}"
-            return Comparison(len(results[first]), place, problem, fallbacks)
-    return Comparison(len(results[first]), fallbacks=fallbacks)
+            return Comparison(len(keys), place, problem, fallbacks)
+    return Comparison(len(keys), fallbacks=fallbacks)
 
 
 def _every_result(
@@ -79,21 +82,19 @@ def compare_precision(
     with Engine([device]) as engine:
         exact, given = (engine.load(graph, precision=p).run(inputs) for p in ("exact", precision))
         outputs = {name: _error(given[name], exact[name]) for name in exact}
-        (exact, _), (given, plan) = (
-            _every_result(engine, graph, inputs, each) for each in ("exact", precision)
-        )
+        # "fp16" keeps the convolutions of a chain apart, so it may have more results than "exact".
+        exact, plan = _every_result(engine, graph, inputs, "exact")
+        given, _ = _every_result(engine, graph, inputs, precision)
     workloads = {each["name"]: each for each in (*plan["workloads"], *plan["deferred"])}
     errors = dict.fromkeys(workloads, 0.0)
     for key in exact:
         if (name := key if key in workloads else key.rpartition(":")[0]) in workloads:
             errors[name] = max(errors[name], _error(given[key], exact[key]))
-    losses = [
-        Loss(
-            _place(name, each), max(map(errors.__getitem__, each["after"]), default=0), errors[name]
-        )
-        for name, each in workloads.items()
-    ]
-    losses = [loss for loss in losses if loss.after > loss.before]
+    losses = []
+    for name, workload in workloads.items():
+        before = max((errors[each] for each in workload["after"]), default=0.0)
+        if errors[name] > before:
+            losses.append(Loss(_place(name, workload), before, errors[name]))
     return PrecisionReport(outputs, sorted(losses, key=lambda loss: loss.before - loss.after))
 
 

@@ -72,7 +72,7 @@ def prepare_graph(
         allow_16_bits(graph)
     is_simulated = any(device.is_simulated for device in devices)  # and times the model's own nodes
     if options.optimize and not is_simulated:
-        chain_convolutions(graph, partial(_suits_every_device, devices))
+        chain_convolutions(graph, partial(_suits_chain, devices))
     if options.returns_everything:
         _return_everything(graph)
         types = {name: value.type for name, value in graph.outputs.items()}
@@ -106,6 +106,13 @@ def _deciding(devices: Sequence[Device], workload: Workload) -> list[Device]:
 def _suits_every_device(devices: Sequence[Device], workload: Workload) -> bool:
     """All placements share one graph, so a composite stays whole only if that rules none out."""
     return not any(device.refusal(workload) for device in _deciding(devices, workload))
+
+
+def _suits_chain(devices: Sequence[Device], chain: Workload, members: Sequence[Workload]) -> bool:
+    """Whether a device can run it, and none would lose a convolution that it could run alone."""
+    allowed = [device for device in devices if chain.pin in (None, device.name)]
+    refusing = [device for device in allowed if device.refusal(chain)]
+    return refusing != allowed and all(d.refusal(each) for d in refusing for each in members)
 
 
 def _suits_one_device(devices: Sequence[Device], control: Workload) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from flowengine.ops.dense import Conv
+from flowengine.ops.errors import ModelError
 from flowengine.ops.op import Op
 from flowengine.ops.sizes import Dim
 from flowengine.ops.types import Array, TensorType
@@ -21,6 +22,7 @@ class ConvChain(Op):
     """
 
     convs: tuple[Conv, ...]
+    names: tuple[str, ...]  # of their own workloads, for errors
 
     @property
     def allow_16_bits(self) -> bool:
@@ -36,8 +38,13 @@ class ConvChain(Op):
     def pictures(self, inputs: Sequence[TensorType]) -> list[TensorType]:
         """The type of x, and then of each convolution's result."""
         types = [inputs[0]]
-        for conv, others in self.links(inputs):
-            types += conv.infer([types[-1], *others])
+        for name, (conv, others) in zip(self.names, self.links(inputs), strict=True):
+            try:
+                types += conv.infer([types[-1], *others])
+            except ModelError as error:
+                if name == self.names[-1]:  # which is the chain's name too
+                    raise
+                raise ModelError(f"at {name!r}, which is fused into it, {error}") from None
         return types
 
     def infer(self, inputs: Sequence[TensorType]) -> list[TensorType]:

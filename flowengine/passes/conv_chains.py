@@ -7,11 +7,11 @@ expand, depthwise and project layers are the usual case.
 from collections.abc import Callable, Sequence
 
 from flowengine.ops.conv_chain import ConvChain
-from flowengine.ops.dense import MAX_DEPTHWISE_WIDTH, Conv
+from flowengine.ops.dense import MAX_DEPTHWISE_WIDTH, Conv, in_order
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.sizes import evaluate, names_in, product
 from flowengine.ops.types import FLOAT32
-from flowengine.passes.rewrite import Rewriter, rewrite
+from flowengine.passes.rewrite import Rewriter, drop_dead_nodes
 
 _LARGE = 1 << 19  # bytes. A smaller picture stays in a core's cache anyway
 _LEAST_WIDTH = 48  # pixels. In shorter rows, too much of each one's last tile is wasted
@@ -22,36 +22,34 @@ _CHEAP_DEPTH, _MOST_OVERLAPS = 48, 2
 _MOST_WEIGHTS = 1 << 16  # of a pointwise convolution, since each row of pixels reads them all
 
 
-def chain_convolutions(graph: Graph, is_supported: Callable[[Workload], bool]) -> None:
-    """`is_supported` says whether the devices can run a chain."""
-    chains = _find_chains(graph)
+def chain_convolutions(
+    graph: Graph, is_supported: Callable[[Workload, Sequence[Workload]], bool]
+) -> None:
+    """`is_supported` says whether the devices can run a chain in place of its members.
 
-    def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
-        if not (chain := chains.get(workload)):
-            return None
-        op = ConvChain(tuple(each.op for each in chain if isinstance(each.op, Conv)))
-        inputs = chain[0].inputs[0], *(x for each in chain for x in each.inputs[1:])
-        if not is_supported(Workload("", op, inputs, workload.outputs, (), workload.pin)):
-            return None
-        return rewriter.add(op, inputs, *chain)
+    A chain keeps its last member's name, so a name stands for the same tensor with or without it.
+    """
+    for members in _find_chains(graph):
+        last = members[-1]
+        convs = tuple(each.op for each in members if isinstance(each.op, Conv))
+        op = ConvChain(convs, tuple(each.name for each in members))
+        inputs = members[0].inputs[0], *(x for each in members for x in each.inputs[1:])
+        if is_supported(Workload(last.name, op, inputs, last.outputs, (), last.pin), members):
+            last.sources = tuple(dict.fromkeys(name for each in members for name in each.sources))
+            last.op, last.inputs = op, inputs
+    drop_dead_nodes(graph)
 
-    if chains:
-        rewrite(graph, rule)
 
-
-def _find_chains(graph: Graph) -> dict[Workload, list[Workload]]:
-    """By their last workloads."""
-    readers, chains = Rewriter(graph), dict[Workload, list[Workload]]()
+def _find_chains(graph: Graph) -> list[list[Workload]]:
+    private_producer = Rewriter(graph).private_producer
+    chains: dict[Workload | None, list[Workload]] = {}  # by their last members so far
     for workload in filter(_may_be_in_chain, graph.workloads):
         x, *others = workload.inputs
-        before = readers.private_producer(x)
-        chain = [*chains[before], workload] if before in chains and x not in others else []
-        if before and chain and _is_large(x) and _may_end_with_last(chain):
-            del chains[before]
-            chains[workload] = chain
-        else:
-            chains[workload] = [workload]
-    return {last: c for last, c in chains.items() if len(c) > 1 and any(map(_is_depthwise, c))}
+        before = private_producer(x)
+        follows = before in chains and x not in others and _is_large(x)
+        joins = follows and _may_follow(chains[before], workload)
+        chains[workload] = [*chains.pop(before), workload] if joins else [workload]
+    return [chain for chain in chains.values() if len(chain) > 1]
 
 
 def _may_be_in_chain(workload: Workload) -> bool:
@@ -62,11 +60,8 @@ def _may_be_in_chain(workload: Workload) -> bool:
     types = (each.type for each in (*workload.inputs, *workload.outputs))
     if any(each.is_halved for each in types) or {x.dtype, workload.outputs[0].dtype} != {FLOAT32}:
         return False
-    if not all(
-        isinstance(n, int) for n in (x.dims[op.order[-1] if op.order else -1], *weights.dims)
-    ):
-        return False
-    if weights.storage.data is None or not weights.type.size:
+    has_fixed_channels = isinstance(in_order(x.dims, op.order)[-1], int) and weights.type.is_static
+    if not has_fixed_channels or weights.storage.data is None or not weights.type.size:
         return False
     if _is_depthwise(workload):
         return op.window.kernel[1] <= MAX_DEPTHWISE_WIDTH
@@ -74,14 +69,13 @@ def _may_be_in_chain(workload: Workload) -> bool:
     return op.groups == 1 and is_cheap and evaluate(weights.type.size, {}) <= _MOST_WEIGHTS
 
 
-def _may_end_with_last(chain: Sequence[Workload]) -> bool:
-    *earlier, last = chain
-    if last.pin != earlier[0].pin:
+def _may_follow(chain: Sequence[Workload], workload: Workload) -> bool:
+    if workload.pin != chain[0].pin:
         return False
-    if not _is_depthwise(last):
-        return _is_pointwise(last) and _is_depthwise(earlier[-1])
+    if not _is_depthwise(workload):
+        return _is_pointwise(workload) and _is_depthwise(chain[-1])
     overlaps = sum(map(_is_depthwise, chain[1:]))
-    return overlaps <= _MOST_OVERLAPS and max(map(_depth, earlier)) <= _CHEAP_DEPTH
+    return overlaps < _MOST_OVERLAPS and max(map(_depth, chain)) <= _CHEAP_DEPTH
 
 
 def _is_depthwise(workload: Workload) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowengine.devices.device import Device
 from flowengine.devices.memory.buffers import Memory
+from flowengine.ops.conv_chain import ConvChain
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.graph import Value, Workload
 from flowengine.ops.inline import InlinedControl
@@ -198,7 +199,7 @@ def _is_decided_by_data(workload: Workload) -> bool:
 def _weight_format(workload: Workload) -> str | None:
     """How a product's constant weights are stored."""
     op = workload.op
-    if not (isinstance(op, Conv | MatMul) and workload.inputs[1].storage.is_constant):
+    if not (isinstance(op, Conv | ConvChain | MatMul) and workload.inputs[1].storage.is_constant):
         return None
     return str((isinstance(op, MatMul) and op.b_format) or workload.inputs[1].type.stored)
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from flowengine.ops.control import ControlOp, Loop, all_workloads, bodies_of
+from flowengine.ops.dense import Conv
 from flowengine.ops.graph import Body, Workload
 from flowengine.ops.op import DeferredOp
 from flowengine.ops.sizes import Sizes, evaluate
@@ -72,7 +73,14 @@ class SpanNames:
         for piece, first, last in segments:
             stage = self._stages[order[first]]
             owners |= {w: piece for w in order[first:last] if self._stages[w] == stage}
-        return owners | {order[end]: piece for piece, *ends in ranges for end in ends}
+        owners |= {order[end]: piece for piece, *ends in ranges for end in ends}
+        # A real device may have run convolutions as one chain, which has the name of the last.
+        for workload in reversed(order):
+            if workload in owners and isinstance(workload.op, Conv):
+                before = workload.inputs[0].producer
+                if before and isinstance(before.op, Conv):
+                    owners.setdefault(before, owners[workload])
+        return owners
 
     def _range(self, graph: Body, piece: Piece) -> _Range | None:
         positions, words = self._positions[graph], piece.name.split(_BETWEEN)

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 
 import flowengine as fe
+from flowengine.comparing import compare_devices, compare_precision
 from flowengine.devices.kernels import lowering_chain
+from flowengine.importers import read_graph
 from flowengine.passes import conv_chains
+from flowengine.testing import SimulatedDevice
 from tests.conftest import open_variant
 from tests.support.groups import same
-from tests.support.nets import Net, assert_matches, ops_of, peer
+from tests.support.nets import Net, assert_matches, ops_of, peer, plan_of
+from tests.support.plugins import ToyDevice
 
 
 @pytest.fixture(scope="module", params=["reference", "cpu", "cpu-guarded", "cpu-narrow-guarded"])
@@ -107,11 +111,55 @@ def test_a_wide_picture_has_the_same_bits_on_any_number_of_threads():
     assert_matches(results[0], peer(source, net.feed))
 
 
-def test_a_picture_that_is_too_small_for_a_window_is_refused(cpu):
+def test_a_picture_that_is_too_small_is_refused_with_the_name_of_the_window(cpu):
     net = Net()
-    model = cpu.load(net.model(around(net, [1, 4, ("h", 2), ("w", 9)], pads=(0, 0, 0, 0))))
-    with pytest.raises(fe.InputError, match="a window of 3 does not fit"):
+    y = around(net, [1, 4, ("h", 2), ("w", 9)], pads=(0, 0, 0, 0))
+    with pytest.raises(fe.InputError, match="node 'conv2': a window of 3 does not fit"):
+        cpu.load(net.model(y)).run(net.feed)
+    with pytest.raises(fe.InputError, match="node 'conv4': at 'conv2', which is fused into it, a"):
+        cpu.load(net.model(conv(net, y, 21, 5))).run(net.feed)
+
+
+def test_a_chain_has_the_name_of_its_last_convolution(cpu, small_pictures):
+    net = Net()
+    plan = plan_of(cpu.load(net.model(inverted_residual(net))), net.feed)
+    [chain] = [each for each in plan["workloads"] if each["op"] == "conv_chain"]
+    assert (chain["name"], chain["weights_stored_as"]) == ("conv4", "float32")
+    assert chain["sources"] == ["conv0", "clip1", "conv2", "relu3", "conv4", "clip5"]
+
+
+@pytest.mark.parametrize("devices", [("cpu", "opencl"), ("opencl", "cpu")])
+def test_a_chain_is_compared_with_a_device_that_has_none(opencl, small_pictures, devices):
+    net = Net()
+    graph = read_graph(net.model(inverted_residual(net, (1, 8, 9, 9))))
+    assert compare_devices(graph, net.feed, *devices, 1e-4).problem is None
+    net.feed["x0"] = np.full_like(net.feed["x0"], np.inf)  # which is NaN after the first filter
+    place = compare_devices(graph, net.feed, *devices, 1e-4).place
+    assert "'conv4' (conv_chain), with 'conv0'" in place
+
+
+def test_the_loss_of_fp16_is_laid_to_the_chain_that_it_replaces(small_pictures):
+    net = Net()
+    graph = read_graph(net.model(inverted_residual(net, (1, 8, 9, 9))))
+    losses = compare_precision(graph, net.feed, "cpu", "fp16").losses
+    assert "'conv4' (conv_chain), with 'conv0'" in losses[0].place
+
+
+@pytest.mark.parametrize("per_workload", [False, True])
+def test_a_simulated_device_shares_a_chains_traced_time_among_its_members(
+    cpu, small_pictures, per_workload
+):
+    net = Net()
+    source = net.model(first_layers(net, 31, 45))
+    model = cpu.load(source)
+    assert ops_of(model, net.feed)[0] == "conv_chain"
+    with cpu.trace(per_workload=per_workload) as trace:
         model.run(net.feed)
+    with fe.Engine([SimulatedDevice.from_trace(trace, "cpu")]) as engine:
+        twin = engine.load(source)
+        assert_matches(twin.run(net.feed), peer(source, net.feed))
+        convs = [each for each in plan_of(twin, net.feed)["workloads"] if each["op"] == "conv"]
+    assert len(convs) == 5 and all(each["device"] == "cpu" and each["seconds"] for each in convs)
 
 
 def test_convolutions_stay_apart_where_a_chain_would_not_pay_or_fit(cpu, small_pictures):
@@ -131,3 +179,15 @@ def test_an_engine_with_opencl_keeps_them_apart_so_that_any_placement_can_run_th
 ):
     net = Net()
     assert ops_of(both.load(net.model(inverted_residual(net))), net.feed).count("conv") == 3
+
+
+@pytest.mark.parametrize("pins, on_plugin", [({}, 2), ({"*": "cpu"}, 0)])
+def test_a_plugin_keeps_the_convolutions_that_it_can_run(small_pictures, pins, on_plugin):
+    net = Net()
+    source = net.model(inverted_residual(net, (1, 8, 9, 9)))
+    with fe.Engine([ToyDevice(), "cpu"]) as engine:
+        model = engine.load(source, placement="ordered", pins=pins)
+        places = [(each["op"], each["device"]) for each in plan_of(model, net.feed)["workloads"]]
+        assert places.count(("conv", "toy")) == on_plugin
+        assert (("conv_chain", "cpu") in places) == bool(pins)
+        assert_matches(model.run(net.feed), peer(source, net.feed))
