@@ -3,14 +3,13 @@
 import math
 from dataclasses import replace
 
-from flowengine.devices.kernels.lowering_int16 import int16_share
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Product, Tiler
 from flowengine.devices.kernels.winograd_1d import SHORT_TILE, Segments, SequenceWinograd
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.dense import Conv
 from flowengine.ops.graph import Value
-from flowengine.ops.sizes import evaluate, known_divisor, names_in, product
+from flowengine.ops.sizes import Dim, evaluate, known_divisor, maximum, minimum, names_in, product
 from flowengine.ops.types import FLOAT32
 
 # Costs are in multiply-adds.
@@ -21,6 +20,7 @@ _TYPICAL_SIZE = (
     512  # stands in for a named size, so a sequence that strides shorten counts as short
 )
 _MOST_SLOTS = 48  # patches in a block: more reuse each weight more, but leave fewer items to share
+_LEAST_ITEMS = 12  # for the threads to share
 _LEAST_USES = 256  # multiplications of each transformed input, before another item repeats it
 
 
@@ -29,7 +29,8 @@ def sequence_winograd(
 ) -> SequenceWinograd | None:
     """The kernel, or None if the direct convolution should be used.
 
-    Each row of a picture counts as a sequence, if the kernel is one pixel high.
+    Each row of a picture counts as a sequence, if the kernel is one pixel high. It is preferred to
+    16-bit integers too, which are about as fast on many channels, and slower on few.
     """
     window, data = op.window, weights.storage.data
     if not (op.allow_winograd and op.groups == 1 and not op.order and target.workspace):
@@ -60,21 +61,27 @@ def sequence_winograd(
     )
     while kernel.slots and kernel.workspace_bytes > target.workspace:
         kernel = replace(kernel, slots=kernel.slots - tile.height)
-    share = _share_of_direct(kernel, target) if kernel.slots else math.inf
-    if op.allow_16_bits and target.gains_from_int16:
-        share /= min(int16_share((segments.taps, channels), filters, target), 1)
-    return kernel if share < _WORTHWHILE else None
+    if not kernel.slots:
+        return None
+    # A short sequence has few blocks, so its items take fewer panels each.
+    spare = kernel.blocks * math.ceil(filters / tile.width) // _LEAST_ITEMS
+    kernel = replace(kernel, panels=minimum(maximum(spare, 1), kernel.panels))
+    return kernel if _share_of_direct(kernel, target) < _WORTHWHILE else None
+
+
+def _typical(extent: Dim) -> int:
+    return evaluate(extent, dict.fromkeys(names_in(extent), _TYPICAL_SIZE))
 
 
 def _share_of_direct(kernel: SequenceWinograd, target: Target) -> float:
     """The kernel's cost, as a share of the direct convolution's in float32."""
     segments, channels = kernel.segments, kernel.channels
     sequences = max(known_divisor(kernel.sequences), 1)
-    outputs = evaluate(kernel.outputs, dict.fromkeys(names_in(kernel.outputs), _TYPICAL_SIZE))
+    outputs = _typical(kernel.outputs)
     patches = max(sequences * evaluate(segments.patches(outputs), {}) - segments.overhang, 1)
     blocks = math.ceil(patches / kernel.slots)
     depth, width = (math.ceil(n / target.lanes) for n in (channels, kernel.filters))
-    shares = math.ceil(kernel.filters / (kernel.panels * kernel.tile.width))
+    shares = math.ceil(kernel.filters / (_typical(kernel.panels) * kernel.tile.width))
 
     products = segments.count * channels * width * max(patches, blocks * _WEIGHT_COST)
     transforms = shares * depth * (patches + blocks * segments.overhang) + width * patches

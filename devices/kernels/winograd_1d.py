@@ -87,7 +87,7 @@ class SequenceWinograd(Kernel):
     filters: int
     tile: Tile
     slots: int  # the most patches in a block. The tile's height and SHORT_TILE divide it
-    panels: int  # for each item
+    panels: Dim  # for each item
     writer: Writer
 
     @property
@@ -103,9 +103,13 @@ class SequenceWinograd(Kernel):
     def _product_pitch(self) -> int:
         return self.slots * self.tile.width + LINE
 
+    @property
+    def blocks(self) -> Dim:
+        return ceil_div(self.sequences * self.patches, self.slots)
+
     def items(self, target: Target) -> Dim:
-        shares = math.ceil(self.filters / (self.panels * self.tile.width))
-        return shares * ceil_div(self.sequences * self.patches, self.slots)
+        panels = math.ceil(self.filters / self.tile.width)
+        return self.blocks * ((panels + self.panels - 1) // self.panels)
 
     def emit(self, k: Builder, item: Var, pointers: Sequence[Pointer]) -> None:
         x, weights, *outputs = pointers
@@ -125,8 +129,9 @@ class SequenceWinograd(Kernel):
                 self._evaluate(k, first + slot, x, given + slot * self.channels)
             corner = self._locate(k, first // segments.dilation * segments.dilation)
             panel_size = segments.points * segments.count * self.channels * tile.width
-            last = k.minimum((share + 1) * self.panels, math.ceil(self.filters / tile.width))
-            for panel in k.range(share * self.panels, last):
+            panels = k.size(self.panels)
+            last = k.minimum((share + 1) * panels, math.ceil(self.filters / tile.width))
+            for panel in k.range(share * panels, last):
                 left = panel * tile.width
                 for done in self._multiply(k, count, given, weights + panel * panel_size, found):
                     self._prefetch(k, corner, done, left, x, outputs)
