@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flowengine.ops.dense import Conv, MatMul
+from flowengine.ops.dense import Conv, MatMul, in_order
+from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.movement import Pad, Reshape, Transpose, inverse
+from flowengine.ops.sizes import Dims
 from flowengine.ops.types import FLOAT32
 from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
@@ -18,15 +20,33 @@ def sink_transposes(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         if isinstance(workload.op, Transpose):
             return _merge(rewriter, workload, workload.op.order)
-        orders = {_order(value) for value in workload.inputs if value.data is None}
+        computed = [value for value in workload.inputs if value.data is None]
+        orders = {order for value in computed if (order := _order(value))}
         if len(orders) != 1:
             return None
         [order] = orders
-        fits = order and all(value.type.rank <= len(order) for value in workload.inputs)
+        fits = all(value.type.rank <= len(order) for value in workload.inputs)
         op = workload.op.permuted(order) if fits else None
-        if op is None or not all(_may_move(value, workload) for value in workload.inputs):
+        turned = [value for value in computed if _order(value)]
+        if op is None or not all(_may_move(value, workload) for value in turned):
             return None
-        inputs = [_before(rewriter, value, order) for value in workload.inputs]
+        # An operand such as a mask, or a scale for each channel, suits either layout as it is.
+        others = [value for value in computed if not _order(value)]
+        if others and not (
+            isinstance(op, Elementwise)
+            and any(value.dims == workload.outputs[0].dims for value in turned)
+            and all(_is_view(_at_rank(value.dims, len(order)), inverse(order)) for value in others)
+        ):
+            return None
+
+        def viewed(value: Value) -> Value:
+            dims = in_order(_at_rank(value.dims, len(order)), inverse(order))
+            return rewriter.add(Reshape(dims), [value], workload, part="operand")
+
+        inputs = [
+            viewed(value) if value in others else _before(rewriter, value, order)
+            for value in workload.inputs
+        ]
         result = rewriter.add(op, inputs, workload)
         return rewriter.add(Transpose(order), [result], workload, part="transpose")
 
@@ -39,12 +59,20 @@ def transposes_to_views(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         if not isinstance(workload.op, Transpose):
             return None
-        moved = [axis for axis in workload.op.order if workload.inputs[0].dims[axis] != 1]
-        if moved != sorted(moved):
+        if not _is_view(workload.inputs[0].dims, workload.op.order):
             return None
         return rewriter.add(Reshape(workload.outputs[0].dims), workload.inputs, workload)
 
     rewrite(graph, rule)
+
+
+def _is_view(dims: Dims, order: Sequence[int]) -> bool:
+    moved = [axis for axis in order if dims[axis] != 1]
+    return moved == sorted(moved)
+
+
+def _at_rank(dims: Dims, rank: int) -> Dims:
+    return (1,) * (rank - len(dims)) + dims
 
 
 def _may_move(value: Value, reader: Workload) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from flowengine.ops.elementwise import Elementwise
 from flowengine.ops.graph import Graph, Value, Workload
 from flowengine.ops.movement import Broadcast, Concat, Pad, Reshape, Slice
 from flowengine.ops.op import DeferredOp
@@ -10,7 +11,7 @@ from flowengine.ops.shapes import Shape
 from flowengine.ops.sizes import never_negative
 from flowengine.ops.types import INT64
 from flowengine.passes.matching import name_of
-from flowengine.passes.rewrite import Rewriter, rewrite
+from flowengine.passes.rewrite import Rewriter, may_absorb, rewrite
 
 # Constants up to this size are compared by content. Larger ones are weights, and rarely repeat.
 _SMALL_CONSTANT_BYTES = 256
@@ -55,6 +56,8 @@ def fold_constants(graph: Graph) -> None:
 def remove_identities(graph: Graph) -> None:
     def rule(rewriter: Rewriter, workload: Workload) -> Value | None:
         op, [output] = workload.op, workload.outputs
+        if isinstance(op, Elementwise):
+            return _without_fills(rewriter, workload)
         if not isinstance(op, _MAYBE_IDENTITIES):
             return None
         x = workload.inputs[0]
@@ -73,6 +76,22 @@ def remove_identities(graph: Graph) -> None:
         return None
 
     rewrite(graph, rule)
+
+
+def _without_fills(rewriter: Rewriter, workload: Workload) -> Value | None:
+    """An operand that is filled with one number becomes that number, if another has the shape."""
+
+    def unfilled(value: Value) -> Value:
+        fill = value.producer
+        if not (fill and isinstance(fill.op, Broadcast) and may_absorb(workload, fill)):
+            return value
+        return fill.inputs[0] if fill.inputs[0].type.size == 1 and value.dims == dims else value
+
+    dims = workload.outputs[0].dims
+    inputs = tuple(map(unfilled, workload.inputs))
+    if inputs == workload.inputs or all(value.dims != dims for value in inputs):
+        return None
+    return rewriter.add(workload.op, inputs, workload)
 
 
 def merge_duplicates(graph: Graph) -> None:

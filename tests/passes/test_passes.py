@@ -59,6 +59,22 @@ def test_a_residual_block_is_two_convolutions_in_one_layout(net, optimised):
     assert optimised(y) == ["transpose", "max_pool", "conv", "conv", "transpose"]
 
 
+@pytest.mark.parametrize(
+    "shape, is_view", [([2, 1, 7, 5], True), ([2, 4, 1, 1], True), ([5], True), ([4, 7, 1], False)]
+)
+def test_a_mask_or_a_scale_between_convolutions_keeps_their_layout(net, optimised, shape, is_view):
+    y = conv(net, net.Mul(net.input(shape), conv(net, net.input([2, 4, 7, 5]))))
+    between = [] if is_view else ["transpose", "mul"]
+    assert optimised(y) == ["conv", *between, "conv", "transpose"]
+
+
+def test_a_filled_operand_is_never_made_unless_it_gives_the_shape(net, optimised):
+    x, row = net.input([("n", 3), 4]), net.input([4])
+    filled = net.Expand(2.5, net.Shape(x))
+    assert optimised(net.Sub(filled, x)) == ["sub"]
+    assert optimised(net.Sub(filled, row)) == ["broadcast", "sub"]
+
+
 @pytest.mark.parametrize("channels, side, pools", [(16, 3, 1), (16, 9, 2), (3, 3, 2)])
 def test_a_pool_goes_by_axes_if_it_is_large_or_has_few_channels(
     net, optimised, channels, side, pools
