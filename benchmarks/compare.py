@@ -70,6 +70,10 @@ def latency(name: str, case: Case, device: str, threads: int, options: argparse.
     with fe.Engine([device], threads=threads) as engine:
         model = engine.load(path, precision=options.precision)
         outputs, expected = list(model.run(inputs).values()), next(iter(runs.values()))()
+        for peer, run in list(runs.items()):
+            if sum(each.size for each in run()) != sum(each.size for each in expected):
+                print(f"  {peer} is left out, since its outputs have other sizes")
+                del runs[peer]
         if options.precision == "fast" and not case.is_8_bit:
             theirs = f"{error(runs['OpenVINO'](), expected):.1e}" if "OpenVINO" in runs else "none"
             print(f"  errors: ours {error(outputs, expected):.1e}, OpenVINO's {theirs}")

@@ -6,9 +6,10 @@ import math
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import flowengine as fe
 from benchmarks import cases
@@ -17,6 +18,7 @@ from flowengine.devices.cache import DiskCache
 from flowengine.devices.cpu.jit import CpuLibrary, InstructionSet, Jit
 from flowengine.devices.cpu.printer import LlvmPrinter
 from flowengine.ops.types import FLOAT32, INT32, INT64
+from flowengine.schedulers.tracing.spans import Span
 
 _CHAINS, _ROUNDS = 12, 1_000_000
 
@@ -62,25 +64,30 @@ def main() -> None:
             with engine.trace(per_workload=True) as trace:
                 for _ in range(15):
                     model.run(inputs)
-        peak, times = meter() * options.threads, defaultdict(list)
-        for span in trace.spans:
-            times[span.name].append(span.end - span.start)
-        kinds = defaultdict(list)
-        for each in plan["workloads"]:
-            if each["name"] in times:
-                key = each["op"], tuple(each["shape"]), each["operations"]
-                kinds[key].append(statistics.median(times[each["name"]]))
-        total = sum(map(sum, kinds.values()))
-        print(f"{name}: {1e3 * total:.2f} ms, with a peak of {peak:.0f} GFLOP/s")
-        for (op, shape, work), seconds in sorted(kinds.items(), key=lambda k: -sum(k[1]))[
-            : options.rows
-        ]:
-            share = work * len(seconds) / sum(seconds) / 1e9 / peak
-            each = work / max(math.prod(shape), 1)
-            print(
-                f"{1e3 * sum(seconds):7.2f} ms {share:5.0%} of peak {len(seconds):3} x {op} "
-                f"{shape}, {each:.0f} operations each"
-            )
+        _print_profile(name, plan, trace.spans, meter() * options.threads, options.rows)
+
+
+def _print_profile(
+    name: str, plan: Mapping[str, Any], spans: Iterable[Span], peak: float, rows: int
+) -> None:
+    """Workloads whose shapes come from data are listed by name, with no share of the peak."""
+    times: dict[str, dict[int | None, float]] = defaultdict(lambda: defaultdict(float))
+    for span in spans:  # a long workload has several in one request
+        times[span.name][span.request] += span.end - span.start
+    kinds = defaultdict(list)
+    for each in plan["workloads"]:
+        if each["name"] in times:
+            work, shape = each["operations"], tuple(each["shape"])
+            if work is None or None in shape:
+                work, label = None, each["name"]
+            else:
+                label = f"{shape}, {work / max(math.prod(shape), 1):.0f} operations each"
+            kinds[each["op"], label, work].append(statistics.median(times[each["name"]].values()))
+    total = sum(map(sum, kinds.values()))
+    print(f"{name}: {1e3 * total:.2f} ms, with a peak of {peak:.0f} GFLOP/s")
+    for (op, label, work), seconds in sorted(kinds.items(), key=lambda k: -sum(k[1]))[:rows]:
+        share = "?" if work is None else f"{work * len(seconds) / sum(seconds) / 1e9 / peak:.0%}"
+        print(f"{1e3 * sum(seconds):7.2f} ms {share:>5} of peak {len(seconds):3} x {op} {label}")
 
 
 if __name__ == "__main__":
