@@ -42,8 +42,8 @@ def sequence_winograd(
         return None
 
     segments = Segments(window.kernel[-1], window.dilations[-1])
-    depth = segments.count * channels
-    tiles = tiler(Product(FLOAT32, segments.points, _MOST_SLOTS, (depth,), filters))
+    depth, columns = segments.count * channels, max(filters, target.lanes)  # for whole vectors
+    tiles = tiler(Product(FLOAT32, segments.points, _MOST_SLOTS, (depth,), columns))
     tile = next(t for t in tiles if t.lanes == target.lanes and t.height % SHORT_TILE == 0)
     kernel = SequenceWinograd(
         segments,

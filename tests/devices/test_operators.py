@@ -102,6 +102,7 @@ def winograd_along_sequences(net):
     x = net.input([("n", 3), 37, ("t", 131)])
     yield net.Relu(net.Add(net.Conv(x, w(37, 37, 7), w(37), pads=[9, 9], dilations=[3]), x))
     yield net.Conv(x, w(21, 37, 13), pads=[12, 0])
+    yield net.Conv(x, w(1, 37, 7), pads=[3, 3])
     yield net.Conv(net.input([1, 120, ("short", 5)]), w(270, 120, 2), dilations=[2])
     yield net.Conv(net.input([2, 48, 3, 50]), w(40, 48, 1, 3), pads=[0, 1, 0, 4])
 
