@@ -21,6 +21,7 @@ _TYPICAL_SIZE = (
 )
 _MOST_SLOTS = 48  # patches in a block: more reuse each weight more, but leave fewer items to share
 _LEAST_ITEMS = 12  # for the threads to share
+_LEAST_FILTERS = 64  # in an item: with fewer, repeating the input's transform would cost too much
 _LEAST_USES = 256  # multiplications of each transformed input, before another item repeats it
 
 
@@ -65,7 +66,8 @@ def sequence_winograd(
         return None
     # A short sequence has few blocks, so its items take fewer panels each.
     spare = kernel.blocks * math.ceil(filters / tile.width) // _LEAST_ITEMS
-    kernel = replace(kernel, panels=minimum(maximum(spare, 1), kernel.panels))
+    least = math.ceil(_LEAST_FILTERS / tile.width)
+    kernel = replace(kernel, panels=minimum(maximum(spare, least), kernel.panels))
     return kernel if _share_of_direct(kernel, target) < _WORTHWHILE else None
 
 
