@@ -16,6 +16,8 @@ from flowengine.options import LoadOptions
 from flowengine.variants import Variants
 
 _MASKED = -9000  # attention masks add -10,000 or less, which says nothing of a tensor's scale
+# These lose nothing, though an error is a larger share of the part that they pick.
+_PICKING_OPS = ("slice", "strided_copy", "gather", "gather_elements")
 
 
 class Comparison(NamedTuple):
@@ -36,9 +38,13 @@ class Loss(NamedTuple):
 
 
 class PrecisionReport(NamedTuple):
-    """What a precision costs. Each error is a share of the tensor's largest exact value."""
+    """What a precision costs.
+
+    An error is a share of the tensor's largest exact value, or the share of its labels that differ.
+    """
 
     outputs: Mapping[str, float]
+    labels: set[str]  # the outputs that hold labels
     losses: list[Loss]  # the largest first
 
 
@@ -82,6 +88,7 @@ def compare_precision(
     with Engine([device]) as engine:
         exact, given = (engine.load(graph, precision=p).run(inputs) for p in ("exact", precision))
         outputs = {name: _error(given[name], exact[name]) for name in exact}
+        labels = {name for name in exact if _holds_labels(exact[name])}
         # "fp16" keeps the convolutions of a chain apart, so it may have more results than "exact".
         exact, plan = _every_result(engine, graph, inputs, "exact")
         given, _ = _every_result(engine, graph, inputs, precision)
@@ -93,15 +100,23 @@ def compare_precision(
     losses = []
     for name, workload in workloads.items():
         before = max((errors[each] for each in workload["after"]), default=0.0)
-        if errors[name] > before:
+        if errors[name] > before and workload["op"] not in _PICKING_OPS:
             losses.append(Loss(_place(name, workload), before, errors[name]))
-    return PrecisionReport(outputs, sorted(losses, key=lambda loss: loss.before - loss.after))
+    losses.sort(key=lambda loss: loss.before - loss.after)
+    return PrecisionReport(outputs, labels, losses)
+
+
+def _holds_labels(array: Array) -> bool:
+    """Booleans, classes and indices are right or wrong. Narrow integers are taken as quantized."""
+    return array.dtype.kind == "b" or (array.dtype.kind in "iu" and array.dtype.itemsize > 2)
 
 
 def _error(given: Array, exact: Array) -> float:
     """It is infinite if the shapes differ, or where only one of the two is a number."""
     if given.shape != exact.shape:
         return math.inf
+    if _holds_labels(exact):
+        return np.count_nonzero(given != exact) / max(exact.size, 1)
     a, b = (widened(x).astype(np.result_type(widened(x).dtype, float)) for x in (given, exact))
     differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
     if not differ.any():

@@ -39,19 +39,16 @@ def cost_of_precision(
 ) -> bool:
     """The errors of the outputs, and the workloads at which the error grows most."""
     tolerance = _PRECISION_TOLERANCE if tolerance is None else tolerance
-    outputs, losses = compare_precision(graph, inputs, device, precision)
+    outputs, labels, losses = compare_precision(graph, inputs, device, precision)
     if not (losses or any(outputs.values())):
         say(f"On {device}, precision {precision!r} gives the exact results for this input.")
         return True
     say(f"Errors of precision {precision!r} on {device}, as shares of the largest exact value:")
-    rows = [
-        (
-            f"output {name!r}",
-            f"{error:.1e}",
-            f"over the tolerance, {tolerance}" * (error > tolerance),
-        )
-        for name, error in outputs.items()
-    ]
+    rows = []
+    for name, error in outputs.items():
+        figure = f"{error:.1e} of its elements differ" if name in labels else f"{error:.1e}"
+        verdict = f"over the tolerance, {tolerance}" if error > tolerance else ""
+        rows.append((f"output {name!r}", figure, verdict))
     for line in table(rows):
         say(f"  {line}")
     say("The workloads that lose most, with the errors of their inputs and of their results:")

@@ -168,6 +168,26 @@ def test_compare_names_the_workload_at_which_a_precision_loses_most(
     assert command(f"compare model.onnx --precision {precision} --tolerance 0.5")[0] == 0
 
 
+def test_compare_counts_the_labels_that_a_precision_changes(command):
+    net = Net()
+    weights = np.zeros((2, 1000), "float32")
+    weights[:, -2:] = [[1, 1.0001], [2, 1]]  # in float16, the first row's classes tie
+    scores = net.MatMul(net.input([4, 2], values=[[1, 0], [0, 1], [0, 1], [0, 1]]), weights)
+    onnx.save(net.model(net.ArgMax(scores, axis=1)), "model.onnx")
+    np.savez("input.npz", **net.feed)
+    code, text = command("compare model.onnx --precision fp16 -i input.npz")
+    assert code == 1 and "2.5e-01 of its elements differ" in text
+
+
+def test_compare_does_not_blame_a_slice_for_a_products_error(command):
+    net = Net()
+    weights = net.weights(96, 96) * np.float32([1e-6] * 48 + [1] * 48)  # half are subnormal halves
+    y = net.MatMul(net.input([4, 96]), weights, name="product")
+    onnx.save(net.model(net.Slice(y, [0], [48], [1])), "model.onnx")
+    _, text = command("compare model.onnx --precision fp16")
+    assert re.findall(r"at workload '(\w+)'", text) == ["product"]
+
+
 def test_compare_says_when_a_precision_changes_nothing_or_cannot_be_compared(command):
     code, text = command("compare one.onnx --precision fast --devices reference")
     assert code == 0 and "gives the exact results" in text
