@@ -25,6 +25,7 @@ from flowengine.ops.ordering import Scatter
 from flowengine.ops.reductions import MappedReduce, Reduce, Softmax
 from flowengine.ops.trees import TreeEnsemble
 from flowengine.ops.types import FLOAT16, FLOAT32, Array
+from flowengine.ops.weight_formats import Blocks
 
 _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
 _KEEPING_FLOAT32 = (
@@ -41,8 +42,11 @@ _KEEPING_FLOAT32 = (
 def allow_16_bits(graph: Body) -> None:
     """Lets devices multiply in 16 bits, in all the float products of the graph and its bodies."""
     for workload in graph.workloads:
-        if isinstance(workload.op, Conv | MatMul) and _is_product(workload):
-            workload.op = replace(workload.op, allow_16_bits=True)
+        op = workload.op
+        form = op.b_format if isinstance(op, MatMul) else None
+        multiplies_bytes = isinstance(form, Blocks) and form.quantizes_input
+        if isinstance(op, Conv | MatMul) and _is_product(workload) and not multiplies_bytes:
+            workload.op = replace(op, allow_16_bits=True)
     for body in bodies_of(graph):
         allow_16_bits(body)
 

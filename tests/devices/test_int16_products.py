@@ -195,6 +195,15 @@ def test_weights_that_cannot_be_rounded_are_multiplied_exactly(cpu, odd):
     assert same(model.run(net.feed), cpu.load(source).run(net.feed))
 
 
+@pytest.mark.parametrize("level, factors", [(0, {"float32"}), (4, set())])
+def test_a_product_of_8_bit_activations_is_not_called_float32(cpu, level, factors):
+    net = Net()
+    operands = net.input([2, 32]), np.ones((3, 1, 16), "uint8"), np.ones((3, 1), "float32")
+    options = {"K": 32, "N": 3, "bits": 4, "block_size": 32, "accuracy_level": level}
+    source = net.model(net.MatMulNBits(*operands, **options, domain="com.microsoft"))
+    assert factors_of(cpu.load(source, precision="fast"), net.feed) == factors
+
+
 @pytest.mark.parametrize("device", ["reference", "opencl"])
 def test_a_device_with_nothing_faster_runs_exactly_and_says_so(device, request):
     if device == "opencl":
