@@ -1,15 +1,18 @@
 """Convolutions that are joined into one kernel give the results that they give apart."""
 
+import math
+
 import numpy as np
 import pytest
 
 import flowengine as fe
 from flowengine.comparing import compare_devices, compare_precision
-from flowengine.devices.kernels import lowering_chain
+from flowengine.devices.kernels import lowering_chain, lowering_int16
 from flowengine.importers import read_graph
 from flowengine.passes import conv_chains
 from flowengine.testing import SimulatedDevice
 from tests.conftest import open_variant
+from tests.devices.test_int16_products import gains
 from tests.support.groups import same
 from tests.support.nets import Net, assert_matches, ops_of, peer, plan_of
 from tests.support.plugins import ToyDevice
@@ -91,11 +94,13 @@ def test_a_chain_matches_onnx_runtime(engine, small_pictures, name):
 
 
 @pytest.mark.parametrize("name", ["an inverted residual", "depthwise first"])
-def test_a_chain_in_int16_matches_onnx_runtime(engine, small_pictures, name):
+def test_a_chain_in_int16_matches_onnx_runtime(engine, small_pictures, monkeypatch, name):
+    monkeypatch.setattr(lowering_int16, "_WORTHWHILE", math.inf)
     net = Net()
     source = net.model(CASES[name](net))
     model = engine.load(source, precision="fast")
-    assert "conv_chain" in ops_of(model, net.feed)
+    [chain] = [each for each in plan_of(model, net.feed)["workloads"] if each["op"] == "conv_chain"]
+    assert chain["multiplies_in"] == ("int16" if gains(engine) else "float32")
     assert_matches(model.run(net.feed), peer(source, net.feed), 1e-3)
 
 

@@ -31,7 +31,8 @@ def engine(request):
 
 
 def gains(engine):
-    return engine._runtime.devices[0]._target.gains_from_int16
+    device = engine._runtime.devices[0]
+    return device.name == "cpu" and device._target.gains_from_int16
 
 
 def factors_of(model, feed):
