@@ -56,11 +56,9 @@ class Conv(EpilogueOp):
     groups: int
     zero_points: tuple[int, int] = (0, 0)
     order: Order = ()  # of x
-    allow_winograd: bool = False  # as Winograd's method does, whose rounding spreads over a patch
+    allow_winograd: bool = False  # whether a device may use Winograd's method
     is_direct: bool = False  # if so, Winograd's method is never allowed
-    allow_16_bits: bool = (
-        False  # whether a device may round the factors, as precision="fast" lets it
-    )
+    allow_16_bits: bool = False  # whether a device may round the factors, under precision="fast"
 
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         x, weights, bias = _turned(inputs[0], self.order), *inputs[1:]
