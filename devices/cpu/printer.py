@@ -351,17 +351,33 @@ class LlvmPrinter(Builder):
         self.statement(f"store {typed(value)}, {typed(pointer)}, align {value.dtype.itemsize}")
 
     def print_partial_load(self, pointer: Pointer, count: Var, fill: Var) -> Var:
+        if length := self._unmasked_length(count):
+            loaded, picks = self.print_load(pointer, length), range(fill.lanes)
+            whole = self._shuffle(loaded, [n % length for n in picks]) if length > 1 else loaded
+            return self.select(self.first_lanes(length, fill.lanes), whole, fill)
         arguments = typed(pointer), typed(self.first_lanes(count, fill.lanes)), typed(fill)
         kind, function = _type(fill.dtype, fill.lanes), f"llvm.masked.load.{_suffix(fill)}.p0"
         return self.emit(self.external(kind, function, *arguments), fill.dtype, fill.lanes)
 
     def print_partial_store(self, pointer: Pointer, value: Var, count: Var) -> None:
+        if length := self._unmasked_length(count):
+            first = self._shuffle(value, range(length)) if length > 1 else self.extract(value, 0)
+            return self.print_store(pointer, first)
         if value.dtype != FLOAT32:
             # LLVM 22 turns a truncation and a store with a constant mask of one lane into a store
             # of the whole untruncated lane, past the end. Empty assembly hides the constant.
             count = self.emit(f'call i64 asm "", "=r,0"({typed(count)})')
         arguments = typed(value), typed(pointer), typed(self.first_lanes(count, value.lanes))
         self.statement(self.external("void", f"llvm.masked.store.{_suffix(value)}.p0", *arguments))
+
+    def _unmasked_length(self, count: Var) -> int:
+        """The count of a partial vector, if it is fixed and best moved as a shorter vector. Or 0.
+
+        A load must wait for a masked store that it overlaps, even where the mask is off. So a mask
+        pays only with AVX-512, and only for a length that would otherwise take several moves.
+        """
+        length = int(count.text) if count.text.isdigit() else 0
+        return length if length.bit_count() == 1 or self.target.lanes < 16 else 0
 
     def _shuffle(self, vector: Var, picks: Sequence[int], other: Var | None = None) -> Var:
         second = f"{_type(vector.dtype, vector.lanes)} poison" if other is None else typed(other)
