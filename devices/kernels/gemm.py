@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple
 from flowengine.devices.kernels.functions import length_of
 from flowengine.devices.kernels.indexing import Grid, dot, unravel
 from flowengine.devices.kernels.kernel import Kernel
-from flowengine.devices.kernels.language import Builder, Cell, Index, Pointer, Var
+from flowengine.devices.kernels.language import Builder, Cell, Count, Index, Pointer, Var
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.teams import Member, Team
 from flowengine.devices.kernels.tiles import GPU_STEPS, Tile, estimate
@@ -40,6 +40,11 @@ def add_outer_product(
         element = k.var(pointer.load(), lanes=k.lanes)
         for vector, total in zip(row, row_sums, strict=True):
             total.set(k.fma(element, vector, total.get()))
+
+
+def _counts(width: int, lanes: int) -> list[Count]:
+    """How many lanes are real in each of the vectors that cover a row."""
+    return [None if at + lanes <= width else width - at for at in range(0, width, lanes)]
 
 
 class Block(NamedTuple):
@@ -349,13 +354,14 @@ class Gemm(Kernel):
             return self._store_by_shifting(k, sums, result_row, rows, left)
         if not k.target.unrolls or length_of(self.writer.formula) > _SHORT_EPILOGUE:
             return self._store_by_rows(k, sums, result_row, rows, left)
-        is_whole = (left + (tile.columns[-1] + k.lanes) <= columns) & rows.equals(tile.height)
+        width = columns if isinstance(columns, int) and 0 < columns < tile.width else tile.width
+        is_whole = (left + width <= columns) & rows.equals(tile.height)
         with k.when(is_whole):
             for i, row_sums in enumerate(sums):
                 row = result_row(i)
-                for offset, total in zip(tile.columns, row_sums, strict=True):
-                    row.write(left + offset, None, total.get())
-        if is_ragged or known_divisor(self.writer.width) % tile.width:
+                for j, count in enumerate(_counts(width, k.lanes)):
+                    row.write(left + j * k.lanes, count, row_sums[j].get())
+        if is_ragged or known_divisor(self.writer.width) % width:
             with k.when(~is_whole):
                 self._store_by_rows(k, sums, result_row, rows, left)
 
@@ -400,7 +406,13 @@ class Gemm(Kernel):
                 row = result_row(i)
                 for j, offset in enumerate(tile.columns):
                     row.write(left + offset, None, result(i, j))
-        if columns % tile.width != 0:
+        if isinstance(columns, int) and columns % tile.width and k.target.unrolls:
+            with k.when(~whole):
+                for i in k.range(rows):
+                    row = result_row(i)
+                    for j, count in enumerate(_counts(columns % tile.width, k.lanes)):
+                        row.write(left + j * k.lanes, count, result(i, j))
+        elif columns % tile.width != 0:
             with k.when(~whole):
                 for i, vector in k.nested([(0, rows), (0, tile.vectors)]):
                     row = result_row(i)
