@@ -430,7 +430,7 @@ def _transpose(lowering: Lowering, op: Transpose, inputs: Sequence[Value], y: Va
     strides = in_order(strides_of(x.dims), op.order)
     grid = Grid.merged(y.dims, strides_of(y.dims), strides)
     (written, read), extents = grid.strides, grid.extents
-    if not (target.unrolls and x.dtype == FLOAT32 and 1 in read[:-1]):
+    if not (target.unrolls and (x.dtype == FLOAT32 or is_byte(x.dtype)) and 1 in read[:-1]):
         return _copy(Place(x), strides, y)
     axis = read.index(1)
     if any(isinstance(n, int) and n < target.lanes // 2 for n in (extents[axis], extents[-1])):

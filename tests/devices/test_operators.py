@@ -441,7 +441,8 @@ def movement(net):
     x = net.input([2, ("a", 5), 3, ("b", 19)])
     yield net.Transpose(x, perm=[3, 0, 2, 1])
     yield net.Transpose(net.input([3, 21], "bool"))
-    yield net.Transpose(net.input([2, 35, 3, 18]), perm=[3, 2, 0, 1])
+    for dtype in ("float32", "int8"):
+        yield net.Transpose(net.input([2, 35, 3, 18], dtype), perm=[3, 2, 0, 1])
     yield net.Transpose(net.input([2, 32, ("b", 19)]), perm=[0, 2, 1])
     yield net.Slice(x, [1, -2], [END, -END], [1, 3], [2, -3])
     yield net.Slice(x, [-100], [-1], [-1])
