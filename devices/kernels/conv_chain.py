@@ -69,6 +69,9 @@ class ConvChainKernel(Kernel):
     def reuses_earlier_items(self) -> bool:
         return any(stage.window.reach[0] > 1 for stage in self.stages[1:])
 
+    def lanes(self, target: Target) -> int:
+        return max(stage.kernel.lanes(target) for stage in self.stages)
+
     def items(self, target: Target) -> Dim:
         batch, height, width, _ = self.stages[-1].result
         return batch * ceil_div(width, self.strip) * height
@@ -85,6 +88,7 @@ class ConvChainKernel(Kernel):
                 rows.forget()
             left = strip * self.strip
             rows.compute(len(self.stages) - 1, image, y, left, k.minimum(left + self.strip, width))
+        k.lanes = self.lanes(k.target)  # the printer takes the function's vector width from it
 
 
 class _Ring(NamedTuple):

@@ -1,17 +1,25 @@
 """Convolutions that are joined into one kernel give the results that they give apart."""
 
 import math
+import re
+from functools import partial
 
 import numpy as np
 import pytest
 
 import flowengine as fe
 from flowengine.comparing import compare_devices, compare_precision
+from flowengine.devices.cpu.printer import print_kernel
 from flowengine.devices.kernels import lowering_chain, lowering_int16
+from flowengine.devices.kernels.lowered import LoweredModel
+from flowengine.devices.kernels.tiles import core_tiles
 from flowengine.importers import read_graph
+from flowengine.loading import prepare_graph
+from flowengine.options import LoadOptions
 from flowengine.passes import conv_chains
 from flowengine.testing import SimulatedDevice
 from tests.conftest import open_variant
+from tests.devices.test_instruction_sets import SETS, assembly_of
 from tests.devices.test_int16_products import gains
 from tests.support.groups import same
 from tests.support.nets import Net, assert_matches, ops_of, peer, plan_of
@@ -102,6 +110,21 @@ def test_a_chain_in_int16_matches_onnx_runtime(engine, small_pictures, monkeypat
     [chain] = [each for each in plan_of(model, net.feed)["workloads"] if each["op"] == "conv_chain"]
     assert chain["multiplies_in"] == ("int16" if gains(engine) else "float32")
     assert_matches(model.run(net.feed), peer(source, net.feed), 1e-3)
+
+
+def test_a_narrow_last_convolution_leaves_the_others_their_wide_vectors():
+    """LLVM would split those in two, or end the process if they are products of int16."""
+    instructions, net = SETS["avx512-vnni"][0], Net()
+    y = depthwise(net, conv(net, net.input([1, 48, 64, 64]), 48, 288), 288)
+    options, target = LoadOptions("ordered", precision="fast"), instructions.target
+    graph = prepare_graph(read_graph(net.model(conv(net, y, 288, 4))), options, []).graph
+    conv_chains.chain_convolutions(graph, lambda chain, members: True)
+    chains = [each for each in graph.workloads if each.op.name == "conv_chain"]
+    [signature] = LoweredModel(chains, target, partial(core_tiles, target)).signatures
+    assert [stage.kernel.lanes(target) == 16 for stage in signature.kernel.stages] == [1, 1, 0]
+    source = print_kernel(signature, target, "f")
+    assert '"min-legal-vector-width"="512"' in source
+    assert re.search(r"vpdpwssd.*zmm", assembly_of(source, instructions.machine()))
 
 
 def test_a_wide_picture_has_the_same_bits_on_any_number_of_threads():
