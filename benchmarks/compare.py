@@ -49,10 +49,10 @@ def paired(label: str, ours: Callable[[], float], rivals: Mapping[str, Any], rou
     ).T
     ratios = min((theirs / own for theirs in times), key=np.median)
     listed = ", ".join(
-        f"{name} {1e3 * np.median(t):.2f}" for name, t in zip(rivals, times, strict=True)
+        f"{name} {1e3 * np.median(t):.4g}" for name, t in zip(rivals, times, strict=True)
     )
     spread = f"({ratios.min():#.3g} to {ratios.max():#.3g})"
-    ms = f"ours {1e3 * np.median(own):.2f}, {listed}"
+    ms = f"ours {1e3 * np.median(own):.4g}, {listed}"
     print(f"{label:40}{np.median(ratios):#7.3g} {spread}  {ms}", flush=True)
     return float(np.median(ratios))
 
