@@ -11,6 +11,7 @@ import numpy as np
 from flowengine.engine import Engine, Model
 from flowengine.inputs import listed
 from flowengine.layers.graph import Graph
+from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array, widened
 from flowengine.options import LoadOptions
 from flowengine.variants import Variants
@@ -86,15 +87,21 @@ def compare_precision(
 ) -> PrecisionReport:
     """Sets a precision against "exact", at the outputs and after each workload."""
     with Engine([device]) as engine:
-        exact, given = (engine.load(graph, precision=p).run(inputs) for p in ("exact", precision))
+        precisions = "exact", "exact", precision
+        exact, again, given = (engine.load(graph, precision=p).run(inputs) for p in precisions)
+        if varying := [name for name in exact if _error(again[name], exact[name])]:
+            raise InputError(
+                f"two exact runs differ in {listed(varying)}, so there is nothing to compare with: "
+                "give the model's random operators a seed, or set its noise to 0"
+            )
         outputs = {name: _error(given[name], exact[name]) for name in exact}
         labels = {name for name in exact if _holds_labels(exact[name])}
         # "fp16" keeps the convolutions of a chain apart, so it may have more results than "exact".
         exact, plan = _every_result(engine, graph, inputs, "exact")
-        given, _ = _every_result(engine, graph, inputs, precision)
+        again, given = (_every_result(engine, graph, inputs, p)[0] for p in precisions[1:])
     workloads = {each["name"]: each for each in (*plan["workloads"], *plan["deferred"])}
     errors = dict.fromkeys(workloads, 0.0)
-    for key in exact:
+    for key in (key for key in exact if not _error(again[key], exact[key])):  # or else it is random
         if (name := key if key in workloads else key.rpartition(":")[0]) in workloads:
             errors[name] = max(errors[name], _error(given[key], exact[key]))
     losses = []

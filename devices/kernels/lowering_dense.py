@@ -310,7 +310,7 @@ class DenseLowering:
     def _calls(self, kernel: Gemm, tensors: Sequence[Value], may_be_one_row: bool) -> list[Call]:
         """`tensors` are A, packed B, then the writer's."""
         if isinstance(kernel, Int16Gemm):
-            return int16_calls(kernel, tensors, self._target)
+            return int16_calls(kernel, tensors, may_be_one_row, self._target)
         forms = _by_rows(kernel, self._target) if may_be_one_row else [(kernel, None)]
         return [Call(each, *tensors, work=work) for each, work in forms]
 

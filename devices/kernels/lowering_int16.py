@@ -14,7 +14,7 @@ from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Tile, estimate
 from flowengine.devices.kernels.writer import Writer
 from flowengine.ops.graph import Value
-from flowengine.ops.sizes import Dim, Dims, evaluate, product
+from flowengine.ops.sizes import Dim, Dims, evaluate, known_divisor, product
 from flowengine.ops.types import FLOAT32, Array, TensorType
 
 # Costs are in multiply-adds of whole vectors.
@@ -23,7 +23,7 @@ _ROUNDING_COST = 5  # for each vector of a row
 _SCALING_COST = 2  # for each vector of results
 _WORTHWHILE = 0.75  # int16 is used below this share of float32's cost
 _BLOCK_TILES = 8  # so many tiles of rows share each fetch of a large B
-_LEAST_BLOCKS = 8  # for the threads to share
+_LEAST_BLOCKS = 16  # for the threads to share
 _FEW_ROWS = 64
 
 
@@ -61,14 +61,17 @@ def rounding_gemm(gemm: Int16Gemm, target: Target) -> RoundingGemm:
     return RoundingGemm(**fields, block_rows=tiles * gemm.tile.height, fetches=fetches)
 
 
-def int16_calls(gemm: Int16Gemm, tensors: Sequence[Value], target: Target) -> list[Call]:
+def int16_calls(
+    gemm: Int16Gemm, tensors: Sequence[Value], may_be_one_row: bool, target: Target
+) -> list[Call]:
     """One kernel, if its items can each take a block of rows and all of B.
 
     If the rows are too few for that, they are rounded first, and the items share out B. `tensors`
     are A, packed B, then the writer's.
     """
     a, b, *outputs = tensors
-    form, rows = gemm.form, estimate(gemm.rows.size)
+    form = gemm.form
+    rows = known_divisor(gemm.rows.size) if may_be_one_row else estimate(gemm.rows.size)
     whole = rounding_gemm(gemm, target)
     is_enough = rows >= _LEAST_BLOCKS * whole.block_rows if whole.fetches else rows > _FEW_ROWS
     if is_enough and 2 * whole.block_rows * form.pitch <= target.workspace:

@@ -195,6 +195,18 @@ def test_compare_says_when_a_precision_changes_nothing_or_cannot_be_compared(com
     assert "is not one of" in command("compare one.onnx --precision quick")[1]
 
 
+def test_compare_does_not_blame_a_precision_for_random_numbers(command):
+    for name, scale in (("noisy", 1.0), ("quiet", 0.0)):
+        net = Net()
+        x = net.MatMul(net.input([4, 96]), net.weights(96, 96), name="product")
+        noise = net.Mul(net.RandomNormalLike(x, name="noise"), scale)
+        onnx.save(net.model(net.Add(net.Softmax(x), noise)), f"{name}.onnx")
+    code, text = command("compare noisy.onnx --precision fp16")
+    assert code != 0 and "two exact runs differ" in text
+    text = command("compare quiet.onnx --precision fp16")[1]
+    assert "workload 'product'" in text and "'noise" not in text
+
+
 def test_devices(command, opencl):
     code, text = command("devices")
     assert code == 0

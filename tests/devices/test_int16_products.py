@@ -73,7 +73,7 @@ CASES = {
     "many rows": partial(dense, rows=MANY),
     "an open number of rows": partial(dense, rows=("rows", 3), depth=400, columns=400),
     "no rows": partial(dense, rows=("rows", 0)),
-    "many rows by large weights": partial(dense, rows=601, depth=400, columns=400),
+    "many rows by large weights": partial(dense, rows=1031, depth=400, columns=400),
     "weights for each of a batch": lambda net: net.MatMul(
         net.input([2, 3, 7, 96]), net.weights(3, 96, 100)
     ),
