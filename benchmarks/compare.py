@@ -57,6 +57,15 @@ def paired(label: str, ours: Callable[[], float], rivals: Mapping[str, Any], rou
     return float(np.median(ratios))
 
 
+def _fault_of(run: peers.Run, expected: Sequence[Any]) -> str | None:
+    """Why a peer's time would mean nothing. In bfloat16, OpenVINO miscounts Piper's samples."""
+    try:
+        size = sum(each.size for each in run())
+    except RuntimeError:
+        return "its run fails"
+    return "its outputs have other sizes" if size != sum(each.size for each in expected) else None
+
+
 def latency(name: str, case: Case, device: str, threads: int, options: argparse.Namespace) -> float:
     path, inputs, runs = case.fetch(), case.make_inputs(), {}
     loads = peers.BY_FORMAT[path.suffix] | (
@@ -71,8 +80,8 @@ def latency(name: str, case: Case, device: str, threads: int, options: argparse.
         model = engine.load(path, precision=options.precision)
         outputs, expected = list(model.run(inputs).values()), next(iter(runs.values()))()
         for peer, run in list(runs.items()):
-            if sum(each.size for each in run()) != sum(each.size for each in expected):
-                print(f"  {peer} is left out, since its outputs have other sizes")
+            if problem := _fault_of(run, expected):
+                print(f"  {peer} is left out, since {problem}")
                 del runs[peer]
         if options.precision == "fast" and not case.is_8_bit:
             theirs = f"{error(runs['OpenVINO'](), expected):.1e}" if "OpenVINO" in runs else "none"
