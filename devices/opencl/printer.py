@@ -210,9 +210,12 @@ class OpenClPrinter(Builder):
             return self.let(f"from_half{lanes}({value.text})", dtype, lanes)
         if dtype == FLOAT16:
             return self.let(f"to_half{lanes}({value.text})", dtype, lanes)
-        if lanes == 1:
-            return self.let(f"({scalar}){value.text}", dtype)
-        return self.let(f"CONVERT({scalar}, {lanes}, {value.text})", dtype, lanes)
+        text = (
+            f"CONVERT({scalar}, {lanes}, {value.text})" if lanes > 1 else f"({scalar}){value.text}"
+        )
+        # Without a sum between them, Rusticl drops a conversion from long to float and back.
+        is_fragile = (value.dtype, dtype) == (INT64, FLOAT32)
+        return self.let(f"{text} + 0.0f" if is_fragile else text, dtype, lanes)
 
     def reinterpret(self, value: Var, dtype: DType) -> Var:
         lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
