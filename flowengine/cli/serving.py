@@ -40,6 +40,10 @@ def serve(
     drain: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="To finish requests, once stopped.")
     ] = 25.0,
+    keep_alive: Annotated[
+        float,
+        typer.Option(min=0.1, metavar="SECONDS", help="Close a connection that idles so long."),
+    ] = 75.0,
 ) -> None:
     """Serve models over HTTP, by the Open Inference Protocol (KServe v2)."""
     try:
@@ -66,7 +70,13 @@ def serve(
         return {name: await one(source, name=name) for name, source in sources.items()}
 
     limits = Limits(
-        max_body * _MIB, max_json * _MIB, max_answer * _MIB, max_queue, client_timeout, drain
+        max_body * _MIB,
+        max_json * _MIB,
+        max_answer * _MIB,
+        max_queue,
+        client_timeout,
+        drain,
+        keep_alive,
     )
     trio.run(server.serve, engine, load, (address, port), limits, token, say)
 

@@ -53,7 +53,7 @@ def make_app(
     routes = [
         Route("/v2/health/live", _constant({"live": True})),
         Route("/v2/health/ready", service.confirm_all),
-        Route("/v2", guarded(_constant(_server_metadata()))),
+        *(Route(path, guarded(_constant(_server_metadata()))) for path in ("/v2", "/v2/")),
         Route("/metrics", guarded(service.report)),
     ]
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):

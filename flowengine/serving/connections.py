@@ -29,7 +29,6 @@ from flowengine.serving.intake import PIECE, Limits
 _log = logging.getLogger("flowengine.serve")
 _READ_AHEAD = 4  # reads of up to PIECE bytes, buffered for each connection
 _LINGER = 2.0  # seconds for which the body of a refused request is still read and discarded
-_KEEP_ALIVE = 75.0  # seconds: longer than load balancers keep their idle connections
 
 
 async def serve_connections(
@@ -40,7 +39,7 @@ async def serve_connections(
 ) -> None:
     """Serves until `stopped` returns. Requests under way then have `limits.drain` to finish."""
     config, context = Config(), WorkerContext(None)
-    config.errorlog, config.keep_alive_timeout = _log, _KEEP_ALIVE
+    config.errorlog, config.keep_alive_timeout = _log, limits.keep_alive
     wrapped = ASGIWrapper(cast(Any, partial(_discarding_unread, app)))
 
     async def handle(socket: trio.SocketStream) -> None:

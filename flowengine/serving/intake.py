@@ -25,6 +25,7 @@ class Limits:
     queue: int  # requests that wait or run
     patience: float  # seconds that a client may keep the server waiting
     drain: float  # seconds for which a stopped server still works on what it has
+    keep_alive: float  # seconds for which an idle connection stays open
 
 
 class Intake:

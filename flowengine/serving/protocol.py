@@ -124,6 +124,8 @@ class ModelCodec:
 
     def decode(self, data: bytes, json_length: int) -> InferenceRequest:
         """`data` is JSON, and then the bytes of each binary input in turn."""
+        if data and not json_length:
+            return self._decode_raw(data)
         try:
             body = msgspec.convert(json.loads(data[:json_length]), _Body)
         except (RecursionError, ValueError, msgspec.ValidationError) as error:
@@ -151,6 +153,22 @@ class ModelCodec:
             body.id,
         )
 
+    def _decode_raw(self, data: bytes) -> InferenceRequest:
+        """A body with no JSON is the bytes of the only input. All the outputs are then binary."""
+        if len(self.inputs) != 1:
+            raise InputError(
+                f"a body with no JSON is one input's bytes, but the model has {len(self.inputs)}: "
+                f"describe them in JSON, and give its length in {JSON_LENGTH}"
+            )
+        [(name, tensor)] = self.inputs.items()
+        try:
+            shape, size = _raw_shape(tensor, len(data)), _Parameters(binary_data_size=len(data))
+            given = _Input(name, shape, _DATATYPES[tensor.dtype.name], parameters=size)
+            array, _ = _array(given, tensor.dtype, memoryview(data))
+        except ValueError as error:
+            raise InputError(f"the body has no JSON, and so is input {name!r}: {error}") from None
+        return InferenceRequest({name: array}, 0, None, dict.fromkeys(self.outputs, True), None)
+
     def encode(self, asked: InferenceRequest, outputs: Mapping[str, Array]) -> list[bytes]:
         """The JSON, and then the bytes of each binary output."""
         described: list[Mapping[str, object]] = []
@@ -176,6 +194,17 @@ def _require_known(side: str, names: list[str], known: Mapping[str, TensorType])
         if name in seen:
             raise InputError(f"{side} {name!r} is listed twice")
         seen.add(name)
+
+
+def _raw_shape(tensor: TensorType, nbytes: int) -> list[int]:
+    """The bytes decide one open axis. If the first is open as well, it is a batch of one."""
+    shape = [extent if isinstance(extent, int) else 1 for extent in tensor.shape]
+    open_axes = [axis for axis, extent in enumerate(tensor.shape) if not isinstance(extent, int)]
+    if sum(axis > 0 for axis in open_axes) > 1:
+        raise ValueError(f"a number of bytes does not tell the shape of {tensor}")
+    if open_axes:
+        shape[open_axes[-1]] = math.ceil(nbytes / max(math.prod(shape) * tensor.dtype.itemsize, 1))
+    return shape
 
 
 def _array(given: _Input, dtype: DType, rest: memoryview) -> tuple[Array, memoryview]:

@@ -17,6 +17,9 @@ import tritonclient.http as triton
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from flowengine.ops.errors import InputError
+from flowengine.ops.types import TensorType
+from flowengine.serving.protocol import ModelCodec
 from tests.support.nets import Net, assert_matches, chain, peer, wait_until
 from tests.support.serving import answer_of, serving
 
@@ -95,6 +98,49 @@ def rounds(count, **parameters):
 def assert_it_serves(server):
     status, answer = server.ask(INFER, row())
     assert status == 200 and answer["outputs"][1]["data"] == [-0.5] * 16
+
+
+def test_a_raw_request_is_the_bytes_of_the_only_input(server):
+    source, feed = chain(branch=True)
+    with closing(server.send(INFER, feed["x"].tobytes(), {LENGTH: "0"})) as connection:
+        response = connection.getresponse()
+        length, body = int(response.getheader(LENGTH)), response.read()
+    result = triton.InferenceServerClient.parse_response_body(body, header_length=length)
+    expected = peer(source, feed)
+    assert_matches({name: result.as_numpy(name) for name in expected}, expected)
+
+
+@pytest.mark.parametrize("model, words", [("chain", "takes 128 bytes, got 65"), ("same", "has 12")])
+def test_a_raw_request_that_is_not_one_whole_input_is_refused(server, model, words):
+    status, answer = server.ask(f"/v2/models/{model}/infer", bytes(65), {LENGTH: "0"})
+    assert status == 400 and words in answer["error"]
+
+
+@pytest.mark.parametrize(
+    "declared, shape",
+    [((2, 3), (2, 3)), (("n", 2), (3, 2)), (("n", "t"), (1, 6)), ((1, "h", "w"), None)],
+)
+def test_a_raw_requests_length_decides_one_axis(declared, shape):
+    codec = ModelCodec("model", {"x": TensorType.of(declared, "float32")}, {})
+    if shape:
+        assert codec.decode(bytes(24), 0).inputs["x"].shape == shape
+    else:
+        with pytest.raises(InputError, match="does not tell the shape"):
+            codec.decode(bytes(24), 0)
+
+
+def test_the_servers_metadata_is_also_behind_a_slash(server):
+    status, answer = server.ask("/v2/")
+    assert status == 200 and answer["name"] == "flowengine"
+
+
+def test_an_idle_connection_is_closed_after_the_keep_alive_time(folder):
+    with (
+        serving(folder / "chain.onnx", "--devices", "cpu", "--keep-alive", "0.2") as server,
+        closing(server.send("/v2")) as idle,
+    ):
+        idle.getresponse().read()
+        assert idle.sock.recv(1) == b""  # with the default, its own timeout would come first
 
 
 def test_health_and_metadata(client):

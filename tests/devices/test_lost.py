@@ -208,7 +208,7 @@ async def test_the_server_is_not_ready_once_a_model_has_no_device(opencl, monkey
         found = {y["name"]: np.float32(y["data"]).reshape(y["shape"])}
         assert_matches(found, peer(source, feed))
 
-    limits = Limits(1 << 20, 1 << 20, 1 << 20, 8, 30, 1)
+    limits = Limits(1 << 20, 1 << 20, 1 << 20, 8, 30, 1, 75)
     with warnings.catch_warnings(action="ignore"):
         async with trio.open_nursery() as nursery:
             address = "127.0.0.1", 0
