@@ -60,6 +60,10 @@ class Conv(EpilogueOp):
     is_direct: bool = False  # if so, Winograd's method is never allowed
     allow_16_bits: bool = False  # whether a device may round the factors, under precision="fast"
 
+    def is_depthwise(self, x: TensorType, y: TensorType) -> bool:
+        """Whether each channel of a channels-last x has one filter of its own."""
+        return self.groups == x.dims[-1] == y.dims[-1] and not self.order
+
     def infer_core(self, inputs: Sequence[TensorType]) -> TensorType:
         x, weights, bias = _turned(inputs[0], self.order), *inputs[1:]
         spatial = self.window.output_dims(x.dims)

@@ -39,12 +39,8 @@ class Int16Gemm(Gemm):
             for place in places:
                 totals.store(place, k.var(0, FLOAT32, k.lanes))
             for number in k.range(form.blocks):
-                sums = self._sum_block(k, block, a_rows, number)
-                sums = [
-                    totals.load(place, k.lanes) + x for place, x in zip(places, sums, strict=True)
-                ]
-                for place, x in zip(places, sums, strict=True):
-                    totals.store(place, x)
+                for place, x in zip(places, self._sum_block(k, block, a_rows, number), strict=True):
+                    totals.store(place, totals.load(place, k.lanes) + x)
             sums = [totals.load(place, k.lanes) for place in places]
 
         b_scales = [k.reinterpret(block.b.load(j, k.lanes), FLOAT32) for j in tile.columns]

@@ -88,8 +88,9 @@ def constant_of(value: Value) -> Array | None:
 
 def _has_depthwise_kernel(op: Conv, x: Value, y: Value) -> bool:
     kernel = op.window.kernel
-    is_depthwise = op.groups == x.dims[-1] == y.dims[-1] and not op.order
-    return is_depthwise and len(kernel) <= 2 and kernel[-1] <= MAX_DEPTHWISE_WIDTH
+    return (
+        op.is_depthwise(x.type, y.type) and len(kernel) <= 2 and kernel[-1] <= MAX_DEPTHWISE_WIDTH
+    )
 
 
 def _quantized(a: Value, form: Blocks) -> tuple[list[Call], Value]:

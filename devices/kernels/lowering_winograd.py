@@ -20,9 +20,9 @@ from flowengine.ops.sizes import Dim, known_divisor, product
 from flowengine.ops.types import FLOAT32, TensorType
 
 # Costs are in multiply-adds.
-_WEIGHT_COST = 14  # to fetch a weight from memory, which the arithmetic can hide
+WEIGHT_COST = 14  # to fetch a weight from memory, which the arithmetic can hide
 _TRANSFORM_COST = 8  # to transform one channel at one point, in either direction
-_WORTHWHILE = 0.85  # Winograd is used below this share of the direct convolution's cost
+WORTHWHILE = 0.85  # Winograd is used below this share of the direct convolution's cost
 _TYPICAL_SIDE = 40  # stands in for a picture's open extent
 _BLOCK_SLOTS = range(12, 33)  # patches: fewer reuse a weight too seldom, more overflow the cache
 _LEAST_BLOCKS = 4  # for the threads to share
@@ -54,15 +54,15 @@ def patch_size(op: Conv, x: Value, weights: Value, y: Value, target: Target) -> 
     def cost(size: int) -> float:
         count = _typical_count(y, size)
         each = (
-            channels * width * max(count, _WEIGHT_COST) + _TRANSFORM_COST * (depth + width) * count
+            channels * width * max(count, WEIGHT_COST) + _TRANSFORM_COST * (depth + width) * count
         )
         return (size + 2) ** 2 * each
 
     best = min(winograd.SIZES, key=cost)
-    direct: float = 9 * channels * width * max(_typical_count(y, 1), _WEIGHT_COST)
+    direct: float = 9 * channels * width * max(_typical_count(y, 1), WEIGHT_COST)
     if op.allow_16_bits and target.gains_from_int16:
         direct *= min(int16_share((3, 3 * channels), filters, target), 1)
-    return best if cost(best) < _WORTHWHILE * direct else None
+    return best if cost(best) < WORTHWHILE * direct else None
 
 
 def winograd_calls(

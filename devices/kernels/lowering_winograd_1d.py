@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from flowengine.devices.kernels.lowering_winograd import WEIGHT_COST, WORTHWHILE
 from flowengine.devices.kernels.target import Target
 from flowengine.devices.kernels.tiles import Product, Tiler
 from flowengine.devices.kernels.winograd_1d import SHORT_TILE, Segments, SequenceWinograd
@@ -13,12 +14,8 @@ from flowengine.ops.sizes import Dim, evaluate, known_divisor, maximum, minimum,
 from flowengine.ops.types import FLOAT32
 
 # Costs are in multiply-adds.
-_WEIGHT_COST = 14  # to fetch a weight from memory, which the arithmetic can hide
 _TRANSFORM_COST = 6  # to transform one channel at one point, in either direction
-_WORTHWHILE = 0.85  # Winograd is used below this share of the direct convolution's cost
-_TYPICAL_SIZE = (
-    512  # stands in for a named size, so a sequence that strides shorten counts as short
-)
+_TYPICAL_SIZE = 512  # stands in for a named size, so a sequence after strides counts as short
 _MOST_SLOTS = 48  # patches in a block: more reuse each weight more, but leave fewer items to share
 _LEAST_ITEMS = 12  # for the threads to share
 _LEAST_FILTERS = 64  # in an item: with fewer, repeating the input's transform would cost too much
@@ -68,7 +65,7 @@ def sequence_winograd(
     spare = kernel.blocks * math.ceil(filters / tile.width) // _LEAST_ITEMS
     least = math.ceil(_LEAST_FILTERS / tile.width)
     kernel = replace(kernel, panels=minimum(maximum(spare, least), kernel.panels))
-    return kernel if _share_of_direct(kernel, target) < _WORTHWHILE else None
+    return kernel if _share_of_direct(kernel, target) < WORTHWHILE else None
 
 
 def _typical(extent: Dim) -> int:
@@ -85,7 +82,7 @@ def _share_of_direct(kernel: SequenceWinograd, target: Target) -> float:
     depth, width = (math.ceil(n / target.lanes) for n in (channels, kernel.filters))
     shares = math.ceil(kernel.filters / (_typical(kernel.panels) * kernel.tile.width))
 
-    products = segments.count * channels * width * max(patches, blocks * _WEIGHT_COST)
+    products = segments.count * channels * width * max(patches, blocks * WEIGHT_COST)
     transforms = shares * depth * (patches + blocks * segments.overhang) + width * patches
-    direct = segments.taps * channels * width * max(sequences * outputs, _WEIGHT_COST)
+    direct = segments.taps * channels * width * max(sequences * outputs, WEIGHT_COST)
     return segments.points * (products + _TRANSFORM_COST * transforms) / max(direct, 1)

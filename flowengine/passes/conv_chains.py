@@ -80,7 +80,7 @@ def _may_follow(chain: Sequence[Workload], workload: Workload) -> bool:
 
 def _is_depthwise(workload: Workload) -> bool:
     op, x, y = workload.op, workload.inputs[0], workload.outputs[0]
-    return isinstance(op, Conv) and op.groups == x.dims[-1] == y.dims[-1] and not op.order
+    return isinstance(op, Conv) and op.is_depthwise(x.type, y.type)
 
 
 def _is_pointwise(workload: Workload) -> bool:
