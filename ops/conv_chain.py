@@ -28,6 +28,10 @@ class ConvChain(Op):
     def allow_16_bits(self) -> bool:
         return any(conv.allow_16_bits for conv in self.convs)
 
+    @property
+    def is_sensitive(self) -> bool:
+        return all(conv.is_sensitive for conv in self.convs)
+
     def links(self, inputs: Sequence[T]) -> Iterator[tuple[Conv, list[T]]]:
         """Each convolution, with its weights, its bias and the operands of its epilogue."""
         others = iter(inputs[1:])

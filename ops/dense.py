@@ -59,6 +59,7 @@ class Conv(EpilogueOp):
     allow_winograd: bool = False  # whether a device may use Winograd's method
     is_direct: bool = False  # if so, Winograd's method is never allowed
     allow_16_bits: bool = False  # whether a device may round the factors, under precision="fast"
+    is_sensitive: bool = False  # if so, precision="fast" has chosen not to allow that
 
     def is_depthwise(self, x: TensorType, y: TensorType) -> bool:
         """Whether each channel of a channels-last x has one filter of its own."""
@@ -113,6 +114,7 @@ class MatMul(EpilogueOp):
     result_order: Order = ()  # applied to the product, before the epilogue
     b_format: WeightFormat | None = None
     allow_16_bits: bool = False  # as for Conv
+    is_sensitive: bool = False
 
     @property
     def name(self) -> str:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from flowengine.ops.control import bodies_of
+from flowengine.ops.control import ControlOp
 from flowengine.ops.dense import Conv, MatMul
 from flowengine.ops.distances import SquaredDistances
 from flowengine.ops.elementwise import Elementwise
@@ -26,6 +26,7 @@ from flowengine.ops.reductions import MappedReduce, Reduce, Softmax
 from flowengine.ops.trees import TreeEnsemble
 from flowengine.ops.types import FLOAT16, FLOAT32, Array
 from flowengine.ops.weight_formats import Blocks
+from flowengine.passes.vocoders import before_waveforms
 
 _WIDENING = Elementwise(Formula.of("cast", [FLOAT16], FLOAT32))
 _KEEPING_FLOAT32 = (
@@ -39,16 +40,20 @@ _KEEPING_FLOAT32 = (
 )
 
 
-def allow_16_bits(graph: Body) -> None:
-    """Lets devices multiply in 16 bits, in all the float products of the graph and its bodies."""
+def allow_16_bits(graph: Body, is_sensitive: bool = False) -> None:
+    """Lets devices multiply in 16 bits, in the float products of the graph and its bodies.
+
+    Those whose errors a vocoder would magnify are marked as sensitive instead.
+    """
+    sensitive = set(graph.workloads) if is_sensitive else before_waveforms(graph)
     for workload in graph.workloads:
-        op = workload.op
+        op, is_exact = workload.op, workload in sensitive
         form = op.b_format if isinstance(op, MatMul) else None
         multiplies_bytes = isinstance(form, Blocks) and form.quantizes_input
         if isinstance(op, Conv | MatMul) and _is_product(workload) and not multiplies_bytes:
-            workload.op = replace(op, allow_16_bits=True)
-    for body in bodies_of(graph):
-        allow_16_bits(body)
+            workload.op = replace(op, allow_16_bits=not is_exact, is_sensitive=is_exact)
+        for body in op.bodies if isinstance(op, ControlOp) else ():
+            allow_16_bits(body, is_exact)
 
 
 def store_halves(graph: Graph) -> None:

@@ -64,7 +64,7 @@ def describe_inner(members: Sequence[Inner]) -> list[dict[str, Any]]:
                 "after": sorted({positions[each] for each in producers if each in positions}),
                 "sources": list(workload.sources),
                 "shape": [known(dim, sizes) for y in workload.outputs[:1] for dim in y.dims],
-                "multiplies_in": graph.multiplies_in(workload, device),
+                **graph.rounding(workload, device),
                 "operations": known(workload.op.cost(*types), sizes) if timed else 0,
                 "seconds": costs.seconds(workload, timed, graph.costs.sizes) if timed else 0.0,
                 "is_measured": not timed or costs.is_measured(workload, timed),

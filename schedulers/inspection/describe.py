@@ -109,7 +109,8 @@ class Description:
 
     def _workload(self, workload: Workload) -> dict[str, Any]:
         device, reason = self._schedule.placement.choices[workload]
-        factors = self._graph.multiplies_in(workload, device)
+        rounding = self._graph.rounding(workload, device)
+        is_rounded = rounding["multiplies_in"] == "int16"
         types = ([v.type for v in values] for values in (workload.inputs, workload.outputs))
         return {
             "name": workload.name,
@@ -121,8 +122,8 @@ class Description:
             "after": _producers(workload),
             "shape": self._shape(workload.outputs[0]),
             "stored_as": str(workload.outputs[0].type.stored),
-            "weights_stored_as": "int16" if factors == "int16" else _weight_format(workload),
-            "multiplies_in": factors,
+            "weights_stored_as": "int16" if is_rounded else _weight_format(workload),
+            **rounding,
             "shares": "view" if workload.is_view else self._shared.get(workload),
             "operations": 0 if workload.is_view else self._known(workload.op.cost(*types)),
             "seconds": self._seconds(workload),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flowengine.devices.device import Device
 from flowengine.ops.control import ControlOp
@@ -38,11 +38,15 @@ class GraphPlan(NamedTuple):
     bodies: dict[Body, GraphPlan]
     in_int16: set[tuple[Workload, Device]]
 
-    def multiplies_in(self, workload: Workload, device: Device | None) -> str | None:
-        """What a device has chosen for a product that precision="fast" leaves to it."""
-        if not (isinstance(workload.op, Conv | ConvChain | MatMul) and workload.op.allow_16_bits):
-            return None
-        return "int16" if (workload, device) in self.in_int16 else "float32"
+    def rounding(self, workload: Workload, device: Device | None) -> dict[str, Any]:
+        """What precision="fast" has made of a product, under the keys of `plan.to_dict()`."""
+        op = workload.op
+        if not (
+            isinstance(op, Conv | ConvChain | MatMul) and (op.allow_16_bits or op.is_sensitive)
+        ):
+            return {"multiplies_in": None, "is_sensitive": False}
+        factors = "int16" if (workload, device) in self.in_int16 else "float32"
+        return {"multiplies_in": factors, "is_sensitive": op.is_sensitive}
 
     @property
     def is_complete(self) -> bool:

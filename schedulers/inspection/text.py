@@ -128,8 +128,11 @@ class PlanText:
         """What each device makes of precision="fast"."""
         inner = (each for node in self._plan["deferred"] for each in node["inner"])
         products: dict[str, list[Data]] = defaultdict(list)
+        sensitive = []
         for workload in (*self._workloads.values(), *inner):
-            if workload.get("multiplies_in"):
+            if workload.get("is_sensitive"):
+                sensitive.append(workload["name"])
+            elif workload.get("multiplies_in"):
                 products[workload["device"]].append(workload)
         for device, own in products.items():
             exact = [each["name"] for each in own if each["multiplies_in"] == "float32"]
@@ -138,6 +141,9 @@ class PlanText:
             if exact:
                 which = ", ".join(exact) if self._full else self._some(exact)
                 yield printable(f"{device} has nothing faster than exact float32 for {which}")
+        if sensitive:
+            which = ", ".join(sensitive) if self._full else self._some(sensitive)
+            yield printable(f"a vocoder would magnify their rounding, so these stay exact: {which}")
 
     def _memory(self) -> list[str]:
         """With deferred nodes, there is a table of the arenas, and here only the most at once."""

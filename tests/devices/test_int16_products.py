@@ -218,6 +218,32 @@ def test_a_device_with_nothing_faster_runs_exactly_and_says_so(device, request):
         assert "Precision" not in str(exact.plan()) and not factors_of(exact, net.feed)
 
 
+def synthesiser(net, factors, length):
+    """A product and a convolution of frames, upsampling by each factor, and the same of samples."""
+    x = net.Conv(net.input([1, 96, length]), net.weights(96, 96, 1), name="encoder")
+    x = net.Conv(net.Relu(x), net.weights(96, 96, 3), pads=[1, 1], name="frames")
+    for factor in factors:
+        window = {"strides": [factor], "pads": [factor // 2] * 2}
+        x = net.ConvTranspose(net.Relu(x), net.weights(96, 96, 2 * factor), **window)
+    x = net.Conv(net.Relu(x), net.weights(96, 96, 3), pads=[1, 1], name="samples")
+    return net.model(net.Conv(net.Relu(x), net.weights(96, 96, 1), name="last"))
+
+
+@pytest.mark.parametrize("length", [7, ("frames", 7)])
+@pytest.mark.parametrize("factors, is_vocoder", [((8, 8), True), ((2, 4), False)])
+def test_what_leads_to_a_waveform_stays_exact(cpu, factors, is_vocoder, length):
+    net = Net()
+    source = synthesiser(net, factors, length)
+    model = cpu.load(source, precision="fast")
+    assert_matches(model.run(net.feed), peer(source, net.feed), 4e-4)
+    plan = model.plan({name: x.shape for name, x in net.feed.items()})
+    by_name = {each["name"]: each for each in plan.to_dict()["workloads"]}
+    rounded = "int16" if gains(cpu) else "float32"
+    assert by_name["encoder"]["multiplies_in"] == ("float32" if is_vocoder else rounded)
+    assert by_name["last"]["multiplies_in"] == rounded
+    assert ("so these stay exact: encoder, frames" in str(plan)) == is_vocoder
+
+
 def test_the_plan_of_a_cached_model_says_which_products_are_rounded(monkeypatch, tmp_path):
     monkeypatch.setenv("FLOWENGINE_MAX_CPU_ISA", "avx2")
     net, body = Net(), Net()
