@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -44,15 +44,36 @@ def serve(
         float,
         typer.Option(min=0.1, metavar="SECONDS", help="Close a connection that idles so long."),
     ] = 75.0,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Serve gRPC too. 0 takes any free port.")
+    ] = None,
+    carry: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME:]OUTPUT=INPUT",
+            help="Feed an output to an input of a sequence's next request. May be repeated.",
+        ),
+    ] = None,
+    max_sequences: Annotated[int, typer.Option(min=1, help="That are open at once.")] = 1024,
+    sequence_timeout: Annotated[
+        float,
+        typer.Option(
+            min=0.1, max=1e9, metavar="SECONDS", help="End a sequence that idles so long."
+        ),
+    ] = 60.0,
 ) -> None:
-    """Serve models over HTTP, by the Open Inference Protocol (KServe v2)."""
+    """Serve models over HTTP and gRPC, by the Open Inference Protocol (KServe v2)."""
     try:
         from flowengine.serving import server
-        from flowengine.serving.intake import Limits
+        from flowengine.serving.limits import Limits
+
+        if grpc_port is not None:
+            import grpc  # noqa: F401  so that its absence shows before the models load
     except ModuleNotFoundError:
         raise missing_extra("serving", "serve") from None
 
     sources = _by_name(arguments)
+    carried = _carried_by_name(carry or [], sources)
     token = os.environ.get(server.TOKEN_VARIABLE)
     if token is not None and not re.fullmatch(r"[!-~]+", token):
         raise InputError(
@@ -66,8 +87,8 @@ def serve(
     engine = AsyncEngine(device_names(devices), threads=threads, memory_limit=memory)
 
     async def load() -> dict[str, AsyncModel]:
-        one = partial(engine.load, placement=placement, precision=precision, carry={})
-        return {name: await one(source, name=name) for name, source in sources.items()}
+        one = partial(engine.load, placement=placement, precision=precision)
+        return {n: await one(source, name=n, carry=carried[n]) for n, source in sources.items()}
 
     limits = Limits(
         max_body * _MIB,
@@ -77,8 +98,10 @@ def serve(
         client_timeout,
         drain,
         keep_alive,
+        max_sequences,
+        sequence_timeout,
     )
-    trio.run(server.serve, engine, load, (address, port), limits, token, say)
+    trio.run(server.serve, engine, load, (address, port), limits, token, say, grpc_port)
 
 
 def _by_name(arguments: Sequence[str]) -> dict[str, str]:
@@ -91,3 +114,21 @@ def _by_name(arguments: Sequence[str]) -> dict[str, str]:
             raise InputError(f"the name {name!r} {problem}: write NAME={source}")
         sources[name] = source
     return sources
+
+
+def _carried_by_name(options: Sequence[str], names: Collection[str]) -> dict[str, dict[str, str]]:
+    """Each model's `carry=`. A tensor's name may have colons too, so only a model's name counts."""
+    carried: dict[str, dict[str, str]] = {name: {} for name in names}
+    for option in options:
+        name, _, pair = option.partition(":")
+        if name not in names:
+            if len(names) > 1:
+                problem = f"--carry {option} must begin with a model's name and a colon"
+                raise InputError(f"{problem}: the models are {', '.join(names)}")
+            [name], pair = names, option
+        output, _, target = pair.partition("=")
+        if not (output and target):
+            raise InputError(f"--carry takes [NAME:]OUTPUT=INPUT, got {option!r}")
+        if carried[name].setdefault(output, target) != target:
+            raise InputError(f"--carry names the output {output!r} of {name!r} twice")
+    return carried

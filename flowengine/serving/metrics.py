@@ -1,20 +1,32 @@
-"""The server's Prometheus metrics."""
+"""What the server counts: its Prometheus metrics, and the protocol's statistics of each model."""
 
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from http import HTTPStatus
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from flowengine.devices.tensors.handle import DeviceHandle
-from flowengine.serving.intake import Intake
+from flowengine.serving.errors import CLIENT_LEFT, status_of
 
 _BUCKETS = [digit * 10.0**power for power in range(-3, 2) for digit in (1, 2.5, 5)]
 
 
 class Metrics:
-    """The registry behind /metrics: request counts, latencies, queue length and device memory."""
+    """The registry behind /metrics, and each model's statistics. Both count the same requests."""
 
-    def __init__(self, intake: Intake, devices: Iterable[DeviceHandle]) -> None:
+    def __init__(
+        self,
+        models: Iterable[str],
+        devices: Iterable[DeviceHandle],
+        queue_length: Callable[[], int],
+        sequences: Callable[[], int],
+    ) -> None:
+        self.statistics = {name: Statistics() for name in models}
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._answers = Counter(
@@ -22,21 +34,59 @@ class Metrics:
         )
         self._seconds = Histogram(
             "flowengine_request_seconds",
-            "From a successful request's headers to its answer",
+            "From a successful request's arrival to its answer",
             ["model"],
             buckets=_BUCKETS,
             registry=registry,
         )
-        queued = Gauge("flowengine_queue_length", "Requests that wait or run", registry=registry)
-        queued.set_function(lambda: intake.requests)
-        memory = Gauge("flowengine_memory_bytes", "Memory in use", ["device"], registry=registry)
+        gauge = partial(Gauge, registry=registry)
+        gauge("flowengine_queue_length", "Requests that wait or run").set_function(queue_length)
+        gauge("flowengine_sequences", "Sequences that are open").set_function(sequences)
+        memory = gauge("flowengine_memory_bytes", "Memory in use", ["device"])
         for device in devices:
             memory.labels(device.name).set_function(partial(_in_use, device))
 
-    def record(self, model: str, status: int, seconds: float) -> None:
-        self._answers.labels(model, int(status)).inc()
-        if status == 200:
-            self._seconds.labels(model).observe(seconds)
+    @contextmanager
+    def recording(self, model: str) -> Iterator[None]:
+        """Counts the block as one inference request, with the status that its ending implies."""
+        start, status = time.perf_counter_ns(), CLIENT_LEFT
+        try:
+            yield
+            status = HTTPStatus.OK
+        except Exception as error:
+            status = status_of(error)
+            raise
+        finally:
+            nanoseconds = time.perf_counter_ns() - start
+            self.statistics[model].add(status == HTTPStatus.OK, nanoseconds)
+            self._answers.labels(model, int(status)).inc()
+            if status == HTTPStatus.OK:
+                self._seconds.labels(model).observe(nanoseconds / 1e9)
+
+
+class Statistics:
+    """One model's part of Triton's statistics extension. It leaves out what is not measured."""
+
+    def __init__(self) -> None:
+        self._totals = {outcome: {"count": 0, "ns": 0} for outcome in ("success", "fail")}
+        self._last_milliseconds, self._lock = 0, threading.Lock()
+
+    def add(self, has_succeeded: bool, nanoseconds: int) -> None:
+        with self._lock:
+            totals = self._totals["success" if has_succeeded else "fail"]
+            totals["count"] += 1
+            totals["ns"] += nanoseconds
+            self._last_milliseconds = time.time_ns() // 10**6
+
+    def report(self) -> dict[str, Any]:
+        """Requests are not merged into batches, so each is one inference and one execution."""
+        with self._lock:
+            return {
+                "last_inference": self._last_milliseconds,
+                "inference_count": self._totals["success"]["count"],
+                "execution_count": self._totals["success"]["count"],
+                "inference_stats": {outcome: dict(each) for outcome, each in self._totals.items()},
+            }
 
 
 def _in_use(device: DeviceHandle) -> int:

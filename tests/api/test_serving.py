@@ -1,4 +1,4 @@
-"""A real server process, with Triton's client and with hand-written requests."""
+"""The server's HTTP form, in a real process: with Triton's client, and with plain requests."""
 
 import json
 import os
@@ -14,46 +14,18 @@ import numpy as np
 import onnx
 import pytest
 import tritonclient.http as triton
-from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import TensorType
+from flowengine.serving.http_bodies import decode
 from flowengine.serving.protocol import ModelCodec
-from tests.support.nets import Net, assert_matches, chain, peer, wait_until
+from tests.support.nets import assert_matches, chain, peer, wait_until
+from tests.support.served_models import DTYPES, FOR_EVER, echo, extremes, outer, spin
 from tests.support.serving import answer_of, serving
 
-DTYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
-DTYPES += ["float16", "float32", "float64"]
 INFER, SPIN = "/v2/models/chain/infer", "/v2/models/spin/infer"
 LENGTH = "Inference-Header-Content-Length"
-FOR_EVER = 2**62
-
-
-def echo(dtypes):
-    net = Net(21)
-    inputs = [net.input([(f"{t} rows", 0), 2], t, name=t) for t in dtypes]
-    return net.model(*[net.Identity(x, name=f"{x} again") for x in inputs])
-
-
-def spin():
-    """Counts to its input, so that a request takes as long as a test wants."""
-    net, scalar = Net(), lambda name, kind: helper.make_tensor_value_info(name, kind, [])
-    kinds = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "last": TensorProto.INT64}
-    nodes = [helper.make_node("Identity", [name], [f"{name}2"]) for name in ("go", "i")]
-    inputs = [scalar(name, kind) for name, kind in kinds.items()]
-    outputs = [scalar("go2", TensorProto.BOOL), scalar("i2", TensorProto.INT64)]
-    body, rounds = (
-        helper.make_graph(nodes, "body", inputs, outputs),
-        net.input([], "int64", name="n"),
-    )
-    return net.model(net.Loop(rounds, np.array(True), np.array(-1), body=body))
-
-
-def outer():
-    net = Net()
-    x = net.input([("n", 2), 1], name="x")
-    return net.model(net.MatMul(x, net.Transpose(x), name="square"))
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +44,7 @@ def server(folder):
     limits = "--max-body 4 --max-json 1 --max-answer 8 --devices cpu"
     with serving(*files, f"same={folder / 'echo.onnx'}", *limits.split()) as server:
         yield server
-        wait_until(lambda: not server.metric("flowengine_queue_length"))
+        wait_until(lambda: not server.queue_length())
 
 
 @pytest.fixture
@@ -123,15 +95,21 @@ def test_a_raw_request_that_is_not_one_whole_input_is_refused(server, model, wor
 def test_a_raw_requests_length_decides_one_axis(declared, shape):
     codec = ModelCodec("model", {"x": TensorType.of(declared, "float32")}, {})
     if shape:
-        assert codec.decode(bytes(24), 0).inputs["x"].shape == shape
+        assert decode(codec, bytes(24), 0).inputs["x"].shape == shape
     else:
         with pytest.raises(InputError, match="does not tell the shape"):
-            codec.decode(bytes(24), 0)
+            decode(codec, bytes(24), 0)
 
 
 def test_the_servers_metadata_is_also_behind_a_slash(server):
     status, answer = server.ask("/v2/")
     assert status == 200 and answer["name"] == "flowengine"
+
+
+def test_a_model_named_stats_keeps_its_metadata(folder):
+    with serving(f"stats={folder / 'chain.onnx'}", "--devices=cpu") as server:
+        assert server.ask("/v2/models/stats")[1]["name"] == "stats"
+        assert server.ask("/v2/models/stats/stats")[1]["model_stats"][0]["name"] == "stats"
 
 
 def test_an_idle_connection_is_closed_after_the_keep_alive_time(folder):
@@ -148,7 +126,7 @@ def test_health_and_metadata(client):
     assert client.is_model_ready("chain") and client.is_model_ready("same", "1")
     assert not client.is_model_ready("chain", "2")
     assert not any(map(client.is_model_ready, ["unnamed", "echo", "../unnamed.onnx"]))
-    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
     metadata = client.get_model_metadata("chain")
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 16]}]
     assert [output["name"] for output in metadata["outputs"]] == ["layer1/tanh:0", "side:0"]
@@ -169,12 +147,7 @@ def test_tritons_client_gets_the_peers_answer(client, binary_in, binary_out, row
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_every_type_comes_back_exactly(client, binary):
-    def extremes(dtype):
-        if dtype.kind == "f":
-            return [np.finfo(dtype).max, np.finfo(dtype).tiny, 0.1, -0.0, np.nan, -np.inf]
-        return [0, 1] if dtype.kind == "b" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
-
-    feed = {name: np.array(extremes(np.dtype(name)), name).reshape(-1, 2) for name in DTYPES}
+    feed = extremes(DTYPES)
     wanted = [triton.InferRequestedOutput(f"{name} again:0", binary) for name in DTYPES]
     result = client.infer("same", tensors(feed, binary), outputs=wanted)
     for name, array in feed.items():
@@ -213,7 +186,11 @@ BAD_BODIES = {
     "not an inference request in JSON": [b"", b"{", b"\xff\xfe\x00", b"[" * 100_000, b"[]", {}],
     "at `$.inputs[0].shape": [row(shape=[-1, 16]), row(shape=[1.5]), row(shape=[1] * 99)],
     "at `$.parameters": [row() | {"parameters": {k: -1}} for k in ("priority", "timeout")],
-    "'sequence_id' is not supported": [row() | {"parameters": {"sequence_id": 7}}],
+    "carries nothing": [row() | {"parameters": {"sequence_id": 7}}],
+    "at `$.parameters.sequence_": [
+        *(row() | {"parameters": {"sequence_id": bad}} for bad in (-1, 1.5, True, [], "a" * 129)),
+        row() | {"parameters": {"sequence_id": 1, "sequence_start": "yes"}},
+    ],
     "'classification' is not supported": [
         row() | {"outputs": [{"name": "side:0", "parameters": {"classification": 3}}]}
     ],
@@ -251,6 +228,8 @@ def test_other_mistakes(server, client):
         (SPIN, rounds(2**63), {}, 400, "input 'n'"),
         ("/v2/models/unnamed/infer", head, {}, 404, "no model 'unnamed'"),
         ("/v2/repository/models/unnamed/load", head, {}, 404, "Not Found"),
+        ("/v2/repository/index", b"[", {}, 400, "not a request for the index"),
+        ("/v2/repository/index", bytes(70_000), {}, 413, "at most 65536 bytes"),
         (INFER, None, {}, 405, "Not Allowed"),
     ]:
         status, answer = server.ask(path, body, headers)
@@ -312,15 +291,15 @@ def test_a_timeout_reaches_the_scheduler(server):
 
 def test_a_dropped_connection_cancels_its_request(server):
     with closing(server.send(SPIN, rounds(FOR_EVER))):
-        wait_until(lambda: server.metric("flowengine_queue_length") == 1)
+        wait_until(lambda: server.queue_length() == 1)
         assert_it_serves(server)
-    wait_until(lambda: server.metric("flowengine_queue_length") == 0)
+    wait_until(lambda: server.queue_length() == 0)
     assert server.metric("flowengine_requests_total", model="spin", status="499") == 1
     body = json.dumps(rounds(FOR_EVER))
     request = f"POST {SPIN} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     with server.raw(f"{request}\r\n".encode()):  # after which hypercorn itself stops reading
-        wait_until(lambda: server.metric("flowengine_queue_length") == 1)
-    wait_until(lambda: server.metric("flowengine_queue_length") == 0)
+        wait_until(lambda: server.queue_length() == 1)
+    wait_until(lambda: server.queue_length() == 0)
 
 
 def test_unread_answers_are_bounded_and_keep_no_small_one_out(folder):
@@ -363,10 +342,10 @@ def test_a_full_queue_refuses_at_once_and_priority_goes_first(folder):
         with ExitStack() as crowd:
 
             def add(count):
-                total = server.metric("flowengine_queue_length") + count
+                total = server.queue_length() + count
                 for _ in range(count):
                     crowd.enter_context(closing(server.send(SPIN, rounds(FOR_EVER, priority=2))))
-                wait_until(lambda: server.metric("flowengine_queue_length") == total)
+                wait_until(lambda: server.queue_length() == total)
 
             add(4)
             assert server.ask(INFER, row() | {"parameters": {"priority": 1}})[0] == 200
@@ -376,7 +355,7 @@ def test_a_full_queue_refuses_at_once_and_priority_goes_first(folder):
             add(1)
             assert server.ask(INFER, b" " * 3_000_000) == (503, {"error": "the queue is full"})
             assert server.ask("/v2/health/ready")[0] == 200
-        wait_until(lambda: not server.metric("flowengine_queue_length"))
+        wait_until(lambda: not server.queue_length())
         assert_it_serves(server)
 
 
@@ -432,7 +411,7 @@ def test_sigterm_finishes_requests_and_takes_no_more(folder):
 def test_draining_has_an_end(folder, drain, signals):
     with serving(folder / "spin.onnx", f"--drain={drain}") as server, ThreadPoolExecutor() as pool:
         endless = pool.submit(server.ask, SPIN, rounds(FOR_EVER))
-        wait_until(lambda: server.metric("flowengine_queue_length") == 1)
+        wait_until(lambda: server.queue_length() == 1)
         for number in signals:
             server.process.send_signal(number)
         assert server.process.wait(20) == 0
@@ -446,6 +425,9 @@ def test_mistakes_at_the_start(folder, server):
         ("odd.onnx", None, "no name for float8"),
         (f"chain.onnx --port {server.port}", None, "cannot listen"),
         ("chain.onnx", "", "printable ASCII"),
+        ("chain.onnx spin.onnx --carry y=x", None, "must begin with a model's name"),
+        ("chain.onnx --carry chain:y", None, "takes [NAME:]OUTPUT=INPUT"),
+        ("chain.onnx --carry side:0=y", None, "no input 'y', for output 'side:0'"),
     ]:
         command = [sys.executable, "-m", "flowengine", "serve", "--port=0", *arguments.split()]
         variables = os.environ | ({} if token is None else {"FLOWENGINE_SERVE_TOKEN": token})

@@ -14,7 +14,7 @@ import flowengine as fe
 from flowengine.devices.opencl.queue import ComputeQueue
 from flowengine.devices.simulator.device import Simulator
 from flowengine.serving import server
-from flowengine.serving.intake import Limits
+from flowengine.serving.limits import Limits
 from flowengine.testing import SimulatedDevice
 from tests.support.drivers import Fault, driver_error, own_warnings, prefer
 from tests.support.nets import assert_matches, chain, parsed, peer, plan_of, wait_until
@@ -208,7 +208,7 @@ async def test_the_server_is_not_ready_once_a_model_has_no_device(opencl, monkey
         found = {y["name"]: np.float32(y["data"]).reshape(y["shape"])}
         assert_matches(found, peer(source, feed))
 
-    limits = Limits(1 << 20, 1 << 20, 1 << 20, 8, 30, 1, 75)
+    limits = Limits(1 << 20, 1 << 20, 1 << 20, 8, 30, 1, 75, 8, 60)
     with warnings.catch_warnings(action="ignore"):
         async with trio.open_nursery() as nursery:
             address = "127.0.0.1", 0

@@ -13,7 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Server:
-    def __init__(self, process, port):
+    def __init__(self, process, port, grpc_port=None):
+        self.grpc_port, self.grpc_url = grpc_port, f"127.0.0.1:{grpc_port}"
         self.process, self.port, self.url = process, port, f"127.0.0.1:{port}"
 
     def send(self, path, body=None, headers=()):
@@ -31,6 +32,9 @@ class Server:
         connection.sendall(data)
         return connection
 
+    def queue_length(self):
+        return self.metric("flowengine_queue_length")
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
         samples = [sample for family in families for sample in family.samples]
@@ -45,14 +49,16 @@ def answer_of(connection):
 
 
 @contextmanager
-def serving(*arguments, token=None):
+def serving(*arguments, token=None, grpc=False):
     command = [sys.executable, "-m", "flowengine", "serve", "--port", "0", *map(str, arguments)]
+    command += ["--grpc-port", "0"] * grpc
     environment = os.environ | ({"FLOWENGINE_SERVE_TOKEN": token} if token else {})
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
-            line = process.stdout.readline()
-            yield Server(
-                process, int(re.fullmatch(r"Serving .* http://127.0.0.1:(\d+)\n", line)[1])
-            )
+            yield Server(process, *(port_in(process.stdout.readline()) for _ in range(1 + grpc)))
         finally:
             process.kill()
+
+
+def port_in(line):
+    return int(re.fullmatch(r"Serving .* (?:http|grpc)://127.0.0.1:(\d+)\n?", line)[1])

@@ -85,8 +85,10 @@ def folder(tmp_path, monkeypatch, opencl):
 async def test_a_python_example_runs(folder, page, code):
     with fe.Engine(["cpu", "opencl"]) as engine, ExitStack() as stack:
         if page == "serving.md":
-            server = stack.enter_context(serving("resnet50.onnx"))
+            served = "resnet50.onnx", "vad.onnx", "--carry=vad:stateN=state"
+            server = stack.enter_context(serving(*served, grpc=True))
             code = code.replace("127.0.0.1:8000", server.url)
+            code = code.replace("127.0.0.1:8001", server.grpc_url)
         graph = fe.Graph()
         graph.output("y", -(scores := graph.input("scores", ["batch", 1000])))
         with engine.trace() as trace:

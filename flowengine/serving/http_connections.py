@@ -24,7 +24,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from flowengine.serving.intake import PIECE, Limits
+from flowengine.serving.limits import PIECE, Limits
 
 _log = logging.getLogger("flowengine.serve")
 _READ_AHEAD = 4  # reads of up to PIECE bytes, buffered for each connection
@@ -47,9 +47,8 @@ async def serve_connections(
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(stream.read_ahead, nursery.cancel_scope)
-                await TCPServer(
-                    wrapped, config, context, ConnectionState({}), cast(Any, stream)
-                ).run()
+                state = ConnectionState({"connection": object()})  # which identifies it
+                await TCPServer(wrapped, config, context, state, cast(Any, stream)).run()
                 nursery.cancel_scope.cancel()
         except Exception as error:
             _log.warning("dropped a connection: %r", error)
