@@ -57,7 +57,7 @@ class GrpcServer:
 
     async def start(self, hosts: Sequence[str], port: int) -> list[int]:
         """Returns the port that it has on each host."""
-        self._methods = _Methods(self._service)
+        self._methods = Methods(self._service)
         self._server = grpc.aio.server(
             handlers=[self._methods], options=_options(self._service.limits)
         )
@@ -91,7 +91,7 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
     return [(name, int(min(value, _LARGEST_OPTION))) for name, value in options.items()]
 
 
-class _Methods(grpc.GenericRpcHandler):
+class Methods(grpc.GenericRpcHandler):
     """The handlers of the calls. Each turns a message into a call of the service."""
 
     def __init__(self, service: Service) -> None:
@@ -109,7 +109,7 @@ class _Methods(grpc.GenericRpcHandler):
             ),
             "RepositoryIndex": lambda m: {"models": service.index(m.ready)},
         }
-        self._handlers: dict[str, Callable[[Call], Awaitable[None]]] = {
+        self.handlers: dict[str, Callable[[Call], Awaitable[None]]] = {
             "ModelInfer": self._infer,
             "ModelStreamInfer": self._stream,
             **{name: partial(self._describe, name, each) for name, each in descriptions.items()},
@@ -124,10 +124,10 @@ class _Methods(grpc.GenericRpcHandler):
             try:
                 if name not in _NEEDS_NO_TOKEN:
                     self._service.authorise(str(authorization))
-                if name not in self._handlers:
-                    problem = f"{name} is not supported: the server has {', '.join(self._handlers)}"
+                if name not in self.handlers:
+                    problem = f"{name} is not supported: the server has {', '.join(self.handlers)}"
                     raise Refusal(HTTPStatus.NOT_IMPLEMENTED, problem)
-                await self._handlers[name](call)
+                await self.handlers[name](call)
             except grpc.aio.BaseError:  # a write to a client that has gone
                 pass
             except Exception as error:

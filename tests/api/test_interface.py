@@ -15,6 +15,10 @@ import typer.main
 import flowengine as fe
 from flowengine import compat, layers, onnx_backend, plugins, testing
 from flowengine.cli.app import app
+from flowengine.serving.grpc_server import Methods
+from flowengine.serving.http_app import make_app
+from flowengine.serving.limits import Limits
+from flowengine.serving.service import Service
 
 PINNED = Path(__file__).parents[1] / "interface.txt"
 
@@ -71,6 +75,14 @@ def interface():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         options = (option for each in command.params for option in each.opts if option[0] == "-")
         yield " ".join(["flowengine", name, *options])
+    yield from served_routes()
+
+
+def served_routes():
+    service = Service({}, [], Limits(*[1] * len(dataclasses.fields(Limits))), None)
+    for route in sorted(make_app(service).routes, key=lambda route: route.path):
+        yield f"{min(route.methods)} {route.path}"
+    yield from (f"rpc {name}" for name in sorted(Methods(service).handlers))
 
 
 def test_the_interface_is_as_it_was_pinned():
