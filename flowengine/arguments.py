@@ -1,14 +1,14 @@
 """Checks the handles and arrays of one call of `run`, and hands back its results."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowengine import python_values
 from flowengine.devices.errors import HandleError
-from flowengine.devices.memory.buffers import Data
+from flowengine.devices.memory.buffers import Buffer, Data
 from flowengine.devices.memory.copies import overlap
 from flowengine.devices.memory.pool import Lease
 from flowengine.devices.tensors.handle import Handles, Tensor
@@ -168,12 +168,37 @@ class Signature:
 
 
 def _require_apart(into: Mapping[str, Data], given: Mapping[str, Data]) -> None:
-    targets = [(f"into[{name!r}]", data) for name, data in into.items()]
-    inputs = [(f"input {name!r}", data) for name, data in given.items()]
-    pairs = *itertools.product(targets, inputs), *itertools.combinations(targets, 2)
-    for (first, a), (second, b) in pairs:
-        if overlap(a, b):
-            raise HandleError(f"{first} overlaps {second}: it needs memory of its own")
+    names, arrays = [*into, *given], [*into.values(), *given.values()]
+    for first, second in _neighbours(arrays):
+        if first < len(into) and overlap(arrays[first], arrays[second]):
+            other = f"into[{names[second]!r}]" if second < len(into) else f"input {names[second]!r}"
+            raise HandleError(
+                f"into[{names[first]!r}] overlaps {other}: it needs memory of its own"
+            )
+
+
+def _neighbours(arrays: Sequence[Data]) -> Iterator[tuple[int, int]]:
+    """The pairs of positions, the lower first, at which arrays may overlap.
+
+    A decoder has over a hundred, so those in host memory are sorted by address, and not all paired.
+    """
+    on_host, on_devices = [], []
+    for position, data in enumerate(arrays):
+        if not isinstance(data, np.ndarray):
+            on_devices.append(position)
+        elif data.flags.c_contiguous:
+            start = Buffer.of(data).address
+            on_host.append((start, start + data.nbytes, position))
+        else:
+            on_host.append((*np.lib.array_utils.byte_bounds(data), position))
+    yield from itertools.combinations(on_devices, 2)
+    on_host.sort()
+    for place, (_, end, one) in enumerate(on_host):
+        for later in range(place + 1, len(on_host)):
+            start, _, other = on_host[later]
+            if start >= end:
+                break
+            yield min(one, other), max(one, other)
 
 
 def _repeats_elements(array: Array) -> bool:

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import flowengine as fe
 from flowengine import layers
+from flowengine.arguments import _require_apart
 from flowengine.devices.opencl import platforms
 from tests.support.nets import Net, assert_matches, chain, peer, plan_of, reshaped_by
 
@@ -425,3 +426,18 @@ async def test_handles_on_the_async_engine(opencl):
         await model.run(y, into={"y": target})
         assert engine.device("opencl").memory().bytes_copied == 2 * X.nbytes
     np.testing.assert_array_equal(target, X)
+
+
+def test_among_many_arrays_just_those_that_overlap_are_refused():
+    block, random, refusals = np.zeros(400, "float32"), np.random.default_rng(0), 0
+    for _ in range(300):
+        starts, steps = random.integers(20, 380, 8), random.choice([1, 1, 2, -3], 8)
+        arrays = [block[start::step][:5] for start, step in zip(starts, steps, strict=True)]
+        into, given = dict(enumerate(arrays[:4])), dict(enumerate(arrays[4:]))
+        if any(np.shares_memory(arrays[a], b) for a in range(4) for b in arrays[a + 1 :]):
+            refusals += 1
+            with pytest.raises(fe.HandleError, match="overlaps"):
+                _require_apart(into, given)
+        else:
+            _require_apart(into, given)
+    assert 50 < refusals < 250
