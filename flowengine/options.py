@@ -15,7 +15,7 @@ from flowengine.devices import discovery
 from flowengine.devices.cache import DEFAULT_LIMIT, DiskCache
 from flowengine.devices.device import Device
 from flowengine.devices.simulated import SimulatedDevice
-from flowengine.importers.interface import OpenShapes
+from flowengine.importers.interface import OpenShapes, Overrides
 from flowengine.inputs import as_names
 from flowengine.ops.errors import InputError, UnsupportedError
 from flowengine.schedulers.placement.candidates import POLICIES
@@ -116,6 +116,7 @@ class LoadOptions:
     constants: Mapping[str, Any] | None = None
     carry: Mapping[str, str] | None = None
     returns_everything: bool = False  # each result in the optimised graph, by its workload's name
+    overrides: Overrides | None = None  # from `flowengine.compat`
 
     def __post_init__(self) -> None:
         if self.placement not in POLICIES:

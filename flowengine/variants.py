@@ -201,8 +201,9 @@ class Variants:
 
     def _load(self, given: Source, work: Work) -> None:
         work.begin()
-        source = ModelSource(given, self.options.signature, self.options.shapes)
-        cache = ModelCache(self.runtime, source, self.options)
+        options = self.options
+        source = ModelSource(given, options.signature, options.shapes, options.overrides)
+        cache = ModelCache(self.runtime, source, options)
         with self.runtime.loading():
             stored = cache.find(None, partial(self._restore_first, work.cancellation))
             stored = stored or self._compile_first(source, cache, work.cancellation)

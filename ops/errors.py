@@ -1,12 +1,21 @@
 """The base of every flowengine error, and the errors about models and their inputs."""
 
+from typing import Literal
+
 
 class FlowError(Exception):
     """Base class of the errors that flowengine raises."""
 
 
 class ModelError(FlowError):
-    """A file or graph is not a valid model."""
+    """A file or graph is not a valid model.
+
+    `stage` says how far reading it got. ONNX Runtime's interface has an error class for each.
+    """
+
+    def __init__(self, *args: object, stage: Literal["file", "format", "graph"] = "graph") -> None:
+        super().__init__(*args)
+        self.stage = stage
 
 
 class UnsupportedError(FlowError):

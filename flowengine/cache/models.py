@@ -150,6 +150,9 @@ def _settings(runtime: Runtime, options: LoadOptions) -> object:
     try:
         constants = {name: _digested(x) for name, x in (options.constants or {}).items()}
         alike = {"shapes": _by_name(options.shapes), "constants": _by_name(constants)}
+        if overrides := options.overrides:
+            digests = {name: _digested(x) for name, x in overrides.initializers.items()}
+            alike["overrides"] = overrides._asdict() | {"initializers": digests}
         chosen = _plain(vars(options) | alike | {"carry": options.carry or None})
     except TypeError:
         return None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 from blake3 import blake3
 
 from flowengine.devices.cache import CHUNK
-from flowengine.importers.interface import OpenShapes
+from flowengine.importers.interface import OpenShapes, Overrides
 from flowengine.importers.sources import ModelFile
 from flowengine.ops.assumptions import NeedsExample
 from flowengine.ops.errors import UnsupportedError
@@ -28,11 +28,15 @@ class ModelSource:
     """A model's file, bytes, proto or graph, which can be parsed again for another input case."""
 
     def __init__(
-        self, source: Source, signature: str | None = None, shapes: OpenShapes | None = None
+        self,
+        source: Source,
+        signature: str | None = None,
+        shapes: OpenShapes | None = None,
+        overrides: Overrides | None = None,
     ) -> None:
         self._file = ModelFile.find(source) if isinstance(source, str | os.PathLike) else None
         self._source = bytes(source) if isinstance(source, bytearray | memoryview) else source
-        self._signature, self._shapes = signature, shapes
+        self._signature, self._shapes, self._overrides = signature, shapes, overrides
 
     @property
     def is_graph(self) -> bool:
@@ -72,7 +76,7 @@ class ModelSource:
     def parse(self) -> ParsedModel:
         from flowengine.importers.parsing import parse
 
-        return parse(self._file or self._source, self._signature, self._shapes)
+        return parse(self._file or self._source, self._signature, self._shapes, self._overrides)
 
 
 def read_graph(

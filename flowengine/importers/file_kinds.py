@@ -32,8 +32,8 @@ def not_a_model(head: bytes, size: int, subject: str) -> ModelError:
     problem = f"{subject} is not an ONNX or TFLite model"
     for sign, cause in _SIGNS.items():
         if re.match(sign, head, re.DOTALL):
-            return ModelError(f"{problem}: {cause}")
-    return ModelError(f"{problem}, or is truncated ({size} bytes)")
+            return ModelError(f"{problem}: {cause}", stage="format")
+    return ModelError(f"{problem}, or is truncated ({size} bytes)", stage="format")
 
 
 def require_weights(path: Path, subject: str) -> None:

@@ -50,6 +50,19 @@ class Variable(NamedTuple):
     initial: Array
 
 
+class Overrides(NamedTuple):
+    """Changes to an ONNX file, which are made as it is read. ONNX Runtime's options ask for them.
+
+    They may be meant for several models, so a name that this one lacks is no mistake, unless it is
+    among the `required` initializers.
+    """
+
+    axes_by_name: Mapping[str, int]  # extents for the inputs' open axes
+    axes_by_denotation: Mapping[str, int]  # likewise, in lower case
+    initializers: Mapping[str, Array]  # contiguous, and never changed
+    required: Sequence[str]
+
+
 class Header(NamedTuple):
     """What an ONNX file says of itself, and its graph does not keep."""
 

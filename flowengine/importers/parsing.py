@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from flowengine.importers.file_kinds import HEAD
 from flowengine.importers.graph_ends import interface_of_graph
-from flowengine.importers.interface import InputCase, Interface, OpenShapes
+from flowengine.importers.interface import InputCase, Interface, OpenShapes, Overrides
 from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.layers.graph import Graph
 from flowengine.ops.errors import InputError
@@ -23,8 +23,16 @@ class ParsedModel(NamedTuple):
     default_of: Callable[[str], Array] = dict[str, Array]().__getitem__  # an optional tensor input
 
 
-def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> ParsedModel:
-    """`source` is a `ModelFile`, the bytes of one, an `onnx.ModelProto` or a `Graph`."""
+def parse(
+    source: Any,
+    signature: str | None,
+    shapes: OpenShapes | None,
+    overrides: Overrides | None = None,
+) -> ParsedModel:
+    """`source` is a `ModelFile`, the bytes of one, an `onnx.ModelProto` or a `Graph`.
+
+    `overrides` are only for an ONNX file or its bytes.
+    """
     file = source if isinstance(source, ModelFile) else None
     if _head_of(source)[4:8] == b"TFL3":
         from flowengine.importers.tflite import flatbuffer
@@ -39,11 +47,15 @@ def parse(source: Any, signature: str | None, shapes: OpenShapes | None) -> Pars
         return ParsedModel(interface_of_graph(source), lambda _: source)
 
     from flowengine.importers.onnx import reader, wire
+    from flowengine.importers.onnx.overrides import apply
 
     is_encoded = isinstance(source, ModelFile | bytes)
     proto, data = wire.parse(source) if is_encoded else (source, wire.TensorData(None))
     if signature is not None:
         raise InputError("only TFLite models have signatures")
+    if overrides:
+        assert is_encoded  # a proto belongs to the caller
+        apply(overrides, proto, data)
     checked = reader.check_model(proto, data)
     interface = checked.interface.with_shapes(shapes)
     build = partial(reader.build_graph, checked, interface)

@@ -69,7 +69,9 @@ class ModelFile:
                 yield file
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
-            raise ModelError(f"cannot read model {str(self.path)!r}: {cause}") from None
+            raise ModelError(
+                f"cannot read model {str(self.path)!r}: {cause}", stage="file"
+            ) from None
 
     def require_unchanged(self) -> None:
         with self.reading():
@@ -167,4 +169,6 @@ def _download(address: "HfUri") -> Path:
         return Path(hf_hub_download(repo, path, repo_type=kind, revision=address.revision))
     except Exception as error:  # the kinds differ with the HTTP library that its release uses
         place = repo if kind == "model" else f"{kind}s/{repo}"
-        raise ModelError(f"cannot get {path!r} from {_HUB}{place}: {error}") from error
+        raise ModelError(
+            f"cannot get {path!r} from {_HUB}{place}: {error}", stage="file"
+        ) from error

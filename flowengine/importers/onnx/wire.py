@@ -53,6 +53,7 @@ class TensorData:
     def __init__(self, source: ModelFile | bytes | None) -> None:
         self._source = source
         self._places: dict[bytes, tuple[int, int]] = {}  # the start and the end, by ticket
+        self._given: dict[bytes, memoryview] = {}  # in place of the model's own, by ticket
 
     @property
     def file(self) -> ModelFile | None:
@@ -65,9 +66,17 @@ class TensorData:
         self._places[ticket] = start, end
         return ticket
 
+    def ticket_for_bytes(self, data: memoryview) -> bytes:
+        """For bytes that the caller supplies, and that are not to be copied."""
+        ticket = os.urandom(16)
+        self._given[ticket] = data
+        return ticket
+
     def raw_data(self, tensor: TensorProto) -> bytes | memoryview:
         """A large tensor's is read from the file now, or is a view of the model's bytes."""
         data: bytes = tensor.raw_data
+        if self._given and data in self._given:
+            return self._given[data]
         if not self._places or data not in self._places:
             return data
         start, end = self._places[data]
