@@ -43,10 +43,10 @@ def choose(providers: Providers, options: Sequence[Options] | None) -> dict[str,
         name, own = (entry, listed) if isinstance(entry, str) else entry
         if name not in _KNOWN_OPTIONS:
             others = get_all_providers()
-            warnings.warn(f"flowengine has no provider {name!r}, only {others}", stacklevel=4)
+            warnings.warn(f"flowengine has no provider {name!r}, only {others}", stacklevel=3)
             continue
         for key in sorted(own.keys() - _KNOWN_OPTIONS[name]):
-            warnings.warn(f"{name}'s option {key!r} has no effect in flowengine", stacklevel=4)
+            warnings.warn(f"{name}'s option {key!r} has no effect in flowengine", stacklevel=3)
         given = _defaults().get(name, {}) if name == OPENCL else {}
         chosen.setdefault(name, {**given, **own})
     chosen.setdefault(CPU, {})

@@ -1,62 +1,40 @@
-"""`InferenceSession`: an engine with one model."""
+"""`InferenceSession`: one model, on an engine that it shares with the process's other sessions."""
 
+import functools
 import os
-import re
+import sys
 import time
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flowengine.compat.options import GraphOptimizationLevel, RunOptions, SessionOptions
-from flowengine.compat.providers import Options, Providers, choose, devices_of
+from flowengine.compat import errors
+from flowengine.compat.binding import IOBinding
+from flowengine.compat.descriptions import ModelMetadata, NodeArg, describe
+from flowengine.compat.engines import shared_engine
+from flowengine.compat.options import RunOptions, SessionOptions, options_in_model
+from flowengine.compat.providers import CPU, Options, Providers, choose, devices_of
+from flowengine.compat.values import OrtValue
 from flowengine.devices import host
-from flowengine.engine import Engine
-from flowengine.importers.interface import Header
+from flowengine.devices.errors import DeviceError
+from flowengine.devices.sync.cancellation import Interrupted
+from flowengine.engine import Engine, Model
+from flowengine.forms import Form, declared_parts
 from flowengine.inputs import listed
-from flowengine.ops.errors import InputError, ModelError
-from flowengine.ops.types import DType, TensorType
-from flowengine.ops.value_types import (
-    MapType,
-    OptionalType,
-    RecordsType,
-    SequenceType,
-    Tensorlike,
-    ValueType,
-)
+from flowengine.ops.errors import FlowError, InputError, ModelError
+from flowengine.schedulers.execution.nesting import Caller, callers
 from flowengine.schedulers.tracing.trace import Trace
+from flowengine.variants import Variants
 
-Shape = list[int | str | None]
-
-_ELEMENTS = {"float32": "float", "float64": "double", "object": "string"}
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """The name, type and shape of a model's input or output, as ONNX Runtime describes them."""
-
-    name: str
-    type: str
-    shape: Shape
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    """The descriptive fields of an ONNX file, as `get_modelmeta` returns them."""
-
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 class InferenceSession:
-    """ONNX Runtime's `InferenceSession`, implemented as an engine with one model.
+    """ONNX Runtime's `InferenceSession`. Any number of threads may run it at once.
 
-    Any number of threads may call `run`. The engine closes when the session is garbage-collected.
+    Its model is freed when the session is garbage-collected, and its engine with the last session.
     """
 
     def __init__(
@@ -65,15 +43,45 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Providers = None,
         provider_options: Sequence[Options] | None = None,
+        *,
+        enable_fallback: bool | int = True,
+        disabled_optimizers: Iterable[str] | None = None,
+        read_config_from_model: bool | int | None = None,
+        **others: Any,
     ) -> None:
+        """With `enable_fallback`, a session whose OpenCL device fails warns, and moves to the CPU.
+
+        With `read_config_from_model`, options in the model's metadata replace `sess_options`.
+        """
         if not isinstance(sess_options, SessionOptions | None):
-            raise InputError(f"sess_options must be flowengine's own, got {type(sess_options)}")
+            problem = f"sess_options must be flowengine's own, got {type(sess_options)}"
+            raise errors.also(InputError(problem), TypeError)
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
-            raise InputError(f"a session takes a path or bytes, got {type(path_or_bytes).__name__}")
-        self._source, self._options = path_or_bytes, sess_options or SessionOptions()
+            problem = f"a session takes a path or bytes, got {type(path_or_bytes).__name__}"
+            raise errors.also(InputError(problem), TypeError)
+        if names := sorted(disabled_optimizers or ()):
+            warnings.warn(f"flowengine has no optimiser {listed(names)} to disable", stacklevel=2)
+        for keyword in others:  # ONNX Runtime takes any, and libraries pass their own on to it
+            warnings.warn(f"the keyword {keyword!r} has no effect in flowengine", stacklevel=2)
+        self._source = source = os.fspath(path_or_bytes)
+        # Libraries read these two of ONNX Runtime's private attributes.
+        self._model_path = source if isinstance(source, str) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._may_fall_back = bool(int(enable_fallback))
         self._trace: Trace | None = None
-        self._process = 0
-        self._open(providers, provider_options)
+
+        self._use(sess_options or SessionOptions())
+        chosen = choose(providers, provider_options)
+        try:
+            self._open(chosen)
+        except DeviceError as error:
+            self._fall_back(error, chosen)
+        if read_config_from_model is None:
+            read_config_from_model = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
+        config = self.get_modelmeta().custom_metadata_map.get("ort_config")
+        if int(read_config_from_model) and config is not None:
+            self._use(options_in_model(config))
+            self._open(self._providers)
 
     def run(
         self,
@@ -82,31 +90,88 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs in that order, or with None all of them."""
-        if self._process != host.process_id():  # an engine's threads do not survive fork
-            self._open(list(self._providers.items()), None)
-        known = self._model.outputs
-        if unknown := [name for name in output_names or () if name not in known]:
-            raise InputError(f"the model has no output {listed(unknown)}: it gives {listed(known)}")
-        outputs = self._model.run(input_feed)
-        return [outputs[name] for name in output_names or known]
+        names = self._checked_outputs(output_names)
+        self._require_own_process()
+        if isinstance(input_feed, Mapping) and OrtValue in map(type, input_feed.values()):
+            input_feed = {
+                name: x._for(self._engine) if isinstance(x, OrtValue) else x
+                for name, x in input_feed.items()
+            }
+        try:
+            outputs = self._run(input_feed, run_options, None, False)
+        except FlowError as error:
+            failure = errors.of_run(error, self._fits_declarations(input_feed))
+            if not isinstance(failure, errors.EPFail):
+                raise failure from None
+            self._fall_back(failure, self._providers)
+            return self.run(output_names, input_feed, run_options)
+        return [outputs[name] for name in names]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Returns at once. Another thread then calls `callback(outputs, user_data, error)`.
+
+        `error` is empty, or else is the message of a run that failed and has no outputs.
+        """
+        feed = dict(input_feed)
+        if missing := [name for name in self._model.inputs if name not in feed]:
+            raise errors.also(
+                InputError(f"missing input {listed(missing)}"), errors.InvalidArgument
+            )
+
+        def run_and_report() -> None:
+            try:
+                outputs, problem = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, problem = [], str(error) or repr(error)
+            try:
+                callback(outputs, user_data, problem)
+            except Exception as error:  # which has no caller to go to
+                sys.excepthook(type(error), error, error.__traceback__)
+
+        _executor(host.process_id()).submit(run_and_report)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`, with each output an `OrtValue` on the host."""
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if not (isinstance(iobinding, IOBinding) and iobinding._session is self):
+            raise InputError("an IOBinding can be run only by the session that it was made for")
+        self._require_own_process()
+        try:
+            iobinding._run(run_options)
+        except FlowError as error:
+            raise errors.also(error, RuntimeError) from None
 
     def get_inputs(self) -> list[NodeArg]:
-        types = {**self._model.inputs, **self._model.optional_inputs}
-        names = [name for name in self._declared if name in types and not self._has_default(name)]
-        return [self._describe(name, types[name]) for name in names]
+        return list(self._description.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return [self._describe(*entry) for entry in self._model.outputs.items()]
+        return list(self._description.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        optional = self._model.optional_inputs.items()
-        return [self._describe(name, kind) for name, kind in optional if self._has_default(name)]
-
-    def disable_fallback(self) -> None:
-        """A run that fails is never repeated on other providers."""
+        """The inputs that have a default in the file. A run may give them or leave them out."""
+        return list(self._description.overridable_initializers)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        return self._description.metadata
 
     def get_session_options(self) -> SessionOptions:
         return self._options
@@ -121,7 +186,15 @@ class InferenceSession:
         self, providers: Providers = None, provider_options: Sequence[Options] | None = None
     ) -> None:
         """Loads the model again, on those providers."""
-        self._open(providers, provider_options)
+        self._open(choose(providers, provider_options))
+
+    def enable_fallback(self) -> None:
+        """If a device fails under `run`, the session warns, moves to the CPU and runs again."""
+        self._may_fall_back = True
+
+    def disable_fallback(self) -> None:
+        """A run that fails is never repeated on other providers."""
+        self._may_fall_back = False
 
     def end_profiling(self) -> str:
         """Saves the trace, and returns the file's name. That is empty if there was no profiling."""
@@ -133,56 +206,92 @@ class InferenceSession:
         trace.save(name)
         return name
 
-    def _open(self, providers: Providers, provider_options: Sequence[Options] | None) -> None:
-        options, chosen = self._options, choose(providers, provider_options)
-        engine = Engine(devices_of(chosen), threads=max(options.intra_op_num_threads, 0) or None)
-        self._model = engine.load(
-            self._source,
-            placement="ordered" if options.use_deterministic_compute else "auto",
-            optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
-        )
-        if (header := self._model._interface.header) is None:
-            engine.close()
-            raise ModelError("a session takes an ONNX model: load a TFLite one with an Engine")
-        self._metadata = _metadata(header)
-        self._declared = {name: list(shape) for name, shape in header.shapes.items()}
-        self._providers, self._profiling, self._trace = chosen, ExitStack(), None
-        self._process = host.process_id()
-        if options.enable_profiling:
+    def _use(self, options: SessionOptions) -> None:
+        self._options, self._load_options = options, options._for_loading()
+        self._threads = max(options.intra_op_num_threads, 0) or None
+        self._is_profiled = options.enable_profiling
+
+    def _open(self, providers: Mapping[str, Options]) -> None:
+        devices, threads = devices_of(providers), self._threads
+        try:
+            # A trace covers a whole engine, and would record and slow the other sessions' runs.
+            engine = (
+                Engine(devices, threads=threads)
+                if self._is_profiled
+                else shared_engine(devices, threads)
+            )
+            model = Model(Variants(engine._runtime, self._source, self._load_options))
+            if (header := model._interface.header) is None:
+                model.close()
+                problem = "a session takes an ONNX model: load a TFLite one with an Engine"
+                raise ModelError(problem, stage="format")
+        except FlowError as error:
+            raise errors.of_load(error) from None
+        self._engine, self._model, self._description = engine, model, describe(model, header)
+        self._providers, self._process, self._profiling = providers, host.process_id(), ExitStack()
+        self._trace = None
+        if self._is_profiled:
             self._trace = self._profiling.enter_context(engine.trace(per_workload=True))
 
-    def _has_default(self, name: str) -> bool:
-        return isinstance(self._model.optional_inputs.get(name), Tensorlike)
+    def _require_own_process(self) -> None:
+        if self._process != host.process_id():  # an engine's threads do not survive fork
+            self._open(self._providers)
 
-    def _describe(self, name: str, kind: ValueType) -> NodeArg:
-        """An open axis has the name that the file gives it, or None."""
-        if not isinstance(kind, TensorType):
-            return NodeArg(name, _type_name(kind), self._declared[name])
-        names = self._declared[name] + [None] * kind.rank
-        shape = [e if isinstance(e, int) else n for e, n in zip(kind.shape, names, strict=False)]
-        return NodeArg(name, _type_name(kind), shape)
+    def _fall_back(self, error: Exception, providers: Mapping[str, Options]) -> None:
+        """Moves to the CPU, or raises the error if that is not allowed or would not help."""
+        if not self._may_fall_back or list(providers) == [CPU]:
+            raise error from None
+        warnings.warn(f"{error}. The session falls back to {CPU}", stacklevel=3)
+        self._open({CPU: providers[CPU]})
+
+    def _checked_outputs(self, names: Sequence[str] | None) -> Iterable[str]:
+        known = self._model.outputs
+        if isinstance(names, str):
+            problem = f"output_names must be a list of names, got {names!r}"
+            raise errors.also(InputError(problem), TypeError)
+        if unknown := [name for name in names or () if name not in known]:
+            problem = f"the model has no output {listed(unknown)}: it gives {listed(known)}"
+            raise errors.also(InputError(problem), errors.InvalidArgument)
+        return names or known
+
+    def _run(
+        self, feed: Any, options: RunOptions | None, into: Any, keep_on_device: bool
+    ) -> dict[str, Any]:
+        """Raises flowengine's plain errors: ONNX Runtime's class depends on the way of running."""
+        if options is None:
+            return self._model.run(feed, into=into, keep_on_device=keep_on_device)
+        if not isinstance(options, RunOptions):
+            raise InputError(f"run_options must be flowengine's own, got {type(options)}")
+        cancellation, outer = options._cancellation, callers.get()
+        try:
+            callers.set((*outer, Caller(cancellation)))
+            cancellation.check()
+            return self._model.run(feed, into=into, keep_on_device=keep_on_device)
+        except Interrupted:
+            if not cancellation.flag[0]:  # so a stream around this call has stopped it
+                raise
+            raise errors.Fail("the run was stopped, because its terminate flag is set") from None
+        finally:
+            callers.set(outer)
+            if options._frees_idle_memory:
+                runtime = self._engine._runtime
+                for device in runtime.devices:
+                    runtime.budget.empty_pool(device.memory)
+
+    def _fits_declarations(self, feed: Any) -> bool:
+        """Whether the inputs have the names, types and shapes that the model declares."""
+        try:
+            inputs, given, _ = self._model._signature.check(feed, [])
+            shapes = {name: data.shape for name, data in inputs.items()}
+            declared_parts(self._model._interface, Form(given, shapes))
+        except InputError:
+            return False
+        return True
 
 
-def _type_name(kind: ValueType) -> str:
-    match kind:
-        case SequenceType(dtype):
-            return f"seq(tensor({_element_name(dtype)}))"
-        case OptionalType(content):
-            return f"optional({_type_name(content)})"
-        case MapType(key, value):
-            return f"map({_element_name(key)},tensor({_element_name(value)}))"
-        case RecordsType(row):
-            return f"seq({_type_name(row)})"
-    return f"tensor({_element_name(kind.dtype)})"
+@functools.cache
+def _executor(process: int) -> "Executor":
+    """The threads of `run_async`, in this process. The process waits for them before it exits."""
+    from concurrent.futures import ThreadPoolExecutor
 
-
-def _element_name(dtype: DType | None) -> str:
-    """ONNX's name, in lower case. It drops the suffix of a float that comes in only one form."""
-    if dtype is None:
-        return "undefined"
-    return _ELEMENTS.get(dtype.name) or re.sub(r"_|(?<=e2m1|e2m3|e3m2|e8m0)fnu?", "", dtype.name)
-
-
-def _metadata(header: Header) -> ModelMetadata:
-    version = 2**63 - 1 if header.version is None else header.version  # as ONNX Runtime has it
-    return ModelMetadata(*header[:5], version, dict(header.properties))
+    return ThreadPoolExecutor(2 * host.cores(), "flowengine-async")

@@ -15,6 +15,7 @@ import typer.main
 import flowengine as fe
 from flowengine import compat, layers, onnx_backend, plugins, testing
 from flowengine.cli.app import app
+from flowengine.compat import errors
 from flowengine.serving.grpc_server import Methods
 from flowengine.serving.http_app import make_app
 from flowengine.serving.limits import Limits
@@ -64,7 +65,7 @@ MEMBERS = {
 
 
 def interface():
-    for module in (fe, layers, testing, compat, onnx_backend, plugins):
+    for module in (fe, layers, testing, compat, errors, onnx_backend, plugins):
         for member in sorted(module.__all__):
             name = f"{module.__name__}.{member}".removeprefix("flowengine.")
             value = getattr(module, member)

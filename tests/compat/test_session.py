@@ -17,7 +17,7 @@ from onnx import TensorProto, helper
 import flowengine as fe
 from benchmarks import models
 from flowengine import compat
-from flowengine.compat.session import _element_name
+from flowengine.compat.descriptions import element_name
 from tests.cache.conftest import output_of, python, saved
 from tests.support.nets import Net, assert_matches, chain, peer, wait_until
 from tests.support.tflite_files import serialise
@@ -121,7 +121,7 @@ def test_a_tflite_model_is_refused():
 def test_element_types_have_onnxs_names():
     for name, code in TensorProto.DataType.items():
         dtype = helper.tensor_dtype_to_np_dtype(code) if code else None
-        assert _element_name(dtype) == name.lower()
+        assert element_name(dtype) == name.lower()
 
 
 WARM = """
@@ -160,7 +160,8 @@ def test_rapidocrs_own_pipeline_reads_the_same(downloads, model_folder):
     script = """
 import importlib, json, sys
 sys.path.insert(0, sys.argv[1])
-sys.modules["onnxruntime"] = importlib.import_module(sys.argv[2])
+if sys.argv[2] == "flowengine.compat":
+    importlib.import_module(sys.argv[2]).install()
 from rapidocr_onnxruntime import RapidOCR
 print(json.dumps(RapidOCR()(sys.argv[3])[0], default=float))
 """
