@@ -37,6 +37,25 @@ test-arm: .venv/has-test .venv/has-arm
 test-cluster: .venv/has-test .venv/has-cluster
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster/test_ray.py $(ARGS)
 
+# The libraries get an environment of their own. ONNX Runtime is not in it, but in a folder beside it.
+CLIENTS := .venv/clients
+IN_CLIENTS := FLOWENGINE_TEST_ONNXRUNTIME=$(CURDIR)/$(CLIENTS)-onnxruntime $(CLIENTS)/bin/python
+
+.PHONY: test-clients bench-clients
+test-clients: $(CLIENTS)/is-ready
+	$(IN_CLIENTS) -m pytest --noconftest tests/clients/test_libraries.py $(ARGS)
+
+bench-clients: $(CLIENTS)/is-ready
+	$(IN_CLIENTS) -m benchmarks.clients $(ARGS)
+
+$(CLIENTS)/is-ready: pyproject.toml
+	@echo "Installing flowengine[clients] into $(CLIENTS)"
+	@$(PYTHON) -m venv $(CLIENTS)
+	@$(CLIENTS)/bin/python -m pip install --quiet --editable '.[clients]'
+	@$(CLIENTS)/bin/python -m pip uninstall --quiet --yes onnxruntime
+	@$(CLIENTS)/bin/python -m pip install --quiet --no-deps --upgrade --target $(CLIENTS)-onnxruntime onnxruntime
+	@touch $@
+
 test-install: .venv/has-test
 	$(BIN)/python -m tests.system.installation $(PYTHONS)
 

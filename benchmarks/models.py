@@ -21,8 +21,8 @@ FOLDER = Path(
 )
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-_PHONEMES = "ðə fˈɛɹi lˈɛft ðə hˈɑːɹbɚɹ ɐn ˈaʊɚ lˈeɪt."  # noqa: RUF001  # _PROSE's first clause
-_PROSE = """The ferry left the harbour an hour late, because the fog had not lifted. Most of the
+_PHONEMES = "ðə fˈɛɹi lˈɛft ðə hˈɑːɹbɚɹ ɐn ˈaʊɚ lˈeɪt."  # noqa: RUF001  # PROSE's first clause
+PROSE = """The ferry left the harbour an hour late, because the fog had not lifted. Most of the
 passengers stayed inside, drinking tea and reading the morning papers, while a few stood at the rail
 and watched the gulls. By noon the wind had turned to the west, and the island came into view: first
 the lighthouse, then the church, and at last the row of white houses along the shore. A man with a
@@ -51,7 +51,7 @@ def prose(length: int) -> dict[str, Any]:
     tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
     tokenizer.enable_truncation(length)
     tokenizer.no_padding()
-    ids = np.array([tokenizer.encode(_PROSE).ids])
+    ids = np.array([tokenizer.encode(PROSE).ids])
     return tokens(1, length) | {"input_ids": ids}
 
 
@@ -129,7 +129,7 @@ def smollm2() -> Path:
             what = ["--model", _SMOLLM2, "--task", "text-generation-with-past"]
             _run_module(python, "optimum.commands.optimum_cli", "export", "onnx", *what, folder)
 
-    return _cached_folder("smollm2", export) / "model.onnx"
+    return cached_folder("smollm2", export) / "model.onnx"
 
 
 def smollm2_4bit() -> Path:
@@ -144,7 +144,7 @@ def smollm2_4bit() -> Path:
         quantizer.model.save_model_to_file(str(folder / "model.onnx"))
         shutil.copy(smollm2().with_name("tokenizer.json"), folder)
 
-    return _cached_folder("smollm2_4bit", quantize) / "model.onnx"
+    return cached_folder("smollm2_4bit", quantize) / "model.onnx"
 
 
 def smollm2_built() -> Path:
@@ -163,7 +163,7 @@ def smollm2_built() -> Path:
             [sys.executable, script, *what, "--extra_options", "hf_token=false"], check=True
         )
 
-    return _cached_folder("smollm2_built", build) / "model.onnx"
+    return cached_folder("smollm2_built", build) / "model.onnx"
 
 
 def _unpacked_wheel(name: str, requirement: str) -> Path:
@@ -174,10 +174,10 @@ def _unpacked_wheel(name: str, requirement: str) -> Path:
             with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
                 wheel.extractall(folder)
 
-    return _cached_folder(name, unpack)
+    return cached_folder(name, unpack)
 
 
-def _cached_folder(name: str, make: Callable[[Path], None]) -> Path:
+def cached_folder(name: str, make: Callable[[Path], None]) -> Path:
     """Has `make` create the folder, unless it is there. It takes its name only once complete."""
     path = FOLDER / name
     if not path.exists():
