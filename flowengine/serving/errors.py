@@ -5,8 +5,6 @@ from http import HTTPStatus
 from flowengine.devices.errors import DeviceLostError, OutOfMemoryError
 from flowengine.ops.errors import FlowError, InputError, UnsupportedError
 
-CLIENT_LEFT = 499  # nginx's status for a client that has disconnected. Only the metrics see it.
-
 
 class Refusal(Exception):
     """The server's own reason not to answer a request, as opposed to an error of the engine's."""

@@ -1,4 +1,7 @@
-"""The server's HTTP routes, as a Starlette application."""
+"""The server's HTTP routes, as a Starlette application.
+
+`http_connections.py` cancels a handler whose client has left, and that stops its run.
+"""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -7,19 +10,18 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 import msgspec
-import outcome
 import prometheus_client
 import trio
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from flowengine.ops.errors import InputError
 from flowengine.serving import http_bodies
-from flowengine.serving.errors import CLIENT_LEFT, EXPECTED, Refusal, message_of, status_of
+from flowengine.serving.errors import EXPECTED, Refusal, message_of, status_of
 from flowengine.serving.http_bodies import JSON_LENGTH
 from flowengine.serving.limits import PIECE
 from flowengine.serving.protocol import ModelCodec
@@ -133,8 +135,7 @@ class _Endpoints:
             json_length = len(body) if json_length is None else json_length
             with admission.body_bytes.holding(len(body)), admission.queued():
                 client = Client(request.state.connection)
-                answer = partial(self._answer, codec, body, json_length, client)
-                return partial(self._send, await _while_connected(request, answer))
+                return partial(self._send, await self._answer(codec, body, json_length, client))
 
     async def _read(self, request: Request, check: Callable[[int], None]) -> bytes:
         """The whole body. `check` sees its declared size, and then its size as it arrives."""
@@ -152,8 +153,6 @@ class _Endpoints:
                     check(size)
                     if size % PIECE < len(chunk):
                         wait.relative_deadline = patience
-        except ClientDisconnect:
-            raise _client_left() from None
         finally:
             held.add(-size)
         if wait.cancelled_caught:
@@ -196,31 +195,6 @@ class _Endpoints:
 
     def _find(self, request: Request) -> ModelCodec:
         return self._service.find(**request.path_params)
-
-
-async def _while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
-    """Runs `work`, and cancels it if the client disconnects.
-
-    The body must have been read already, so that the only message left to receive is the
-    disconnect.
-    """
-
-    async def watch() -> None:
-        await request.receive()
-        nursery.cancel_scope.cancel()
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(watch)
-        result = await outcome.acapture(work)  # so that no exception group forms round an error
-        is_gone = nursery.cancel_scope.cancel_called
-        nursery.cancel_scope.cancel()
-    if is_gone:
-        raise _client_left()
-    return result.unwrap()
-
-
-def _client_left() -> Refusal:
-    return Refusal(CLIENT_LEFT, "the client has disconnected")
 
 
 def _count(request: Request, header: str) -> int | None:

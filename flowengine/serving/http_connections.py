@@ -1,33 +1,39 @@
-"""Accepts connections, and runs hypercorn's HTTP protocol on each in isolation from the others.
+"""Accepts connections, and drives hypercorn's HTTP protocol on each in isolation from the others.
 
-This is the only module that imports hypercorn. It uses the internal `TCPServer`, which is why
-pyproject.toml pins hypercorn's minor version. The public `hypercorn.trio.serve` has no hook for a
-single connection, and without one it has these faults:
+This is the only module that imports hypercorn. It uses the internal `ProtocolWrapper`, which parses
+and writes HTTP but does no I/O, and that is why pyproject.toml pins hypercorn's minor version. The
+public `hypercorn.trio.serve` has these faults:
 
 - An exception in one connection ends the whole server. A malformed HTTP/2 upgrade is enough.
 - It waits for ever on a client that stops reading, and on an app that answers without reading the
   body.
 - It keeps the socket of a client that has gone until the keep-alive time is over.
+- It switches tasks so often that a small request takes about twice the CPU time.
+
+Unlike other ASGI servers, this cancels the app if its client leaves before the answer begins.
 """
 
 import logging
+import math
+import sys
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
-from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.protocol import ProtocolWrapper
 from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from flowengine.serving.limits import PIECE, Limits
 
 _log = logging.getLogger("flowengine.serve")
-_READ_AHEAD = 4  # reads of up to PIECE bytes, buffered for each connection
+_READ_BYTES = 1 << 18  # at once. Each read costs about as much as copying that many.
+_READ_AHEAD = 2  # reads, buffered for each connection
 _LINGER = 2.0  # seconds for which the body of a refused request is still read and discarded
 
 
@@ -39,17 +45,12 @@ async def serve_connections(
 ) -> None:
     """Serves until `stopped` returns. Requests under way then have `limits.drain` to finish."""
     config, context = Config(), WorkerContext(None)
-    config.errorlog, config.keep_alive_timeout = _log, limits.keep_alive
-    wrapped = ASGIWrapper(cast(Any, partial(_discarding_unread, app)))
+    config.errorlog, config.keep_alive_max_requests = _log, sys.maxsize
 
-    async def handle(socket: trio.SocketStream) -> None:
-        stream = _ClientSocket(socket, limits.patience, connections.cancel_scope)
+    async def handle(stream: trio.SocketStream) -> None:
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(stream.read_ahead, nursery.cancel_scope)
-                state = ConnectionState({"connection": object()})  # which identifies it
-                await TCPServer(wrapped, config, context, state, cast(Any, stream)).run()
-                nursery.cancel_scope.cancel()
+                await _Connection(stream, nursery, limits, context).serve(app, config)
         except Exception as error:
             _log.warning("dropped a connection: %r", error)
 
@@ -63,37 +64,124 @@ async def serve_connections(
         connections.cancel_scope.relative_deadline = limits.drain
 
 
-class _ClientSocket:
-    """A connection's socket as hypercorn sees it, with two changes.
+class _Connection:
+    """One client's socket and tasks. Cancelling the nursery closes it.
 
-    It reads ahead, so that a disconnect is noticed even while hypercorn is not reading. And its
-    sends have a deadline of their own, because hypercorn shields them from cancellation.
+    hypercorn's protocol uses it as its task group, through `spawn` and `spawn_app`.
     """
 
-    def __init__(self, stream: trio.SocketStream, patience: float, life: trio.CancelScope) -> None:
-        self._stream, self._patience, self._life = stream, patience, life
-        self._arriving, self._arrived = trio.open_memory_channel[bytes](_READ_AHEAD)
+    def __init__(
+        self,
+        stream: trio.SocketStream,
+        nursery: trio.Nursery,
+        limits: Limits,
+        context: WorkerContext,
+    ) -> None:
+        self._stream, self._limits, self._context = stream, limits, context
+        self._life, self.spawn = nursery.cancel_scope, nursery.start_soon
+        self._sending = trio.Lock()
+        self._set_idle(True)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+    async def serve(self, app: ASGIApp, config: Config) -> None:
+        protocol = ProtocolWrapper(
+            cast(Any, partial(_discarding_unread, app)),
+            config,
+            self._context,
+            task_group=cast(Any, self),
+            state=cast(Any, {"connection": object()}),  # which identifies it to the app
+            ssl=False,
+            client=None,
+            server=None,
+            send=self._carry_out,
+        )
+        arriving, arrived = trio.open_memory_channel[bytes](_READ_AHEAD)
+        self.spawn(self._read_ahead, arriving)
+        self.spawn(self._close_if_idle_once_stopped)
+        await protocol.initiate()
+        async for data in arrived:
+            await protocol.handle(RawData(data))
 
-    async def read_ahead(self, while_open: trio.CancelScope) -> None:
-        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            while data := await self._stream.receive_some(PIECE):
-                await self._arriving.send(bytes(data))
-        while_open.cancel()
+    async def spawn_app(
+        self, app: ASGIApp, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
+    ) -> Callable[[Message], Awaitable[None]]:
+        exchange = _Exchange(send)
+        self.spawn(exchange.run, app, scope)
+        return exchange.put
 
-    async def receive_some(self, most: int) -> bytes:
-        return await self._arrived.receive()
+    async def _read_ahead(self, arriving: trio.MemorySendChannel[bytes]) -> None:
+        """So that a disconnect is noticed even while the protocol takes no data."""
+        with suppress(trio.BrokenResourceError):
+            while data := await self._stream.receive_some(_READ_BYTES):
+                await arriving.send(bytes(data))
+        self._life.cancel()
 
-    async def send_all(self, data: bytes) -> None:
-        for start in range(0, len(data), PIECE):
-            deadline = min(trio.current_time() + self._patience, self._life.deadline)
-            with trio.move_on_at(deadline) as wait:
-                await self._stream.send_all(data[start : start + PIECE])
-            if wait.cancelled_caught:
-                await self._stream.aclose()
-                raise trio.BrokenResourceError
+    async def _carry_out(self, event: Event) -> None:
+        if isinstance(event, RawData) and event.data:
+            await self._write(memoryview(event.data))
+        elif isinstance(event, Updated):
+            self._set_idle(event.idle)
+        elif isinstance(event, Closed):
+            self._life.cancel()
+
+    async def _write(self, data: memoryview) -> None:
+        try:
+            self._sending.acquire_nowait()
+        except trio.WouldBlock:
+            await self._sending.acquire()
+        try:
+            for start in range(0, len(data), PIECE):
+                with trio.fail_after(self._limits.patience):
+                    await self._stream.send_all(data[start : start + PIECE])
+        except (trio.BrokenResourceError, trio.TooSlowError):
+            self._life.cancel()
+        finally:
+            self._sending.release()
+
+    def _set_idle(self, is_idle: bool) -> None:
+        self._is_idle = is_idle
+        seconds = 0 if self._context.terminated.is_set() else self._limits.keep_alive
+        self._life.deadline = trio.current_time() + seconds if is_idle else math.inf
+
+    async def _close_if_idle_once_stopped(self) -> None:
+        await self._context.terminated.wait()
+        self._set_idle(self._is_idle)
+
+
+class _Exchange:
+    """One request and its answer: passes the ASGI messages between the protocol and the app.
+
+    The queue needs no bound, since the app reads or discards each piece of a body as it comes.
+    """
+
+    def __init__(self, send: Callable[[Message | None], Awaitable[None]]) -> None:
+        self._send, self._life, self._is_answering = send, trio.CancelScope(), False
+        self._messages, self._has_messages = deque[Message](), trio.lowlevel.ParkingLot()
+        self._is_over = False
+
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
+        try:
+            with self._life:
+                await app(scope, self._receive, self._answer)
+        except Exception:
+            _log.exception("an HTTP request failed")
+        self._is_over = True
+        await self._send(None)
+
+    async def put(self, message: Message) -> None:
+        if message["type"] == "http.disconnect" and not self._is_answering:
+            self._life.cancel()
+        elif not self._is_over:
+            self._messages.append(message)
+            self._has_messages.unpark()
+
+    async def _receive(self) -> Message:
+        while not self._messages:
+            await self._has_messages.park()
+        return self._messages.popleft()
+
+    async def _answer(self, message: Message) -> None:
+        self._is_answering = True
+        await self._send(message)
 
 
 async def _discarding_unread(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from flowengine.devices.tensors.handle import DeviceHandle
-from flowengine.serving.errors import CLIENT_LEFT, status_of
+from flowengine.serving.errors import status_of
 
+_CLIENT_LEFT = 499  # nginx's status for a client that has disconnected
 _BUCKETS = [digit * 10.0**power for power in range(-3, 2) for digit in (1, 2.5, 5)]
 
 
@@ -49,7 +50,7 @@ class Metrics:
     @contextmanager
     def recording(self, model: str) -> Iterator[None]:
         """Counts the block as one inference request, with the status that its ending implies."""
-        start, status = time.perf_counter_ns(), CLIENT_LEFT
+        start, status = time.perf_counter_ns(), _CLIENT_LEFT
         try:
             yield
             status = HTTPStatus.OK

@@ -9,6 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
+import h2.connection
+import h2.events
 import ml_dtypes
 import numpy as np
 import onnx
@@ -300,6 +302,41 @@ def test_a_dropped_connection_cancels_its_request(server):
     with server.raw(f"{request}\r\n".encode()):  # after which hypercorn itself stops reading
         wait_until(lambda: server.queue_length() == 1)
     wait_until(lambda: server.queue_length() == 0)
+
+
+def test_http2_is_answered_and_a_reset_cancels_only_its_own_request(server):
+    connection = h2.connection.H2Connection()
+    connection.initiate_connection()
+
+    def post(number, path, body):
+        head = {":method": "POST", ":scheme": "http", ":authority": "a", ":path": path}
+        connection.send_headers(number, list(head.items()))
+        connection.send_data(number, json.dumps(body).encode(), end_stream=True)
+        return connection.data_to_send()
+
+    with server.raw(post(1, SPIN, rounds(FOR_EVER))) as client:
+        wait_until(lambda: server.queue_length() == 1)
+        connection.reset_stream(1)
+        client.sendall(post(3, SPIN, rounds(5)))
+        events = []
+        while not any(isinstance(event, h2.events.StreamEnded) for event in events):
+            data = client.recv(4096)
+            assert data
+            events += connection.receive_data(data)
+        answer = b"".join(e.data for e in events if isinstance(e, h2.events.DataReceived))
+        assert json.loads(answer)["outputs"][0]["data"] == [4]
+        wait_until(lambda: server.queue_length() == 0)
+
+
+def test_pipelined_requests_and_one_that_expects_100_continue_are_answered(server):
+    body = json.dumps(row())
+    head = f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n"
+    with server.raw(f"{head}Expect: 100-continue\r\n\r\n".encode()) as client:
+        answers = client.makefile("rb")
+        assert answers.read(12) == b"HTTP/1.1 100"
+        client.sendall(f"{body}{head}\r\n{body}{head}Connection: close\r\n\r\n{body}".encode())
+        with answers:
+            assert answers.read().count(b"HTTP/1.1 200") == 3
 
 
 def test_unread_answers_are_bounded_and_keep_no_small_one_out(folder):
