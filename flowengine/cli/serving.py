@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import gc
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -88,7 +89,11 @@ def serve(
 
     async def load() -> dict[str, AsyncModel]:
         one = partial(engine.load, placement=placement, precision=precision)
-        return {n: await one(source, name=n, carry=carried[n]) for n, source in sources.items()}
+        models = {n: await one(source, name=n, carry=carried[n]) for n, source in sources.items()}
+        # Or else each full collection would visit all this, and stop every request for 50 ms.
+        gc.collect()
+        gc.freeze()
+        return models
 
     limits = Limits(
         max_body * _MIB,

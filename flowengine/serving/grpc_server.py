@@ -4,9 +4,8 @@ Its event loop has a thread of its own, and calls the service directly, so a req
 through trio. When a client leaves or its deadline passes, grpcio cancels the call's task, and that
 stops the run.
 
-Every method is registered as a stream in both directions, which is the same on the wire. A handler
-thus starts before its message is read, so that it can refuse it unread, and it sees when its answer
-has been sent.
+Every method is registered as taking a stream of messages, which is the same on the wire. A handler
+thus starts before its message is read, so that it can refuse it unread, or stop waiting for it.
 """
 
 import asyncio
@@ -109,7 +108,7 @@ class Methods(grpc.GenericRpcHandler):
             ),
             "RepositoryIndex": lambda m: {"models": service.index(m.ready)},
         }
-        self.handlers: dict[str, Callable[[Call], Awaitable[None]]] = {
+        self.handlers: dict[str, Callable[[Call], Awaitable[bytes | None]]] = {
             "ModelInfer": self._infer,
             "ModelStreamInfer": self._stream,
             **{name: partial(self._describe, name, each) for name, each in descriptions.items()},
@@ -120,21 +119,24 @@ class Methods(grpc.GenericRpcHandler):
         name = handler_call_details.method.removeprefix(f"/{SERVICE}/")
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
 
-        async def handle(_: object, call: Call) -> None:
+        async def handle(_: object, call: Call) -> bytes | None:
             try:
                 if name not in _NEEDS_NO_TOKEN:
                     self._service.authorise(str(authorization))
                 if name not in self.handlers:
                     problem = f"{name} is not supported: the server has {', '.join(self.handlers)}"
                     raise Refusal(HTTPStatus.NOT_IMPLEMENTED, problem)
-                await self.handlers[name](call)
+                return await self.handlers[name](call)
             except grpc.aio.BaseError:  # a write to a client that has gone
                 pass
             except Exception as error:
                 call.set_code(_CODES[status_of(error)])
                 call.set_details(_explained(error)[:_LONGEST_DETAILS])
+            return None
 
-        return grpc.stream_stream_rpc_method_handler(handle)
+        if name == "ModelStreamInfer":
+            return grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
 
     def _model_ready(self, message: Any) -> dict[str, Any]:
         """As in Triton, a model that does not exist is just not ready."""
@@ -145,17 +147,18 @@ class Methods(grpc.GenericRpcHandler):
 
     async def _describe(
         self, name: str, describe: Callable[[Any], dict[str, Any]], call: Call
-    ) -> None:
+    ) -> bytes:
         message = grpc_messages.parse(f"{name}Request", await self._read_one(call))
-        await call.write(MESSAGES[f"{name}Response"](**describe(message)).SerializeToString())
+        answer: bytes = MESSAGES[f"{name}Response"](**describe(message)).SerializeToString()
+        return answer
 
-    async def _infer(self, call: Call) -> None:
-        response = MESSAGES["ModelInferResponse"]()
+    async def _infer(self, call: Call) -> bytes:
+        response, unsent = MESSAGES["ModelInferResponse"](), self._service.admission.unsent_bytes
         await self._answer(await self._read_one(call), Client(call.peer()), response)
-        answer = response.SerializeToString()
-        del response
-        with self._service.admission.unsent_bytes.holding(len(answer)):
-            await call.write(answer)
+        answer: bytes = response.SerializeToString()
+        unsent.add(size := len(answer))
+        call.add_done_callback(lambda _: unsent.add(-size))  # type: ignore[arg-type]
+        return answer
 
     async def _read_one(self, call: Call) -> bytes:
         try:

@@ -166,6 +166,7 @@ class _Exchange:
             _log.exception("an HTTP request failed")
         self._is_over = True
         await self._send(None)
+        del self._send  # whose stream refers back to this, in a cycle
 
     async def put(self, message: Message) -> None:
         if message["type"] == "http.disconnect" and not self._is_answering:
