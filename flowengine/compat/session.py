@@ -90,20 +90,21 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs in that order, or with None all of them."""
-        names = self._checked_outputs(output_names)
+        names = self._checked_outputs(output_names) if output_names else self._model.outputs
         self._require_own_process()
         if isinstance(input_feed, Mapping) and OrtValue in map(type, input_feed.values()):
             input_feed = {
                 name: x._for(self._engine) if isinstance(x, OrtValue) else x
                 for name, x in input_feed.items()
             }
+        providers = self._providers  # another thread may fall back meanwhile
         try:
             outputs = self._run(input_feed, run_options, None, False)
         except FlowError as error:
             failure = errors.of_run(error, self._fits_declarations(input_feed))
             if not isinstance(failure, errors.EPFail):
                 raise failure from None
-            self._fall_back(failure, self._providers)
+            self._fall_back(failure, providers)
             return self.run(output_names, input_feed, run_options)
         return [outputs[name] for name in names]
 
@@ -244,15 +245,15 @@ class InferenceSession:
         warnings.warn(f"{error}. The session falls back to {CPU}", stacklevel=3)
         self._open({CPU: providers[CPU]})
 
-    def _checked_outputs(self, names: Sequence[str] | None) -> Iterable[str]:
+    def _checked_outputs(self, names: Sequence[str]) -> Iterable[str]:
         known = self._model.outputs
         if isinstance(names, str):
             problem = f"output_names must be a list of names, got {names!r}"
             raise errors.also(InputError(problem), TypeError)
-        if unknown := [name for name in names or () if name not in known]:
+        if unknown := [name for name in names if name not in known]:
             problem = f"the model has no output {listed(unknown)}: it gives {listed(known)}"
             raise errors.also(InputError(problem), errors.InvalidArgument)
-        return names or known
+        return names
 
     def _run(
         self, feed: Any, options: RunOptions | None, into: Any, keep_on_device: bool
