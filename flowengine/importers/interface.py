@@ -48,6 +48,7 @@ class Variable(NamedTuple):
     type: TensorType
     output: str
     initial: Array
+    origin: int | str | None = None  # a TFLite variable tensor's number, or a resource's key
 
 
 class Overrides(NamedTuple):
