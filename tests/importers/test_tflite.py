@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import flowengine as fe
-from flowengine.importers.tflite.node import CONVERTERS
+from flowengine.importers.tflite.converters import CONVERTERS
 from tests.support.nets import assert_matches
 from tests.support.tflite_cases import CASES, Maker, maker_for
 from tests.support.tflite_files import (

@@ -5,8 +5,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 import flowengine as fe
+from flowengine.importers.tflite.converters import CONVERTERS
 from flowengine.importers.tflite.coverage import LEFT_OUT, NEWEST_VERSIONS
-from flowengine.importers.tflite.node import CONVERTERS
 from tests.support.tflite_cases import CASES, Maker, maker_for
 from tests.support.tflite_files import describe, serialise
 

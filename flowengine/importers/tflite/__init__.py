@@ -1,31 +1,9 @@
-"""The TFLite importer. Importing the operator modules registers their converters."""
+"""The TFLite importer.
 
-from flowengine.importers.tflite import (
-    arithmetic,
-    control,
-    indexing,
-    neural,
-    random,
-    rare,
-    recurrent,
-    resources,
-    slicing,
-    stablehlo,
-    suppression,
-    tensors,
-)
+`outline.py` and `metadata.py` describe a file without converting it. A model that comes from the
+cache may need those, so this module imports nothing.
+"""
 
-__all__ = [
-    "arithmetic",
-    "control",
-    "indexing",
-    "neural",
-    "random",
-    "rare",
-    "recurrent",
-    "resources",
-    "slicing",
-    "stablehlo",
-    "suppression",
-    "tensors",
-]
+
+def is_tflite(head: bytes) -> bool:
+    return head[4:8] == b"TFL3"

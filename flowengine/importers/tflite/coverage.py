@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from flowengine.importers.operands import unsupported_operators
+from flowengine.importers.tflite.converters import CONVERTERS
 from flowengine.importers.tflite.model import Model
-from flowengine.importers.tflite.node import CONVERTERS
 
 # An operator's version rises when it gains a type or an option. A file with a later one than this
 # may have an option that the schema here cannot show. Operators that are not listed have only 1.

@@ -1,10 +1,9 @@
-"""Reads a .tflite file into plain data. All parsing, and its failures, is here."""
+"""Reads the subgraphs that a .tflite file is to run, with their operators, into plain data."""
 
 import functools
 import inspect
 import math
 import re
-import struct
 from typing import Any
 
 import flatbuffers
@@ -12,14 +11,15 @@ import numpy as np
 import tflite
 
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
+from flowengine.importers.tflite.names import end_names, tensor_name
+from flowengine.importers.tflite.outline import type_name
 from flowengine.importers.tflite.sparsity import Level, Sparsity
+from flowengine.importers.tflite.tables import PARSE_ERRORS
 from flowengine.ops import limits
 from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import INT64, Array, require
 
-# What the flatbuffers library raises when an offset or a length is wrong.
-PARSE_ERRORS = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _BUILTIN_CODE_SLOT = 10
 
 
@@ -27,10 +27,7 @@ def _names(enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
 
 
-# The additions are newer than the schema that the tflite package is made from.
-_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"} | _names(
-    tflite.TensorType
-)
+# The addition is newer than the schema that the tflite package is made from.
 _OPERATORS = {209: "STABLEHLO_CASE"} | _names(tflite.BuiltinOperator)
 _OPTIONS, _MORE_OPTIONS, _INDEX_VECTORS = map(
     _names, (tflite.BuiltinOptions, tflite.BuiltinOptions2, tflite.SparseIndexVector)
@@ -99,12 +96,8 @@ def _subgraph(
     def named(side: str) -> list[tuple[str, int]]:
         if signature:
             return [(_text(each.Name()), each.TensorIndex()) for each in _vector(signature, side)]
-        ends, seen = [], set()
-        for position, n in enumerate(_vector(graph, side)):
-            name = tensors[n].name
-            ends.append((f"{name}:{position}" if name in seen else name, n))
-            seen.add(name)
-        return ends
+        numbers = _vector(graph, side)
+        return list(zip(end_names([tensors[n].name for n in numbers]), numbers, strict=True))
 
     result = Subgraph(number, tensors, operators, named("Inputs"), named("Outputs"))
     used = [n for _, n in result.inputs + result.outputs]
@@ -129,15 +122,15 @@ def _contents(buffer: Any, data: bytes) -> bytes | memoryview:
 
 
 def _tensor(tensor: Any, number: int, buffers: list[bytes | memoryview]) -> Tensor:
-    raw, type_name = buffers[tensor.Buffer()], _TYPES.get(tensor.Type(), f"type {tensor.Type()}")
+    raw, kind = buffers[tensor.Buffer()], type_name(tensor.Type())
     sparsity = tensor.Sparsity() and _sparsity(tensor.Sparsity())
     is_constant = raw or sparsity or tensor.IsVariable()
     shape = (not is_constant and _vector(tensor, "ShapeSignature")) or _vector(tensor, "Shape")
     quant = None
-    if type_name.lstrip("U").startswith("INT") and tensor.Quantization():
+    if kind.lstrip("u").startswith("int") and tensor.Quantization():
         quant = _quant(tensor.Quantization(), len(shape))
-    name = _text(tensor.Name()) or f"tensor{number}"
-    return Tensor(name, tuple(shape), type_name.lower(), quant, raw, tensor.IsVariable(), sparsity)
+    name = tensor_name(_text(tensor.Name()), number)
+    return Tensor(name, tuple(shape), kind, quant, raw, tensor.IsVariable(), sparsity)
 
 
 def _sparsity(parameters: Any) -> Sparsity:

@@ -3,8 +3,8 @@
 from flatbuffers import flexbuffers
 
 from flowengine import layers
-from flowengine.importers.tflite.flatbuffer import PARSE_ERRORS
 from flowengine.importers.tflite.node import CONVERTERS, Converter, Node, converts
+from flowengine.importers.tflite.tables import PARSE_ERRORS
 from flowengine.layers import elements, signals
 from flowengine.layers.creation import full
 from flowengine.layers.graph import Value

@@ -8,9 +8,11 @@ from functools import partial
 
 from flowengine.importers.graph_ends import add_inputs
 from flowengine.importers.interface import InputCase, Interface, OpenShapes, axis_size
+from flowengine.importers.tflite.converters import CONVERTERS
 from flowengine.importers.tflite.coverage import require_supported
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
-from flowengine.importers.tflite.node import CONVERTERS, Node
+from flowengine.importers.tflite.names import distinct_names, is_resource_key
+from flowengine.importers.tflite.node import Node
 from flowengine.importers.tflite.variable_table import VariableTable
 from flowengine.importers.tflite.variables import as_constant, blank, carried_variables, require_fit
 from flowengine.layers.bodies import Body
@@ -42,31 +44,45 @@ _CHANGING_CODES = ("CAST", "IF", "QUANTIZE", "SOFTMAX", "STABLEHLO_COMPOSITE")
 def check_model(model: Model, shapes: OpenShapes | None = None) -> tuple[Interface, VariableTable]:
     """Makes the checks that hold for all inputs, reads the declared types and finds the variables.
 
-    `shapes` replace those of the inputs. The shapes of the variables may follow from them.
+    `shapes` replace those of the inputs. The shapes of the variables may follow from them. It
+    may also have the keys of resource variables (`names.resource_key`).
     """
     require_supported(model)
     main = model.main
     require(bool(main.outputs), "the model has no outputs")
+    given = shapes if isinstance(shapes, Mapping) else {}
+    shared = {key: shape for key, shape in given.items() if is_resource_key(key)}
+    if shared:
+        shapes = {name: shape for name, shape in given.items() if name not in shared}
     inputs: dict[str, ValueType] = {}
     for name, number in main.inputs:
         require(name not in inputs, f"there are two inputs named {name!r}")
         tensor = main.tensors[number]
         shape = [axis_size(name, axis) if n == -1 else n for axis, n in enumerate(tensor.shape)]
         inputs[name] = TensorType.of(shape, tensor.dtype, tensor.quant)
+        if not shape and name in given:  # a file writes an unknown rank as it does a scalar's
+            inputs[name] = TensorType.of([1] * _rank_of(given[name]), tensor.dtype, tensor.quant)
     outputs = {name: UnrankedType(main.tensors[number].dtype) for name, number in main.outputs}
     interface = Interface(inputs, {}, outputs).with_shapes(shapes)
 
-    table = VariableTable(model)
+    table = VariableTable(model, shared)
     initial = _initial_values(model, table, Graph())
 
-    def next_types(given: Mapping[str, TensorType]) -> dict[str, TensorType]:
+    def next_types(types: Mapping[str, TensorType]) -> dict[str, TensorType]:
         graph = Graph()
         add_inputs(graph, interface, interface.usual_case())
-        for name, kind in given.items():
+        for name, kind in types.items():
             graph.input(name, kind.dims, kind.dtype, quant=kind.quant)
         return {name: y.type for name, y in _add_run(model, table, graph)[1].items()}
 
-    return replace(interface, variables=carried_variables(table, initial, next_types)), table
+    return replace(
+        interface, variables=carried_variables(table, initial, next_types, shared)
+    ), table
+
+
+def _rank_of(shape: object) -> int:
+    """`with_shapes` reports one that is no sequence."""
+    return len(shape) if isinstance(shape, Sequence) else 0
 
 
 def build_graph(model: Model, table: VariableTable, interface: Interface, case: InputCase) -> Graph:
@@ -126,7 +142,16 @@ class _Reader:
                 self._add_node(operator)
         finally:
             graph.within = before
+        if not self.within:
+            self._name_apart()
         return [self._value(number) for _, number in source.outputs]
+
+    def _name_apart(self) -> None:
+        """Lets `outputs=` ask for each of several results that have the same name."""
+        tensors = self.source.tensors
+        for number, name in enumerate(distinct_names([tensor.name for tensor in tensors])):
+            if name != tensors[number].name and number in self.values:
+                self.graph.name_tensor(name, self.values[number])
 
     def _call(
         self,

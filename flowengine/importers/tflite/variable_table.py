@@ -6,8 +6,10 @@ VAR_HANDLE makes and which IF and WHILE can pass to their subgraphs.
 """
 
 import itertools
+from collections.abc import Container
 
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
+from flowengine.importers.tflite.names import resource_key
 from flowengine.ops.errors import ModelError, UnsupportedError
 from flowengine.ops.types import require
 
@@ -15,11 +17,13 @@ from flowengine.ops.types import require
 class VariableTable:
     """Names each variable, and knows which tensors stand for it and which subgraphs assign it."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, shared: Container[str] = ()) -> None:
+        """`shared` has the keys of the resource variables that other signatures may assign."""
+        self.origins: dict[str, int | str] = {}  # a variable tensor's number, or a resource's key
         self.tensors: dict[str, Tensor] = {}  # for each variable, one that has its declared type
         self.initialisers: list[Subgraph] = []  # those of CALL_ONCE, in order
-        self._model = model
-        self._resources: dict[tuple[bytes, bytes], str] = {}  # by container and shared name
+        self._model, self._shared = model, shared
+        self._resources: dict[str, str] = {}  # by key
         self._names: dict[tuple[int, int], str] = {}  # by the numbers of a subgraph and a tensor
         self._assigned: dict[int, set[str]] = {}  # by each subgraph, or by those that it runs
         self._used: set[str] = set()  # so far, other than by an initialiser
@@ -33,7 +37,7 @@ class VariableTable:
         self.carried = {
             name: self._new_name(f"{name}:next")
             for name in self.tensors
-            if name in self._assigned[main.number]
+            if name in self._assigned[main.number] or self.origins[name] in shared
         }
 
     def is_resource(self, name: str) -> bool:
@@ -81,16 +85,17 @@ class VariableTable:
             if self.name_at(source, number) is None:
                 name = self._new_name(source.tensors[number].name)
                 self._bind(source, number, name)
-                self.tensors[name] = source.tensors[number]
+                self.tensors[name], self.origins[name] = source.tensors[number], number
         return [self._names[source.number, number] for number in found]
 
     def _add_handle(self, source: Subgraph, operator: Operator) -> None:
         require(len(operator.outputs) == 1, "it must give one handle")
-        container, name = (operator.options.get(key) or b"" for key in ("container", "shared_name"))
-        if (container, name) not in self._resources:
+        container, name = (operator.options.get(n) or b"" for n in ("container", "shared_name"))
+        if (key := resource_key(container, name)) not in self._resources:
             path = b"/".join(filter(None, (container, name))).decode(errors="replace")
-            self._resources[container, name] = self._new_name(path or "variable")
-        self._bind(source, operator.outputs[0], self._resources[container, name])
+            self._resources[key] = self._new_name(path or "variable")
+            self.origins[self._resources[key]] = key
+        self._bind(source, operator.outputs[0], self._resources[key])
 
     def _add_access(self, source: Subgraph, operator: Operator, is_initialiser: bool) -> None:
         ends = [*operator.inputs, *operator.outputs]
@@ -98,9 +103,10 @@ class VariableTable:
         name, tensor = self.name_at(source, ends[0]), source.tensors[ends[1]]
         if name is None:
             raise ModelError("its first operand is no handle from a VAR_HANDLE")
+        has_value = name in self.tensors or self.origins[name] in self._shared
         if operator.kind == "ASSIGN_VARIABLE":
             self._assigned[source.number].add(name)
-        elif name not in self.tensors and source is self._model.main:
+        elif not has_value and source is self._model.main:
             raise ModelError(
                 f"variable {name!r} is read before anything assigns it. "
                 "It needs an initial value from a CALL_ONCE in the same signature"

@@ -1,14 +1,14 @@
 """The initial values of a TFLite model's variables, and the types that they are carried in."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
-from flowengine.importers.interface import Variable, axis_size
+from flowengine.importers.interface import OpenShapes, Variable, axis_size
 from flowengine.importers.tflite.model import Tensor
 from flowengine.importers.tflite.variable_table import VariableTable
 from flowengine.layers.graph import Graph, Value
@@ -40,19 +40,24 @@ def as_constant(graph: Graph, name: str, value: Value) -> Value:
 
 
 def carried_variables(
-    table: VariableTable, initial: Mapping[str, Value], next_types: NextTypes
+    table: VariableTable, initial: Mapping[str, Value], next_types: NextTypes, shared: OpenShapes
 ) -> dict[str, Variable]:
     """Each variable that a run may change, with a type that holds it in all runs.
 
     A variable tensor takes the shape that its operator gives it, and so follows the batch. A
-    resource variable starts with the shape of its initial value, and each axis that a run changes
-    is opened.
+    resource variable starts with the shape of its initial value, or the one that `shared` has for
+    its key, and each axis that a run changes is opened.
     """
     variables = {
-        name: Variable(initial[name].type, output, _contents(name, initial[name]))
+        name: Variable(
+            initial[name].type, output, _contents(name, initial[name]), table.origins[name]
+        )
         for name, output in table.carried.items()
     }
     resources = [name for name in variables if table.is_resource(name)]
+    for name in resources:
+        if (shape := shared.get(str(table.origins[name]))) is not None:
+            variables[name] = _reshaped(name, variables[name], shape)
     is_settled = not variables
     # A model that cannot be built for its usual inputs keeps these types. `build_graph` says why.
     with suppress(ModelError, NeedsExample, UnsupportedError):
@@ -74,6 +79,13 @@ def require_fit(name: str, variable: Variable, result: TensorType) -> None:
         raise UnsupportedError(f"variable {name!r} changes from {variable.type} to {result}")
 
 
+def _reshaped(name: str, variable: Variable, shape: Sequence[int | str | None]) -> Variable:
+    """Another signature gives its value, so the initial one need only have the right shape."""
+    dims = tuple(n if isinstance(n, int) else axis_size(name, a) for a, n in enumerate(shape))
+    kind = replace(variable.type, dims=dims)
+    return variable._replace(type=kind, initial=_zeros(kind))
+
+
 def _opened(name: str, variable: Variable, result: TensorType) -> Variable:
     if variable.type.rank != result.rank:
         return variable
@@ -87,7 +99,7 @@ def _following(name: str, variable: Variable, result: TensorType) -> Variable:
     if variable.type == result:
         return variable
     dims = tuple(n if isinstance(n, int) else axis_size(name, a) for a, n in enumerate(result.dims))
-    return Variable(replace(result, dims=dims), variable.output, _zeros(result))
+    return variable._replace(type=replace(result, dims=dims), initial=_zeros(result))
 
 
 def _zeros(kind: TensorType) -> Array:
