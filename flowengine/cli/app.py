@@ -14,7 +14,7 @@ import numpy as np
 import typer
 
 import flowengine as fe
-from flowengine.cli import benchmarking, caching, files, pictures, serving
+from flowengine.cli import benchmarking, caching, files, pictures, serving, tflite_files
 from flowengine.cli.label_files import read_labels
 from flowengine.cli.labels import top_classes
 from flowengine.cli.options import (
@@ -25,6 +25,7 @@ from flowengine.cli.options import (
     Precision,
     Seed,
     Shapes,
+    Signature,
     Threads,
     TracePath,
     device_names,
@@ -75,13 +76,18 @@ def run(
     ] = None,
     placement: Placement = "auto",
     trace_path: TracePath = None,
+    signature: Signature = None,
 ) -> None:
     """Run a model once, and summarise its outputs."""
     normalisation = pictures.Normalisation.parse(mean, std, white)
     names = [] if labels is None else read_labels(labels)
     with Engine(device_names(devices), threads=threads) as engine:
-        model = engine.load(path, placement=placement, precision=precision, carry={})
-        arrays = _inputs(model, inputs, shapes, seed, normalisation)
+        source, outline = tflite_files.open_model(path)
+        model = engine.load(
+            source, placement=placement, precision=precision, signature=signature, carry={}
+        )
+        metadata = tflite_files.Metadata(outline, model, signature) if outline else None
+        arrays = _inputs(model, inputs, shapes, seed, normalisation, metadata=metadata)
         with engine.trace(per_workload=True) as trace:
             outputs = model.run(arrays)
     ran = {(s.name, s.device) for s in trace.spans if s.kind == "compute"}
@@ -97,6 +103,9 @@ def run(
     if labels is not None:
         scores = {name: outputs[name] for name, kind in model.outputs.items() if is_numeric(kind)}
         for line in top_classes(scores, model.outputs, names, labels):
+            say(line)
+    elif metadata:
+        for line in metadata.label_lines(outputs):
             say(line)
 
 
@@ -144,10 +153,17 @@ def inspect(
     ] = None,
     trace_path: TracePath = None,
     requests: Annotated[int, typer.Option(min=1, help="How many, for --html and --trace.")] = 12,
+    signature: Signature = None,
 ) -> None:
     """Show where a model's workloads run and why, with their times, transfers and memory."""
     with Engine(device_names(devices), threads=threads) as engine:
-        model = engine.load(path, placement=placement, precision=precision, carry={})
+        source, outline = tflite_files.open_model(path)
+        signatures = tflite_files.signatures(outline) if outline else {}
+        for line in () if as_json else tflite_files.signature_lines(signatures):
+            say(line)  # before loading, since another signature may load if this one fails
+        model = engine.load(
+            source, placement=placement, precision=precision, signature=signature, carry={}
+        )
         arrays = _inputs(model, inputs, shapes, 0, pictures.Normalisation(), quietly=True)
         extents = {name: array.shape for name, array in arrays.items()}
         model.prepare(extents, measure=True)
@@ -156,7 +172,10 @@ def inspect(
             model.run(arrays)
             with engine.trace(per_workload=True) as trace:
                 deque(model.stream([arrays] * requests), maxlen=0)
-    typer.echo(json.dumps(plan.to_dict(), indent=1) if as_json else plan.describe(full=full))
+    declared = {"signatures": signatures} if signatures else {}
+    typer.echo(
+        json.dumps(plan.to_dict() | declared, indent=1) if as_json else plan.describe(full=full)
+    )
     if dot:
         save_text(dot, plan.to_dot())
     if html:
@@ -265,12 +284,13 @@ def _inputs(
     seed: int,
     normalisation: pictures.Normalisation,
     quietly: bool = False,
+    metadata: tflite_files.Metadata | None = None,
 ) -> dict[str, Array]:
     if given and shapes:
         raise InputError("--shape is for seeded inputs, and cannot go with --input")
     types = files.tensor_inputs(model.inputs)
     if given or normalisation.is_given:
-        return files.read_inputs(given or (), types, normalisation, model.optional_inputs)
+        return files.read_inputs(given or (), types, normalisation, model.optional_inputs, metadata)
     arrays = files.seeded_inputs(types, shapes or (), seed)
     if quietly:
         return arrays

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flowengine.cli.pictures import Normalisation, read_picture
+from flowengine.cli.tflite_files import Metadata
 from flowengine.forms import case_of, form_of
 from flowengine.importers.interface import InputCase, Interface
 from flowengine.inputs import listed, sizes_of
@@ -41,6 +42,7 @@ def read_inputs(
     expected: Mapping[str, Tensorlike],
     normalisation: Normalisation,
     optional: Container[str] = (),
+    metadata: Metadata | None = None,
 ) -> dict[str, Array]:
     """Each argument is FILE or NAME=FILE. An .npz file names its own arrays."""
     pictures = 0
@@ -57,7 +59,8 @@ def read_inputs(
                 )
             if not isinstance(tensor := expected[name], TensorType):
                 raise InputError(f"input {name!r} has no declared shape to fit a picture to")
-            arrays = {name: read_picture(Path(file), name, tensor, normalisation)}
+            chosen = metadata.normalisation(name, normalisation) if metadata else normalisation
+            arrays = {name: read_picture(Path(file), name, tensor, chosen)}
             pictures += 1
         is_lone = len(expected) == 1 and not any(each in optional for each in arrays)
         if len(arrays) == 1 and (name or is_lone):

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import io
 import json
 import re
 import reprlib
@@ -20,12 +21,16 @@ _WORDNET_ID = re.compile(r"n[0-9]{8}")
 
 
 def read_labels(path: Path) -> Labels:
-    subject = repr(str(path))
+    try:
+        return parse_labels(path.read_bytes(), repr(str(path)))
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
+
+
+def parse_labels(data: bytes, subject: str) -> Labels:
     not_utf8 = InputError(f"{subject} is not UTF-8 text: save it as that")
     try:
-        text = path.read_text("utf-8-sig").rstrip()
-    except OSError as error:
-        raise InputError(f"cannot read {subject}: {error.strerror}") from None
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip()
     except UnicodeDecodeError:
         raise not_utf8 from None
     if "\0" in text:  # as in UTF-16 with no byte-order mark

@@ -53,7 +53,7 @@ class _Naming(NamedTuple):
 
 
 def top_classes(
-    outputs: Mapping[str, Array], types: Mapping[str, TensorType], labels: Labels, path: Path
+    outputs: Mapping[str, Array], types: Mapping[str, TensorType], labels: Labels, path: Path | str
 ) -> list[str]:
     """Lines for the best classes of the first output that has one score for each label."""
     subject = repr(str(path))
@@ -65,10 +65,44 @@ def top_classes(
             lines = [naming.note] if naming.note else []
             lines.append(f"Top classes of {name}:")
             for number in np.argsort(-scores, stable=True)[:_TOP_CLASSES]:
-                text = naming.labels.get(number, _Label("")).text or "(no name)"
-                lines.append(f"{number:6}  {scores[number]:8.4g}  {text}")
+                text = naming.labels.get(number, _Label("")).text
+                lines.append(_line(number, f"{scores[number]:.4g}", text))
             return lines
     raise _misfit(labels, vectors, subject)
+
+
+def commonest_classes(name: str, scores: Array, labels: Labels) -> list[str]:
+    """For an output with a row of scores at each position, such as a segmentation's."""
+    names, classes = _by_class(labels), scores.shape[-1]
+    if max(names) + 1 != classes or not scores.size:
+        raise InputError(
+            f"there are {max(names) + 1} labels, for an output of shape {scores.shape}"
+        )
+    counts = np.bincount(scores.argmax(-1).ravel())
+    best = [n for n in np.argsort(-counts, stable=True)[:_TOP_CLASSES] if counts[n]]
+    lines = (_line(n, f"{counts[n] / counts.sum():.1%}", names.get(n)) for n in best)
+    return [f"Top classes of {name}, by their share of its positions:", *lines]
+
+
+def detected_classes(name: str, classes: Array, scores: Array | None, labels: Labels) -> list[str]:
+    """For an output of class numbers, such as a detector's. A score of 0 marks an unused place."""
+    names, numbers = _by_class(labels), classes.ravel()
+    if not (np.isfinite(numbers).all() and (numbers == numbers.astype(int)).all()):
+        raise InputError("they are for class numbers, and the output holds fractions")
+    if scores is None:
+        first = map(int, numbers[:_TOP_CLASSES])
+        return [f"First classes in {name}:", *(_line(n, "", names.get(n)) for n in first)]
+    best = np.argsort(-scores.ravel().astype(float), stable=True)[:_TOP_CLASSES]
+    found = [(int(numbers[n]), scores.flat[n]) for n in best if scores.flat[n]]
+    return [f"Top classes in {name}:", *(_line(n, f"{s:.4g}", names.get(n)) for n, s in found)]
+
+
+def _by_class(labels: Labels) -> dict[int, str]:
+    return labels if isinstance(labels, dict) else dict(enumerate(labels))
+
+
+def _line(number: int, score: str, text: str | None) -> str:
+    return f"{number:6}  {score:>8}  {text or '(no name)'}"
 
 
 def _naming(labels: Labels, classes: int, subject: str) -> _Naming | None:

@@ -40,6 +40,9 @@ Precision = Annotated[
 Placement = Annotated[
     str, typer.Option(metavar="auto|ordered|latency|pipeline|replicas", help="Where workloads run.")
 ]
+Signature = Annotated[
+    str | None, typer.Option(metavar="KEY", help="One of a TFLite model's signatures.")
+]
 TracePath = Annotated[
     Path | None, typer.Option("--trace", metavar="FILE.json", help="Save a trace, for Perfetto.")
 ]

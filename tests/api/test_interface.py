@@ -15,7 +15,7 @@ import typer.main
 import flowengine as fe
 from flowengine import compat, layers, onnx_backend, plugins, testing
 from flowengine.cli.app import app
-from flowengine.compat import errors
+from flowengine.compat import errors, litert
 from flowengine.serving.grpc_server import Methods
 from flowengine.serving.http_app import make_app
 from flowengine.serving.limits import Limits
@@ -52,7 +52,7 @@ def describe_class(name, kind):
 
 
 CONSTRUCTED = {"Engine", "AsyncEngine", "BatchPredictor", "Graph", "Quant", "layers.LstmGate"}
-CONSTRUCTED |= {"testing.SimulatedDevice", "compat.InferenceSession"}
+CONSTRUCTED |= {"testing.SimulatedDevice", "compat.InferenceSession", "compat.litert.Interpreter"}
 # These classes serve the engine too. The manual lists only these of their members.
 MEMBERS = {
     "Graph": ["call", "constant", "dag", "input", "output"],
@@ -65,7 +65,7 @@ MEMBERS = {
 
 
 def interface():
-    for module in (fe, layers, testing, compat, errors, onnx_backend, plugins):
+    for module in (fe, layers, testing, compat, errors, litert, onnx_backend, plugins):
         for member in sorted(module.__all__):
             name = f"{module.__name__}.{member}".removeprefix("flowengine.")
             value = getattr(module, member)
