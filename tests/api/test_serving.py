@@ -24,7 +24,7 @@ from flowengine.serving.http_bodies import decode
 from flowengine.serving.protocol import ModelCodec
 from tests.support.nets import assert_matches, chain, peer, wait_until
 from tests.support.served_models import DTYPES, FOR_EVER, echo, extremes, outer, spin
-from tests.support.serving import answer_of, serving
+from tests.support.serving import answer_of, is_closed, serving
 
 INFER, SPIN = "/v2/models/chain/infer", "/v2/models/spin/infer"
 LENGTH = "Inference-Header-Content-Length"
@@ -424,10 +424,6 @@ def test_a_token_guards_all_but_health(folder):
 
 
 def test_sigterm_finishes_requests_and_takes_no_more(folder):
-    def is_refused():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", server.port)) != 0
-
     with serving(folder / "chain.onnx", "--devices=cpu") as server:
         body = json.dumps(row()).encode()
         idle = server.send("/v2")
@@ -435,7 +431,7 @@ def test_sigterm_finishes_requests_and_takes_no_more(folder):
         unfinished = server.send(INFER, body[:9], {"Content-Length": len(body)})
         assert_it_serves(server)
         server.process.send_signal(signal.SIGTERM)
-        wait_until(is_refused)
+        wait_until(lambda: is_closed(server.port))
         unfinished.send(body[9:])
         assert answer_of(unfinished)[1]["outputs"][1]["data"] == [-0.5] * 16
         assert server.process.wait(20) == 0

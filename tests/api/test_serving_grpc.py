@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import grpc
@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 import pytest
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import np_to_triton_dtype
 
 from flowengine.serving.grpc_schema import MESSAGES, SERVICE
 from tests.support.nets import wait_until
 from tests.support.served_models import DTYPES, FOR_EVER, echo, entry, extremes, saved
-from tests.support.serving import serving
+from tests.support.serving import is_closed, serving
 from tests.support.triton_clients import GrpcClient
 
 TRITONS = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -248,11 +248,6 @@ def test_two_servers_cannot_share_a_port(server, models):
 
 
 def test_sigterm_finishes_what_a_stream_has_sent_and_then_ends_it(models):
-    def is_refused():
-        with GrpcClient(server) as late, suppress(InferenceServerException):
-            return not late.is_server_live()
-        return True
-
     with (
         serving(*models, "--drain=99", "--threads=1", grpc=True) as server,
         Stream(server) as stream,
@@ -266,7 +261,7 @@ def test_sigterm_finishes_what_a_stream_has_sent_and_then_ends_it(models):
             stream.send(1, 2, n=20_000_000)
             wait_until(lambda: server.queue_length() == 9)
             server.process.send_signal(signal.SIGTERM)
-            wait_until(is_refused)
+            wait_until(lambda: is_closed(server.grpc_port))
             other.stop_stream(cancel_requests=True)
         assert stream.take() == [1, 2]
         assert "UNAVAILABLE] the server is stopping" in stream.take()

@@ -41,6 +41,11 @@ class Server:
         return sum(s.value for s in samples if s.name == name and s.labels == labels)
 
 
+def is_closed(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
 def answer_of(connection):
     with closing(connection):
         response = connection.getresponse()
