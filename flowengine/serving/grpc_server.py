@@ -56,7 +56,7 @@ class GrpcServer:
 
     async def start(self, hosts: Sequence[str], port: int) -> list[int]:
         """Returns the port that it has on each host."""
-        self._methods = Methods(self._service)
+        self._methods, self._earlier_tasks = Methods(self._service), asyncio.all_tasks()
         self._server = grpc.aio.server(
             handlers=[self._methods], options=_options(self._service.limits)
         )
@@ -74,6 +74,12 @@ class GrpcServer:
         """Closes the port, and cancels the calls that are left after `drain` seconds."""
         self._methods.stopping.set()
         await self._server.stop(drain)
+
+    async def close(self) -> None:
+        """Stops at once, and waits for the calls' tasks, which grpcio leaves running."""
+        await self.stop(0)
+        if tasks := asyncio.all_tasks() - self._earlier_tasks - {asyncio.current_task()}:
+            await asyncio.wait(tasks)
 
 
 def _options(limits: Limits) -> list[tuple[str, int]]:

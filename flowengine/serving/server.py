@@ -83,7 +83,7 @@ def _start_grpc(
 
     loop, server = stack.enter_context(start_blocking_portal("asyncio")), GrpcServer(service)
     ports = loop.call(server.start, hosts, port)
-    stack.callback(loop.call, server.stop, 0)
+    stack.callback(loop.call, server.close)
     return ports, partial(loop.call, server.stop, service.limits.drain)
 
 

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import grpc
@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from flowengine.serving.grpc_schema import MESSAGES, SERVICE
 from tests.support.nets import wait_until
@@ -236,7 +236,14 @@ def test_unread_answers_are_bounded_and_a_message_that_never_comes_is_not_awaite
             with refusal("DEADLINE_EXCEEDED", "did not arrive in time"):
                 silent.result(60)
             ended.set()
-        assert client.run("outer", {"x": x}).as_numpy("square:0").all()
+
+        def has_room():
+            with suppress(InferenceServerException):
+                return client.run("outer", {"x": x})
+
+        wait_until(has_room)
+        for _ in range(5):  # answers that have been read do not count
+            assert client.run("outer", {"x": x}).as_numpy("square:0").all()
 
 
 def test_two_servers_cannot_share_a_port(server, models):
