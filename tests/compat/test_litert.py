@@ -1,5 +1,6 @@
 """`flowengine.compat.litert`: each script runs on LiteRT too, and must see the same."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -247,19 +248,74 @@ def test_variables_carry_over_and_only_variable_tensors_are_reset(make):
     assert_script_agrees(script)
 
 
-def test_variable_tensors_can_be_read_and_written():
-    model = stateful.shared_state()
-    states = [n for n, tensor in enumerate(model.subgraphs[0].tensors) if tensor.isVariable]
+def with_states(model, inputs=False, outputs=False):
+    """Gives the variable tensors too, which the model may list among its inputs or outputs."""
+    main = model.subgraphs[0]
+    states = [n for n, tensor in enumerate(main.tensors) if tensor.isVariable]
+    main.inputs, main.outputs = [*main.inputs, *states * inputs], [*main.outputs, *states * outputs]
+    return model, states
+
+
+def step(interpreter, states):
+    """Sets only the first input. Gives the outputs, and the variable tensors after the run."""
+    first = interpreter.get_input_details()[0]
+    interpreter.set_tensor(first["index"], noise(first, 0))
+    interpreter.invoke()
+    outputs = [each["index"] for each in interpreter.get_output_details()]
+    return [interpreter.get_tensor(n) for n in outputs + states]
+
+
+@pytest.mark.parametrize("inputs", [False, True])
+@pytest.mark.parametrize("outputs", [False, True])
+@pytest.mark.parametrize("make", [stateful.shared_state, STATEFUL[-1]], ids=["float", "int8"])
+def test_variable_tensors_can_be_read_and_written(make, inputs, outputs):
+    model, states = with_states(make(), inputs, outputs)
 
     def script(module):
         interpreter = allocated(module, model)
-        x = noise(interpreter.get_input_details()[0], 0)
-        yield [interpreter.get_tensor(n) for n in states], invoke(interpreter, x)
-        yield (saved := [interpreter.get_tensor(n) for n in states]), invoke(interpreter, x)
-        interpreter.set_tensor(states[0], saved[0] * 3)
-        interpreter.tensor(states[1])()[:] = saved[1] + 1
-        yield invoke(interpreter, x), invoke(interpreter, x), interpreter.get_tensor(states[0])
-        yield interpreter.reset_all_variables(), invoke(interpreter, x)
+        details = interpreter.get_tensor_details()
+        yield [interpreter.get_tensor(n) for n in states]
+        yield step(interpreter, states), step(interpreter, states)
+        interpreter.set_tensor(states[0], noise(details[states[0]], 1))
+        interpreter.tensor(states[1])()[:] = noise(details[states[1]], 2)
+        yield step(interpreter, states), step(interpreter, states)
+        view = interpreter.tensor(states[1])()
+        yield interpreter.reset_all_variables(), interpreter.get_tensor(states[0]), view.copy()
+        view[0] = 1
+        del view
+        yield step(interpreter, states)
+
+    assert_script_agrees(script)
+
+
+@pytest.mark.parametrize("inputs", [False, True])
+def test_variable_tensors_are_resized_with_the_batch(inputs):
+    model, states = with_states(stateful.shared_state(), inputs)
+
+    def script(module):
+        interpreter = allocated(module, model)
+        for rows in 5, 3, 2:  # the second opens the axis, and the last is the file's own
+            for n in 0, *states:
+                shape = interpreter.get_tensor_details()[n]["shape"]
+                interpreter.resize_tensor_input(n, [rows, *shape[1:]])
+            interpreter.allocate_tensors()
+            details = [interpreter.get_tensor_details()[n] for n in states]
+            yield details, [interpreter.get_tensor(n) for n in states]
+            interpreter.set_tensor(states[0], noise(details[0], 1))
+            yield step(interpreter, states), interpreter.reset_all_variables()
+            yield interpreter.get_tensor(states[0]), step(interpreter, states)
+
+    assert_script_agrees(script)
+
+
+def test_an_output_that_is_a_constant():
+    main = Subgraph(Operand(ramp(3)))
+    table = main.tensor(constant(ramp(2)))
+    model, _ = assemble(main.giving(main.one("NEG", 0), table))
+
+    def script(module):
+        interpreter = allocated(module, model)
+        yield interpreter.get_tensor(table), invoke(interpreter, ramp(3)), ends(interpreter)
 
     assert_script_agrees(script)
 
@@ -332,6 +388,13 @@ def unallocated(module):
     return module.Interpreter(model_content=DENSE)
 
 
+def with_one_row_of_state(module):
+    model, states = with_states(stateful.shared_state(), inputs=True)
+    interpreter = allocated(module, model)
+    interpreter.resize_tensor_input(states[0], [1, 6])
+    return interpreter
+
+
 UNKNOWN_OPERATOR, _ = describe("Mine", [Operand(ramp(2))], [result("float32")])
 ADDITION, _ = describe("ADD", [Operand(ramp(2), open_axes=(0,)), constant(ramp(2))], [result("f")])
 GATHER, _ = describe("GATHER", [constant(ramp(3)), Operand(np.int32([0]))], [result("float32")])
@@ -364,6 +427,7 @@ MISTAKES = {
     "negative": lambda m: resized(allocated(m), [-1, 4]).allocate_tensors(),
     "FULLY_CONNECTED": lambda m: resized(allocated(m), [1, 5]).allocate_tensors(),
     "broadcast": lambda m: resized(allocated(m, ADDITION), [3]).allocate_tensors(),
+    "must be resized": lambda m: with_one_row_of_state(m).allocate_tensors(),
     "index": lambda m: invoke(allocated(m, GATHER), np.int32([7])),
     "signature_key is needed": lambda m: allocated(m, ADDITION).get_signature_runner(),
     "no signature 'x'": lambda m: allocated(m).get_signature_runner("x"),
@@ -429,6 +493,19 @@ def test_interpreters_share_their_threads(monkeypatch):
     assert invoke(interpreters[1], ramp(2))[0].tolist() == [-2, 4]
 
 
+def test_a_dropped_interpreter_frees_the_files_bytes_at_once():
+    gc.disable()
+    try:
+        interpreter = ours.Interpreter(model_content=(data := serialise(dense())))
+        held = sys.getrefcount(data)
+        interpreter.allocate_tensors()
+        invoke(interpreter, ramp(1, 4))
+        del interpreter
+        assert held > sys.getrefcount(data) == 2
+    finally:
+        gc.enable()
+
+
 def test_the_file_may_go_once_it_has_been_read(tmp_path):
     (path := tmp_path / "model.tflite").write_bytes(DENSE)
     interpreter = ours.Interpreter(str(path))
@@ -479,5 +556,6 @@ def test_a_warm_start_imports_no_converter(tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 def test_a_forked_process_goes_on_from_its_parents_variables(tmp_path):
-    script = SCRIPT + "if os.fork(): os.wait(); run()\nelse: run(); run(); os._exit(0)"
+    child = "interpreter.reset_all_variables(); run(); run(); os._exit(0)"
+    script = SCRIPT + f"if os.fork(): os.wait(); run()\nelse: {child}"
     assert output_of(script, tmp_path) == ["3.0", "5.0", "7.0", "5.0"]

@@ -8,7 +8,7 @@ from flowengine.compat.engines import shared_engine
 from flowengine.devices import host
 from flowengine.devices.sync.cancellation import Cancellation
 from flowengine.engine import Engine, Model
-from flowengine.importers.tflite.names import distinct_names, end_names, tensor_name
+from flowengine.importers.tflite.names import distinct_names, end_names, tensor_name, updated_name
 from flowengine.importers.tflite.outline import Outline
 from flowengine.ops.sizes import Sizes, names_in
 from flowengine.ops.types import TensorType
@@ -47,6 +47,9 @@ class SubgraphModel:
         else:
             _, inputs, outputs = signatures[self._signature]
             self.inputs, self._ends = dict(inputs), dict(outputs)
+        self.variable_inputs = [
+            n for n in self.inputs.values() if self._outline.tensor(n).is_variable
+        ]
         self._engine: Engine | None = None  # which is shared only while someone holds it
         self._model: Model | None = None
         self._process = host.process_id()
@@ -62,10 +65,11 @@ class SubgraphModel:
                 wanted += signature.outputs.values()
         if self._settings.preserves_all:
             wanted += (n for n in outline.results() if outline.tensor(n).type_name != "resource")
-        if not (others := [n for n in wanted if n not in self._ends.values()]):
-            return self._ends
-        names = distinct_names([self._name_of(n) for n in range(outline.size)])
-        return self._ends | {names[n]: n for n in others if names[n] not in self._ends}
+        found = self._ends | {updated_name(n): n for n in self.variable_inputs}
+        if others := [n for n in wanted if n not in found.values()]:
+            names = distinct_names([self._name_of(n) for n in range(outline.size)])
+            found |= {names[n]: n for n in others if names[n] not in found}
+        return found
 
     @property
     def is_inherited(self) -> bool:
@@ -84,7 +88,7 @@ class SubgraphModel:
             model = self._engine.load(
                 self._settings.file.data,
                 signature=self._signature,
-                outputs=None if self.outputs is self._ends else list(self.outputs),
+                outputs=None if self.outputs == self._ends else list(self.outputs),
                 shapes=dict(replaced),
                 name=self._settings.name,
             )
@@ -118,8 +122,11 @@ class SubgraphModel:
         return tensor_name(self._outline.tensor(number).name, number)
 
 
-def output_shapes(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Those that do not depend on data. It raises if the model cannot run on such inputs."""
+def result_shapes(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Those of the outputs and the variables after a run on such inputs, unless data decides them.
+
+    It raises if the model cannot run on such inputs.
+    """
 
     def check(router: Router, sizes: Sizes, cancellation: Cancellation) -> None:
         router.prepare(sizes, ORDINARY, cancellation)
@@ -128,7 +135,7 @@ def output_shapes(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Shape]
     blocking.run(*model._work(shapes, check))
     choice = model._variants.find(model._form(shapes))
     assert choice is not None
-    types, sizes = choice.variant.outputs, choice.sizes
+    types, sizes = {**choice.variant.outputs, **choice.variant.carry.next_types}, choice.sizes
     return {
         name: kind.shape_at(sizes)
         for name, kind in types.items()

@@ -8,7 +8,7 @@ import numpy as np
 from flowengine.compat.errors import also
 from flowengine.compat.litert.details import Details, constant_of, details_of, element_type
 from flowengine.compat.litert.errors import raising
-from flowengine.compat.litert.models import Settings, Shape, SubgraphModel, output_shapes
+from flowengine.compat.litert.models import Settings, Shape, SubgraphModel, result_shapes
 from flowengine.compat.litert.variables import Resources, Variables
 from flowengine.importers.tflite.outline import DeclaredTensor
 from flowengine.ops.errors import FlowError, InputError
@@ -24,12 +24,13 @@ class Subgraph:
         self.outline = settings.file.subgraphs[number]
         self._resources, self._compresses_zero_points = resources, compresses_zero_points
         self._loader = SubgraphModel(settings, number)
-        self._variables: Variables | None = None  # from the first allocation on
+        self._variables = Variables()
         self._is_allocated = False
         self._shapes: dict[int, Shape] = {}  # of tensors that have been resized, and have no array
         self._arrays: dict[int, Array] = {}
         self._feed: dict[str, Array] = {}  # the inputs' arrays, by the model's names
-        self._viewed: set[int] = set()  # outputs that a run must write in place
+        self._results: dict[str, int] = {}  # the model's outputs that go into arrays
+        self._in_place = set(self._loader.variable_inputs)  # tensors whose arrays a run must keep
 
     def details(self, index: int) -> Details:
         tensor, shape = self.outline.tensor(index), self._shape(index)
@@ -67,44 +68,46 @@ class Subgraph:
             inputs = {name: self._shape(index) for name, index in loader.inputs.items()}
             held = {key: x.shape for key, x in self._resources.collect().items()}
             model = loader.model_for(inputs | held)
-            shapes = {loader.outputs[name]: s for name, s in output_shapes(model, inputs).items()}
-            shapes |= {loader.inputs[name]: shape for name, shape in inputs.items()}
+            after = result_shapes(model, inputs)
+            self._variables.reset(model, after)
+            self._results = {name: n for name, n in loader.outputs.items() if self._is_result(n)}
+            shapes = {loader.inputs[name]: shape for name, shape in inputs.items()}
+            for name, index in self._results.items():
+                if name in after and shapes.setdefault(index, after[name]) != after[name]:
+                    needed = format_shape(after[name])
+                    raise InputError(f"{self._subject(index)} must be resized to {needed}")
             self._arrays = {index: self._array_for(index, s) for index, s in shapes.items()}
-            self._variables = Variables(model, {})
         self._feed = {name: self._arrays[index] for name, index in loader.inputs.items()}
         self._shapes, self._is_allocated = {}, True
+        self._reset_variable_inputs()
 
     def invoke(self) -> None:
-        variables, arrays = self._variables, self._arrays
-        if not self._is_allocated or variables is None:
+        if not self._is_allocated:
             problem = "call allocate_tensors() before invoke(), and again after a resize"
             raise also(InputError(problem), RuntimeError)
         try:
-            if self._resources.holder is not variables or self._loader.is_inherited:
-                variables = self._take_resources(variables)
-            results = variables.run(self._feed)
+            if self._resources.holder is not self._variables or self._loader.is_inherited:
+                self._take_resources()
+            results = self._variables.run(self._feed)
         except FlowError as error:  # `raising` is too slow to enter in every run
             raise also(error, RuntimeError) from None
-        for name, index in self._loader.outputs.items():
-            if (
-                index in self._viewed
-                and index in arrays
-                and arrays[index].shape == results[name].shape
-            ):
-                np.copyto(arrays[index], results[name])
-            elif index not in self.outline.inputs:
-                arrays[index] = results[name]
+        for name, index in self._results.items():
+            array = self._arrays.get(index) if index in self._in_place else None
+            if array is not None and array.shape == results[name].shape:
+                np.copyto(array, results[name])
+            else:
+                self._arrays[index] = results[name]
 
     def reset_variable_tensors(self) -> None:
-        if self._variables:
+        if self._variables.names:
             self._resources.collect()
-            self._variables = Variables(self._variables.model, {})
+            self._variables.reset(self._variables.model)
+        self._reset_variable_inputs()
 
     def get(self, index: int) -> Array:
         """As in LiteRT, a tensor with no axes comes as a NumPy scalar."""
-        index, variables = self._checked(index), self._variables
-        if index not in self._arrays and variables and index in variables.names:
-            return variables.read()[index]
+        if (index := self._checked(index)) in self._variables.names:
+            return self._variables.read()[index]
         return self._array(index).copy()[()]
 
     def set(self, index: int, value: Any) -> None:
@@ -126,26 +129,29 @@ class Subgraph:
 
     def view(self, index: int) -> Array:
         array = self._array(index := self._checked(index))
-        if not self._is_input(index):
-            self._viewed.add(index)
+        self._in_place.add(index)
         return array.view()
 
-    def _take_resources(self, old: Variables) -> Variables:
+    def _reset_variable_inputs(self) -> None:
+        for index in self._loader.variable_inputs:
+            if index in self._arrays:
+                self._arrays[index].fill(self.details(index)["quantization"][1])
+
+    def _take_resources(self) -> None:
         """Starts a state from the resource variables' newest values, if there are any."""
         values = self._resources.collect()
         if values or self._loader.is_inherited:
             arrays = {**self._feed, **values}
             model = self._loader.model_for({name: x.shape for name, x in arrays.items()})
-            newest = old.read()
+            newest = self._variables.read()
             newest.update(values.items())
-            self._variables = old = Variables(model, newest)
-        self._resources.holder = old
-        return old
+            self._variables.start(model, newest)
+        self._resources.holder = self._variables
 
     def _array(self, index: int) -> Array:
         if (array := self._arrays.get(index)) is not None:
             return array
-        if self._variables and index in self._variables.names:
+        if index in self._variables.names:
             return self._variables.view(index)
         if (tensor := self.outline.tensor(index)).raw.size:
             return constant_of(tensor)
@@ -168,7 +174,15 @@ class Subgraph:
     def _shape(self, index: int) -> Shape:
         if index in self._arrays:
             return self._arrays[index].shape
-        return self._shapes.get(index, self.outline.tensor(index).shape)
+        unresized = self._variables.shape(index) or self.outline.tensor(index).shape
+        return self._shapes.get(index, tuple(unresized))
+
+    def _is_result(self, index: int) -> bool:
+        """An output may also be an input, a constant or a variable, and is then held as one."""
+        tensor = self.outline.tensor(index)
+        if self._is_input(index):
+            return tensor.is_variable
+        return not (tensor.raw.size or index in self._variables.names)
 
     def _is_input(self, index: int) -> bool:
         return index in self.outline.inputs

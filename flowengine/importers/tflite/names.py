@@ -21,6 +21,11 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return [f"{name} (tensor {n})" if counts[name] > 1 else name for n, name in enumerate(names)]
 
 
+def updated_name(number: int) -> str:
+    """For the value that a run leaves in a variable tensor that is one of the model's inputs."""
+    return f"<tensor {number} after the run>"
+
+
 def resource_key(container: bytes, name: bytes) -> str:
     """Unlike a resource variable's name, this is the same in all of a file's signatures.
 

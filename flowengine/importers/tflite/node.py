@@ -70,6 +70,9 @@ class Node(SourceNode):
     intermediates: Sequence[Tensor]
     variables: dict[str, Value]  # the current value of each of the model's variables
     variable_names: Sequence[str | None]  # for each input, the variable that it is or refers to
+    updated: dict[
+        int, Value
+    ]  # by position, the new values of variable tensors that are not carried
 
     @property
     def quant(self) -> Quant | None:
@@ -82,6 +85,8 @@ class Node(SourceNode):
             fits = value.dtype == old.dtype
             require(fits, f"variable {name!r} holds {old.dtype}, and is given {value.dtype}")
             self.variables[name] = relabelled(value, old.quant)
+        elif (tensor := self.inputs[position]) and tensor.is_variable:  # an input of the subgraph
+            self.updated[position] = relabelled(value, tensor.quant)
 
     def same_codes(self, x: Value) -> Value:
         """For operators that work on an input's codes as if they were the output's."""

@@ -53,51 +53,57 @@ class DeclaredTensor:
     raw: Array
 
 
+class _Contents:
+    """The bytes that an outline shares with its subgraphs. `subject` names the file in errors."""
+
+    def __init__(self, data: bytes, subject: str) -> None:
+        self.data, self.subject = data, subject
+        self.damage = f"{subject} is a damaged or truncated TFLite model ({len(data)} bytes)"
+        with self.reading():
+            self.model = Table.root(data)
+            self._buffers = self.model.tables(4)
+
+    def buffer(self, number: int) -> Array:
+        buffer = self._buffers[number]
+        if (offset := buffer.number(1, "<u8")) > 1:  # large models keep it after the flatbuffer
+            return np.frombuffer(self.data, "u1", buffer.number(2, "<u8"), offset)
+        return buffer.array(0, "u1")
+
+    def reading(self) -> AbstractContextManager[None]:
+        return reading(self.damage)
+
+
 class Outline:
     """One file's declarations. `subject` names the file in errors."""
 
     def __init__(self, data: bytes, subject: str) -> None:
-        self.data, self.subject = data, subject
-        with self._reading():
-            self._model = Table.root(data)
-            self._buffers = self._model.tables(4)
-            self.subgraphs = [SubgraphOutline(self, each) for each in self._model.tables(2)]
-        require(bool(self.subgraphs), self._damage)
+        self.data = data
+        self._file = file = _Contents(data, subject)
+        with file.reading():
+            self.subgraphs = [SubgraphOutline(file, each) for each in file.model.tables(2)]
+        require(bool(self.subgraphs), file.damage)
 
     @cached_property
     def signatures(self) -> dict[str, SignatureDef]:
-        with self._reading():
-            found = {each.text(2): _signature(each) for each in self._model.tables(7)}
+        with self._file.reading():
+            found = {each.text(2): _signature(each) for each in self._file.model.tables(7)}
             for subgraph, inputs, outputs in found.values():
                 self.subgraphs[subgraph].require_tensors([*inputs.values(), *outputs.values()])
         return found
 
     def metadata(self, name: str) -> bytes | None:
         """The contents of one of the file's named metadata buffers."""
-        with self._reading():
-            for entry in self._model.tables(6):
+        with self._file.reading():
+            for entry in self._file.model.tables(6):
                 if entry.text(0) == name:
-                    return self._buffer(entry.number(1, "<u4")).tobytes()
+                    return self._file.buffer(entry.number(1, "<u4")).tobytes()
         return None
-
-    def _buffer(self, number: int) -> Array:
-        buffer = self._buffers[number]
-        if (offset := buffer.number(1, "<u8")) > 1:  # large models keep it after the flatbuffer
-            return np.frombuffer(self.data, "u1", buffer.number(2, "<u8"), offset)
-        return buffer.array(0, "u1")
-
-    @property
-    def _damage(self) -> str:
-        return f"{self.subject} is a damaged or truncated TFLite model ({len(self.data)} bytes)"
-
-    def _reading(self) -> AbstractContextManager[None]:
-        return reading(self._damage)
 
 
 class SubgraphOutline:
     """One subgraph, whose tensors have the numbers from 0 up to `size`."""
 
-    def __init__(self, file: Outline, table: Table) -> None:
+    def __init__(self, file: _Contents, table: Table) -> None:
         self._file, self._table, self._tensors = file, table, table.tables(0)
         self._read: dict[int, DeclaredTensor] = {}
         self.size = len(self._tensors)
@@ -107,13 +113,13 @@ class SubgraphOutline:
 
     def tensor(self, number: int) -> DeclaredTensor:
         if number not in self._read:
-            with self._file._reading():
+            with self._file.reading():
                 self._read[number] = self._tensor(self._tensors[number])
         return self._read[number]
 
     def results(self) -> list[int]:
         """The tensors that its operators write."""
-        with self._file._reading():
+        with self._file.reading():
             numbers = [n for each in self._table.tables(3) for n in each.array(2, "<i4").tolist()]
         self.require_tensors(numbers)
         return numbers
@@ -136,7 +142,7 @@ class SubgraphOutline:
             quantized_axis=quant.number(6, "<i4") if quant else 0,
             is_variable=bool(tensor.number(5, "u1")),
             sparsity=_sparsity(sparsity) if sparsity else None,
-            raw=self._file._buffer(tensor.number(2, "<u4")),
+            raw=self._file.buffer(tensor.number(2, "<u4")),
         )
 
 

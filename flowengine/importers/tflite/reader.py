@@ -11,7 +11,7 @@ from flowengine.importers.interface import InputCase, Interface, OpenShapes, axi
 from flowengine.importers.tflite.converters import CONVERTERS
 from flowengine.importers.tflite.coverage import require_supported
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
-from flowengine.importers.tflite.names import distinct_names, is_resource_key
+from flowengine.importers.tflite.names import distinct_names, is_resource_key, updated_name
 from flowengine.importers.tflite.node import Node
 from flowengine.importers.tflite.variable_table import VariableTable
 from flowengine.importers.tflite.variables import as_constant, blank, carried_variables, require_fit
@@ -144,6 +144,9 @@ class _Reader:
             graph.within = before
         if not self.within:
             self._name_apart()
+            for _, number in source.inputs:
+                if source.tensors[number].is_variable:
+                    graph.name_tensor(updated_name(number), self.values[number])
         return [self._value(number) for _, number in source.outputs]
 
     def _name_apart(self) -> None:
@@ -214,6 +217,7 @@ class _Reader:
             [tensors[number] for number in operator.intermediates],
             self.variables,
             [self.table.name_at(self.source, number) for number in operator.inputs],
+            updated={},
         )
         inputs = [None if number == -1 else self._value(number) for number in operator.inputs]
         codes = {x.dtype for x in inputs if x is not None and x.quant}
@@ -227,6 +231,7 @@ class _Reader:
         results = _apply_converter(operator, node, inputs)
         count = len(results) - len(assigned)
         require(count == len(declared), f"it has {count} outputs, not {len(declared)}")
+        self.values |= {operator.inputs[position]: x for position, x in node.updated.items()}
         for variable, value in zip(assigned, results[count:], strict=True):
             if self.table.is_resource(variable):
                 self.variables[variable] = value
