@@ -22,9 +22,9 @@ from flowengine.importers.tflite.outline import Outline
 from flowengine.ops.errors import FlowError
 from flowengine.ops.types import Array, TensorType, format_shape, require
 
-# If a normalisation takes more of the 256 levels than this out of a quantized input's range, it
-# was not written for that input.
-_MOST_CLIPPED = 0.1
+# A normalisation was not written for a quantized input if it takes more of the 256 pixel levels
+# than this share out of the input's range, or if it merges them into fewer codes than this.
+_MOST_CLIPPED, _FEWEST_CODES = 0.1, 16
 
 
 def open_model(path: str) -> tuple[str | bytes, Outline | None]:
@@ -105,16 +105,18 @@ class Metadata:
         return lines
 
     def _classes(self, name: str, packed: str, outputs: Mapping[str, Array]) -> list[str]:
-        names = parse_labels(packed_file(self._file, packed), repr(packed))
-        y = self._numbers(name, outputs)
+        data = packed_file(self._file, packed)
+        names, y = parse_labels(data, repr(packed)), self._numbers(name, outputs)
         if not self._outputs[name].axis_labels:
             others = (n for n, x in self._outputs.items() if x.name.lower() in ("score", "scores"))
             scores = (self._numbers(n, outputs) for n in others if outputs[n].shape == y.shape)
             return labels.detected_classes(name, y, next(scores, None), names)
+        # The format has a line for each class, even a blank one, and no stray lines.
+        classes = y.size if y.size in y.shape else y.shape[-1]
+        if isinstance(names, list) and len(names) <= classes <= len(data.splitlines()):
+            names = dict(enumerate(names + [""] * (classes - len(names))))
         if y.size not in y.shape:
             return labels.commonest_classes(name, y, names)
-        if isinstance(names, list) and len(names) == y.size:  # the format has no stray lines
-            names = dict(enumerate(names))
         return labels.top_classes({name: outputs[name]}, self._model.outputs, names, packed)
 
     def _numbers(self, name: str, outputs: Mapping[str, Array]) -> Array:
@@ -136,6 +138,8 @@ def _require_fit(mean: list[float], std: list[float], tensor: TensorType) -> Non
     low, high = tensor.dequantize(np.array([limits.min, limits.max], tensor.dtype))
     problem = f"they give {numbers.min():g} to {numbers.max():g}, but it holds {low:g} to {high:g}"
     require(bool(((numbers < low) | (numbers > high)).mean() <= _MOST_CLIPPED), problem)
+    codes = len(np.unique(tensor.quantize(numbers)))
+    require(codes >= _FEWEST_CODES, f"they merge the 256 pixel levels into {codes} of its codes")
 
 
 def _listed(numbers: list[float]) -> str:

@@ -129,6 +129,33 @@ def test_a_quantized_input_is_normalised_if_that_fits_it(run, mean, std, expecte
     assert means == expected and words in text
 
 
+def test_a_normalisation_that_would_flatten_the_picture_is_left_out(run):
+    """The input takes pixels as they are, and the metadata was copied from a float model."""
+    pixels = Operand(np.zeros((1, 4, 4, 3), "uint8"), 1.0)
+    save(channel_means(pixels), metadata([normalised([0], [255])]))
+    text, means = run()
+    assert means == COLOUR and "into 2 of its codes" in text
+
+
+@pytest.mark.parametrize("locale, best", [("en", "green"), ("en-GB", "green"), ("enm", "/m/2")])
+def test_english_labels_are_preferred_to_the_first(run, locale, best):
+    ids, french = {0: "ids", 2: AXIS_LABELS}, {0: "fr", 2: AXIS_LABELS, 3: "fr"}
+    described = metadata(outputs=[{6: [ids, french, {0: "en", 2: AXIS_LABELS, 3: locale}]}])
+    files = {"ids": "/m/1\n/m/2\n/m/3", "fr": "rouge\nvert\nbleu", "en": "red\ngreen\nblue"}
+    save(described=described, files=files)
+    assert last_words(run()[0], 3)[0] == best
+
+
+def test_a_last_class_with_no_name_shifts_no_label(run):
+    save(files={"labels.txt": "red\ngreen\n\n"})
+    assert last_words(run()[0], 3) == ["green", "(no name)", "red"]
+
+
+def test_a_label_cannot_control_the_terminal(run):
+    save(files={"labels.txt": "red\n\x1b]0;green\x07\nblue\x9b2J"})
+    assert last_words(run()[0], 3) == [r"\x1b]0;green\x07", r"blue\x9b2J", "red"]
+
+
 @pytest.mark.parametrize(
     "content",
     [

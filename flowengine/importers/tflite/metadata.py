@@ -5,6 +5,7 @@ they name are in a zip archive at the end of the model's file.
 """
 
 import io
+import re
 import zipfile
 import zlib
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from flowengine.ops.types import require
 
 _NORMALISATION = 1  # among the schema's ProcessUnitOptions
 _AXIS_LABELS, _VALUE_LABELS = 2, 3  # among its AssociatedFileTypes
+_ENGLISH = re.compile(r"(?i)en($|[-_])")  # a locale
 _LARGEST_FILE = 1 << 26  # bytes, once unpacked
 
 
@@ -69,8 +71,9 @@ def _tensor(table: Table) -> TensorMetadata:
     normalisation = None
     if options := next(units, None):
         normalisation = options.array(0, "<f4").tolist(), options.array(1, "<f4").tolist()
-    # Several files of one kind are translations, and the first is the default.
-    files = {each.number(2, "i1"): each.text(0) for each in reversed(table.tables(6))}
+    # Several files of one kind are translations. The first may hold only ids, such as /m/01yrx.
+    preferred = sorted(table.tables(6), key=lambda each: not _ENGLISH.match(each.text(3)))
+    files = {each.number(2, "i1"): each.text(0) for each in reversed(preferred)}
     return TensorMetadata(
         table.text(0), normalisation, files.get(_AXIS_LABELS), files.get(_VALUE_LABELS)
     )
