@@ -1,7 +1,4 @@
-"""One script for LiteRT's `Interpreter`, on the public models.
-
-The bounds are those of tests/importers/test_tflite.py and test_tflite_state.py, which explain them.
-"""
+"""One script for LiteRT's `Interpreter`, on the public models."""
 
 import platform
 
@@ -15,6 +12,10 @@ from tests.support.litert_scripts import assert_same, assert_script_agrees, invo
 
 DETECTOR = "ssd_mobilenet_v1_uint8"
 STREAMING = ["dtln_int8", "keyword_svdf", "wake_word_int8"]
+# LiteRT's own sets of kernels differ by up to 5 steps in the classifiers' 8-bit scores. They agree
+# on int16 ones, where all of them round each layer's multiplier to 16 bits.
+SCORE_STEPS = 8
+HYBRID_ERROR = 0.02  # LiteRT quantizes the activations, and its sets of kernels differ by 0.08
 
 
 def script(module, path):
@@ -38,6 +39,30 @@ def script(module, path):
     return details, runs
 
 
+def with_plain_kernels(path):
+    kernels = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = litert.Interpreter(str(path), experimental_op_resolver_type=kernels)
+    interpreter.allocate_tensors()
+    return invoke(interpreter, *np.load(path.with_suffix(".npz")).values())
+
+
+def assert_same_detections(found, default, plain):
+    """A few steps in the scores change the detections' order, and which of them make the last
+    places, between LiteRT's two sets of kernels too. So each detection must be one that either set
+    finds, and none that both find may be missing.
+    """
+
+    def matched(outputs, others):
+        """For each detection, whether the others have its box, class and score."""
+        a, b = (np.dstack(each[:3])[0] for each in (outputs, others))
+        return (np.abs(a[:, None] - b) <= [0.01] * 4 + [0, 3 / 256]).all(-1).any(-1)
+
+    assert (matched(found, default) | matched(found, plain)).all()
+    agreed = matched(default, plain)
+    assert agreed.sum() >= 8 and matched(default, found)[agreed].all()
+    assert (np.diff(found[2]) <= 0).all() and found[3] == default[3]
+
+
 @pytest.mark.parametrize("name", [*FLOAT_MODELS, *CLASSIFIERS, DETECTOR, *STREAMING])
 def test_a_public_model(model_folder, name):
     path = model_folder / f"{name}.tflite"
@@ -49,14 +74,13 @@ def test_a_public_model(model_folder, name):
             assert_same(outputs, expected, 1e-4)
         elif name in CLASSIFIERS:
             assert outputs[0].argmax() == expected[0].argmax() == CLASSIFIERS[name]
+            error = HYBRID_ERROR if expected[0].dtype.kind == "f" else SCORE_STEPS
+            np.testing.assert_allclose(outputs[0].astype(float), expected[0], rtol=0, atol=error)
         elif name in STREAMING:
             steps = 0 if platform.machine() == "x86_64" else 4
             np.testing.assert_allclose(outputs[0].astype(float), expected[0], rtol=0, atol=steps)
         else:
-            boxes, classes, scores, count = outputs
-            np.testing.assert_allclose(boxes[0, 0], expected[0][0, 0], atol=0.01)
-            assert classes[0, 0] == expected[1][0, 0] and count == expected[3]
-            assert scores[0, 0] == pytest.approx(expected[2][0, 0], abs=0.02)
+            assert_same_detections(outputs, expected, with_plain_kernels(path))
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v1_025_224_f32", "resnet8_cifar_f32"])
