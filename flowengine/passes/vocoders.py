@@ -12,38 +12,53 @@ from flowengine.ops.graph import Body, Workload
 from flowengine.ops.sizes import evaluate, names_in
 
 _LEAST_UPSAMPLING = 32  # recognisers that work at several rates stay well below it
-_TYPICAL_SIZE = 512  # stands in for a named size
+_LARGE_SIZE = 2**24  # stands in for a named size, so that what windows trim off does not count
+_FIXED = ""  # in place of a named size, for a length that has none
+
+# A sequence's length, under each named size that it depends on. Two lengths that share no name
+# say nothing about upsampling.
+Lengths = dict[str, int]
 
 
 def before_waveforms(graph: Body) -> set[Workload]:
-    """All that leads to the convolutions at which a sequence has first become far longer."""
-    shortest: dict[Workload, float] = {}  # of the sequences convolved on the way to each workload
-    is_waveform: dict[Workload, bool] = {}
-    firsts = set()
+    """All that leads to a convolution of a far longer sequence, and is not yet that long itself."""
+    shortest: dict[Workload, Lengths] = {}  # of the sequences convolved on the way to each workload
+    waveforms, convolving = set[Workload](), set[Workload]()
     for workload in graph.workloads:
-        producers, length = _producers(workload, shortest), _sequence_length(workload)
-        shortest[workload] = min([length or math.inf, *(shortest[each] for each in producers)])
-        is_waveform[workload] = any(is_waveform[each] for each in producers)
-        if not is_waveform[workload] and length >= _LEAST_UPSAMPLING * shortest[workload]:
-            is_waveform[workload] = True
-            firsts.add(workload)
+        producers, own = _producers(workload, shortest), _lengths(workload)
+        least = dict(own)
+        for producer in producers:
+            least |= {name: min(n, least.get(name, n)) for name, n in shortest[producer].items()}
+        shortest[workload] = least
+        if any(length >= _LEAST_UPSAMPLING * least[name] for name, length in own.items()):
+            waveforms.add(workload)
+            convolving.add(workload)
+        elif not own and not waveforms.isdisjoint(producers):
+            waveforms.add(workload)
 
-    found: set[Workload] = set()
+    leading = set(convolving)
     for workload in reversed(graph.workloads):
-        if workload in firsts or workload in found:
-            found.update(_producers(workload, shortest))
-    return found
+        if workload in leading:
+            leading.update(_producers(workload, shortest))
+    return leading - waveforms
 
 
-def _producers(workload: Workload, known: dict[Workload, float]) -> list[Workload]:
+def _producers(workload: Workload, known: dict[Workload, Lengths]) -> list[Workload]:
     return [x.producer for x in workload.inputs if x.producer and x.producer in known]
 
 
-def _sequence_length(workload: Workload) -> int:
-    """The length of the result, for a convolution whose window moves along one axis. Else 0."""
+def _lengths(workload: Workload) -> Lengths:
+    """The result's, for a convolution whose window moves along one axis. Otherwise there are none.
+
+    One with a single channel in and out is left out, since channel attention slides such a window
+    along the channels of a picture.
+    """
     if not isinstance(workload.op, Conv) or math.prod(workload.op.window.kernel) == 1:
-        return 0
-    extents = [extent for extent in workload.outputs[0].dims[1:-1] if extent != 1]
-    if len(extents) != 1:
-        return 0
-    return evaluate(extents[0], dict.fromkeys(names_in(extents[0]), _TYPICAL_SIZE))
+        return {}
+    x, y = workload.inputs[0].dims, workload.outputs[0].dims
+    extents = [extent for extent in y[1:-1] if extent != 1]
+    if len(extents) != 1 or x[-1] == y[-1] == 1:
+        return {}
+    names = names_in(extents[0])
+    length = evaluate(extents[0], dict.fromkeys(names, _LARGE_SIZE))
+    return dict.fromkeys(names or [_FIXED], length) if length > 0 else {}

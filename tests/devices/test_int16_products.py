@@ -244,6 +244,54 @@ def test_what_leads_to_a_waveform_stays_exact(cpu, factors, is_vocoder, length):
     assert ("so these stay exact: encoder, frames" in str(plan)) == is_vocoder
 
 
+def sensitive_in(engine, net, y):
+    plan = plan_of(engine.load(net.model(y), precision="fast"), net.feed)
+    return {each["name"] for each in plan["workloads"] if each["is_sensitive"]}
+
+
+def test_frames_stay_exact_if_a_branch_reaches_the_samples_rate_before_they_do(cpu):
+    net = Net()
+    x, pads = net.input([1, 8, ("frames", 3)]), {"pads": [1, 1]}
+
+    def upsampled(x, name):
+        x = net.Conv(x, net.weights(8, 8, 3), **pads, name=name)
+        return net.Resize(x, np.float32([]), np.float32([1, 1, 64]))
+
+    source = net.Conv(upsampled(x, "pitch"), net.weights(8, 8, 3), **pads)
+    y = net.Conv(net.Add(source, upsampled(x, "frames")), net.weights(8, 8, 3), **pads)
+    assert sensitive_in(cpu, net, y) == {"pitch", "frames"}
+
+
+def downsampling(net):
+    """A recogniser of audio, which needs many samples before it has one result."""
+    x = net.Conv(net.input([1, 1, ("samples", 2000)]), net.weights(8, 1, 251), strides=[10])
+    for _ in range(2):
+        x = net.Conv(net.MaxPool(x, kernel_shape=[3], strides=[3]), net.weights(8, 8, 5))
+    return x
+
+
+def channel_attention(net):
+    x, before = net.input([1, 3, 8, 8]), 3
+    for channels in 16, 512:
+        x, before = net.Conv(x, net.weights(channels, before, 3, 3)), channels
+        means = net.Reshape(net.GlobalAveragePool(x), np.int64([1, 1, channels]))
+        gate = net.Sigmoid(net.Conv(means, net.weights(1, 1, 3), pads=[1, 1]))
+        x = net.Mul(x, net.Reshape(gate, np.int64([1, channels, 1, 1])))
+    return x
+
+
+def conditioning(net):
+    """A short sequence of a fixed length is summarised, and added to one of any length."""
+    summary = net.GlobalAveragePool(net.Conv(net.input([1, 8, 12]), net.weights(8, 8, 3)))
+    return net.Conv(net.Add(net.input([1, 8, ("steps", 20)]), summary), net.weights(8, 8, 3))
+
+
+@pytest.mark.parametrize("build", [downsampling, channel_attention, conditioning])
+def test_a_model_that_does_not_upsample_is_not_taken_for_a_vocoder(cpu, build):
+    net = Net()
+    assert not sensitive_in(cpu, net, build(net))
+
+
 def test_the_plan_of_a_cached_model_says_which_products_are_rounded(monkeypatch, tmp_path):
     monkeypatch.setenv("FLOWENGINE_MAX_CPU_ISA", "avx2")
     net, body = Net(), Net()
