@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from flowengine.importers.interface import Overrides
@@ -55,7 +54,7 @@ def _replace(tensor: TensorProto, array: Array, data: TensorData) -> None:
     if (array.dtype, array.shape) != (dtype, shape):
         found = f"{array.dtype}{array.shape}"
         raise InputError(f"initializer {tensor.name!r} must be {dtype}{shape}, got {found}")
-    ticket = data.ticket_for_bytes(array.reshape(-1).view(np.uint8).data)
+    ticket = data.ticket_for_array(array)
     tensor.CopyFrom(
         TensorProto(name=tensor.name, data_type=tensor.data_type, dims=shape, raw_data=ticket)
     )

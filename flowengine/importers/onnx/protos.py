@@ -83,6 +83,8 @@ def _layout(code: int) -> tuple[DType, int]:
 
 
 def _decoded(tensor: TensorProto, data: TensorData) -> Array:
+    if (given := data.given(tensor)) is not None:
+        return given.view()
     code, shape = tensor.data_type, tuple(tensor.dims[:])
     dtype, bits = (TEXT, 0) if code == TensorProto.STRING else _layout(code)
     if shape and min(shape) < 0:

@@ -19,7 +19,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from flowengine.importers.file_kinds import HEAD, not_a_model
 from flowengine.importers.sources import ModelFile, subject_of
 from flowengine.ops import limits
-from flowengine.ops.types import require
+from flowengine.ops.types import Array, require
 
 # For each kind of message, the fields that lead to tensors' data, and what they hold.
 _PATHS: dict[type, dict[int, type]] = {
@@ -53,7 +53,7 @@ class TensorData:
     def __init__(self, source: ModelFile | bytes | None) -> None:
         self._source = source
         self._places: dict[bytes, tuple[int, int]] = {}  # the start and the end, by ticket
-        self._given: dict[bytes, memoryview] = {}  # in place of the model's own, by ticket
+        self._given: dict[bytes, Array] = {}  # in place of the model's own, by ticket
 
     @property
     def file(self) -> ModelFile | None:
@@ -66,17 +66,19 @@ class TensorData:
         self._places[ticket] = start, end
         return ticket
 
-    def ticket_for_bytes(self, data: memoryview) -> bytes:
-        """For bytes that the caller supplies, and that are not to be copied."""
+    def ticket_for_array(self, array: Array) -> bytes:
+        """For an array that the caller supplies, and that is not to be copied."""
         ticket = os.urandom(16)
-        self._given[ticket] = data
+        self._given[ticket] = array
         return ticket
+
+    def given(self, tensor: TensorProto) -> Array | None:
+        """The caller's array, if the tensor has the ticket for one."""
+        return self._given.get(tensor.raw_data) if self._given else None
 
     def raw_data(self, tensor: TensorProto) -> bytes | memoryview:
         """A large tensor's is read from the file now, or is a view of the model's bytes."""
         data: bytes = tensor.raw_data
-        if self._given and data in self._given:
-            return self._given[data]
         if not self._places or data not in self._places:
             return data
         start, end = self._places[data]
