@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         RunOptions,
         SessionOptions,
         disable_telemetry_events,
+        preload_dlls,
         set_default_logger_severity,
         set_default_logger_verbosity,
     )
@@ -38,6 +39,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "install",
+    "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]
@@ -54,6 +56,7 @@ _MODULES = {
         "RunOptions",
         "SessionOptions",
         "disable_telemetry_events",
+        "preload_dlls",
         "set_default_logger_severity",
         "set_default_logger_verbosity",
     ),
@@ -65,6 +68,8 @@ _MODULES = {
 if not TYPE_CHECKING:  # or a misspelt name would pass
 
     def __getattr__(name: str) -> object:
+        if name == "capi":  # through which programs reach the exception classes
+            return importlib.import_module(f"{__name__}.modules").capi()
         for module, names in _MODULES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)

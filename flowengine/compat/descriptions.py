@@ -1,9 +1,10 @@
 """A model's inputs, outputs and metadata, as ONNX Runtime describes them."""
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from flowengine.engine import Model
 from flowengine.importers.interface import Header
@@ -17,9 +18,26 @@ from flowengine.ops.value_types import (
     ValueType,
 )
 
+T = TypeVar("T")
 Shape = list[int | str | None]
 
 _ELEMENTS = {"float32": "float", "float64": "double", "object": "string"}
+
+
+class _Copied(Generic[T]):
+    """A field that gives each reader a copy. Programs change these, as ONNX Runtime lets them."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:  # which tells `dataclass` that there is no default
+            raise AttributeError(self._name)
+        value: T = vars(instance)[self._name]
+        return copy.copy(value)
+
+    def __set__(self, instance: object, value: T) -> None:
+        vars(instance)[self._name] = value
 
 
 @dataclass(frozen=True)
@@ -28,7 +46,10 @@ class NodeArg:
 
     name: str
     type: str
-    shape: Shape
+    shape: _Copied[Shape] = _Copied()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 @dataclass(frozen=True)
@@ -41,7 +62,7 @@ class ModelMetadata:
     domain: str
     description: str
     version: int
-    custom_metadata_map: dict[str, str]
+    custom_metadata_map: _Copied[dict[str, str]] = _Copied()
 
 
 class Description(NamedTuple):

@@ -78,7 +78,9 @@ class NotFound(FlowError):
 
 def also(error: Exception, *classes: type[Exception]) -> Exception:
     """The same error, as an instance of these classes too."""
-    return _made((*classes, type(error)), error.args).with_traceback(error.__traceback__)
+    made = _made((*classes, type(error)), error.args)
+    vars(made).update(vars(error))
+    return made.with_traceback(error.__traceback__)
 
 
 def misuse(message: str) -> Exception:
@@ -128,7 +130,10 @@ def _made(bases: Classes, args: tuple[Any, ...]) -> Exception:
 @functools.cache
 def _combined(bases: Classes) -> type[Exception]:
     """It has the first one's name. Its errors can be pickled, as a process pool needs."""
-    members = {"__module__": __name__, "__reduce__": lambda self: (_made, (bases, self.args))}
+    members = {
+        "__module__": __name__,
+        "__reduce__": lambda self: (_made, (bases, self.args), vars(self)),
+    }
     # A base that a later one already derives from must be left out, or no order would suit both.
     distinct = [a for n, a in enumerate(bases) if not any(issubclass(b, a) for b in bases[n + 1 :])]
     return type(bases[0].__name__, tuple(distinct), members)

@@ -8,6 +8,7 @@ import enum
 import importlib
 from collections.abc import Callable
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from flowengine.compat import errors
@@ -82,6 +83,7 @@ def _interface() -> Names:
 def _native() -> Names:
     names = _from(_COMPAT) | _from(errors.__name__)
     names["SessionIOBinding"] = names.pop("IOBinding")
+    del names["preload_dlls"]
     return names
 
 
@@ -114,3 +116,10 @@ _SUBMODULES: dict[str, Callable[[], Names]] = {
     "transformers.optimizer": _tools("optimize_model"),
 }
 MODULES = {PACKAGE: _interface} | {f"{PACKAGE}.{name}": fill for name, fill in _SUBMODULES.items()}
+
+
+@cache
+def capi() -> SimpleNamespace:
+    """`onnxruntime.capi` and its modules, for a program that has changed only its import."""
+    fills = {name[5:]: fill for name, fill in _SUBMODULES.items() if name.startswith("capi.")}
+    return SimpleNamespace(**{name: SimpleNamespace(**fill()) for name, fill in fills.items()})

@@ -5,6 +5,7 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from flowengine.ops.errors import InputError, ModelError
 from flowengine.options import LoadOptions
 
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+_TERMINATED = "the run was stopped, because its terminate flag is set"
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -64,6 +66,7 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
+    use_per_session_threads: bool = True
 
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _axes_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
@@ -102,7 +105,7 @@ class SessionOptions:
 
     def _for_loading(self) -> LoadOptions:
         """As they are now. Later changes to the options or the initializers do not reach it."""
-        arrays = {name: np.array(value.numpy()) for name, value in self._initializers.items()}
+        arrays = {name: value.numpy().copy() for name, value in self._initializers.items()}
         axes = dict(self._axes_by_name), dict(self._axes_by_denotation)
         overrides = Overrides(*axes, arrays, sorted(self._external))
         return LoadOptions(
@@ -133,7 +136,7 @@ class RunOptions:
     @terminate.setter
     def terminate(self, is_set: bool) -> None:
         if is_set:
-            self._cancellation.cancel()
+            self._cancellation.cancel(partial(Fail, _TERMINATED))
         elif self.terminate:
             self._cancellation = Cancellation()
 
@@ -188,6 +191,12 @@ def set_default_logger_severity(severity: int) -> None:
 
 def set_default_logger_verbosity(verbosity: int) -> None:
     """Does nothing, since a session has no log."""
+
+
+def preload_dlls(
+    cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
+) -> None:
+    """Does nothing, since flowengine needs none of those libraries."""
 
 
 def disable_telemetry_events() -> None:

@@ -40,7 +40,7 @@ def choose(providers: Providers, options: Sequence[Options] | None) -> dict[str,
         raise InputError("providers must be a list, and provider_options a list as long")
     chosen: dict[str, Options] = {}
     for entry, listed in zip(providers, options or [{}] * len(providers), strict=True):
-        name, own = (entry, listed) if isinstance(entry, str) else entry
+        name, own = _with_options(entry, listed)
         if name not in _KNOWN_OPTIONS:
             others = get_all_providers()
             warnings.warn(f"flowengine has no provider {name!r}, only {others}", stacklevel=3)
@@ -51,6 +51,14 @@ def choose(providers: Providers, options: Sequence[Options] | None) -> dict[str,
         chosen.setdefault(name, {**given, **own})
     chosen.setdefault(CPU, {})
     return chosen
+
+
+def _with_options(entry: object, listed: object) -> tuple[str, Options]:
+    match (entry, listed) if isinstance(entry, str) else entry:
+        case str(name), Mapping() as own:
+            return name, own
+        case found:
+            raise InputError(f"a provider needs a name and a dict of options, got {found!r}")
 
 
 def devices_of(chosen: Mapping[str, Options]) -> list[str]:

@@ -1,19 +1,19 @@
 """`InferenceSession`: one model, on an engine that it shares with the process's other sessions."""
 
-import functools
+import copy
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from flowengine.compat import errors
+from flowengine.compat import async_runs, errors
 from flowengine.compat.binding import IOBinding
 from flowengine.compat.descriptions import ModelMetadata, NodeArg, describe
 from flowengine.compat.engines import shared_engine
 from flowengine.compat.options import RunOptions, SessionOptions, options_in_model
+from flowengine.compat.profiling import Profile
 from flowengine.compat.providers import CPU, Options, Providers, choose, devices_of
 from flowengine.compat.values import OrtValue
 from flowengine.devices import host
@@ -24,11 +24,7 @@ from flowengine.forms import Form, declared_parts
 from flowengine.inputs import listed
 from flowengine.ops.errors import FlowError, InputError, ModelError
 from flowengine.schedulers.execution.nesting import Caller, callers
-from flowengine.schedulers.tracing.trace import Trace
 from flowengine.variants import Variants
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
 
 
 class InferenceSession:
@@ -49,7 +45,7 @@ class InferenceSession:
         read_config_from_model: bool | int | None = None,
         **others: Any,
     ) -> None:
-        """With `enable_fallback`, a session whose OpenCL device fails warns, and moves to the CPU.
+        """With `enable_fallback`, a session whose providers fail warns, and moves to the CPU.
 
         With `read_config_from_model`, options in the model's metadata replace `sess_options`.
         """
@@ -68,14 +64,19 @@ class InferenceSession:
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
         self._may_fall_back = bool(int(enable_fallback))
-        self._trace: Trace | None = None
 
         self._use(sess_options or SessionOptions())
-        chosen = choose(providers, provider_options)
         try:
-            self._open(chosen)
-        except DeviceError as error:
-            self._fall_back(error, chosen)
+            chosen = choose(providers, provider_options)
+        except InputError as error:  # ONNX Runtime falls back from this too
+            self._fall_back(error, {})
+        else:
+            try:
+                self._open(chosen)
+            except DeviceError as error:
+                self._fall_back(error, chosen)
+        if isinstance(source, str) and Path(source).exists():  # it may be loaded again after chdir
+            self._source = str(Path(source).absolute())
         if read_config_from_model is None:
             read_config_from_model = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
         config = self.get_modelmeta().custom_metadata_map.get("ort_config")
@@ -103,9 +104,9 @@ class InferenceSession:
         except FlowError as error:
             failure = errors.of_run(error, self._fits_declarations(input_feed))
             if not isinstance(failure, errors.EPFail):
-                raise failure from None
+                raise failure from error.__cause__
             self._fall_back(failure, providers)
-            return self.run(output_names, input_feed, run_options)
+            return self.run(list(names), input_feed, run_options)
         return [outputs[name] for name in names]
 
     def run_async(
@@ -120,7 +121,7 @@ class InferenceSession:
 
         `error` is empty, or else is the message of a run that failed and has no outputs.
         """
-        feed = dict(input_feed)
+        names, feed = copy.copy(output_names), dict(input_feed)  # the caller may reuse them
         if missing := [name for name in self._model.inputs if name not in feed]:
             raise errors.also(
                 InputError(f"missing input {listed(missing)}"), errors.InvalidArgument
@@ -128,15 +129,15 @@ class InferenceSession:
 
         def run_and_report() -> None:
             try:
-                outputs, problem = self.run(output_names, feed, run_options), ""
+                outputs, problem = self.run(names, feed, run_options), ""
             except Exception as error:
                 outputs, problem = [], str(error) or repr(error)
             try:
                 callback(outputs, user_data, problem)
-            except Exception as error:  # which has no caller to go to
+            except BaseException as error:  # which has no caller to go to
                 sys.excepthook(type(error), error, error.__traceback__)
 
-        _executor(host.process_id()).submit(run_and_report)
+        async_runs.start(run_and_report)
 
     def run_with_ort_values(
         self,
@@ -159,7 +160,7 @@ class InferenceSession:
         try:
             iobinding._run(run_options)
         except FlowError as error:
-            raise errors.also(error, RuntimeError) from None
+            raise errors.also(error, RuntimeError) from error.__cause__
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._description.inputs)
@@ -199,18 +200,12 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Saves the trace, and returns the file's name. That is empty if there was no profiling."""
-        self._profiling.close()
-        trace, self._trace = self._trace, None
-        if trace is None:
-            return ""
-        name = f"{self._options.profile_file_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
-        trace.save(name)
-        return name
+        return self._profile.end() if self._profile else ""
 
     def _use(self, options: SessionOptions) -> None:
         self._options, self._load_options = options, options._for_loading()
         self._threads = max(options.intra_op_num_threads, 0) or None
-        self._is_profiled = options.enable_profiling
+        self._is_profiled, self._prefix = options.enable_profiling, options.profile_file_prefix
 
     def _open(self, providers: Mapping[str, Options]) -> None:
         devices, threads = devices_of(providers), self._threads
@@ -227,12 +222,10 @@ class InferenceSession:
                 problem = "a session takes an ONNX model: load a TFLite one with an Engine"
                 raise ModelError(problem, stage="format")
         except FlowError as error:
-            raise errors.of_load(error) from None
+            raise errors.of_load(error) from error.__cause__
         self._engine, self._model, self._description = engine, model, describe(model, header)
-        self._providers, self._process, self._profiling = providers, host.process_id(), ExitStack()
-        self._trace = None
-        if self._is_profiled:
-            self._trace = self._profiling.enter_context(engine.trace(per_workload=True))
+        self._profile = Profile(engine, self._prefix) if self._is_profiled else None
+        self._providers, self._process = providers, host.process_id()
 
     def _require_own_process(self) -> None:
         if self._process != host.process_id():  # an engine's threads do not survive fork
@@ -241,15 +234,16 @@ class InferenceSession:
     def _fall_back(self, error: Exception, providers: Mapping[str, Options]) -> None:
         """Moves to the CPU, or raises the error if that is not allowed or would not help."""
         if not self._may_fall_back or list(providers) == [CPU]:
-            raise error from None
+            raise error from error.__cause__
         warnings.warn(f"{error}. The session falls back to {CPU}", stacklevel=3)
-        self._open({CPU: providers[CPU]})
+        self._open({CPU: providers.get(CPU, {})})
 
-    def _checked_outputs(self, names: Sequence[str]) -> Iterable[str]:
+    def _checked_outputs(self, names: Iterable[str]) -> Iterable[str]:
         known = self._model.outputs
         if isinstance(names, str):
             problem = f"output_names must be a list of names, got {names!r}"
             raise errors.also(InputError(problem), TypeError)
+        names = list(names)
         if unknown := [name for name in names if name not in known]:
             problem = f"the model has no output {listed(unknown)}: it gives {listed(known)}"
             raise errors.also(InputError(problem), errors.InvalidArgument)
@@ -269,9 +263,8 @@ class InferenceSession:
             cancellation.check()
             return self._model.run(feed, into=into, keep_on_device=keep_on_device)
         except Interrupted:
-            if not cancellation.flag[0]:  # so a stream around this call has stopped it
-                raise
-            raise errors.Fail("the run was stopped, because its terminate flag is set") from None
+            cancellation.check()
+            raise  # a stream around this call has stopped it
         finally:
             callers.set(outer)
             if options._frees_idle_memory:
@@ -288,11 +281,3 @@ class InferenceSession:
         except InputError:
             return False
         return True
-
-
-@functools.cache
-def _executor(process: int) -> "Executor":
-    """The threads of `run_async`, in this process. The process waits for them before it exits."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(2 * host.cores(), "flowengine-async")

@@ -13,6 +13,7 @@ from flowengine import compat
 from flowengine.compat import errors
 from tests.support.nets import ramp
 
+OURS = compat.capi.onnxruntime_pybind11_state
 RELU = "(float[n, 2] x) => (float[n, 2] y) { y = Relu(x) }"
 X, THREE = ramp(1, 2), np.int64([3])
 
@@ -122,7 +123,7 @@ def failure_of(case, ort):
 @pytest.mark.parametrize("case", FAILURES)
 def test_code_that_catches_either_engines_class_catches_it(case):
     theirs, ours = type(failure_of(case, onnxruntime)), failure_of(case, compat)
-    wanted = theirs if theirs.__module__ == "builtins" else getattr(errors, theirs.__name__)
+    wanted = theirs if theirs.__module__ == "builtins" else getattr(OURS, theirs.__name__)
     for error in ours, pickle.loads(pickle.dumps(ours)):
         assert isinstance(error, wanted) and isinstance(error, FAILURES[case][1])
         assert str(error) == str(ours)
@@ -135,6 +136,12 @@ def test_a_clear_failure_has_none_of_the_other_classes(case):
     ours = failure_of(case, compat)
     classes = [name for name in errors.__all__ if isinstance(ours, getattr(errors, name))]
     assert classes == [type(failure_of(case, onnxruntime)).__name__]
+
+
+@pytest.mark.parametrize("case, stage", [("no file", "file"), ("not a model", "format")])
+def test_an_error_keeps_its_attributes(case, stage):
+    error = failure_of(case, compat)
+    assert error.stage == pickle.loads(pickle.dumps(error)).stage == stage
 
 
 def test_every_class_is_one_of_onnx_runtimes():

@@ -5,6 +5,7 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -83,6 +84,15 @@ def test_initializers_can_be_replaced(is_overridable, shift):
     assert_matches(program(compat), program(onnxruntime))
 
 
+def test_an_initializer_whose_elements_the_file_packs_can_be_replaced():
+    body, w = "k = Cast<to=1>(w)  y = Mul(x, k)", np.array([1, -2, 3], ml_dtypes.int4)
+    source = parsed("(float[1] x) => (float[3] y)", body, 21, w=np.zeros_like(w))
+    options = compat.SessionOptions()
+    options.add_initializer("w", compat.OrtValue.ortvalue_from_numpy(w))
+    session = compat.InferenceSession(source.SerializeToString(), options, CPU)
+    assert session.run(None, {"x": [2]})[0].tolist() == [2, -4, 6]
+
+
 def test_external_initializers_stand_in_for_a_data_file(tmp_path):
     onnx.save(shifted(), tmp_path / "m.onnx", save_as_external_data=True, location="absent.data")
     (tmp_path / "absent.data").unlink()
@@ -134,6 +144,14 @@ def test_terminate_stops_the_runs_that_have_those_options_and_no_others():
     assert not options._cancellation.listeners
 
 
+def test_a_run_that_starts_while_terminate_is_being_set_fails_in_the_same_way():
+    session, options = compat.InferenceSession(denoted(), providers=CPU), compat.RunOptions()
+    options.terminate = True
+    options._cancellation.flag[0] = 0  # which is raised just after the reason has been noted
+    with pytest.raises(errors.Fail, match="terminate flag"):
+        session.run(None, {"x": ramp(1, 1, 2), "k": ramp(1)}, options)
+
+
 def test_a_run_can_free_the_idle_memory():
     source, feed = chain(4, width=256, rows=256)
     session = compat.InferenceSession(source.SerializeToString(), providers=CPU)
@@ -179,6 +197,37 @@ session = compat.InferenceSession(source.SerializeToString(), providers=["CPUExe
 session.run_async(None, feed, lambda outputs, _, error: {}[outputs[0].shape], None)
 """
     assert python(script).communicate()[1].endswith("KeyError: (4, 16)\n")
+
+
+def test_run_async_works_after_the_main_thread_has_ended():
+    script = """
+import os, threading
+from flowengine import compat
+from tests.support.nets import chain
+source, feed = chain()
+session = compat.InferenceSession(source.SerializeToString(), providers=["CPUExecutionProvider"])
+def report(outputs, is_first, error):
+    threading.main_thread().join()
+    os.write(1, b"x" * len(outputs))
+    for _ in range(100 * is_first):
+        session.run_async(None, feed, report, False)
+session.run_async(None, feed, report, True)
+"""
+    assert output_of(python(script)) == "x" * 101
+
+
+@pytest.mark.filterwarnings("ignore:(Specified|Duplicate) provider")
+@pytest.mark.parametrize(
+    "providers, options",
+    [(CPU[0], None), (CPU, [None]), (CPU, {"a": 1}), (CPU, [{}, {}]), ([None], None)],
+)
+def test_a_session_falls_back_from_malformed_providers(providers, options):
+    arguments = denoted(), None, providers, options
+    with pytest.warns(UserWarning, match="falls back"):
+        session = compat.InferenceSession(*arguments)
+    assert session.get_providers() == onnxruntime.InferenceSession(*arguments).get_providers()
+    with pytest.raises(fe.InputError, match="provider"):
+        compat.InferenceSession(*arguments, enable_fallback=0)
 
 
 def test_a_session_falls_back_from_a_device_that_is_missing(opencl):

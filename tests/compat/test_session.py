@@ -47,7 +47,9 @@ def test_a_program_changes_only_its_import(tmp_path):
 
     def program(ort, model):
         ort.set_default_logger_severity(4)
+        ort.preload_dlls(cuda=False, cudnn=False)
         options = ort.SessionOptions()
+        options.use_per_session_threads = True
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
@@ -65,6 +67,25 @@ def test_a_program_changes_only_its_import(tmp_path):
 def test_public_models_are_described_alike(model_folder, name):
     path = model_folder / f"{name}.onnx"
     assert described(compat.InferenceSession(path)) == described(onnxruntime.InferenceSession(path))
+
+
+def test_a_program_may_change_the_descriptions_that_it_is_given():
+    def program(ort):
+        session = ort.InferenceSession(chain()[0].SerializeToString())
+        [x] = session.get_inputs()
+        x.shape[0] = 1
+        session.get_modelmeta().custom_metadata_map["stride"] = 32
+        shapes = {each: each.shape for each in session.get_inputs()}
+        return x.shape, [*shapes.values()], session.get_modelmeta().custom_metadata_map
+
+    assert program(compat) == program(onnxruntime)
+
+
+def test_output_names_may_come_from_a_generator():
+    source, feed = chain(branch=True)
+    session = compat.InferenceSession(source.SerializeToString())
+    [side] = session.run((x.name for x in session.get_outputs() if "side" in x.name), feed)
+    np.testing.assert_array_equal(side, -feed["x"])
 
 
 def test_providers(opencl):
@@ -94,6 +115,19 @@ def test_the_profile_shows_that_the_options_reach_the_engine(opencl, tmp_path, l
     events = json.loads(Path(session.end_profiling()).read_text())["traceEvents"]
     assert sum(event.get("cat") == "compute" for event in events) == workloads
     assert session.end_profiling() == ""
+
+
+def test_each_profile_has_its_own_file_and_is_saved_even_if_nobody_ends_it(tmp_path):
+    (source, feed), options, sessions = chain(), compat.SessionOptions(enable_profiling=True), []
+    for prefix in "aab":
+        options.profile_file_prefix = str(tmp_path / prefix)
+        sessions.append(compat.InferenceSession(source.SerializeToString(), options))
+        sessions[-1].run(None, feed)
+    names = {Path(sessions.pop(0).end_profiling()).name for _ in range(2)}
+    assert [name[0] for name in names] == ["a", "a"]
+    sessions.clear()
+    [last] = tmp_path.glob("b_*.json")
+    assert any(each.get("cat") == "compute" for each in json.loads(last.read_text())["traceEvents"])
 
 
 def test_mistakes_are_named():
@@ -176,16 +210,19 @@ print(json.dumps(RapidOCR()(sys.argv[3])[0], default=float))
     np.testing.assert_allclose([line[2] for line in ours], [line[2] for line in theirs], atol=1e-4)
 
 
-def test_a_session_works_after_fork():
+def test_a_session_works_after_fork_and_a_change_of_folder(tmp_path):
     script = """
-import multiprocessing, flowengine.compat as ort
+import multiprocessing, os, sys, onnx, flowengine.compat as ort
 from tests.support.nets import chain
 source, feed = chain(branch=True)
 options = ort.SessionOptions(intra_op_num_threads=-1)
-session = ort.InferenceSession(source.SerializeToString(), options, ["CPUExecutionProvider"])
+os.chdir(sys.argv[1])
+onnx.save(source, "m.onnx")
+session = ort.InferenceSession("m.onnx", options, ["CPUExecutionProvider"])
+os.chdir("..")
 def is_right(_):
     return (session.run(["side:0"], feed)[0] == -feed["x"]).all()
 with multiprocessing.get_context("fork").Pool(2) as pool:
     print(sum(pool.map(is_right, range(6))) + is_right(0))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"7\n"
+    assert output_of(python(script, tmp_path)) == "7\n"
