@@ -257,7 +257,9 @@ def test_frames_stay_exact_if_a_branch_reaches_the_samples_rate_before_they_do(c
         x = net.Conv(x, net.weights(8, 8, 3), **pads, name=name)
         return net.Resize(x, np.float32([]), np.float32([1, 1, 64]))
 
-    source = net.Conv(upsampled(x, "pitch"), net.weights(8, 8, 3), **pads)
+    source = upsampled(x, "pitch")
+    for _ in range(2):  # the second takes on the Add, and so reads both branches
+        source = net.Conv(source, net.weights(8, 8, 3), **pads)
     y = net.Conv(net.Add(source, upsampled(x, "frames")), net.weights(8, 8, 3), **pads)
     assert sensitive_in(cpu, net, y) == {"pitch", "frames"}
 
