@@ -64,7 +64,8 @@ class Sequences:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._lock = limits, threading.Lock()
         self._open: OrderedDict[_Key, _Sequence] = OrderedDict()  # the longest idle first
-        self._expired: OrderedDict[_Key, None] = OrderedDict()  # whose clients have not been told
+        # The ids whose clients may not know that they expired, and whether each was started since.
+        self._expired: OrderedDict[_Key, bool] = OrderedDict()
         self._queues: dict[_Key, deque[Wait]] = {}  # of requests under way: only the first runs
 
     def __len__(self) -> int:
@@ -138,13 +139,16 @@ class Sequences:
         if len(self._open) >= self._limits.sequences:
             problem = f"the server has {len(self._open)} sequences open, which is its limit"
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, problem)
+        if is_contested := key in self._expired:
+            self._expired[key] = True
         connections = deque([connection], _CONNECTIONS_KEPT)
-        self._open[key] = _Sequence(None, connections, key in self._expired, time.monotonic())
+        self._open[key] = _Sequence(None, connections, is_contested, time.monotonic())
         return self._open[key]
 
     def _continue(self, key: _Key, connection: Hashable) -> _Sequence:
         if not (sequence := self._open.get(key)):
-            self._expired.pop(key, None)
+            if not self._expired.get(key):  # or else this tells only one of the id's clients
+                self._expired.pop(key, None)
             place = "outside a gRPC stream" if key.stream is None else "on this stream"
             raise InputError(
                 f"{key} is not open {place}: it never started, has ended, or was idle for "
@@ -170,6 +174,6 @@ class Sequences:
         for key in [key for key, _ in idle if key not in self._queues]:
             del self._open[key]
             if key.stream is None:
-                self._expired[key] = None
+                self._expired[key] = self._expired.pop(key, False)
         while len(self._expired) > _EXPIRED_KEPT:
             self._expired.popitem(last=False)

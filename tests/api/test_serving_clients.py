@@ -359,6 +359,13 @@ async def test_a_client_that_returns_after_its_id_expired_never_gets_the_next_st
     assert await ask("untold", "b") == ["b", "b"]
     assert await ask("told", "c") == ["b", "c"] and await ask("busy", "c") == ["a", "a", "c"]
 
+    now = 200  # "untold" has now expired for both its clients, and only one of them finds out
+    with pytest.raises(fe.InputError, match="is not open"):
+        await ask("untold", "a")
+    await ask("untold", "c", start=True)
+    with pytest.raises(Refusal, match="another client's"):
+        await ask("untold", "b")
+
 
 def test_a_request_that_fails_leaves_its_sequence_as_it_was(client, key):
     with client.refusal(504, "timed out"):
