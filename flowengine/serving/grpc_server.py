@@ -44,6 +44,8 @@ _CODES: dict[int, grpc.StatusCode] = {
 }
 _NEEDS_NO_TOKEN = ("ServerLive", "ServerReady")
 _STREAM_WINDOW = 32  # a stream's requests that are read and not yet answered: a lock-step group
+# Triton may answer one request on a stream several times, so clients wait for this mark.
+_FINAL_RESPONSE = {"parameters": [{"key": "triton_final_response", "value": {"bool_param": True}}]}
 _LONGEST_DETAILS = 600  # characters. They travel escaped in a header, which clients limit to 8 KiB.
 _LARGEST_OPTION = 2**31 - 1
 
@@ -194,17 +196,17 @@ class Methods(grpc.GenericRpcHandler):
     async def _stream(self, call: Call) -> None:
         """Runs a stream's requests side by side, and answers them in order, as Triton does.
 
-        It reads only so far ahead. A client that sends a whole recording at once is thus slowed
-        down, and does not fill the queue by itself.
+        It reads only so far ahead, and not at all while the queue is half full. Clients that send
+        whole recordings at once are thus slowed down, and do not overflow the queue.
         """
-        client, unsent = Client(call.peer(), object()), self._service.admission.unsent_bytes
-        window = asyncio.Semaphore(min(_STREAM_WINDOW, self._service.limits.queue))
+        client, admission = Client(call.peer(), object()), self._service.admission
+        window, unsent = asyncio.Semaphore(_STREAM_WINDOW), admission.unsent_bytes
         answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
         held = 0  # bytes of answers that have not been sent
 
         async def answer(data: bytes) -> bytes:
             nonlocal held
-            response = MESSAGES["ModelStreamInferResponse"]()
+            response = MESSAGES["ModelStreamInferResponse"](infer_response=_FINAL_RESPONSE)
             try:
                 await self._answer(data, client, response.infer_response)
             except Exception as error:
@@ -216,7 +218,9 @@ class Methods(grpc.GenericRpcHandler):
 
         async def read() -> None:
             while await window.acquire() and isinstance(data := await call.read(), bytes):
-                answers.put_nowait(tasks.create_task(answer(data)))
+                answers.put_nowait(task := tasks.create_task(answer(data)))
+                if 2 * (admission.requests.total + 1) >= self._service.limits.queue:
+                    await asyncio.wait([task])
 
         async def stop_reading() -> None:
             await self.stopping.wait()

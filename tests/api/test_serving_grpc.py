@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import grpc
@@ -171,6 +171,23 @@ def test_a_stream_keeps_its_order_and_does_not_overflow_the_queue(server):
                 stream.send(key, key * x, start=not x, end=x == 99, n=100_000 * (x % 3 == key))
         for x in range(100):
             assert [stream.take(), stream.take()] == [[k * n for n in range(x + 1)] for k in (1, 2)]
+
+
+def test_several_streams_together_do_not_overflow_the_queue(server):
+    with ExitStack() as stack:
+        streams = [stack.enter_context(Stream(server)) for _ in range(4)]
+        for x in range(30):
+            for stream in streams:  # each one's first request holds up its others
+                stream.send(1, x, start=not x, n=0 if x else 3_000_000)
+        for stream in streams:
+            assert [stream.take() for _ in range(30)] == [[*range(x + 1)] for x in range(30)]
+
+
+def test_a_streams_answer_says_that_it_is_its_requests_last(server):
+    with Stream(server) as stream:
+        stream.send(0, 1)
+        response = stream.answers.get(timeout=60).get_response()
+    assert response.parameters["triton_final_response"].bool_param
 
 
 def test_an_error_takes_its_place_in_a_stream_which_goes_on(server):
