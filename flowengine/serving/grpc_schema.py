@@ -65,7 +65,11 @@ _FIELDS = {
     "ModelStatistics": f"""
         {_MODEL}; uint64 last_inference = 3; uint64 inference_count = 4; uint64 execution_count = 5;
         InferStatistics inference_stats = 6""",
-    "InferStatistics": "StatisticDuration success = 1; StatisticDuration fail = 2",
+    "InferStatistics": """
+        StatisticDuration success = 1; StatisticDuration fail = 2; StatisticDuration queue = 3;
+        StatisticDuration compute_input = 4; StatisticDuration compute_infer = 5;
+        StatisticDuration compute_output = 6; StatisticDuration cache_hit = 7;
+        StatisticDuration cache_miss = 8""",
     "StatisticDuration": "uint64 count = 1; uint64 ns = 2",
     "RepositoryIndexRequest": "string repository_name = 1; bool ready = 2",
     "RepositoryIndexResponse": "repeated ModelIndex models = 1",

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
@@ -15,6 +15,9 @@ from flowengine.serving.errors import status_of
 
 _CLIENT_LEFT = 499  # nginx's status for a client that has disconnected
 _BUCKETS = [digit * 10.0**power for power in range(-3, 2) for digit in (1, 2.5, 5)]
+# Triton's perf_analyzer reads all these, and wants the same count for the three of computing.
+_DURATIONS = ["success", "fail", "queue", "compute_input", "compute_infer", "compute_output"]
+_DURATIONS += ["cache_hit", "cache_miss"]
 
 
 class Metrics:
@@ -59,24 +62,32 @@ class Metrics:
             raise
         finally:
             nanoseconds = time.perf_counter_ns() - start
-            self.statistics[model].add(status == HTTPStatus.OK, nanoseconds)
+            self.statistics[model].add_request(status == HTTPStatus.OK, nanoseconds)
             self._answers.labels(model, int(status)).inc()
             if status == HTTPStatus.OK:
                 self._seconds.labels(model).observe(nanoseconds / 1e9)
 
 
 class Statistics:
-    """One model's part of Triton's statistics extension. It leaves out what is not measured."""
+    """One model's part of Triton's statistics extension."""
 
     def __init__(self) -> None:
-        self._totals = {outcome: {"count": 0, "ns": 0} for outcome in ("success", "fail")}
+        self._totals = {name: {"count": 0, "ns": 0} for name in _DURATIONS}
         self._last_milliseconds, self._lock = 0, threading.Lock()
 
-    def add(self, has_succeeded: bool, nanoseconds: int) -> None:
+    def add_request(self, has_succeeded: bool, nanoseconds: int) -> None:
+        self._add({"success" if has_succeeded else "fail": nanoseconds})
+
+    def add_run(self, waited: int, ran: int) -> None:
+        """In nanoseconds. The engine copies the inputs and outputs as part of the run."""
+        self._add({"queue": waited, "compute_input": 0, "compute_infer": ran, "compute_output": 0})
+
+    def _add(self, durations: Mapping[str, int]) -> None:
+        """Counts each of these once, and adds its nanoseconds."""
         with self._lock:
-            totals = self._totals["success" if has_succeeded else "fail"]
-            totals["count"] += 1
-            totals["ns"] += nanoseconds
+            for name, nanoseconds in durations.items():
+                self._totals[name]["count"] += 1
+                self._totals[name]["ns"] += nanoseconds
             self._last_milliseconds = time.time_ns() // 10**6
 
     def report(self) -> dict[str, Any]:
@@ -86,7 +97,7 @@ class Statistics:
                 "last_inference": self._last_milliseconds,
                 "inference_count": self._totals["success"]["count"],
                 "execution_count": self._totals["success"]["count"],
-                "inference_stats": {outcome: dict(each) for outcome, each in self._totals.items()},
+                "inference_stats": {name: dict(each) for name, each in self._totals.items()},
             }
 
 

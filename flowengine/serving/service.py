@@ -102,12 +102,13 @@ class Service:
 
         The request takes its place in its sequence before this first waits.
         """
-        model, options, start = self._models[codec.name], asked.parameters, time.monotonic()
+        model, options, start = self._models[codec.name], asked.parameters, time.perf_counter_ns()
         priority = options.priority and 1 / options.priority  # 1 is the highest, and 0 means none
         limit = options.timeout / 1e6 or None
 
         async def run(state: State | None) -> dict[str, Array]:
-            left = limit and max(start + limit - time.monotonic(), 0)  # after waiting for its turn
+            waited = time.perf_counter_ns() - start  # for its turn in its sequence
+            left = limit and max(limit - waited / 1e9, 0)
             try:
                 outputs = await model.run(
                     asked.inputs, priority=priority, timeout=left, state=state
@@ -115,6 +116,8 @@ class Service:
             except TimeoutError:
                 raise TimeoutError(f"the request timed out after {limit} s") from None
             self.admission.check_answer(*asked.answer_bytes(outputs))
+            ran = time.perf_counter_ns() - start - waited
+            self.metrics.statistics[codec.name].add_run(waited, ran)
             return outputs
 
         if not options.sequence_id:

@@ -143,6 +143,16 @@ def test_statistics_and_metrics_count_the_same_requests(server, client):
     assert len(client.described("get_inference_statistics")["model_stats"]) == 7
 
 
+def test_statistics_have_the_parts_that_perf_analyzer_reads(client):
+    client.run("spin", {"n": np.array(100_000)})
+    [found] = client.described("get_inference_statistics", "spin")["model_stats"]
+    parts = found["inference_stats"]
+    for name in ("queue", "compute_input", "compute_infer", "compute_output"):
+        assert parts[name]["count"] == parts["success"]["count"]
+    assert parts["queue"]["ns"] < parts["compute_infer"]["ns"] < parts["success"]["ns"]
+    assert {"cache_hit", "cache_miss"} < parts.keys()
+
+
 @pytest.mark.parametrize("rows", [0, 3, 2000])
 def test_the_answer_is_the_peers(client, rows):
     source, feed = chain(branch=True)[0], chain(rows=rows)[1]
