@@ -24,7 +24,7 @@ from typing import Any, cast
 
 import trio
 from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol import ProtocolWrapper
 from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -80,11 +80,12 @@ class _Connection:
         self._stream, self._limits, self._context = stream, limits, context
         self._life, self.spawn = nursery.cancel_scope, nursery.start_soon
         self._sending = trio.Lock()
-        self._set_idle(True)
+        self._requests = self._bytes_written = 0
+        self._count_requests(0)
 
     async def serve(self, app: ASGIApp, config: Config) -> None:
         protocol = ProtocolWrapper(
-            cast(Any, partial(_discarding_unread, app)),
+            cast(Any, partial(_lingering, app)),
             config,
             self._context,
             task_group=cast(Any, self),
@@ -104,9 +105,32 @@ class _Connection:
     async def spawn_app(
         self, app: ASGIApp, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
     ) -> Callable[[Message], Awaitable[None]]:
-        exchange = _Exchange(send)
-        self.spawn(exchange.run, app, scope)
+        async def run() -> None:
+            await exchange.run(app, scope)
+            self._count_requests(-1)
+
+        is_http2 = scope["http_version"] == "2"
+        exchange = _Exchange(partial(self._send_unless_stalled, send) if is_http2 else send)
+        self._count_requests(1)
+        self.spawn(run)
         return exchange.put
+
+    async def _send_unless_stalled(
+        self, send: Callable[[Any], Awaitable[None]], message: Message | None
+    ) -> None:
+        """In HTTP/2 a client that stops reading holds up the protocol, and not `_write`."""
+
+        async def watch() -> None:
+            enough = 0
+            while self._bytes_written >= enough:
+                enough = self._bytes_written + PIECE
+                await trio.sleep(self._limits.patience)
+            self._life.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            await send(message)
+            nursery.cancel_scope.cancel()
 
     async def _read_ahead(self, arriving: trio.MemorySendChannel[bytes]) -> None:
         """So that a disconnect is noticed even while the protocol takes no data."""
@@ -118,8 +142,6 @@ class _Connection:
     async def _carry_out(self, event: Event) -> None:
         if isinstance(event, RawData) and event.data:
             await self._write(memoryview(event.data))
-        elif isinstance(event, Updated):
-            self._set_idle(event.idle)
         elif isinstance(event, Closed):
             self._life.cancel()
 
@@ -131,32 +153,34 @@ class _Connection:
         try:
             for start in range(0, len(data), PIECE):
                 with trio.fail_after(self._limits.patience):
-                    await self._stream.send_all(data[start : start + PIECE])
+                    await self._stream.send_all(piece := data[start : start + PIECE])
+                self._bytes_written += len(piece)
         except (trio.BrokenResourceError, trio.TooSlowError):
             self._life.cancel()
         finally:
             self._sending.release()
 
-    def _set_idle(self, is_idle: bool) -> None:
-        self._is_idle = is_idle
+    def _count_requests(self, change: int) -> None:
+        """With none under way it is idle. hypercorn does not always say so in HTTP/2."""
+        self._requests += change
         seconds = 0 if self._context.terminated.is_set() else self._limits.keep_alive
-        self._life.deadline = trio.current_time() + seconds if is_idle else math.inf
+        self._life.deadline = math.inf if self._requests else trio.current_time() + seconds
 
     async def _close_if_idle_once_stopped(self) -> None:
         await self._context.terminated.wait()
-        self._set_idle(self._is_idle)
+        self._count_requests(0)
 
 
 class _Exchange:
     """One request and its answer: passes the ASGI messages between the protocol and the app.
 
-    The queue needs no bound, since the app reads or discards each piece of a body as it comes.
+    The queue needs no bound. The app reads each piece of a body as it comes, and once the answer
+    has begun, all but the body's end is discarded.
     """
 
     def __init__(self, send: Callable[[Message | None], Awaitable[None]]) -> None:
         self._send, self._life, self._is_answering = send, trio.CancelScope(), False
         self._messages, self._has_messages = deque[Message](), trio.lowlevel.ParkingLot()
-        self._is_over = False
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
         try:
@@ -164,14 +188,14 @@ class _Exchange:
                 await app(scope, self._receive, self._answer)
         except Exception:
             _log.exception("an HTTP request failed")
-        self._is_over = True
+        self._is_answering = True
         await self._send(None)
         del self._send  # whose stream refers back to this, in a cycle
 
     async def put(self, message: Message) -> None:
         if message["type"] == "http.disconnect" and not self._is_answering:
             self._life.cancel()
-        elif not self._is_over:
+        elif not (self._is_answering and message.get("more_body")):
             self._messages.append(message)
             self._has_messages.unpark()
 
@@ -185,8 +209,8 @@ class _Exchange:
         await self._send(message)
 
 
-async def _discarding_unread(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Runs the app. If that answers before the body is read, it reads and discards the rest.
+async def _lingering(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Runs the app. If that answers before the body is read, it waits for the body's end.
 
     The answer is sent at once, but the connection stays open for a while. Most clients write their
     whole body before they read, and would otherwise see only a broken pipe.
@@ -201,20 +225,13 @@ async def _discarding_unread(app: ASGIApp, scope: Scope, receive: Receive, send:
         is_read = not message.get("more_body")
         return message
 
-    async def discard(then: Callable[[], object]) -> None:
-        while not is_read:
-            await take()
-        then()
-
     async def give(message: Message) -> None:
         if is_read or message["type"] != "http.response.body":
             return await send(message)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(discard, (ended := trio.Event()).set)
-            await send({**message, "more_body": True})
-            with trio.move_on_after(_LINGER):
-                await ended.wait()
-            await send({"type": "http.response.body"})
-            nursery.cancel_scope.cancel()
+        await send({**message, "more_body": True})
+        with trio.move_on_after(_LINGER):
+            while not is_read:
+                await take()
+        await send({"type": "http.response.body"})
 
     await app(scope, take, give)

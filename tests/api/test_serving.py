@@ -49,6 +49,13 @@ def server(folder):
         wait_until(lambda: not server.queue_length())
 
 
+@pytest.fixture(scope="module")
+def impatient_server(folder):
+    limits = "--keep-alive=0.5", "--client-timeout=0.5", "--devices=cpu"
+    with serving(folder / "spin.onnx", folder / "outer.onnx", *limits) as server:
+        yield server
+
+
 @pytest.fixture
 def client(server):
     with triton.InferenceServerClient(server.url) as client:
@@ -114,11 +121,8 @@ def test_a_model_named_stats_keeps_its_metadata(folder):
         assert server.ask("/v2/models/stats/stats")[1]["model_stats"][0]["name"] == "stats"
 
 
-def test_an_idle_connection_is_closed_after_the_keep_alive_time(folder):
-    with (
-        serving(folder / "chain.onnx", "--devices", "cpu", "--keep-alive", "0.2") as server,
-        closing(server.send("/v2")) as idle,
-    ):
+def test_an_idle_connection_is_closed_after_the_keep_alive_time(impatient_server):
+    with closing(impatient_server.send("/v2")) as idle:
         idle.getresponse().read()
         assert idle.sock.recv(1) == b""  # with the default, its own timeout would come first
 
@@ -304,7 +308,8 @@ def test_a_dropped_connection_cancels_its_request(server):
     wait_until(lambda: server.queue_length() == 0)
 
 
-def test_http2_is_answered_and_a_reset_cancels_only_its_own_request(server):
+def http2_client():
+    """Its state, and a function that gives the bytes of a request."""
     connection = h2.connection.H2Connection()
     connection.initiate_connection()
 
@@ -314,6 +319,25 @@ def test_http2_is_answered_and_a_reset_cancels_only_its_own_request(server):
         connection.send_data(number, json.dumps(body).encode(), end_stream=True)
         return connection.data_to_send()
 
+    return connection, post
+
+
+@pytest.mark.parametrize("then", ["nothing", "a reset", "an unread answer"])
+def test_an_http2_connection_that_idles_or_stalls_is_closed(impatient_server, then):
+    connection, post = http2_client()
+    data = connection.data_to_send()
+    if then == "a reset":
+        data += post(1, SPIN, rounds(FOR_EVER))
+        connection.reset_stream(1)
+    elif then == "an unread answer":  # the client never lets the server send more than 64 KiB
+        data += post(1, "/v2/models/outer/infer", row(shape=[300, 1], data=[1] * 300))
+    with impatient_server.raw(data + connection.data_to_send()) as client:
+        received = b"".join(iter(lambda: client.recv(65536), b""))
+    assert (b"square" in received) == (then == "an unread answer")
+
+
+def test_http2_is_answered_and_a_reset_cancels_only_its_own_request(server):
+    connection, post = http2_client()
     with server.raw(post(1, SPIN, rounds(FOR_EVER))) as client:
         wait_until(lambda: server.queue_length() == 1)
         connection.reset_stream(1)
