@@ -14,6 +14,7 @@ from flowengine.cli.options import Devices, Placement, Precision, Threads, devic
 from flowengine.ops.errors import InputError, missing_extra
 
 _MIB = 1 << 20
+_YOUNG_OBJECTS = 10_000  # with fewer, the collector keeps visiting those of the requests in flight
 _NAME = r"\w[\w.+-]*"
 
 
@@ -93,6 +94,7 @@ def serve(
         # Or else each full collection would visit all this, and stop every request for 50 ms.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         return models
 
     limits = Limits(

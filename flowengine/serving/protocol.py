@@ -176,6 +176,7 @@ class ModelCodec:
 
 
 @cache  # NumPy takes microseconds to work out a dtype's name
+@cache  # since NumPy works out a dtype's name anew each time
 def datatype_of(dtype: DType) -> str:
     if dtype.name not in DATATYPES:
         raise ValueError(f"the protocol has no name for {dtype}")
@@ -189,11 +190,15 @@ def require_size(size: int, shape: list[int], dtype: DType) -> None:
 
 
 def from_bytes(data: bytes | memoryview, shape: list[int], dtype: DType) -> Array:
-    """The array shares the bytes, unless they are booleans, of which any but 0 is true."""
+    """The array shares the bytes if they are aligned, and not booleans: any of those but 0 is true.
+
+    Binary data follows JSON of any length. Copying it here is quicker than a task in the engine.
+    """
     require_size(len(data), shape, dtype)
     if dtype.kind == "b":
         return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
-    return np.frombuffer(data, dtype).reshape(shape)
+    array = np.frombuffer(data, dtype).reshape(shape)
+    return array if array.flags.aligned else array.copy()
 
 
 def _shape(tensor: TensorType) -> list[int]:
