@@ -4,12 +4,13 @@
 starts at once.
 """
 
+import threading
 from collections.abc import Callable
 
 from flowengine.devices.device import LockstepJob
 from flowengine.devices.sync.job_context import JobContext, Timing
 from flowengine.devices.sync.work_group import WorkGroup
-from flowengine.schedulers.execution.effects import Steps
+from flowengine.schedulers.execution.effects import OnThread, Steps
 from flowengine.schedulers.execution.request import GraphRun, Request
 from flowengine.schedulers.execution.waits import blockers
 from flowengine.schedulers.planning.task import Task
@@ -32,17 +33,24 @@ def run_in_group(
     context: JobContext,
     enter_queue: Callable[[], Steps[None]],
     is_only_task: bool,
+    is_in_event_loop: bool = False,
 ) -> Steps[None]:
-    """If a leader stops early, its followers form a new group, and go on from where they were."""
+    """If a leader stops early, its followers form a new group, and go on from where they were.
+
+    A follower only waits, so one that is in an event loop stays there. A leader needs a thread.
+    """
     job, engine = task.job, request.engine
     assert isinstance(job, LockstepJob)
     job.begin(run.reservation.buffers, context)
     workers = request.workers = request.workers or WorkGroup()
-    while not job.is_over(context):
-        member, followed = Member(job, context, workers, task.queue.is_crowded), None
+
+    def take_part(thread: int | None) -> Steps[bool]:
+        """Says whether it found a place in a group."""
+        member, followed = Member(job, context, workers, task.queue.is_crowded, thread), None
         request.memberships.append(member)
         try:
-            group = engine.groups.join(member)
+            if not (group := engine.groups.join(member)):
+                return False
             if group.leader is member:
                 yield from _lead(engine.groups, group, task, enter_queue)
             else:
@@ -51,11 +59,23 @@ def run_in_group(
                     _make_room(request, run)
                 yield member.freed
                 context.cancellation.check()
+            return True
         finally:
             engine.groups.leave(member)
             request.memberships.remove(member)
             if engine.tracer.is_on or run.busy is not None:
                 _record(request, run, task, member, followed)
+
+    def on_own_thread() -> Steps[None]:
+        while not job.is_over(context):
+            yield from take_part(threading.get_ident())
+
+    if is_in_event_loop:
+        while not job.is_over(context):
+            if not (yield from take_part(None)):
+                yield OnThread(on_own_thread())
+    else:
+        yield from on_own_thread()
     job.conclude(context)
 
 

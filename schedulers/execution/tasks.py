@@ -29,6 +29,9 @@ def run_stage(request: Request, run: GraphRun, stage: StageTasks) -> Steps[None]
     ):
         return in_order(request, run, stage.prerequisites, request.context)
     if needs_one_thread:
+        first, *others = stage.prerequisites
+        if first.may_join_group and not others and lockstep.wants_group(request, first):
+            return _in_group(request, run, first, request.context, True, is_in_event_loop=True)
         return _on_thread(in_order(request, run, stage.prerequisites, request.context))
     if len(stage.prerequisites) == 1 and next(iter(stage.prerequisites)).is_simulated:
         return in_order(request, run, stage.prerequisites, request.context)
@@ -42,14 +45,12 @@ def in_order(
     tracer, buffers = request.engine.tracer, run.reservation.buffers
     suspects = request.engine.health.suspects
     for task in tasks:
-        queue = request.slots[context] = task.queue
-        context.state = None
         if task.may_join_group and lockstep.wants_group(request, task):
             is_only = context is request.context and sum(t.kind == "compute" for t in tasks) == 1
-            enter = partial(_enter_queue, request, run, task, context)
-            yield from lockstep.run_in_group(request, run, task, context, enter, is_only)
-            del request.slots[context]
+            yield from _in_group(request, run, task, context, is_only, is_in_event_loop=False)
             continue
+        queue = request.slots[context] = task.queue
+        context.state = None
         while True:
             try:
                 if wait := queue.try_enter(context):
@@ -69,6 +70,22 @@ def in_order(
             if context.is_finished:
                 break
         del request.slots[context]
+
+
+def _in_group(
+    request: Request,
+    run: GraphRun,
+    task: Task,
+    context: JobContext,
+    is_only_task: bool,
+    is_in_event_loop: bool,
+) -> Steps[None]:
+    request.slots[context] = task.queue
+    enter = partial(_enter_queue, request, run, task, context)
+    yield from lockstep.run_in_group(
+        request, run, task, context, enter, is_only_task, is_in_event_loop
+    )
+    del request.slots[context]
 
 
 def _enter_queue(request: Request, run: GraphRun, task: Task, context: JobContext) -> Steps[None]:

@@ -51,11 +51,19 @@ class Member:
     """One request's place in one group."""
 
     def __init__(
-        self, job: LockstepJob, context: JobContext, workers: WorkGroup[object], crowded: Flag
+        self,
+        job: LockstepJob,
+        context: JobContext,
+        workers: WorkGroup[object],
+        crowded: Flag,
+        thread: int | None,
     ) -> None:
-        """The request gives nothing back while `workers` has members. A leader can be one."""
+        """The request gives nothing back while `workers` has members. A leader can be one.
+
+        `thread` is None for a task of an event loop, which can only follow.
+        """
         self.job, self.context, self.workers, self.crowded = job, context, workers, crowded
-        self.thread, self.progress = threading.get_ident(), partial(job.progress, context.state)
+        self.thread, self.progress = thread, partial(job.progress, context.state)
         self.freed, self.has_left = Wait(context.cancellation), False
         self.stretches: list[Stretch] = []
 
@@ -102,12 +110,14 @@ class Groups:
         self._quiet_runs = self._quiet_runs + 1 if is_alone else 0
         return self._quiet_runs <= _QUIET_RUNS
 
-    def join(self, member: Member) -> Group:
-        """The first group that admits it, or else a new one that it leads. `leave` must follow."""
+    def join(self, member: Member) -> Group | None:
+        """The first group that admits it, or else a new one if it can lead. `leave` must follow."""
         with self._lock:
             for group in self._groups.copy().values():
                 if group.is_open and group.admit(member):
                     return group
+            if member.thread is None:
+                return None
             group = self._groups[member] = Group(member)
             return group
 

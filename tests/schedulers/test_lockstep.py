@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import anyio
 import numpy as np
 import pytest
 import trio
@@ -213,7 +214,8 @@ def test_closing_the_engine_stops_a_whole_group():
     assert all(isinstance(each.exception(), fe.ClosedError) for each in futures)
 
 
-async def test_tasks_share_passes_and_one_is_cancelled():
+@pytest.mark.parametrize("victim", [1, 3], ids=["leader", "follower"])
+async def test_tasks_share_passes_on_one_thread_and_one_is_cancelled(victim):
     async with fe.AsyncEngine(["cpu"], threads=2) as engine:
         model, found = await engine.load(encoder()), {}
         alone = {n: await model.run(sentence(n)) for n in range(1, 9)}
@@ -229,10 +231,38 @@ async def test_tasks_share_passes_and_one_is_cancelled():
                     for n in alone:
                         nursery.start_soon(run, n)
                         await until(lambda n=n: len(members_of(engine)) == n)
-                    scopes[3].cancel()
-                    await until(lambda: scopes[3].cancelled_caught)
+                    assert [bool(each.thread) for each in members_of(engine)] == [True] + [
+                        False
+                    ] * 7
+                    scopes[victim].cancel()
+                    await until(lambda: scopes[victim].cancelled_caught)
+                    await until(lambda: sum(not m.has_left for m in members_of(engine)) == 7)
     assert company_of(trace) == [6] * 7
-    assert all(same(found[n], alone[n]) for n in alone if n != 3)
+    assert all(same(found[n], alone[n]) for n in alone if n != victim)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_storm_of_tasks_that_are_cancelled_at_random(loaded, backend):
+    (_, _, alone), choose, results = loaded, random.Random(0), []
+
+    async def client(model):
+        for _ in range(30):
+            n = choose.choice([1, 2, 7])
+            with anyio.move_on_after(choose.choice([60, 0.004 * choose.random()])):
+                outputs = await model.run(sentence(n), priority=choose.random() < 0.1)
+                results.append(same(outputs, alone[n]))
+
+    async def main():
+        async with fe.AsyncEngine(["cpu"], threads=2) as engine:
+            model = await engine.load(encoder())
+            with assert_no_leaks(engine):
+                async with anyio.create_task_group() as tasks:
+                    for _ in range(16):
+                        tasks.start_soon(client, model)
+            assert not groups_of(engine) and not engine._runtime.context.groups._waking
+
+    anyio.run(main, backend=backend)
+    assert len(results) > 100 and all(results)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
