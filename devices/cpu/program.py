@@ -26,7 +26,7 @@ from flowengine.ops.types import INT64, Array
 _MAX_PARTS = 4096
 _LONG_PARTS = 4  # times the usual work at most, since a request can stop only between parts
 _SLICE_WORK = 1_000_000_000  # about 10 ms between chances to notice Ctrl-C or a timeout
-_GROUP_ROWS = 128  # more would gain nothing, and would make each request wait longer
+_GROUP_ROWS = 192  # more would gain little, and would make each request wait longer
 _LARGE_CHUNKS = 4  # for each thread. In a group, a step with fewer stays on one thread
 _CACHED_BASES = 16
 _ENDLESS = 2**63 - 1
