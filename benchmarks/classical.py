@@ -6,15 +6,15 @@ import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from skl2onnx import to_onnx
 from sklearn import datasets, ensemble, linear_model, neural_network, preprocessing, svm
 from sklearn.pipeline import make_pipeline
 
+import flowengine as fe
 from benchmarks import peers
-from benchmarks.loops import beside_peer
+from benchmarks.loops import beside_peer, run_once
 
 SAMPLES, FEATURES, CLASSES = 3000, 30, 3
 BATCHES = 1, 1000
@@ -25,10 +25,6 @@ MODELS = {
     "logistic": linear_model.LogisticRegression(),
     "MLP": neural_network.MLPClassifier(max_iter=20, random_state=0),
 }
-
-
-def classify(x: Any, run: peers.ByName) -> list[Any]:
-    return list(run({"X": x}).values())
 
 
 def main() -> None:
@@ -47,9 +43,11 @@ def main() -> None:
             # With ZipMap, both engines would mostly be timed at making dicts.
             model = to_onnx(pipeline, x[:1], options={"zipmap": False})
             (path := Path(folder, "model.onnx")).write_bytes(model.SerializeToString())
-            for batch in BATCHES:
-                task = partial(classify, x[-batch:])
-                beside_peer(f"{name}, batch {batch}", path, task, 1, options.rounds)
+            with fe.Engine(["cpu"], threads=1) as engine:
+                runs = engine.load(path).run, peers.onnx_runtime_at_any_shape(path, 1)
+                for batch in BATCHES:
+                    ours, theirs = (partial(run_once, {"X": x[-batch:]}, run) for run in runs)
+                    beside_peer(f"{name}, batch {batch}", ours, theirs, 1, options.rounds)
 
 
 if __name__ == "__main__":
