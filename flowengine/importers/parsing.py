@@ -8,6 +8,7 @@ from flowengine.importers.file_kinds import HEAD
 from flowengine.importers.graph_ends import interface_of_graph
 from flowengine.importers.interface import InputCase, Interface, OpenShapes, Overrides
 from flowengine.importers.sources import ModelFile, subject_of
+from flowengine.importers.tflite import is_tflite
 from flowengine.layers.graph import Graph
 from flowengine.ops.errors import InputError
 from flowengine.ops.types import Array
@@ -34,7 +35,7 @@ def parse(
     `overrides` are only for an ONNX file or its bytes.
     """
     file = source if isinstance(source, ModelFile) else None
-    if _head_of(source)[4:8] == b"TFL3":
+    if is_tflite(_head_of(source)):
         from flowengine.importers.tflite import flatbuffer
         from flowengine.importers.tflite.reader import build_graph, check_model
 

@@ -176,7 +176,6 @@ class ModelCodec:
 
 
 @cache  # NumPy takes microseconds to work out a dtype's name
-@cache  # since NumPy works out a dtype's name anew each time
 def datatype_of(dtype: DType) -> str:
     if dtype.name not in DATATYPES:
         raise ValueError(f"the protocol has no name for {dtype}")

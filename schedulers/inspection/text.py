@@ -139,10 +139,10 @@ class PlanText:
             if narrowed := len(own) - len(exact):
                 yield printable(f"{device} multiplies in int16 in {_count(narrowed, 'product')}")
             if exact:
-                which = ", ".join(exact) if self._full else self._some(exact)
+                which = self._listed(exact)
                 yield printable(f"{device} has nothing faster than exact float32 for {which}")
         if sensitive:
-            which = ", ".join(sensitive) if self._full else self._some(sensitive)
+            which = self._listed(sensitive)
             yield printable(f"a vocoder would magnify their rounding, so these stay exact: {which}")
 
     def _memory(self) -> list[str]:
@@ -228,6 +228,9 @@ class PlanText:
             return name
         self._is_cut = True
         return "…" + name[1 - length :]
+
+    def _listed(self, names: Sequence[str]) -> str:
+        return ", ".join(names) if self._full else self._some(names)
 
     def _some(self, names: Sequence[str]) -> str:
         self._is_cut |= len(names) > 2

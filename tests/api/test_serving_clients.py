@@ -20,7 +20,7 @@ from flowengine.serving.protocol import Parameters
 from flowengine.serving.server import serve
 from tests.support.groups import company_of, device_held, encoder, members_of, sentence
 from tests.support.nets import assert_matches, chain, peer, wait_until
-from tests.support.served_models import DTYPES, FOR_EVER, entry, extremes, saved
+from tests.support.served_models import DTYPES, ENDLESS, FOR_EVER, entry, extremes, saved
 from tests.support.serving import Server, port_in, serving
 from tests.support.tflite_cases import Maker, rnn_operands
 from tests.support.tflite_files import describe, serialise
@@ -29,7 +29,6 @@ from tests.support.triton_clients import BOTH, GrpcClient, HttpClient
 
 LIMITS = Limits(1 << 20, 1 << 20, 1 << 20, 8, 30, 1, 75, sequences=8, sequence_idle=60)
 ROW = {"x": np.full((1, 16), 0.5, "float32")}
-ENDLESS = {"n": np.array(FOR_EVER)}
 
 
 @pytest.fixture(scope="module")

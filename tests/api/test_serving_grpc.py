@@ -17,13 +17,12 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from flowengine.serving.grpc_schema import MESSAGES, SERVICE
 from tests.support.nets import wait_until
-from tests.support.served_models import DTYPES, FOR_EVER, echo, entry, extremes, saved
+from tests.support.served_models import DTYPES, ENDLESS, FOR_EVER, echo, entry, extremes, saved
 from tests.support.serving import is_closed, serving
 from tests.support.triton_clients import GrpcClient
 
 TRITONS = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 TYPED_DTYPES = [name for name in DTYPES if name != "float16"]  # which has no typed contents
-ENDLESS = {"n": np.array(FOR_EVER)}
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from tests.support.nets import Net, chain, parsed
 DTYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 DTYPES += ["float16", "float32", "float64"]
 FOR_EVER = 2**62
+ENDLESS = {"n": np.array(FOR_EVER)}  # inputs for `spin`
 
 
 def extremes(dtypes):

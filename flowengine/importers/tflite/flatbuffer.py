@@ -12,11 +12,11 @@ import tflite
 
 from flowengine.importers.tflite.model import Model, Operator, Subgraph, Tensor
 from flowengine.importers.tflite.names import end_names, tensor_name
-from flowengine.importers.tflite.outline import type_name
+from flowengine.importers.tflite.outline import truncated, type_name
 from flowengine.importers.tflite.sparsity import Level, Sparsity
-from flowengine.importers.tflite.tables import PARSE_ERRORS
+from flowengine.importers.tflite.tables import reading
 from flowengine.ops import limits
-from flowengine.ops.errors import FlowError, InputError, ModelError, UnsupportedError
+from flowengine.ops.errors import InputError, ModelError, UnsupportedError
 from flowengine.ops.quant import Quant
 from flowengine.ops.types import INT64, Array, require
 
@@ -35,15 +35,11 @@ _OPTIONS, _MORE_OPTIONS, _INDEX_VECTORS = map(
 
 
 def parse(data: bytes, subject: str, signature: str | None) -> Model:
-    try:
-        return _parse(data, signature)
-    except ModelError as error:
-        raise ModelError(f"{subject} is a damaged TFLite model: {error}") from None
-    except FlowError:
-        raise
-    except PARSE_ERRORS:
-        problem = f"{subject} is a damaged or truncated TFLite model ({len(data)} bytes)"
-        raise ModelError(problem) from None
+    with reading(truncated(subject, data)):
+        try:
+            return _parse(data, signature)
+        except ModelError as error:
+            raise ModelError(f"{subject} is a damaged TFLite model: {error}") from None
 
 
 def _parse(data: bytes, signature: str | None) -> Model:

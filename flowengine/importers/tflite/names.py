@@ -12,7 +12,10 @@ def tensor_name(written: str, number: int) -> str:
 
 def end_names(names: Sequence[str]) -> list[str]:
     """For a subgraph's inputs, or its outputs. A repeated name gets its position."""
-    return [f"{name}:{n}" if name in names[:n] else name for n, name in enumerate(names)]
+    firsts: dict[str, int] = {}
+    return [
+        name if firsts.setdefault(name, n) == n else f"{name}:{n}" for n, name in enumerate(names)
+    ]
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

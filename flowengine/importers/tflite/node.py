@@ -70,9 +70,7 @@ class Node(SourceNode):
     intermediates: Sequence[Tensor]
     variables: dict[str, Value]  # the current value of each of the model's variables
     variable_names: Sequence[str | None]  # for each input, the variable that it is or refers to
-    updated: dict[
-        int, Value
-    ]  # by position, the new values of variable tensors that are not carried
+    updated: dict[int, Value]  # by position, the new values of variable tensors not carried
 
     @property
     def quant(self) -> Quant | None:

@@ -29,6 +29,11 @@ def type_name(code: int) -> str:
     return TYPE_NAMES[code] if 0 <= code < len(TYPE_NAMES) else f"type {code}"
 
 
+def truncated(subject: str, data: bytes) -> str:
+    """The message for a file that has a wrong offset or length."""
+    return f"{subject} is a damaged or truncated TFLite model ({len(data)} bytes)"
+
+
 class SignatureDef(NamedTuple):
     """A named entry point: a subgraph, and names for the numbers of its inputs and outputs."""
 
@@ -58,7 +63,7 @@ class _Contents:
 
     def __init__(self, data: bytes, subject: str) -> None:
         self.data, self.subject = data, subject
-        self.damage = f"{subject} is a damaged or truncated TFLite model ({len(data)} bytes)"
+        self.damage = truncated(subject, data)
         with self.reading():
             self.model = Table.root(data)
             self._buffers = self.model.tables(4)
