@@ -40,9 +40,15 @@ class _Settings:
     def end(self, work: object) -> None:
         with self._lock:
             self._works.discard(work)
-            if self._before and not self._works:
+            is_last = self._before and not self._works
+        try:
+            # Without the lock. Collecting an engine waits for its threads, which may need that.
+            if is_last:
                 self._postpone_collection()
-                self._restore()
+        finally:
+            with self._lock:
+                if not self._works:
+                    self._restore()
 
     def reset(self) -> None:
         """In the child of a fork, which lacks the threads that would have ended the work."""

@@ -1,6 +1,7 @@
 """Loading beside running models sets off no full collection, and leaves Python's settings alone."""
 
 import gc
+import subprocess
 import sys
 
 import pytest
@@ -93,3 +94,19 @@ def test_a_second_model_loads_with_the_collector_on(monkeypatch):
         engine.load(chain()[0])
         first.close()
     assert seen == [(True, True)]
+
+
+def test_an_engine_is_collected_as_work_ends_while_it_has_an_entry_to_write(tmp_path):
+    script = """
+import gc, sys, flowengine as fe
+from flowengine.devices.background import giving_way
+with giving_way():
+    gc.collect(1)
+    gc.disable()
+    cycle = [fe.Engine(["cpu"], cache_dir=sys.argv[2]).load(sys.argv[1])]
+    cycle.append(cycle)
+    del cycle
+"""
+    (path := tmp_path / "model.onnx").write_bytes(chain()[0].SerializeToString())
+    subprocess.run([sys.executable, "-c", script, path, tmp_path], check=True, timeout=60)
+    assert len(list((tmp_path / "models").iterdir())) == 1
